@@ -1,0 +1,59 @@
+"""Parsing a command's own options beside a run file and its dotted flags."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from skerry.config import Config, load_config
+from skerry.config.reference import flag_help
+from skerry.errors import InputError
+
+_DOTTED = re.compile(r"--[\w-]+\.[\w.-]+(=|$)")
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are InputErrors."""
+
+    def __init__(self, command: str, description: str | None, *, takes_config: bool = False) -> None:
+        super().__init__(
+            prog=f"skerry {command}",
+            description=description,
+            epilog=flag_help() if takes_config else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. `{self.prog} --help` lists the options.")
+
+    def parse_with_flags(self, argv: list[str]) -> tuple[argparse.Namespace, list[tuple[str, str]]]:
+        """The command's own options, and the (key, text) of each `--section.key VALUE`."""
+        own, flags = [], []
+        words = iter(argv)
+        for word in words:
+            if not _DOTTED.match(word):
+                own.append(word)
+                continue
+            key, equals, value = word[2:].partition("=")
+            if not equals:
+                value = next(words, "--")
+                if value.startswith("--"):
+                    raise InputError(
+                        f"--{key} has no value. Write `--{key} VALUE`; booleans take true or false."
+                    )
+            flags.append((key, value))
+        args, unknown = self.parse_known_args(own)
+        for word in unknown:
+            if word.startswith("--"):  # Most likely a key without its section: let the loader name it.
+                load_config(None, [(word[2:].partition("=")[0], "")])
+            self.error(f"unexpected argument {word!r}")
+        return args, flags
+
+    def parse_with_config(
+        self, argv: list[str], defaults: Mapping[str, Any] | None = None
+    ) -> tuple[argparse.Namespace, Config]:
+        """Adds the optional RUN.toml argument, and returns the command's options and the config."""
+        self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file; flags beat it")
+        args, flags = self.parse_with_flags(argv)
+        return args, load_config(args.file, flags, defaults)

@@ -1,0 +1,154 @@
+"""From a run file and dotted flags to a Config, with every error reported at once, and back."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import ValidationError
+
+from skerry.config.reference import keys
+from skerry.config.schema import Config
+from skerry.config.section import Section, alternatives
+from skerry.errors import InputError
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A TOML file in UTF-8, UTF-16 or Windows-1252, with or without a BOM, with any line endings."""
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the run file {path}: {error.strerror}. Check the path.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a run file. Data goes in --data.train.")
+    try:
+        return tomllib.loads(_decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "debug".'
+        ) from None
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    if b"\0" in raw[:2]:
+        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252")
+
+
+def _flag_value(key: str, text: str) -> Any:
+    """A flag's text as a TOML value, except that a key that takes text keeps `007` or `true` as typed."""
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except ValueError:
+        return text
+    field = keys().get(key)
+    kinds = list(alternatives(field.annotation)) if field else []
+    if str in kinds and not isinstance(value, str):
+        structured = isinstance(value, list | dict) and any(kind not in (str, type(None)) for kind in kinds)
+        return value if structured or type(value) in kinds else text
+    return value
+
+
+def _merge(into: dict[str, Any], values: Mapping[str, Any], origin: str) -> None:
+    seen = set()
+    for written, value in values.items():
+        key = written.replace("-", "_")
+        if key in seen:
+            raise InputError(f"{origin} sets {key} twice, once with - and once with _. Remove one.")
+        seen.add(key)
+        if isinstance(value, Mapping):
+            if not isinstance(into.get(key), dict):
+                into[key] = {}
+            _merge(into[key], value, origin)
+        else:
+            into[key] = value
+
+
+def load_config(
+    path: str | os.PathLike[str] | None = None,
+    flags: Iterable[tuple[str, str]] = (),
+    defaults: Mapping[str, Any] | None = None,
+) -> Config:
+    """Flags, given as ("section.key", text), beat the file, and the file beats `defaults`."""
+    values: dict[str, Any] = {}
+    _merge(values, defaults or {}, "the defaults")
+    if path is not None:
+        _merge(values, read_toml(path), str(path))
+    for written, text in flags:
+        key = written.replace("-", "_")
+        value = _flag_value(key, text)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        _merge(values, value, f"--{written}")
+    return validate(values)
+
+
+def validate(values: Mapping[str, Any]) -> Config:
+    """A Config from nested dicts, or one InputError with a line for each bad key."""
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\nerror: ".join(_messages(error))) from None
+
+
+def _messages(error: ValidationError) -> list[str]:
+    lines: list[str] = []
+    reasons: dict[str, list[str]] = {}  # A union type fails once for each of its members.
+    for problem in error.errors():
+        place = [str(part) for part in problem["loc"]]
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            lines += _unknown(place, problem["input"])
+        elif key := next((k for n in (3, 2) if (k := ".".join(place[:n])) in keys()), None):
+            reasons.setdefault(f"{key} = {_shown(problem['input'])}", []).append(reason)
+        elif problem["type"] == "model_type":
+            lines.append(f"{'.'.join(place)} is a section, not a key. Set one of its keys instead.")
+        else:
+            lines.append(reason)
+    for setting, found in reasons.items():
+        wanted = [reason.removeprefix("Input should be ") for reason in dict.fromkeys(found)]
+        should = "it should be " if found[0].startswith("Input should be ") else ""
+        lines.append(f"{setting} is not valid: {should}{', or '.join(wanted).rstrip('.')}.")
+    return lines
+
+
+def _shown(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _unknown(place: list[str], value: Any) -> list[str]:
+    if isinstance(value, dict) and value and len(place) == 1:
+        return [line for key in value for line in _unknown([*place, key], None)]
+    key, leaf = ".".join(place), place[-1].lower()
+    known = [name for name in keys() if name.rpartition(".")[2] == leaf] or list(keys())
+    if len(place) > 1 and (nested := _nested_keys(".".join(place[:2]))):
+        known = nested
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
+    return [f"there is no key {key}. Did you mean {nearest}?"]
+
+
+def _nested_keys(key: str) -> list[str]:
+    """The keys of the tables that `key` may hold, as in a list of sources."""
+    field = keys().get(key)
+    kinds = list(alternatives(field.annotation)) if field else []
+    kinds += [member for kind in kinds for item in get_args(kind) for member in alternatives(item)]
+    tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
+    return [f"{key}.{name}" for table in tables for name in table.model_fields]
+
+
+def dump_config(config: Config, *, only_changed: bool = False) -> str:
+    """TOML that loads back into an equal Config."""
+    values = config.model_dump(mode="json", exclude_none=True, exclude_defaults=only_changed)
+    return tomli_w.dumps({name: section for name, section in values.items() if section})

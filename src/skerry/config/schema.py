@@ -1,0 +1,36 @@
+"""The whole config: its sections, and the rules that span two of them."""
+
+from typing import Any, Self
+
+from pydantic import Field
+
+from skerry.config.checkpoint import CheckpointConfig
+from skerry.config.compute import ComputeConfig, ParallelConfig
+from skerry.config.data import DataConfig
+from skerry.config.diloco import DilocoConfig
+from skerry.config.log import LogConfig
+from skerry.config.model import ModelConfig
+from skerry.config.optim import OptimConfig
+from skerry.config.run import RunConfig
+from skerry.config.section import Section
+
+
+class Config(Section):
+    """One island's settings. A section may be given as a dict."""
+
+    run: RunConfig = Field(default_factory=RunConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    compute: ComputeConfig = Field(default_factory=ComputeConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    diloco: DilocoConfig = Field(default_factory=DilocoConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    def replace(self, **sections: dict[str, Any]) -> Self:
+        """A validated copy with some keys changed: `config.replace(run={"seed": 1})`."""
+        values = self.model_dump()
+        for name, keys in sections.items():
+            values[name] = {**values[name], **keys}
+        return self.model_validate(values)

@@ -1,0 +1,52 @@
+"""What every section of the config has in common."""
+
+from collections.abc import Iterator
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+
+def alternatives(annotation: Any) -> Iterator[Any]:
+    """The members of a union type, without their constraints."""
+    origin = get_origin(annotation)
+    if origin in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from alternatives(member)
+    elif origin is Annotated:
+        yield from alternatives(get_args(annotation)[0])
+    else:
+        yield annotation
+
+
+def words(annotation: Any) -> list[Any]:
+    """The literal values that a type admits."""
+    return [
+        word for kind in alternatives(annotation) if get_origin(kind) is Literal for word in get_args(kind)
+    ]
+
+
+class Section(BaseModel):
+    """Immutable, with no unknown keys. The string under a field is its help and its reference entry."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and bool not in alternatives(annotation):
+            raise ValueError("this key does not take true or false")
+        return value
+
+    def changed(self) -> list[str]:
+        """The keys that differ from their defaults.
+
+        Unlike `model_fields_set`, this survives a trip through the resolved `config.toml`.
+        """
+        fields = type(self).model_fields
+        return [
+            k
+            for k, field in fields.items()
+            if getattr(self, k) != field.get_default(call_default_factory=True)
+        ]

@@ -1,0 +1,13 @@
+"""The errors that users see without a traceback, and the exit statuses of the commands."""
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_PREEMPTED = 75  # EX_TEMPFAIL: saved and stopped early; the same command resumes.
+
+
+class InputError(ValueError):
+    """Bad input. The message names the key or file, the value and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a known reason. The message says what was kept and what to do."""

@@ -1,0 +1,63 @@
+"""Running the `skerry` command as a user does, and reading what it leaves."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SKERRY = [sys.executable, "-m", "skerry"]
+TINY = {
+    "model.dim": 32,
+    "model.layers": 2,
+    "model.heads": 4,
+    "model.kv_heads": 2,
+    "model.ffn_dim": 64,
+    "model.vocab_size": 300,
+    "data.train": "random",
+    "data.seq_len": 16,
+    "data.batch_size": 4,
+    "compute.device": "cpu",
+    "compute.precision": "fp32",
+    "compute.compile": False,
+    "log.every": 1,
+}
+
+
+def flags(settings):
+    """{"run.steps": 3} as ["--run.steps", "3"]; a value of None leaves the key out."""
+    words = []
+    for key, value in settings.items():
+        if value is not None:
+            words += [f"--{key}", str(value) if isinstance(value, str | Path) else json.dumps(value)]
+    return words
+
+
+def skerry(*words, status=0, timeout=300, **options):
+    done = subprocess.run(
+        [*SKERRY, *map(str, words)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def events(run_dir, event):
+    path = Path(run_dir) / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    records = [json.loads(line) for line in lines if line.endswith("}\n")]
+    return [record for record in records if record["event"] == event]
+
+
+def wait_for(condition, timeout=180):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
