@@ -1,10 +1,12 @@
-"""The `log` section."""
+"""The `log` and `profile` sections."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from skerry.config.section import Section
+
+Diagnostic = Literal["ranks", "hash", "batch", "stats", "layers", "histograms", "nonfinite"]
 
 
 class LogConfig(Section):
@@ -14,9 +16,93 @@ class LogConfig(Section):
     """Steps between lines of metrics. The first and the last step are always logged."""
     eval_every: NonNegativeInt = 0
     """Steps between validations; 0 validates only at the end."""
-    trackers: list[Literal["jsonl", "csv", "tensorboard", "wandb", "mlflow"]] = []
-    """Where metrics go besides `metrics.jsonl`."""
     level: Literal["debug", "info", "warning", "error"] = "info"
     """The least serious messages to show."""
     all_ranks: bool = False
-    """Show messages from every rank, not only the first."""
+    """Show messages from every rank. Otherwise the others show only warnings and errors."""
+    project: str = Field("skerry", min_length=1)
+    """The project's name, in the report and the trackers."""
+    name: str | None = Field(None, min_length=1)
+    """The run's name, in the report and the trackers. Unset, the run folder's name."""
+    trackers: list[Literal["jsonl", "csv", "tensorboard", "wandb", "mlflow"]] = []
+    """Where metrics go besides `metrics.jsonl`."""
+    tracker_timeout: PositiveFloat = 30.0
+    """Seconds before a busy tracker counts as stalled, and the longest wait for trackers at the end."""
+    peak_tflops: PositiveFloat | None = None
+    """One rank's peak TFLOP/s, for MFU. Unset, it is looked up, or measured on a CPU."""
+    diagnostics: list[Diagnostic] = []
+    """Extra measurements: a file for each of the `ranks`, a `hash` of the weights, the `batch`'s ids and
+    targets, parameter and gradient `stats`, gradient norms of `layers`, `histograms` of logits and
+    activations, and a check for `nonfinite` values at every step."""
+    diagnostics_every: PositiveInt | None = None
+    """Steps between diagnostics. Unset, `log.every`."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.diagnostics_every and not set(self.diagnostics) - {"ranks", "nonfinite"}:
+            raise ValueError(
+                "log.diagnostics_every has nothing to pace. "
+                "Add hash, batch, stats, layers or histograms to log.diagnostics, or remove it."
+            )
+        if "tracker_timeout" in self.changed() and not set(self.trackers) - {"jsonl"}:
+            raise ValueError("log.tracker_timeout needs a tracker. Set log.trackers, or remove it.")
+        return self
+
+
+_TORCH_OPTIONS = (
+    "wait",
+    "warmup",
+    "active",
+    "repeat",
+    "memory",
+    "record_shapes",
+    "with_stack",
+    "with_flops",
+    "with_modules",
+)
+
+
+class ProfileConfig(Section):
+    """Profilers. They write to the run's `profile` folder."""
+
+    sections: bool = False
+    """Record Skerry's nested sections, for a printed tree, a Perfetto trace and an animation of rounds."""
+    pyinstrument: bool = False
+    """Sample Python's call stack with pyinstrument."""
+    snapshot_every: NonNegativeInt = 0
+    """Steps between snapshots of device memory; 0 takes none."""
+    snapshot_dir: str | None = Field(None, min_length=1)
+    """Where snapshots go instead of the `profile` folder."""
+    all_ranks: bool = False
+    """Profile every rank, not only the first."""
+    torch: bool = False
+    """Run the torch profiler, for a Chrome trace and a table of operators."""
+    wait: NonNegativeInt = 1
+    """Idle steps at the start of each of the torch profiler's cycles."""
+    warmup: NonNegativeInt = 2
+    """Steps in a cycle that are traced and thrown away."""
+    active: PositiveInt = 3
+    """Steps in a cycle that are recorded."""
+    repeat: NonNegativeInt = 1
+    """Cycles; 0 repeats until the run ends."""
+    memory: bool = False
+    """Have the torch profiler record allocations."""
+    record_shapes: bool = False
+    """Have it record operators' input shapes."""
+    with_stack: bool = False
+    """Have it record Python stacks."""
+    with_flops: bool = False
+    """Have it estimate operators' FLOPs."""
+    with_modules: bool = False
+    """Have it record the module that each operator belongs to."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        unused = [f"profile.{key}" for key in self.changed() if key in _TORCH_OPTIONS]
+        if unused and not self.torch:
+            raise ValueError(f"{', '.join(unused)} needs the torch profiler. Set profile.torch = true.")
+        if self.snapshot_dir and not self.snapshot_every:
+            raise ValueError("profile.snapshot_dir needs an interval. Set profile.snapshot_every.")
+        if self.all_ranks and not (self.sections or self.pyinstrument or self.snapshot_every or self.torch):
+            raise ValueError("profile.all_ranks needs a profiler. Set one, such as profile.torch = true.")
+        return self

@@ -8,7 +8,7 @@ from skerry.config.checkpoint import CheckpointConfig
 from skerry.config.compute import ComputeConfig, ParallelConfig
 from skerry.config.data import DataConfig
 from skerry.config.diloco import DilocoConfig
-from skerry.config.log import LogConfig
+from skerry.config.log import LogConfig, ProfileConfig
 from skerry.config.model import ModelConfig
 from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
@@ -27,6 +27,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     diloco: DilocoConfig = Field(default_factory=DilocoConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    profile: ProfileConfig = Field(default_factory=ProfileConfig)
 
     def replace(self, **sections: dict[str, Any]) -> Self:
         """A validated copy with some keys changed: `config.replace(run={"seed": 1})`."""
