@@ -16,6 +16,8 @@ from skerry.errors import InputError
 FORMAT = 1
 METRICS = "metrics.jsonl"
 MAX_LINE_BYTES = 1 << 24
+# The kinds of work that a step line splits its time into, each as a field NAME_s.
+SPLIT = ("data", "forward", "backward", "optimizer", "merge", "checkpoint", "eval", "other")
 
 Event = dict[str, Any]
 

@@ -1,0 +1,85 @@
+"""A step's FLOPs, and the peak that MFU holds them against."""
+
+import re
+import time
+from typing import Any
+
+import torch
+
+# Makers' dense peaks in TFLOP/s for one rank: (pattern, bf16, fp32 without TF32). The first match wins.
+# Patterns match whole words, so that an A1000 is not taken for an A100, nor an L40 for an L4.
+_PEAKS: list[tuple[str, float, float | None]] = [
+    (r"gb[23]00", 2500, None),
+    (r"b[23]00", 2250, None),
+    (r"h200 nvl", 835, 60),
+    (r"g?h200", 989, 67),
+    (r"h100 nvl", 835, 60),
+    (r"h[18]00 pcie", 756, 51),
+    (r"h[18]00", 989, 67),
+    (r"h20", 148, 44),
+    (r"a[18]00", 312, 19.5),
+    (r"a40", 149.7, 37.4),
+    (r"a30", 165, 10.3),
+    (r"a10", 125, 31.2),
+    (r"l40s", 362, 91.6),
+    (r"l40", 181, 90.5),
+    (r"l4", 121, 30.3),
+    (r"rtx a6000", 154.8, 38.7),
+    (r"rtx 5090$", 209.5, 104.8),
+    (r"rtx 4090$", 165.2, 82.6),
+    (r"rtx 3090$", 71, 35.6),
+    (r"mi355x", 2500, 157.3),
+    (r"mi3(00|25)x", 1307.4, 163.4),
+    (r"mi300a", 980.6, 122.6),
+    (r"mi250x", 191.5, 47.9),  # A rank gets one of the card's two dies.
+    (r"mi250", 181, 45.3),
+    (r"mi210", 181, 45.3),
+    (r"mi100", 92.3, 46.1),
+]
+# Intel's Max series shows either a card or one tile as a device, so its peak goes by compute units.
+_INTEL_MAX_GHZ = {"max 1550": 1.6, "max 1100": 1.55}
+_INTEL_MAX_FLOPS_A_CLOCK = {"bf16": 512, "fp32": 32}
+
+
+def step_flops(spec: Any, tokens: int, attended: int) -> int:
+    """Forward and backward, without recomputation. `attended` sums, over tokens, the keys each one sees."""
+    return int(6 * spec.matmul_params * tokens + 12 * spec.layers * spec.attention_width * attended)
+
+
+def listed_peak(name: str, precision: str, compute_units: int | None = None) -> float | None:
+    """A device's peak in TFLOP/s by its name, or None for one that is unknown or is a slice of a card."""
+    words = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
+    if re.search(r"\b(mig|laptop)\b", words):
+        return None
+    for model, ghz in _INTEL_MAX_GHZ.items():
+        if "intel" in words and model in words and compute_units:
+            return _INTEL_MAX_FLOPS_A_CLOCK[precision] * compute_units * ghz / 1000
+    for pattern, bf16, fp32 in _PEAKS:
+        if re.search(rf"\b{pattern}\b", words):
+            return bf16 if precision == "bf16" else fp32
+    return None
+
+
+def measured_peak(precision: str) -> float:
+    """The best TFLOP/s that this process's threads reach on a square matmul, in about 50 ms."""
+    size = 128 * round(3 * torch.get_num_threads() ** (1 / 3) * (2 if precision == "bf16" else 1))
+    matrix = torch.full((size, size), 0.5, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    out = torch.mm(matrix, matrix)
+    best, deadline = float("inf"), time.perf_counter() + 0.05
+    while (started := time.perf_counter()) < deadline or best == float("inf"):
+        torch.mm(matrix, matrix, out=out)
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best / 1e12
+
+
+def peak(device: torch.device, precision: str, given: float | None) -> tuple[float | None, str]:
+    """One rank's peak in TFLOP/s, and where it came from."""
+    if given:
+        return given, "log.peak_tflops"
+    if device.type == "cpu":
+        return measured_peak(precision), "measured"
+    properties = torch.get_device_module(device).get_device_properties(device)
+    listed = listed_peak(properties.name, precision, getattr(properties, "max_compute_units", None))
+    if listed is None or (precision == "fp32" and torch.get_float32_matmul_precision() != "highest"):
+        return None, "unknown"
+    return listed, "listed"

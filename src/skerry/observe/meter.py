@@ -1,0 +1,66 @@
+"""Adds up the steps between two lines of metrics, and makes the line."""
+
+import math
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from skerry.observe.flops import step_flops
+
+if TYPE_CHECKING:
+    from skerry.data import StepBatches
+
+
+class Meter:
+    """Losses stay on the device until `take`, the only method that waits for it."""
+
+    def __init__(self, spec: Any, peak_tflops: float | None, step: int) -> None:
+        self._spec, self._peak = spec, peak_tflops
+        self._since = time.perf_counter()
+        self._recent = deque([(self._since, step)], maxlen=20)
+        self._first = True
+        self._scalars: list[torch.Tensor] = []
+        self._tokens = self._attended = 0
+
+    def add(self, loss: torch.Tensor, grad_norm: torch.Tensor, batches: "StepBatches") -> None:
+        self._scalars += (loss.detach(), grad_norm.detach())
+        self._tokens += batches.tokens
+        self._attended += batches.attended
+
+    def take(self, step: int, steps: int) -> tuple[dict[str, Any], float, int]:
+        """The line's fields, and the seconds and the number of steps that it covers."""
+        scalars = torch.stack(self._scalars).tolist()
+        now = time.perf_counter()
+        losses, norms = scalars[::2], scalars[1::2]
+        wall = now - self._since
+        tflops = step_flops(self._spec, self._tokens, self._attended) / wall / 1e12
+        self._recent.append((now, step))
+        then, earlier = self._recent[0]
+        fields = {
+            "loss": losses[-1],
+            "loss_max": max(filter(math.isfinite, losses), default=None),
+            "perplexity": perplexity(losses[-1]),
+            "grad_norm": norms[-1],
+            "tokens_per_s": _figures(self._tokens / wall),
+            "tflops": _figures(tflops),
+            "remaining_s": round((steps - step) * (now - then) / max(1, step - earlier), 1),
+        }
+        if self._peak:
+            fields["mfu"] = _figures(tflops / self._peak)
+        if skipped := sum(not math.isfinite(a + b) for a, b in zip(losses, norms, strict=True)):
+            fields["skipped"] = skipped
+        if self._first:  # The first step compiles and warms caches, so it says little about the rest.
+            self._first = False
+            self._recent.popleft()
+        self._since, self._scalars, self._tokens, self._attended = now, [], 0, 0
+        return fields, wall, len(losses)
+
+
+def perplexity(loss: float) -> float | None:
+    return _figures(math.exp(loss)) if loss < 700 else None
+
+
+def _figures(value: float) -> float:
+    return float(f"{value:.6g}")

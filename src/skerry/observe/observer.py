@@ -1,0 +1,169 @@
+"""The loop's one handle on metrics, messages, diagnostics, trackers and profilers."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import psutil
+import torch
+
+from skerry.config import Config
+from skerry.errors import InputError
+from skerry.observe import ranks, startup
+from skerry.observe.console import Console
+from skerry.observe.meter import Meter, perplexity
+from skerry.observe.sections import Sections, marker
+from skerry.parallel.device import synchronize
+from skerry.report import text
+from skerry.report.metrics import METRICS, Event, EventFile
+
+if TYPE_CHECKING:
+    from skerry.data import Data, StepBatches
+    from skerry.models import Model
+    from skerry.parallel import World
+
+log = logging.getLogger(__name__)
+
+
+class Observer:
+    """A context manager, entered on every rank. Rank 0 writes `metrics.jsonl` and, at the end, the report."""
+
+    def __init__(self, config: Config, world: "World") -> None:
+        self._config, self._world = config, world
+        self._dir = Path(config.run.dir)
+        spans = config.profile.sections and (world.rank == 0 or config.profile.all_ranks)
+        settle = partial(synchronize, world.device) if spans else None
+        self._sections = Sections(marker(world.device), settle, annotate=config.profile.torch)
+        self._phases = {"import": round(max(0.0, time.time() - psutil.Process().create_time()), 3)}
+        self._metrics: EventFile | None = None
+        self._rank_metrics: EventFile | None = None
+        self._lock = threading.Lock()
+        self._write_failed = False
+        self._step: int | None = None
+
+    def __enter__(self) -> Self:
+        config, world = self._config, self._world
+        with ExitStack() as stack:
+            self._console = stack.enter_context(
+                closing(Console(config.log, world.rank, config.diloco.island))
+            )
+            # Written with the first other event, so that a command refused in start-up leaves no trace.
+            self._unwritten = [_event("start", **startup.start_fields(config, world))]
+            if world.rank == 0:
+                self._metrics = stack.enter_context(closing(_open(self._dir / METRICS)))
+            if "ranks" in config.log.diagnostics:
+                path = self._dir / "ranks" / f"rank-{world.rank}.jsonl"
+                self._rank_metrics = stack.enter_context(closing(_open(path)))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._stack:
+            self._console.end_bar()
+            if self._metrics and not self._unwritten:
+                self.event("end", step=self._step, error=error and f"{type(error).__name__}: {error}")
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Times a part of start-up."""
+        started = time.perf_counter()
+        with self._sections.section(f"start-up: {name}"):
+            yield
+        self._phases[name] = round(self._phases.get(name, 0) + time.perf_counter() - started, 3)
+
+    def section(self, name: str) -> AbstractContextManager[None]:
+        """Times a piece of work, on any thread. The training thread's outermost ones make the time split."""
+        return self._sections.section(name)
+
+    def event(self, name: str, /, **fields: Any) -> None:
+        """Adds a line to `metrics.jsonl`, from any thread. Does nothing off rank 0."""
+        if self._metrics is None:
+            return
+        with self._lock:
+            event = _event(name, **fields)
+            self._write(self._metrics, *self._unwritten, event)
+            self._unwritten = []
+
+    def _write(self, file: EventFile, *events: Event) -> None:
+        try:
+            file.write(*events)
+        except OSError as error:
+            if not self._write_failed:
+                log.warning("cannot write metrics in %s: %s. Training goes on.", self._dir, error)
+            self._write_failed = True
+
+    def start(self, model: "Model", data: "Data", step: int, steps: int) -> None:
+        """Ends start-up, with `step` steps done already. Collective."""
+        ready = startup.ready_fields(self._config, self._world, model)
+        ready |= {"step": step, "steps": steps, "phases": self._phases}
+        self.event("ready", **ready)
+        self._console.say(text.startup_summary(ready))
+        self._data, self._hosts = data, ready["hosts"]
+        self._step, self._first = step, True
+        self._sections.take_seconds()
+        self._meter = Meter(model.spec, ready["peak_tflops"], step)
+
+    def gradients(self, model: "Model") -> None:
+        """Call after a step's last backward pass, before clipping. Collective."""
+
+    def step(
+        self,
+        step: int,
+        steps: int,
+        loss: torch.Tensor,
+        grad_norm: torch.Tensor,
+        lr: float,
+        batches: "StepBatches",
+        counters: dict[str, Any],
+        last: bool,
+    ) -> None:
+        """Call after every step. Collective, and waits for the device, only when it logs."""
+        assert self._step is not None, "start() comes first"
+        before, self._step = self._step, step
+        every = self._config.log.every
+        self._meter.add(loss, grad_norm, batches)
+        if self._first or last or before // every < step // every:
+            self._first = False
+            self._log(step, steps, lr, counters)
+        self._console.advance(step, steps, last)
+
+    def _log(self, step: int, steps: int, lr: float, counters: dict[str, Any]) -> None:
+        fields, wall, count = self._meter.take(step, steps)
+        own = ranks.split(self._sections.take_seconds(), wall, count) | ranks.memory(self._world.device)
+        everyone = self._world.gather(own)
+        line = {"step": step, "steps": steps, **fields, "lr": lr, **counters}
+        if self._rank_metrics:
+            self._write(self._rank_metrics, _event("step", rank=self._world.rank, **line, **own))
+        if self._metrics:
+            line |= ranks.combine(everyone, self._hosts)
+            if "position" in counters and (epochs := self._data.epochs(counters["position"])):
+                line["epochs"] = {source: round(count, 5) for source, count in epochs.items()}
+            self.event("step", **line)
+            self._console.logged(line)
+
+    def evaluated(self, step: int, totals: tuple[float, int]) -> None:
+        """Records a validation, given its summed loss and its count of targets."""
+        loss_sum, targets = totals
+        loss = loss_sum / targets if targets else float("nan")
+        line = {"step": step, "val_loss": loss, "val_perplexity": perplexity(loss), "targets": targets}
+        if self._data.val_bytes:
+            line["bits_per_byte"] = loss_sum / math.log(2) / self._data.val_bytes
+        self.event("eval", **line)
+        self._console.say(text.eval_status(line))
+
+
+def _event(name: str, /, **fields: Any) -> Event:
+    return {"event": name, "time": time.time(), **fields}
+
+
+def _open(path: Path) -> EventFile:
+    try:
+        return EventFile(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another run.dir.") from None
