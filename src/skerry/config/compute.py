@@ -1,10 +1,13 @@
 """The `parallel` and `compute` sections."""
 
-from typing import Literal
+import re
+from typing import Any, Literal, Self
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from skerry.config.section import Section
+
+_DEVICE = re.compile(r"auto|cpu|(cuda|rocm|xpu)(:\d+(,\d+)*)?")
 
 
 class ParallelConfig(Section):
@@ -17,7 +20,23 @@ class ParallelConfig(Section):
     shard: PositiveInt | None = None
     """Ranks that one copy is sharded over (FSDP). Unset, all that are left."""
     tp: PositiveInt = 1
-    """Ranks of tensor parallelism."""
+    """Ranks of tensor parallelism, with sequence parallelism in the native model."""
+    reshard_after_forward: bool | Literal["auto"] = "auto"
+    """Free a block's gathered weights until backward. `auto` keeps them when they are small."""
+    reduce_every_micro_batch: bool | Literal["auto"] = "auto"
+    """With false, whole gradients are kept and reduced once a step. `auto` does so when they are small."""
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Precision in which ranks sum their gradients."""
+    cpu_offload: bool = False
+    """Keep the sharded weights, gradients and optimizer in host memory."""
+    async_tp: bool = False
+    """Overlap tensor-parallel collectives with their matmuls. Needs compile, and CUDA with NVLink."""
+
+    @model_validator(mode="after")
+    def _async_needs_tp(self) -> Self:
+        if self.async_tp and self.tp == 1:
+            raise ValueError("parallel.async_tp does nothing with parallel.tp = 1. Remove it, or raise tp.")
+        return self
 
 
 class ComputeConfig(Section):
@@ -25,13 +44,72 @@ class ComputeConfig(Section):
 
     device: str = "auto"
     """A kind (`auto`, `cpu`, `cuda`, `rocm`, `xpu`), or which ones (`cuda:2,3`)."""
-    threads: PositiveInt | None = None
+    threads: PositiveInt | None = Field(None, le=4096)
     """CPU threads for each rank. Unset, the cores are shared out."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` computes in bf16 where the hardware is fast at it. Master weights are always fp32."""
+    float8: bool = False
+    """Run the blocks' matmuls in float8 through torchao. Needs a GPU that has it, and the `float8` extra."""
     compile: bool | Literal["auto"] = "auto"
     """Compile each block. `auto` does when there is a compiler and the run is long enough to repay it."""
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
+        "default"
+    )
+    """The mode given to `torch.compile`."""
+    memory_budget: float | None = Field(None, ge=0, le=1)
+    """Share of a block's activations that the compiler may keep; it recomputes the rest."""
     activation_checkpoint: Literal["none", "block", "selective"] = "none"
-    """What to recompute in the backward pass."""
-    loss: Literal["auto", "plain"] = "auto"
-    """How the head and the loss are computed."""
+    """What to recompute in the backward pass: whole blocks, or all but attention and half the matmuls."""
+    activation_checkpoint_every: PositiveInt = 1
+    """Checkpoint only every Nth block."""
+    attention: Literal["auto", "sdpa", "flex", "varlen", "math"] = "auto"
+    """Attention kernel. `auto` is the fastest one present that keeps documents apart."""
+    loss: Literal[
+        "auto", "plain", "chunked", "chunked-backward", "compiled", "fused-linear", "vocab-parallel"
+    ] = "auto"
+    """How the head and the loss are computed. `auto` is `fused-linear`."""
+    loss_chunk: PositiveInt | None = None
+    """Tokens whose logits are held at once. Unset, it follows the vocabulary and the device."""
+    matmul: Literal["auto", "blas", "onednn"] = "auto"
+    """Library for fp32 matmuls on a CPU. `auto` is oneDNN on AMD, and torch's BLAS elsewhere."""
+    gc_every: PositiveInt = 100
+    """Steps between Python's garbage collections, which all ranks run at the same step."""
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if not _DEVICE.fullmatch(value):
+            raise ValueError("use auto, cpu, cuda, rocm or xpu, or name devices as in cuda:2,3")
+        indices = [int(index) for index in re.findall(r"\d+", value)]
+        if len(set(indices)) < len(indices):
+            raise ValueError("name each device once")
+        return value
+
+    @field_validator("loss", "compile_mode", mode="before")
+    @classmethod
+    def _either_dash(cls, value: Any) -> Any:
+        return value.replace("_", "-") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        changed = self.changed()
+        problems = [
+            f"compute.{key} needs the compiler. Remove it, or set compute.compile = true."
+            for key in ("compile_mode", "memory_budget")
+            if key in changed and self.compile is False
+        ]
+        if self.activation_checkpoint_every > 1 and self.activation_checkpoint == "none":
+            problems.append(
+                "compute.activation_checkpoint_every does nothing on its own. "
+                "Set compute.activation_checkpoint to block or selective."
+            )
+        if self.loss_chunk and self.loss in ("plain", "compiled", "vocab-parallel"):
+            problems.append(
+                f"compute.loss_chunk does nothing with compute.loss = {self.loss!r}, which holds "
+                "all the logits. Remove it, or use chunked or fused-linear."
+            )
+        if self.float8 and self.precision == "fp32":
+            problems.append("compute.float8 computes the rest in bf16. Remove compute.precision = 'fp32'.")
+        if problems:
+            raise ValueError("\nerror: ".join(problems))
+        return self

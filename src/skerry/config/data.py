@@ -1,19 +1,105 @@
 """The `data` section."""
 
-from pydantic import PositiveInt
+import codecs
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from skerry.config.section import Section
 
+Format = Literal[
+    "text", "json", "csv", "parquet", "arrow", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"
+]
+Text = Annotated[str, Field(min_length=1)]
 
-class DataConfig(Section):
-    """What to train on, and how it is cut into rows."""
 
-    train: str = "builtin"
-    """A file, glob, folder, prepared folder, Hub id, `random` or `builtin`."""
-    val: str | None = None
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_paths_as_text(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class Reading(Section):
+    """How a source is read. Set in `data` for every source, or in one source's own table."""
+
+    format: Format | None = None
+    """Unset, each file's name and first bytes say."""
+    text_column: Text | None = None
+    """The column or JSON key that holds the text, in any letter case. Unset, `text`."""
+    text_unit: Literal["file", "paragraph", "line"] | None = None
+    """What one document is in a plain text file. Unset, the whole `file`."""
+    encoding: Text | None = None
+    """Of text files. Unset, UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised."""
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """Of CSV files. Unset, the header shows it."""
+    skip_broken: bool | None = None
+    """Skip and count broken or oversized rows. Unset, the first one is an error."""
+    max_document_chars: PositiveInt | None = None
+    """The longest document to accept. Unset, 16 million characters."""
+    hf_config: Text | None = None
+    """The configuration of a Hugging Face data set."""
+    split: Text | None = None
+    """The split of a data set or folder to train on. Unset, `train`."""
+    limit: PositiveInt | None = None
+    """Train on a sample of this many documents, drawn by `run.seed`."""
+    stream: bool | None = None
+    """Fetch and tokenise shard by shard while training. Unset, remote sources over 4 GB do."""
+    token_bits: Annotated[int, Field(ge=1, le=32)] | None = None
+    """Bits a token in a `.bin` file with no header."""
+    byte_order: Literal["little", "big"] | None = None
+    """Of a `.bin` file with no header: nanoGPT's are `little`, zeroband's are `big`."""
+    eos_id: NonNegativeInt | None = None
+    """The token that ends a document in already tokenised files. Unset, the tokenizer's."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            if value and codecs.lookup(value):
+                "".encode(value)
+        except LookupError:
+            raise ValueError("it is not a text encoding. Use a name such as utf-8 or cp1251") from None
+        return value
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spelled_tab(cls, value: Any) -> Any:
+        if value in ('"', "\n", "\r"):
+            raise ValueError("a quote or a line break cannot separate columns")
+        return "\t" if value in ("tab", "\\t") else value
+
+
+class _Place(Section):
+    path: Text | Annotated[list[Text], Field(min_length=1)]
+    """As `data.train`, or a list of files, globs and folders that make one source."""
+    weight: PositiveFloat | None = None
+    """This source's share of the rows, relative to the other weights."""
+    name: Text | None = None
+    """Its name in the log. Unset, its path."""
+
+    _as_text = field_validator("path", mode="before")(_paths_as_text)
+
+
+class SourceConfig(Reading, _Place):
+    """One source of a mixture."""
+
+
+Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
+
+
+class _Rows(Section):
+    train: Sources = "builtin"
+    """A file, glob, folder, URL, prepared folder, Hub id, `mnist`, `random` or `builtin`; or a list of
+    them, each as text or as a table with `path`, `weight`, `name` and any key from `format` on."""
+    val: Sources | None = None
     """Validation data, in the same forms."""
-    tokenizer: str | None = None
-    """A Hub id, a folder or `bytes`. Unset, the model's own, or `bytes` for a preset."""
+    val_split: Text | None = None
+    """The split of a data set or folder to validate on. Unset, `validation`, else `test`."""
+    val_tokens: PositiveInt | None = None
+    """Validate on at most this many targets, from the start of `data.val`."""
+    tokenizer: Text | None = None
+    """A Hub id, a folder or `bytes`. Unset, a prepared folder's, the model's own, or `bytes` for a preset."""
     seq_len: PositiveInt = 1024
     """Tokens in a row."""
     batch_size: PositiveInt = 8
@@ -22,3 +108,45 @@ class DataConfig(Section):
     """Rows that a rank computes at once. Unset, its whole share."""
     doc_mask: bool = True
     """Keep attention inside each document."""
+    pack: bool = True
+    """Fill rows with documents end to end. With false, one document a row, cut or padded."""
+    shuffle_window: PositiveInt | None = None
+    """Shuffle shards, then rows within this many tokens. Unset, all rows at once, or 2^27 when streaming."""
+    cache_gb: PositiveFloat = 50.0
+    """Disk for streamed shards, in GB. The least recently used go first."""
+    retries: NonNegativeInt = 6
+    """Further tries after a failed remote read, with growing pauses."""
+    allow_change: bool = False
+    """Resume although the training data differs from the checkpoint's."""
+
+    _as_text = field_validator("train", "val", "tokenizer", mode="before")(_paths_as_text)
+
+
+class DataConfig(Reading, _Rows):
+    """What to train on, and how it is cut into rows."""
+
+    def sources(self, role: Literal["train", "val"]) -> list[SourceConfig]:
+        """The sources of a role as tables, with this section's reading keys filled in."""
+        shared = {key: getattr(self, key) for key in Reading.model_fields}
+        if role == "val":
+            shared |= {"split": self.val_split, "limit": None}
+        tables = []
+        for source in _listed(getattr(self, role)):
+            own = {"path": source} if isinstance(source, str) else source.model_dump(exclude_none=True)
+            tables.append(SourceConfig(**(shared | own)))
+        return tables
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if len({source.weight is None for source in self.sources("train")}) > 1:
+            raise ValueError("data.train gives only some sources a weight. Give one to all, or to none.")
+        if any(source.weight is not None for source in self.sources("val")):
+            raise ValueError("data.val takes no weights: every token counts once. Remove them.")
+        for key in ("val_split", "val_tokens"):
+            if self.val is None and getattr(self, key) is not None:
+                raise ValueError(f"data.{key} has no effect without data.val. Set data.val, or remove it.")
+        return self
+
+
+def _listed(sources: str | list[str | SourceConfig] | None) -> list[str | SourceConfig]:
+    return [sources] if isinstance(sources, str) else sources or []

@@ -1,6 +1,9 @@
 """The `model` section."""
 
-from pydantic import PositiveFloat, PositiveInt
+import os
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from skerry.config.section import Section
 
@@ -8,18 +11,22 @@ from skerry.config.section import Section
 class ModelConfig(Section):
     """Which model to train."""
 
-    name: str = "debug"
+    name: str = Field("debug", min_length=1)
     """A preset, a Hugging Face Hub id or a folder."""
     dim: PositiveInt | None = None
-    """Width of the hidden states. This and the keys below override a preset."""
-    layers: PositiveInt | None = None
+    """Width of the hidden states. This key and those down to `tie_embeddings` override a preset."""
+    layers: PositiveInt | None = Field(None, le=4096)
     """Number of blocks."""
     heads: PositiveInt | None = None
     """Query heads."""
     kv_heads: PositiveInt | None = None
     """Key and value heads."""
     ffn_dim: PositiveInt | None = None
-    """Width of the feed-forward layers."""
+    """Width of the feed-forward layers. Unset, the preset's, or 8/3 of `dim` when that is changed."""
+    ffn_multiplier: PositiveFloat | None = None
+    """Sets the feed-forward width to this times 8/3 of `dim`."""
+    ffn_multiple_of: PositiveInt | None = None
+    """Sets the feed-forward width to 8/3 of `dim`, rounded up to a multiple of this (otherwise of 128)."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding. Unset, it follows the tokenizer, added tokens included."""
     rope_theta: PositiveFloat | None = None
@@ -28,3 +35,25 @@ class ModelConfig(Section):
     """Epsilon of the RMS norms."""
     tie_embeddings: bool | None = None
     """Share one matrix between the embedding and the head."""
+    pretrained: bool = True
+    """Load a Hugging Face model's weights. With false, only its config is used."""
+    revision: str | None = None
+    """Branch, tag or commit of a Hub model."""
+    implementation: Literal["auto", "transformers"] = "auto"
+    """`auto` loads Llama-family checkpoints into the native model, and the rest through transformers."""
+    trust_remote_code: bool = False
+    """Run the Python code that a Hugging Face model ships."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _one_width(self) -> Self:
+        if self.ffn_dim and (self.ffn_multiplier or self.ffn_multiple_of):
+            raise ValueError(
+                "model.ffn_dim gives the width outright, so model.ffn_multiplier and "
+                "model.ffn_multiple_of would do nothing. Remove one or the other."
+            )
+        return self
