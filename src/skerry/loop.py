@@ -1,74 +1,128 @@
 """Builds the parts of a run, then runs the one loop. Every rank of an island runs this file."""
 
-from collections.abc import Callable
+import gc
+import logging
 from contextlib import ExitStack, closing
+from typing import Any
 
-from skerry.checkpoint import Checkpoints, State
+from skerry.checkpoint import resume
+from skerry.checkpoint.saver import Saver
 from skerry.config import Config
-from skerry.data import open_data
-from skerry.diloco import open_sync
+from skerry.data.loader import Data, open_data
+from skerry.data.sources import Inputs
+from skerry.diloco.sync import Solo, Sync
+from skerry.diloco.terms import step_limit, token_limit
 from skerry.errors import EXIT_PREEMPTED
-from skerry.models import build_model, model_spec
+from skerry.launch.watch import Watch
+from skerry.models.build import build_model
+from skerry.models.resolve import model_spec
 from skerry.observe import Observer
 from skerry.optim.schedule import inner_lr
-from skerry.parallel import open_world
+from skerry.parallel.parts import Part
+from skerry.parallel.world import World
 from skerry.step import Stepper
 
+log = logging.getLogger(__name__)
 
-def run(config: Config, should_stop: Callable[[], bool], alive: Callable[[int], None]) -> int:
-    """Train until the run ends or `should_stop()`, and return the exit status. Collective.
 
-    `alive(step)` tells a supervisor that this rank is making progress.
-    """
+def run(config: Config, world: World, watch: Watch) -> int:
+    """Trains until the run ends or is told to stop, and returns the exit status. Collective."""
     with ExitStack() as stack:
-        world = stack.enter_context(open_world(config))
-        checkpoints = stack.enter_context(closing(Checkpoints(config, world)))
+        resume.claim_folder(config, world, stack, bool(watch.failed_at))
         observer = stack.enter_context(Observer(config, world))
-        with observer.phase("data"):
-            data = stack.enter_context(closing(open_data(config, world)))
-        with observer.phase("model"):
-            spec = model_spec(config, data.vocab_size)
-            model = build_model(config, spec, world, steps=config.run.steps or 1000)
-            stepper = Stepper(config, model, world, observer)
         with observer.phase("resume"):
-            saved = checkpoints.open(spec, data, observer)
+            saved = resume.find_resume(config, world, bool(watch.failed_at))
+        with observer.phase("data"):
+            inputs = Inputs(config)
+            spec = model_spec(config, inputs.vocab_size)
             if saved:
-                stepper.load(saved)
-        with observer.phase("join"):
-            sync = stack.enter_context(
-                closing(open_sync(config, model, world, data, observer, saved, should_stop))
-            )
-        observer.start(model, data, step=sync.step, steps=sync.steps)
+                resume.check_model(
+                    saved, config, spec, inputs.tokenizer.fingerprint if inputs.tokenizer else None
+                )
+            sizes = saved.meta["shard_sizes"] if saved else {}
+            data = stack.enter_context(closing(open_data(config, world, inputs, spec.vocab_size, sizes)))
+            if saved:
+                resume.check_data(saved, config, data.fingerprint)
+                log.info("Resuming from %s.", saved.path)
+        saver = Saver(config, world, spec, data, observer, saved)
+        stack.callback(saver.wait)
+        with observer.phase("model"):
+            model = build_model(config, spec, world, _expected_steps(config, data))
+            stepper = Stepper(config, model, world, observer)
+            stepper.begin(saved, global_weights=not config.diloco.coordinator)
+        sync: Sync
+        if config.diloco.coordinator:
+            from skerry.diloco.islands import Islands
 
-        def save() -> None:
-            inner, outer = stepper.state(), sync.state()
-            checkpoints.save(sync.step, State(inner.tensors | outer.tensors, inner.meta | outer.meta))
+            if model.compiled:  # Compiling after joining would hold up the other islands.
+                with observer.phase("compile"):
+                    stepper.gradients(data.batches(Solo(config, data, None).rows()))
+            with observer.phase("join"):
+                sync = Islands(config, model, world, data, observer, saved, watch.should_stop, stepper.reset)
+        else:
+            sync = Solo(config, data, saved.meta["sync"] if saved else None)
+        stack.callback(sync.close)
+        if gc.isenabled():  # The stepper collects instead, at the same step on all ranks.
+            gc.disable()
+            gc.freeze()
+            stack.callback(gc.enable)
+            stack.callback(gc.unfreeze)
+        observer.start(model, data, int(sync.progress), sync.steps, watch.failed_at)
+        return _train(config, world, watch, data, stepper, sync, saver, observer)
 
-        stopped = False
-        while not sync.done and not stopped and sync.step < (config.run.stop_after or sync.steps):
-            before = sync.step
-            with observer.section("data"):
-                batches = data.batches(sync.rows(), prefetch=sync.next_rows())
-            lr = inner_lr(config.optim, sync.progress, sync.steps)
-            result = stepper.step(batches, lr)
-            with observer.section("merge"):
-                sync.advance(batches.targets)
-            stopped, save_due = world.any(should_stop(), checkpoints.due(before, sync.step))
-            last = stopped or sync.done or sync.step >= (config.run.stop_after or sync.steps)
-            observer.step(
-                sync.step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last
-            )
-            every = config.log.eval_every
-            if data.has_val and every and before // every < sync.step // every and not sync.done:
-                with sync.global_weights():
-                    observer.evaluated(sync.step, stepper.evaluate(data.val_batches()))
-            if save_due and not last:
-                save()
-            alive(sync.step)
 
-        if data.has_val and not stopped:
-            with sync.global_weights():
-                observer.evaluated(sync.step, stepper.evaluate(data.val_batches()))
-        save()
-        checkpoints.wait()
-        return EXIT_PREEMPTED if stopped and not sync.done else 0
+def _expected_steps(config: Config, data: Data) -> int:
+    tokens = token_limit(config, data.rows_per_epoch)
+    by_tokens = tokens and tokens // (config.data.batch_size * config.data.seq_len)
+    return min(limit for limit in (step_limit(config), by_tokens, config.run.stop_after) if limit is not None)
+
+
+def _train(
+    config: Config,
+    world: World,
+    watch: Watch,
+    data: Data,
+    stepper: Stepper,
+    sync: Sync,
+    saver: Saver,
+    observer: Observer,
+) -> int:
+    def state() -> tuple[dict[str, Part], dict[str, Any]]:
+        parts, meta = sync.state()
+        return stepper.state() | parts, meta
+
+    def validate() -> None:
+        with sync.global_weights():
+            observer.evaluated(step, stepper.evaluate(data.val_batches()))
+
+    step = int(sync.progress)
+    stop_after, eval_every = config.run.stop_after or float("inf"), config.log.eval_every
+    (stopped,) = world.host.any(watch.should_stop())
+    last = stopped or sync.done or step >= stop_after
+    while not last:
+        with observer.section("data"):
+            batches = data.batches(sync.rows(), prefetch=sync.rows(ahead=1))
+        lr = inner_lr(config.optim, sync.progress, sync.steps)
+        result = stepper.step(batches, lr, step)
+        with observer.section("merge"):
+            sync.advance(batches.targets)
+        before, step = step, int(sync.progress)
+        stopped, save = world.host.any(watch.should_stop(step) or bool(sync.failure), saver.due(before, step))
+        last = stopped or sync.done or step >= stop_after
+        observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
+        if data.has_val and eval_every and before // eval_every < step // eval_every and not last:
+            validate()
+        if save and not last and stepper.healthy():
+            saver.save(state, last=False)
+
+    stepper.healthy()
+    if step and (step != saver.newest or sync.done):
+        saver.save(state, last=True)
+    if sync.failure:
+        raise sync.failure
+    if stopped and not sync.done:
+        log.info("Stopped at step %d. The same command resumes.", step)
+        return EXIT_PREEMPTED
+    if data.has_val:
+        validate()
+    return 0

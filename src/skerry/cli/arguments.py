@@ -57,3 +57,28 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file; flags beat it")
         args, flags = self.parse_with_flags(argv)
         return args, load_config(args.file, flags, defaults)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal() or len(text) > 18:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not whole(text):
+        raise argparse.ArgumentTypeError("it must be 1 or more")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
+
+
+def add_model_arguments(parser: Parser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="a run folder, or one of its checkpoints")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that the model came with"
+    )

@@ -1,6 +1,8 @@
 """The `checkpoint` section."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from skerry.config.section import Section
 
@@ -11,8 +13,27 @@ class CheckpointConfig(Section):
     enabled: bool = True
     """Set to false to write no checkpoint at all, not even at the end."""
     every: NonNegativeInt = 1000
-    """Steps between saves; 0 saves only at the end."""
+    """Steps between saves; with 0, steps cause none. A run always saves when it ends or is stopped."""
+    minutes: PositiveFloat | None = None
+    """Also save when this many minutes have passed since the last save."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints to keep."""
-    resume: str = "auto"
-    """`auto`, `never`, or a checkpoint's path."""
+    keep_every: PositiveInt | None = None
+    """Keep for good the first checkpoint at or after each multiple of this many steps."""
+    resume: str = Field("auto", min_length=1)
+    """`auto`, `never`, or a checkpoint's path or URL. What the run folder had beyond it is set aside."""
+    asynchronous: bool = True
+    """Copy the state in host memory, and write it while training goes on."""
+    stage_dir: str | None = Field(None, min_length=1)
+    """A folder on each machine's own disk to write to first. The copy to the run folder is in the background."""
+    remote: str | None = Field(None, min_length=1)
+    """A folder or fsspec URL that gets a copy of each checkpoint, and that `auto` resumes from too."""
+
+    @model_validator(mode="after")
+    def _nothing_ignored(self) -> Self:
+        unused = [key for key in self.changed() if key not in ("enabled", "resume")]
+        if unused and not self.enabled:
+            raise ValueError(
+                f"checkpoint.{unused[0]} does nothing with checkpoint.enabled = false. Remove one."
+            )
+        return self

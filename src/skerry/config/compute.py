@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from skerry.config.section import Section
 
@@ -14,7 +14,8 @@ class ParallelConfig(Section):
     """How an island's ranks share the model: a mesh of replicate x shard x tp."""
 
     nproc: PositiveInt | None = None
-    """Ranks to start on this machine, unless a launcher already did."""
+    """Ranks to start on this machine, unless a launcher already did. Unset, as many as the mesh needs, or
+    one for each GPU."""
     replicate: PositiveInt = 1
     """Copies of the sharded model (HSDP)."""
     shard: PositiveInt | None = None
@@ -31,6 +32,8 @@ class ParallelConfig(Section):
     """Keep the sharded weights, gradients and optimizer in host memory."""
     async_tp: bool = False
     """Overlap tensor-parallel collectives with their matmuls. Needs compile, and CUDA with NVLink."""
+    timeout: PositiveFloat = 1800.0
+    """Seconds that a rank waits for the others, at start-up and in each of a step's collectives."""
 
     @model_validator(mode="after")
     def _async_needs_tp(self) -> Self:
@@ -71,7 +74,7 @@ class ComputeConfig(Section):
     loss_chunk: PositiveInt | None = None
     """Tokens whose logits are held at once. Unset, it follows the vocabulary and the device."""
     matmul: Literal["auto", "blas", "onednn"] = "auto"
-    """Library for fp32 matmuls on a CPU. `auto` is oneDNN on AMD, and torch's BLAS elsewhere."""
+    """Library for fp32 matmuls on a CPU. `auto` is oneDNN on AMD with AVX-512, and torch's BLAS elsewhere."""
     gc_every: PositiveInt = 100
     """Steps between Python's garbage collections, which all ranks run at the same step."""
 
@@ -88,7 +91,8 @@ class ComputeConfig(Section):
     @field_validator("loss", "compile_mode", mode="before")
     @classmethod
     def _either_dash(cls, value: Any) -> Any:
-        return value.replace("_", "-") if isinstance(value, str) else value
+        value = value.replace("_", "-") if isinstance(value, str) else value
+        return {"eager": "plain", "loss-parallel": "vocab-parallel"}.get(str(value), value)
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

@@ -1,7 +1,6 @@
 """The `data` section."""
 
 import codecs
-import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -12,12 +11,6 @@ Format = Literal[
     "text", "json", "csv", "parquet", "arrow", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"
 ]
 Text = Annotated[str, Field(min_length=1)]
-
-
-def _paths_as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_paths_as_text(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class Reading(Section):
@@ -78,8 +71,6 @@ class _Place(Section):
     name: Text | None = None
     """Its name in the log. Unset, its path."""
 
-    _as_text = field_validator("path", mode="before")(_paths_as_text)
-
 
 class SourceConfig(Reading, _Place):
     """One source of a mixture."""
@@ -118,8 +109,6 @@ class _Rows(Section):
     """Further tries after a failed remote read, with growing pauses."""
     allow_change: bool = False
     """Resume although the training data differs from the checkpoint's."""
-
-    _as_text = field_validator("train", "val", "tokenizer", mode="before")(_paths_as_text)
 
 
 class DataConfig(Reading, _Rows):

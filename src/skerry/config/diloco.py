@@ -1,6 +1,7 @@
 """The `diloco` section."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Literal, Self
 
 from pydantic import (
     Field,
@@ -12,22 +13,37 @@ from pydantic import (
     model_validator,
 )
 
-from skerry.config.optim import Decay
+from skerry.config.optim import Decay, Fraction
 from skerry.config.section import Section
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 Codec = Literal["none", "bf16", "int8", "int4", "topk"]
 
 
+def split_address(address: str) -> tuple[str, int]:
+    """The host and port of `HOST:PORT` or `[IPV6]:PORT`."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", address)
+    if not match or int(match[3]) > 65535:
+        raise ValueError("write it as HOST:PORT, as in 127.0.0.1:29510")
+    return match[1] or match[2], int(match[3])
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 class DilocoConfig(Section):
-    """How islands merge. Keys left unset are chosen when the run starts, logged, and agreed on."""
+    """How islands merge. Keys left unset are chosen while the run goes, logged, and agreed on."""
 
     coordinator: str | None = None
     """`HOST:PORT` of `skerry coordinator`. Unset means one plain island."""
-    island: str | None = None
-    """This island's name."""
+    island: str | None = Field(None, min_length=1, max_length=64)
+    """This island's name. Unset, its first host's name and a hash of `run.dir`."""
     min_islands: PositiveInt = 2
     """Islands that must be present to start."""
+    carry_on: bool = True
+    """Go on when fewer than `min_islands` are left. With false, wait for others."""
+    pacing: bool = False
+    """Let this island take fewer steps in a round when it is slower than the fastest."""
     inner_steps: PositiveInt = 50
     """Steps in a round."""
     outer: Literal["nesterov", "sgd", "adam", "adamw"] = "nesterov"
@@ -36,6 +52,8 @@ class DilocoConfig(Section):
     """Peak outer learning rate."""
     outer_momentum: Fraction | None = None
     """Outer momentum, or Adam's first beta."""
+    outer_embedding_scale: PositiveFloat | None = None
+    """Multiplies the outer rate of an untied input embedding. Unset, it is 1 if `outer_lr` is set."""
     outer_beta2: Fraction = 0.95
     """Outer Adam's second beta."""
     outer_weight_decay: NonNegativeFloat = 0.0
@@ -50,24 +68,75 @@ class DilocoConfig(Section):
     """Shape of the outer decay."""
     codec: Codec = "int4"
     """How updates are compressed. `uint8` is another name for `int8`."""
+    topk: int = Field(256, ge=1, le=2048)
+    """Values that `topk` keeps of every 4,096."""
     fragments: PositiveInt | None = None
     """Parts of the model that fall due at staggered steps."""
     delay: NonNegativeInt | None = None
     """Steps between sending a fragment and landing its result, up to `inner_steps`."""
     delay_rule: Literal["carried", "zeroband"] = "carried"
-    """`carried` keeps the work done while a result travels; `zeroband` resets to the global weights."""
+    """`carried` keeps the work done while a result travels. `zeroband` applies each result a round late,
+    and resets to the global weights."""
+    follow_links: bool = True
+    """Share out the exchange by the measured links. With false, every island sums an equal share."""
+    connections: int = Field(4, ge=1, le=64)
+    """Connections to each peer."""
+    max_upload_mbit: PositiveFloat | None = None
+    """Most that this island sends, in Mbit/s, to leave room on a shared link."""
+    bind: str = Field("127.0.0.1", min_length=1)
+    """The IP address or network interface on which each rank serves the other islands."""
+    advertise: str | None = Field(None, min_length=1)
+    """The host that the other islands connect to, if it is not `bind`'s address."""
+    port: int = Field(0, ge=0, le=65535)
+    """The first rank's port; each further rank takes the next. With 0 they take any free ones."""
+    secret_file: str | None = Field(None, min_length=1)
+    """A file with the run's secret. Unset, the variable `SKERRY_SECRET` is read."""
+    insecure: bool = False
+    """Listen beyond loopback without a secret."""
     stall_timeout: PositiveFloat = 30.0
     """Seconds without progress before an exchange is given up."""
+    step_timeout: PositiveFloat = 900.0
+    """Seconds without a step before this island counts as hung, and the others go on without it."""
+    coordinator_timeout: PositiveFloat = 900.0
+    """Seconds without the coordinator before this island saves and exits."""
 
     @field_validator("codec", mode="before")
     @classmethod
     def _codec_alias(cls, value: object) -> object:
         return "int8" if value == "uint8" else value
 
+    @field_validator("coordinator")
+    @classmethod
+    def _host_and_port(cls, value: str | None) -> str | None:
+        if value is not None:
+            split_address(value)
+        return value
+
     @model_validator(mode="after")
-    def _fits_a_round(self) -> Self:
-        if self.delay is not None and self.delay > self.inner_steps:
-            raise ValueError(
-                f"diloco.delay = {self.delay} is more than a round. Use {self.inner_steps} or less."
+    def _keys_agree(self) -> Self:
+        changed, rounds = self.changed(), self.inner_steps
+        problems = [
+            f"diloco.{key} = {getattr(self, key)} is more than a round's {rounds} steps. Use {rounds} or less."
+            for key in ("delay", "fragments")
+            if (getattr(self, key) or 0) > rounds
+        ]
+        needs = {
+            "topk": (self.codec == "topk", "diloco.codec = 'topk'"),
+            "outer_beta2": (self.outer.startswith("adam"), "diloco.outer = 'adam' or 'adamw'"),
+            "outer_end_lr": (self.outer_decay_rounds, "diloco.outer_decay_rounds"),
+            "outer_decay": (self.outer_decay_rounds, "diloco.outer_decay_rounds"),
+        }
+        problems += [
+            f"diloco.{key} does nothing without {wanted}. Set that, or remove it."
+            for key, (met, wanted) in needs.items()
+            if key in changed and not met
+        ]
+        if self.delay_rule == "zeroband" and self.delay not in (None, rounds):
+            problems.append(
+                f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {rounds}, or remove it."
             )
+        if self.outer.startswith("adam") and self.outer_lr is None:
+            problems.append("diloco.outer = 'adam' has no default rate. Set diloco.outer_lr, as in 0.01.")
+        if problems:
+            raise ValueError("\nerror: ".join(problems))
         return self

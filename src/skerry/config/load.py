@@ -18,18 +18,23 @@ from skerry.errors import InputError
 MAX_FILE_BYTES = 1 << 20
 
 
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A TOML file in UTF-8, UTF-16 or Windows-1252, with or without a BOM, with any line endings."""
+def read_text(path: str | os.PathLike[str], what: str) -> str:
+    """A small file in UTF-8, UTF-16 or Windows-1252, with or without a BOM, with any line endings."""
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the run file {path}: {error.strerror}. Check the path.") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over 1 MiB, too large for a run file. Data goes in --data.train.")
+        if len(raw) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MiB, too large for a {what}. Check the path.")
+        return _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not text")
+        raise InputError(f"cannot read the {what} {path}: {reason}. Check the path.") from None
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        return tomllib.loads(_decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        return tomllib.loads(read_text(path, "run file"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "debug".'
         ) from None

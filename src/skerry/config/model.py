@@ -1,9 +1,8 @@
 """The `model` section."""
 
-import os
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from skerry.config.section import Section
 
@@ -43,11 +42,6 @@ class ModelConfig(Section):
     """`auto` loads Llama-family checkpoints into the native model, and the rest through transformers."""
     trust_remote_code: bool = False
     """Run the Python code that a Hugging Face model ships."""
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @model_validator(mode="after")
     def _one_width(self) -> Self:

@@ -1,9 +1,6 @@
 """The `run` section."""
 
-import os
-from typing import Any
-
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from skerry.config.section import Section
 
@@ -27,8 +24,3 @@ class RunConfig(Section):
     """Save and exit 0 at this step. The schedule still spans the whole length."""
     time_limit: PositiveFloat | None = None
     """Minutes after which to save and stop, as if preempted."""
-
-    @field_validator("dir", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,5 +1,6 @@
 """What every section of the config has in common."""
 
+import os
 from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -33,11 +34,14 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _booleans_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+    def _plain(cls, value: Any, info: ValidationInfo) -> Any:
+        """Paths become text, and booleans do not pass for numbers."""
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and bool not in alternatives(annotation):
             raise ValueError("this key does not take true or false")
-        return value
+        if isinstance(value, list):
+            return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     def changed(self) -> list[str]:
         """The keys that differ from their defaults.

@@ -16,10 +16,11 @@ import torch
 from skerry.config import Config
 from skerry.data.corpus import Corpus
 from skerry.data.rows import Block
+from skerry.data.sources import Inputs
 from skerry.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from skerry.parallel import World
+    from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
 MASKED = -100
@@ -61,12 +62,12 @@ class StepBatches:
 
 
 class Data:
-    """The run's data, as one rank sees it. It has no state to save: a position says everything."""
+    """The run's data, as one rank sees it. It has no cursor: a position says everything."""
 
-    def __init__(self, config: Config, world: World, corpus: Corpus) -> None:
+    def __init__(self, config: Config, world: World, inputs: Inputs, corpus: Corpus) -> None:
         self._config, self._world, self._corpus = config.data, world, corpus
-        self.tokenizer, self.fingerprint = corpus.tokenizer, corpus.fingerprint
-        self.vocab_size = corpus.tokenizer.vocab_size if corpus.tokenizer else None
+        self.tokenizer, self.fingerprint = inputs.tokenizer, corpus.fingerprint
+        self.shard_sizes = corpus.stream.sizes
         self.rows_per_epoch, self.val_bytes = corpus.rows_per_epoch, corpus.val_bytes
         self.has_val = corpus.val is not None
         self._masked = config.data.doc_mask and config.data.pack and not corpus.synthetic
@@ -105,7 +106,9 @@ class Data:
         if self._config.pack and not self._masked:
             return rows * length, rows * length * (length + 1) // 2
         # Two integers from each rank cost less than every rank reading every row.
-        shares = {rank: counts for rank, *counts in world.gather([world.dp_rank, own.targets, own.attended])}
+        shares = {
+            rank: counts for rank, *counts in world.host.gather([world.dp_rank, own.targets, own.attended])
+        }
         return sum(share[0] for share in shares.values()), sum(share[1] for share in shares.values())
 
     def _prefetch(self) -> None:
@@ -155,7 +158,9 @@ class Data:
             low, high = bounds.searchsorted([first * length, stop * length])
             own = torch.from_numpy((bounds[low : high + 1] - first * length).astype(np.int32))
             own_inputs, own_targets, own_positions = host[:, first:stop]
-            batches.append(Batch(own_inputs, own_targets, own_positions, own if high - low > stop - first else None))
+            batches.append(
+                Batch(own_inputs, own_targets, own_positions, own if high - low > stop - first else None)
+            )
         sizes = sizes[: bounds.searchsorted(real * length)]
         real_targets = int(np.maximum(block.lengths - 1, 0).sum())
         return StepBatches(batches, real_targets, real * length, int((sizes * (sizes + 1) // 2).sum()))
@@ -191,26 +196,29 @@ class Data:
         self._thread.join(timeout=2)
 
 
-def open_data(config: Config, world: World) -> Data:
+def open_data(
+    config: Config, world: World, inputs: Inputs, vocab_size: int, shard_sizes: dict[str, list[int]]
+) -> Data:
     """Tokenise what is not in the cache yet, and open it. Collective; one rank's error is raised on all.
 
-    One rank on each machine goes first, since machines may not share the cache. Where they do, they
-    share out the work.
+    One rank on each machine goes first, since machines may not share the cache.
     """
     corpus = None
     for turn in (world.local_rank == 0, world.local_rank != 0):
         problem = None
         if turn:
             try:
-                corpus = Corpus(config, quiet=world.rank != 0)
+                corpus = Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0)
             except (InputError, RunError) as error:
                 problem = [isinstance(error, InputError), str(error)]
-        reports = world.gather([problem, corpus and corpus.fingerprint])
+        reports = world.host.gather([problem, corpus and corpus.fingerprint])
         for problem, _ in reports:
             if problem:
                 raise (InputError if problem[0] else RunError)(problem[1])
     assert corpus
     for rank, (_, fingerprint) in enumerate(reports):
         if fingerprint != reports[0][1]:
-            raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")
-    return Data(config, world, corpus)
+            raise InputError(
+                f"data.train differs between ranks 0 and {rank}. Give every machine the same files."
+            )
+    return Data(config, world, inputs, corpus)

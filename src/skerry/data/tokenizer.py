@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from skerry.config import Config
 from skerry.data.order import digest
 from skerry.errors import InputError
 
@@ -152,17 +151,17 @@ def _added_bos(backend: Any, settings: dict[str, Any]) -> int | None:
     return backend.token_to_id(spelled) if spelled and settings.get("add_bos_token") else None
 
 
-def _hub_folder(name: str) -> Path:
+def _hub_folder(name: str, revision: str | None) -> Path:
     """A Hub repository's tokenizer files. A copy in the local cache costs no request."""
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(name, "tokenizer.json")
+    cached = hub.try_to_load_from_cache(name, "tokenizer.json", revision=revision)
     if isinstance(cached, str) and (Path(cached).parent / "tokenizer_config.json").exists():
         return Path(cached).parent
     folder = None
     for file in ("tokenizer.json", *_SIDE_FILES):
         try:
-            folder = Path(hub.hf_hub_download(name, file)).parent
+            folder = Path(hub.hf_hub_download(name, file, revision=revision)).parent
         except hub.errors.EntryNotFoundError as error:
             if folder is None and isinstance(error, hub.errors.LocalEntryNotFoundError):
                 raise
@@ -171,13 +170,13 @@ def _hub_folder(name: str) -> Path:
     return folder
 
 
-def _load(name: str) -> Tokenizer:
+def _load(name: str, revision: str | None) -> Tokenizer:
     import tokenizers
 
     path = Path(name).expanduser()
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError("there is no such folder")
-    folder = path.parent if path.is_file() else path if path.is_dir() else _hub_folder(name)
+    folder = path.parent if path.is_file() else path if path.is_dir() else _hub_folder(name, revision)
     settings: dict[str, Any] = {}
     for file in reversed(_SIDE_FILES):
         if (folder / file).exists():
@@ -207,9 +206,9 @@ def _load(name: str) -> Tokenizer:
 
 
 @functools.lru_cache(maxsize=4)
-def _load_once(name: str, stamp: tuple[object, ...]) -> Tokenizer:
+def _load_once(name: str, revision: str | None, stamp: tuple[object, ...]) -> Tokenizer:
     try:
-        return _load(name)
+        return _load(name, revision)
     except Exception as error:  # `tokenizers` raises bare Exceptions, and the Hub client many kinds.
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise InputError(
@@ -218,17 +217,10 @@ def _load_once(name: str, stamp: tuple[object, ...]) -> Tokenizer:
         ) from None
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> Tokenizer:
     """`bytes`, a folder, a tokenizer.json or a Hub id."""
     if name == "bytes":
         return ByteTokenizer()
     path = Path(name).expanduser()
     files = sorted((path if path.is_dir() else path.parent).glob("*token*.json")) if path.exists() else []
-    return _load_once(os.fspath(name), tuple(hash(file.read_bytes()) for file in files))
-
-
-def tokenizer_name(config: Config) -> str | None:
-    """The tokenizer that a run uses, or None when its data is ids that name none."""
-    from skerry.data.sources import choose_tokenizer, locate_all
-
-    return config.data.tokenizer or choose_tokenizer(config, locate_all(config))
+    return _load_once(os.fspath(name), revision, tuple(hash(file.read_bytes()) for file in files))

@@ -10,7 +10,7 @@ import torch
 from skerry.observe.flops import step_flops
 
 if TYPE_CHECKING:
-    from skerry.data import StepBatches
+    from skerry.data.loader import StepBatches
 
 
 class Meter:
@@ -56,6 +56,13 @@ class Meter:
             self._recent.popleft()
         self._since, self._scalars, self._tokens, self._attended = now, [], 0, 0
         return fields, wall, len(losses)
+
+
+def scores(loss_sum: float, targets: int, text_bytes: int) -> dict[str, Any]:
+    """The fields of a validation. Bits per byte need the length of the text, which token files do not give."""
+    loss = loss_sum / targets if targets else math.nan
+    fields = {"val_loss": loss, "val_perplexity": perplexity(loss), "targets": targets}
+    return fields | ({"bits_per_byte": loss_sum / math.log(2) / text_bytes} if text_bytes else {})
 
 
 def perplexity(loss: float) -> float | None:

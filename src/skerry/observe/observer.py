@@ -1,11 +1,10 @@
 """The loop's one handle on metrics, messages, diagnostics, trackers and profilers."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -17,16 +16,19 @@ from skerry.config import Config
 from skerry.errors import InputError
 from skerry.observe import ranks, startup
 from skerry.observe.console import Console
-from skerry.observe.meter import Meter, perplexity
+from skerry.observe.diagnostics import Diagnostics
+from skerry.observe.meter import Meter, scores
+from skerry.observe.profilers import Profilers
 from skerry.observe.sections import Sections, marker
 from skerry.parallel.device import synchronize
 from skerry.report import text
 from skerry.report.metrics import METRICS, Event, EventFile
+from skerry.report.trackers import Trackers
 
 if TYPE_CHECKING:
-    from skerry.data import Data, StepBatches
-    from skerry.models import Model
-    from skerry.parallel import World
+    from skerry.data.loader import Data, StepBatches
+    from skerry.models.build import Model
+    from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ class Observer:
         self._lock = threading.Lock()
         self._write_failed = False
         self._step: int | None = None
+        self._trackers: Trackers | None = None
+        self._diagnostics: Diagnostics | None = None
 
     def __enter__(self) -> Self:
         config, world = self._config, self._world
@@ -57,6 +61,11 @@ class Observer:
             self._unwritten = [_event("start", **startup.start_fields(config, world))]
             if world.rank == 0:
                 self._metrics = stack.enter_context(closing(_open(self._dir / METRICS)))
+                stack.callback(self._conclude)
+                self._trackers = stack.enter_context(closing(Trackers(config)))
+            self._profilers = stack.enter_context(
+                closing(Profilers(config, world, self._sections, self._console.say))
+            )
             if "ranks" in config.log.diagnostics:
                 path = self._dir / "ranks" / f"rank-{world.rank}.jsonl"
                 self._rank_metrics = stack.enter_context(closing(_open(path)))
@@ -68,6 +77,16 @@ class Observer:
             self._console.end_bar()
             if self._metrics and not self._unwritten:
                 self.event("end", step=self._step, error=error and f"{type(error).__name__}: {error}")
+
+    def _conclude(self) -> None:
+        from skerry.report import page, terminal
+
+        if (
+            self._step is not None
+            and (runs := page.write_report_quietly(self._dir))
+            and self._console.shows_progress
+        ):
+            self._console.say(terminal.summary(runs[0]))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -89,6 +108,8 @@ class Observer:
             event = _event(name, **fields)
             self._write(self._metrics, *self._unwritten, event)
             self._unwritten = []
+            if self._trackers:
+                self._trackers.send(event)
 
     def _write(self, file: EventFile, *events: Event) -> None:
         try:
@@ -98,19 +119,34 @@ class Observer:
                 log.warning("cannot write metrics in %s: %s. Training goes on.", self._dir, error)
             self._write_failed = True
 
-    def start(self, model: "Model", data: "Data", step: int, steps: int) -> None:
-        """Ends start-up, with `step` steps done already. Collective."""
+    def start(
+        self, model: "Model", data: "Data", step: int, steps: int, failed_at: float | None = None
+    ) -> None:
+        """Ends start-up, with `step` steps done already, and perhaps after a failure. Collective."""
         ready = startup.ready_fields(self._config, self._world, model)
         ready |= {"step": step, "steps": steps, "phases": self._phases}
+        if step or failed_at:
+            ready["restart_s"] = round(
+                time.time() - failed_at if failed_at else sum(self._phases.values()), 3
+            )
         self.event("ready", **ready)
         self._console.say(text.startup_summary(ready))
         self._data, self._hosts = data, ready["hosts"]
         self._step, self._first = step, True
         self._sections.take_seconds()
         self._meter = Meter(model.spec, ready["peak_tflops"], step)
+        if set(self._config.log.diagnostics) - {"ranks"}:
+            self._diagnostics = Diagnostics(self._config.log, model, self._world, self.event)
+        self._profilers.start()
 
-    def gradients(self, model: "Model") -> None:
+    def watching(self, step: int) -> AbstractContextManager[None]:
+        """Open around a step's forward and backward passes."""
+        return self._diagnostics.watching(step) if self._diagnostics else nullcontext()
+
+    def gradients(self, grads: dict[str, torch.Tensor], finite: torch.Tensor) -> None:
         """Call after a step's last backward pass, before clipping. Collective."""
+        if self._diagnostics:
+            self._diagnostics.gradients(grads, finite)
 
     def step(
         self,
@@ -131,12 +167,15 @@ class Observer:
         if self._first or last or before // every < step // every:
             self._first = False
             self._log(step, steps, lr, counters)
+        if self._diagnostics:
+            self._diagnostics.stepped(step, batches)
+        self._profilers.step(before, step)
         self._console.advance(step, steps, last)
 
     def _log(self, step: int, steps: int, lr: float, counters: dict[str, Any]) -> None:
         fields, wall, count = self._meter.take(step, steps)
         own = ranks.split(self._sections.take_seconds(), wall, count) | ranks.memory(self._world.device)
-        everyone = self._world.gather(own)
+        everyone = self._world.host.gather(own)
         line = {"step": step, "steps": steps, **fields, "lr": lr, **counters}
         if self._rank_metrics:
             self._write(self._rank_metrics, _event("step", rank=self._world.rank, **line, **own))
@@ -149,11 +188,7 @@ class Observer:
 
     def evaluated(self, step: int, totals: tuple[float, int]) -> None:
         """Records a validation, given its summed loss and its count of targets."""
-        loss_sum, targets = totals
-        loss = loss_sum / targets if targets else float("nan")
-        line = {"step": step, "val_loss": loss, "val_perplexity": perplexity(loss), "targets": targets}
-        if self._data.val_bytes:
-            line["bits_per_byte"] = loss_sum / math.log(2) / self._data.val_bytes
+        line = {"step": step, **scores(*totals, self._data.val_bytes)}
         self.event("eval", **line)
         self._console.say(text.eval_status(line))
 

@@ -2,6 +2,7 @@
 
 import platform
 import socket
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +12,18 @@ import torch
 import skerry
 from skerry.config import Config
 from skerry.observe import flops
+from skerry.parallel.device import cpu_info
 from skerry.report.metrics import FORMAT
 
 if TYPE_CHECKING:
-    from skerry.models import Model
-    from skerry.parallel import World
+    from skerry.models.build import Model
+    from skerry.parallel.world import World
 
 
 def device_name(device: torch.device) -> str:
     if device.type != "cpu":
         return str(torch.get_device_module(device).get_device_name(device))
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    except (OSError, StopIteration):
-        return platform.processor() or platform.machine()
+    return cpu_info().get("model name") or platform.processor() or platform.machine()
 
 
 def start_fields(config: Config, world: "World") -> dict[str, Any]:
@@ -52,26 +50,19 @@ def start_fields(config: Config, world: "World") -> dict[str, Any]:
 
 def ready_fields(config: Config, world: "World", model: "Model") -> dict[str, Any]:
     """The model, mesh, dtypes and peak, for the `ready` event. Collective."""
-    precision = "bf16" if model.precision in ("bf16", torch.bfloat16) else "fp32"
+    precision = "bf16" if model.dtype == torch.bfloat16 else "fp32"
     peak, source = flops.peak(world.device, precision, config.log.peak_tflops)
-    ranks = world.gather([socket.gethostname(), peak])
+    ranks = world.host.gather([socket.gethostname(), peak])
     peaks = [peak for _, peak in ranks]
-    tensors = model.tensors().values()
-    replicate = config.parallel.replicate
     return {
         "model": config.model.name,
         "shape": model.spec.describe(),
-        "parameters": sum(tensor.numel() for tensor in tensors),
-        "mesh": {"replicate": replicate, "shard": world.dp_size // replicate, "tp": world.tp_size},
+        "parameters": model.spec.parameters,
+        "mesh": asdict(world.mesh),
         "hosts": [host for host, _ in ranks],
         "device": world.device.type,
-        "dtypes": {"compute": precision, "weights": _names({tensor.dtype for tensor in tensors})},
+        "dtypes": {"compute": precision, "weights": "fp32", "reduction": config.parallel.reduce_dtype},
         "compiled": bool(model.compiled),
         "peak_tflops": sum(peaks) if all(peaks) else None,
         "peak_source": source,
     }
-
-
-def _names(dtypes: set[torch.dtype]) -> str:
-    short = {torch.float32: "fp32", torch.bfloat16: "bf16"}
-    return "+".join(sorted(short.get(dtype, str(dtype)) for dtype in dtypes))

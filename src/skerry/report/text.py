@@ -86,3 +86,9 @@ def startup_summary(ready: Event) -> str:
         f"peak      {peak}\n"
         f"start-up  {phases}"
     )
+
+
+def table(rows: list[list[Any]]) -> str:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""Saving, finding, checking, pruning and exporting checkpoints. docs/checkpoints.md has the format."""

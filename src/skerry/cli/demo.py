@@ -1,0 +1,35 @@
+"""Train a small model on two islands here, one of them sharded over two ranks, and sample from it.
+
+The text is the source of Python's standard library, so nothing is downloaded.
+"""
+
+from pathlib import Path
+
+from skerry.cli.arguments import Parser
+from skerry.cli.local import run_local
+
+DEMO = {
+    "run": {"dir": "runs/demo", "steps": 300},
+    "model": {"dim": 64, "layers": 3, "heads": 2, "kv_heads": 2, "ffn_dim": 192},
+    "data": {"train": "builtin", "val": "builtin", "val_tokens": 32768, "seq_len": 128, "batch_size": 12},
+    "optim": {"lr": 1e-2},
+    "compute": {"device": "cpu"},
+    "diloco": {"inner_steps": 20},
+    "log": {"every": 20},
+}
+_PROMPT = "    def __init__(self"
+
+
+def main(argv: list[str]) -> int:
+    _, config = Parser("demo", __doc__, takes_config=True).parse_with_config(argv, DEMO)
+    laid_out = config.parallel.model_fields_set & {"nproc", "replicate", "shard", "tp"}
+    if status := run_local(config, 2, None if laid_out else (1, 2)):
+        return status
+    print(f"\nThe report is {Path(config.run.dir) / 'report.html'}.", flush=True)
+    if config.checkpoint.enabled and config.data.train != "random":
+        from skerry.inference import generate
+        from skerry.report.text import printable
+
+        sample = generate(config.run.dir, _PROMPT, tokens=240, temperature=0.7, device=config.compute.device)
+        print("A sample from the model:\n", *map(printable, sample.split("\n")), sep="\n")
+    return 0

@@ -1,0 +1,30 @@
+"""Give a model's loss, perplexity and bits per byte: on its run's validation data, or on --data.val.
+
+It runs on one device, and takes the data and compute keys of `skerry train`.
+"""
+
+import json
+
+from skerry.cli.arguments import Parser, add_model_arguments
+from skerry.errors import InputError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("eval", __doc__)
+    add_model_arguments(parser)
+    parser.add_argument("--data", metavar="SOURCE", help="the same as --data.val")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    args, flags = parser.parse_with_flags(argv)
+    for key, _ in flags:
+        if not key.startswith(("data.", "compute.")) or key == "data.train":
+            raise InputError(
+                f"--{key} has no effect on `skerry eval`, which takes --data.val and how to compute."
+            )
+    from skerry.inference import evaluate
+    from skerry.report.text import eval_status
+
+    scores = evaluate(
+        args.dir, [*flags, *([("data.val", args.data)] if args.data else [])], args.trust_remote_code
+    )
+    print(json.dumps(scores) if args.json else eval_status(scores))
+    return 0

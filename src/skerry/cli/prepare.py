@@ -1,0 +1,50 @@
+"""Tokenise text into a token store, for data.train or data.val. After a kill, the same command carries on."""
+
+import re
+from pathlib import Path
+
+from skerry.cli.arguments import Parser
+from skerry.config.data import Reading
+from skerry.config.load import load_config
+from skerry.errors import InputError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("prepare", __doc__)
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a file, glob, folder, URL or Hub id")
+    parser.add_argument("--tokenizer", required=True, help="a Hub id, a folder or `bytes`")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument(
+        "--shard", default="0/1", metavar="I/N", help="do only part I (from 0) of N, into a shared DIR"
+    )
+    keys = [key for key in Reading.model_fields if key not in ("limit", "stream")]
+    for key in keys:
+        flags = dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"])
+        bare = {"nargs": "?", "const": "true"} if key == "skip_broken" else {}
+        parser.add_argument(*flags, dest=key, help=Reading.model_fields[key].description, **bare)  # type: ignore[arg-type]
+    args, dotted = parser.parse_with_flags(argv)
+    part = re.fullmatch(r"(\d+)/(\d+)", args.shard)
+    if not part or int(part[1]) >= int(part[2]):
+        raise InputError(f"--shard {args.shard!r} is not valid. Write I/N with I from 0 to N - 1, as in 0/4.")
+    for key, _ in dotted:
+        if key.replace("-", "_").removeprefix("data.") not in [*keys, "retries"]:
+            raise InputError(f"--{key} has no effect on `skerry prepare`. Remove it.")
+    given = [(f"data.{key}", getattr(args, key)) for key in keys if getattr(args, key) is not None]
+    data = load_config(None, given + dotted, {"data": {"train": args.sources}}).data
+
+    from skerry.data import prepare, sources
+    from skerry.data.tokenizer import load_tokenizer
+
+    tokenizer = load_tokenizer(args.tokenizer)
+    found = [sources.locate(source, "train", data.retries) for source in data.sources("train")]
+    sources.check_keys(found)
+    for source in found:
+        if not source.files or any(file.format == "store" for file in source.files):
+            raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
+    units = [
+        unit for source in found for unit in prepare.units_of(source, source.files, tokenizer, data.retries)
+    ]
+    counts, lacking = prepare.prepare_folder(units, tokenizer, args.out, (int(part[1]), int(part[2])))
+    print(prepare.describe(counts))
+    print(f"{lacking} shards are left for the other parts." if lacking else f"{args.out} is ready.")
+    return 0

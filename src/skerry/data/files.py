@@ -1,0 +1,184 @@
+"""One input file, here or at any fsspec URL: its format, its bytes and its fingerprint."""
+
+import bz2
+import gzip
+import io
+import logging
+import lzma
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import xxhash
+
+from skerry.data.order import digest
+from skerry.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".py"), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    ".bin": "bin",
+    ".npy": "npy",
+}
+
+
+def cache_dir() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("SKERRY_CACHE") or home / "skerry")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the cache {folder}: {error.strerror}. Set SKERRY_CACHE.") from None
+    return folder
+
+
+def suffix(path: str) -> str:
+    """A file's extension in lower case, behind any that only says it is compressed."""
+    stem, last = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if last in _PACKED else last
+
+
+def format_of(path: str) -> str | None:
+    return "mnist" if re.search(r"idx3[-.]ubyte(\.\w+)?$", path.lower()) else _FORMATS.get(suffix(path))
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def retried(action: Callable[[], T], what: str, retries: int) -> T:
+    """Runs a remote read until it works. Each storage library has errors of its own, so any counts."""
+    for attempt in range(retries + 1):
+        try:
+            return action()
+        except (InputError, RunError):
+            raise
+        except ImportError as error:
+            raise InputError(f"cannot read {what}: {error}.") from None
+        except (FileNotFoundError, PermissionError) as error:
+            reason = "there is no such file" if isinstance(error, FileNotFoundError) else "access is denied"
+            raise InputError(f"cannot read {what}: {reason}. Check the URL and your credentials.") from None
+        except Exception as error:
+            if attempt == retries:
+                raise RunError(f"cannot read {what}, after {attempt + 1} tries: {error}") from None
+            pause = min(60.0, 0.5 * 2**attempt)
+            log.warning("reading %s failed (%s). Trying again in %g s.", what, error, pause)
+            time.sleep(pause)
+    raise AssertionError
+
+
+@dataclass(frozen=True)
+class File:
+    path: str
+    size: int
+    format: str
+    version: str = ""
+    """What a remote store says changes with the content."""
+
+    def fingerprint(self) -> str:
+        """A hash of the content. A large local file is read once, and again only after it has been touched."""
+        if is_remote(self.path):
+            return digest(self.path, self.size, self.version)
+        status = os.stat(self.path)
+        stamp = (os.path.realpath(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        note = cache_dir() / "hashes" / digest(*stamp)
+        # A change within the clock's resolution would leave the stamp the same.
+        remember = status.st_size > 1 << 24 and time.time() - status.st_ctime > 2
+        with suppress(OSError):
+            if remember and len(known := note.read_text()) == 32:
+                return known
+        with readable(self.path) as file:
+            hashed = hash_stream(file)
+        if remember:
+            note.parent.mkdir(exist_ok=True)
+            note.write_text(hashed)
+        return hashed
+
+
+def hash_stream(file: IO[bytes]) -> str:
+    hasher = xxhash.xxh3_128()
+    while block := file.read(1 << 22):
+        hasher.update(block)
+    return hasher.hexdigest()
+
+
+def readable(path: str) -> io.BufferedReader:
+    try:
+        return open(path, "rb")
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+
+
+def download(url: str, target: Path, retries: int) -> None:
+    import fsspec
+
+    def fetch() -> None:
+        filesystem, path = fsspec.core.url_to_fs(url)
+        filesystem.get_file(path, str(target))
+
+    retried(fetch, url, retries)
+
+
+@contextmanager
+def unpacked(path: str, name: str) -> Iterator[Any]:
+    """A local file's bytes, decompressed if its first ones say that it is compressed."""
+    import zlib
+
+    import zstandard
+
+    with readable(path) as raw:
+        head = raw.peek(10)
+        file: Any = raw
+        if head.startswith(b"\x1f\x8b"):
+            file = gzip.open(raw)  # noqa: SIM115
+        elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+            file = _Zstd(raw, zstandard.ZstdDecompressor(max_window_size=1 << 31))
+        elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
+            file = bz2.open(raw)  # noqa: SIM115
+        elif head.startswith(b"\xfd7zXZ\0"):
+            file = lzma.open(raw)  # noqa: SIM115
+        try:
+            yield raw if file is raw else io.BufferedReader(file, 1 << 16)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+            raise InputError(f"{name} is cut short or damaged: {error}. Fetch it again.") from None
+
+
+class _Zstd(io.RawIOBase):
+    """zstandard's own reader takes a cut file for a whole one."""
+
+    def __init__(self, raw: IO[bytes], decompressor: Any) -> None:
+        self._raw, self._decompressor = raw, decompressor
+        self._frame: Any = None
+        self._left = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._left:
+            ended = self._frame is None or self._frame.eof
+            data = (self._frame.unused_data if self._frame and ended else b"") or self._raw.read(1 << 13)
+            if not data:
+                if ended:
+                    return 0
+                raise EOFError("it ends inside a frame")
+            if ended:
+                self._frame = self._decompressor.decompressobj()
+            self._left = memoryview(self._frame.decompress(data))
+        count = min(len(buffer), len(self._left))
+        buffer[:count], self._left = self._left[:count], self._left[count:]
+        return count

@@ -1,0 +1,1 @@
+"""Between islands: what is agreed, what is sent, and how it lands. docs/architecture.md has the map."""

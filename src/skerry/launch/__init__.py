@@ -1,0 +1,1 @@
+"""Starting, watching and restarting an island's ranks. Nothing here imports torch."""

@@ -1,0 +1,49 @@
+"""The machines of a Slurm or PBS allocation, or of a hostfile."""
+
+import itertools
+import re
+from collections.abc import Mapping
+
+from skerry.config.load import read_text
+from skerry.errors import InputError
+
+_HOST = re.compile(r"\w[\w.-]*")
+
+
+def expand_nodelist(nodelist: str) -> list[str]:
+    """Slurm's `gpu[01-03,07],login1` as names."""
+    hosts = []
+    for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
+        choices = [
+            [name for span in piece.split(",") for name in _span(span)] if number % 2 else [piece]
+            for number, piece in enumerate(re.split(r"[\[\]]", item))
+        ]
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def _span(span: str) -> list[str]:
+    first, _, last = span.partition("-")
+    return [str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1)]
+
+
+def read_hostfile(path: str) -> list[str]:
+    """One host a line, each counted once. What follows a name (`slots=4`, `:4`, a comment) is not used."""
+    hosts = []
+    for number, line in enumerate(read_text(path, "hostfile").splitlines(), 1):
+        if words := line.partition("#")[0].split():
+            if not _HOST.fullmatch(host := words[0].partition(":")[0]):
+                raise InputError(f"{path}, line {number}: {words[0]!r} is not a host's name.")
+            hosts.append(host)
+    if not hosts:
+        raise InputError(f"{path} names no host. Put one on each line.")
+    return list(dict.fromkeys(hosts))
+
+
+def allocation(env: Mapping[str, str]) -> tuple[str | None, list[str]]:
+    """The scheduler that this process runs under, and its job's hosts."""
+    if nodelist := env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST"):
+        return "slurm", expand_nodelist(nodelist)
+    if nodefile := env.get("PBS_NODEFILE"):
+        return "pbs", read_hostfile(nodefile)
+    return None, []

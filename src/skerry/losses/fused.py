@@ -1,0 +1,101 @@
+"""The head and the loss in one pass over chunks of tokens, which forms the gradients as it goes."""
+
+import functools
+from typing import Any
+
+import torch
+
+from skerry.losses.plain import plain_loss
+from skerry.models.network import Head
+from skerry.parallel.matmul import add_mm, mm
+
+
+def _exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
+    """logits = exp(logits - top), in place and through fp32. Returns the rows' sums."""
+    wide = logits.float().sub_(top[:, None]).exp_()
+    if wide is not logits:
+        logits.copy_(wide)
+    return wide.sum(1)
+
+
+@functools.cache
+def _compiled_exponentiate() -> Any:
+    return torch.compile(_exponentiate, dynamic=False)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        head: Head,
+        targets: torch.Tensor,
+        options: tuple[float, int, bool, bool],
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        z, chunk, compiled, training = options
+        tp, cap = head.tp, head.softcap
+        exponentiate = _compiled_exponentiate() if compiled else _exponentiate
+        columns, mine = (t[:, None] for t in tp.local_ids(targets, head.vocab_size))
+        real = targets >= 0
+        buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
+        picked, lse = hidden.new_empty(2, len(hidden), dtype=torch.float32)
+        if training:
+            grad_hidden = torch.empty_like(hidden)
+            grad_weight = torch.empty_like(weight, dtype=torch.float32)
+            grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+
+        for first in range(0, len(hidden), chunk):
+            rows = slice(first, first + chunk)
+            x = hidden[rows]
+            logits = mm(x, weight.T, out=buffer[: len(x)])
+            if bias is not None:
+                logits += bias
+            if cap:
+                slope = 1 - logits.div_(cap).tanh_().square()
+                logits *= cap
+            chosen = logits.gather(1, columns[rows]).float()
+            picked[rows] = (chosen * mine[rows])[:, 0]
+            top = tp.max(logits.amax(1).float())
+            sums = tp.sum(exponentiate(logits, top))
+            lse[rows] = sums.log() + top
+            if not training:
+                continue
+            # The logits' gradient is (exp - sum at the target) / sum. Dividing the narrow side of each
+            # matmul by the sum, in place of the logits, saves a pass over them.
+            at_target = (chosen - top[:, None]).exp()
+            if z:
+                pull = 1 + 2 * z * lse[rows, None]
+                logits *= pull
+                at_target *= pull
+            logits.scatter_(1, columns[rows], (at_target - sums[:, None] * mine[rows]).to(logits.dtype))
+            if cap:
+                logits *= slope
+            scale = (real[rows] / sums)[:, None]
+            grad_hidden[rows] = mm(logits, weight) * scale
+            add_mm(grad_weight, logits.T, (x * scale).to(x.dtype), first == 0)
+            if grad_bias is not None:
+                add_mm(grad_bias[:, None], logits.T, scale.to(x.dtype), False)
+
+        if training:
+            ctx.grads, ctx.dtype = [grad_hidden, grad_weight, grad_bias], weight.dtype
+        total = ((lse - tp.sum(picked)) * real).sum()
+        ctx.mark_non_differentiable(total)
+        return total + z * (lse.square() * real).sum(), total
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        # Handing over the only reference lets autograd keep these buffers as the gradients, with no copy.
+        held, ctx.grads = ctx.grads, None
+        return *(None if g is None else g.mul_(grads[0]).to(ctx.dtype) for g in held), None, None, None
+
+
+def fused_loss(
+    hidden: torch.Tensor, head: Head, targets: torch.Tensor, z: float, chunk: int, compiled: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Holds `chunk` tokens' logits at a time. The head's gradient is summed in fp32."""
+    if head.weight is None:
+        return plain_loss(hidden, head, targets, z)
+    options = (z, chunk, compiled, torch.is_grad_enabled())
+    return _FusedLoss.apply(hidden, head.weight, head.bias, head, targets, options)

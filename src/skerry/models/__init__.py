@@ -1,0 +1,1 @@
+"""Models: `spec` says what one is, without building it; `build` puts it on an island's ranks."""

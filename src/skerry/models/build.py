@@ -1,0 +1,131 @@
+"""Builds a model on the meta device, parallelises it, and fills each rank's shards."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from skerry.config import Config
+from skerry.errors import InputError
+from skerry.models.network import Network
+from skerry.models.spec import ModelSpec
+from skerry.parallel import device as devices
+from skerry.parallel.apply import parallelize
+from skerry.parallel.parts import Part
+from skerry.parallel.world import World
+
+log = logging.getLogger(__name__)
+# Compiling takes about a minute and saves about a tenth, so it pays from some ten minutes of work on.
+_FLOPS_THAT_REPAY = {"cpu": 4e13, "gpu": 1e16}
+
+
+def _local(tensor: Any) -> torch.Tensor:
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+
+
+@dataclass
+class Model:
+    spec: ModelSpec
+    network: Network
+    parts: dict[str, Part]
+    """This rank's fp32 master weights. Writing to them changes the model."""
+    buffers: dict[str, Part]
+    """Tensors that are stored with the weights, but not trained."""
+    dtype: torch.dtype
+    compiled: bool
+    keeps_gradients: bool
+    """Whether whole gradients are kept until a step's last micro-batch."""
+    parameters: dict[str, nn.Parameter]
+
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        """This rank's shard of each gradient. The parameters let go of them."""
+        grads = {}
+        for name, parameter in self.parameters.items():
+            unused = parameter.grad is None
+            grads[name] = torch.zeros_like(self.parts[name].tensor) if unused else _local(parameter.grad)
+            parameter.grad = None
+        return grads
+
+    def reshard(self) -> None:
+        """Drops gathered weights that no backward pass will drop, so that a later change is seen."""
+        for unit in (self.network, *self.network.blocks()):
+            if hasattr(unit, "reshard"):
+                unit.reshard()  # type: ignore[operator]
+
+
+def _compiles(config: Config, spec: ModelSpec, world: World, steps: int) -> bool:
+    compute = config.compute
+    if compute.compile is False:
+        return False
+    needing = [f"compute.{key}" for key in compute.changed() if key in ("compile_mode", "memory_budget")]
+    needing += ["parallel.async_tp"] * config.parallel.async_tp
+    missing = devices.missing_compiler(world.device)
+    if world.host.any(missing is not None)[0]:
+        if needing:
+            raise InputError(f"{needing[0]} needs {missing or 'a compiler on every machine'}. Install it.")
+        log.warning("torch.compile needs %s, so this run is eager, and slower.", missing or "a compiler")
+        return False
+    flops = 6 * spec.matmul_params * config.data.batch_size * config.data.seq_len * steps / world.size
+    if (
+        compute.compile is True
+        or needing
+        or flops > _FLOPS_THAT_REPAY.get(world.device.type, _FLOPS_THAT_REPAY["gpu"])
+    ):
+        return True
+    log.info("This run is too short to repay compiling, so it is eager. compute.compile = true insists.")
+    return False
+
+
+def memory_choices(config: Config, spec: ModelSpec, element: int, memory: int) -> tuple[bool, bool]:
+    """Whether to free gathered weights after forward, and whether to keep whole gradients in a step.
+
+    Keeping either saves traffic. `auto` keeps what takes less than a tenth of the device's `memory`.
+    """
+    parallel, count = config.parallel, spec.parameters // config.parallel.tp
+    reshard, reduce = parallel.reshard_after_forward, parallel.reduce_every_micro_batch
+    if reshard == "auto":
+        reshard = count * element > memory / 10
+    if reduce == "auto":
+        reduce = count * 4 > memory / 10
+    return bool(reshard), not reduce
+
+
+def _allocate(network: Network, device: torch.device) -> None:
+    """Gives the parameters storage. Unlike `to_empty`, it keeps ties, and the values of buffers."""
+    made: dict[int, torch.Tensor] = {}
+
+    def place(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor
+        if hasattr(tensor, "to_local"):
+            return torch.empty_like(tensor, device=device)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+
+    slots = [(m, key, p) for m in network.modules() for key, p in m.named_parameters(recurse=False)]
+    first = {id(parameter): (module, key) for module, key, parameter in reversed(slots)}
+    network._apply(lambda tensor: made.setdefault(id(tensor), place(tensor)))
+    for module, key, parameter in slots:
+        setattr(module, key, getattr(*first[id(parameter)]))
+
+
+def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Model:
+    """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective."""
+    dtype = devices.compute_dtype(config.compute, world.device)
+    compiled = _compiles(config, spec, world, steps)
+    memory = min(world.host.gather(devices.memory_bytes(world.device)))
+    reshard, keeps_gradients = memory_choices(config, spec, dtype.itemsize, memory)
+    network = spec.network(config, world, dtype, compiled)
+    parallelize(network, network.blocks(), config, world, dtype=dtype, compiled=compiled, reshard=reshard)
+    _allocate(network, torch.device("cpu") if config.parallel.cpu_offload else world.device)
+
+    mesh, parameters, parts = world.mesh, dict(network.core.named_parameters()), {}
+    for name, shape in spec.shapes().items():
+        tp_dim = spec.tp_dim(name) if mesh.tp > 1 else None
+        box = mesh.box(shape, tp_dim, world.rank)
+        tensor = _local(parameters[name]).view(box.shape)
+        parts[name] = Part(tensor, box, shape, tp_dim, mesh.nearest(tp_dim, world.rank))
+    stored = network.core.state_dict().keys() if next(network.core.buffers(), None) is not None else ()
+    buffers = {n: Part.whole(b, world.rank == 0) for n, b in network.core.named_buffers() if n in stored}
+    return Model(spec, network, parts, buffers, dtype, compiled, keeps_gradients, parameters)

@@ -1,0 +1,120 @@
+"""The native Llama. Activations are [tokens, dim]; between blocks each tensor-parallel rank has its share."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from skerry.config import Config
+from skerry.models.attention import Attention, choose_attention
+from skerry.models.llama_spec import LlamaSpec
+from skerry.models.network import Head, Network
+from skerry.parallel.matmul import project
+from skerry.parallel.tensor import TensorParallel
+from skerry.parallel.world import World
+
+if TYPE_CHECKING:
+    from skerry.data.loader import Batch
+
+
+def frequencies(spec: LlamaSpec) -> torch.Tensor:
+    """RoPE's angle a position for each pair of features."""
+    exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
+    plain, scaling = 1.0 / spec.rope_theta**exponents, spec.rope_scaling
+    if not scaling:
+        return plain
+    if scaling["rope_type"] == "linear":
+        return plain / scaling["factor"]
+    # Llama 3 slows the long waves, keeps the short ones, and blends those in between.
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    turns = scaling["original_max_position_embeddings"] / (2 * math.pi / plain)
+    kept = ((turns - low) / (high - low)).clamp(0, 1)
+    return (1 - kept) * plain / scaling["factor"] + kept * plain
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """Rotates halves, as transformers does. `x` is [tokens, heads, width]."""
+    first, second = x.float().chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, spec: LlamaSpec, tp: TensorParallel, attention: Attention, fused: bool) -> None:
+        super().__init__()
+        self.tp, self.attention, self.fused, self.head_dim = tp, attention, fused, spec.head_dim
+        dim, ffn = spec.dim, spec.ffn_dim // tp.size
+        q, kv = spec.attention_width // tp.size, spec.kv_heads * spec.head_dim // tp.size
+        self.input_layernorm = nn.RMSNorm(dim, spec.norm_eps)
+        self.self_attn = _linears(q_proj=(dim, q), k_proj=(dim, kv), v_proj=(dim, kv), o_proj=(q, dim))
+        self.post_attention_layernorm = nn.RMSNorm(dim, spec.norm_eps)
+        self.mlp = _linears(gate_proj=(dim, ffn), up_proj=(dim, ffn), down_proj=(ffn, dim))
+
+    def project(self, x: torch.Tensor, *linears: Any) -> tuple[torch.Tensor, ...]:
+        if self.fused:
+            return project(x, *[linear.weight for linear in linears])
+        return tuple(linear(x) for linear in linears)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
+        tp, attn, mlp = self.tp, self.self_attn, self.mlp
+        normed = tp.gather_tokens(self.input_layernorm(x))
+        q, k, v = self.project(normed, attn.q_proj, attn.k_proj, attn.v_proj)
+        q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v))
+        attended = self.attention(rotate(q, cos, sin), rotate(k, cos, sin), v, documents)
+        x = x + tp.scatter_tokens(self.project(attended.flatten(1), attn.o_proj)[0])
+
+        normed = tp.gather_tokens(self.post_attention_layernorm(x))
+        gate, up = self.project(normed, mlp.gate_proj, mlp.up_proj)
+        return x + tp.scatter_tokens(self.project(F.silu(gate) * up, mlp.down_proj)[0])
+
+
+def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:
+    return nn.ModuleDict({name: _Linear(*size, bias=False) for name, size in sizes.items()})
+
+
+class _Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """The spec draws the values. Drawing on the meta device would import torch's compiler."""
+
+
+class LlamaNetwork(Network):
+    def __init__(
+        self, spec: LlamaSpec, config: Config, world: World, dtype: torch.dtype, compiled: bool
+    ) -> None:
+        super().__init__()
+        self.tp, self.vocab_size = world.tp, spec.vocab_size
+        self.attention = choose_attention(config, world.device, dtype, compiled)
+        self.frequencies = frequencies(spec).to(world.device)
+        # torchao and asynchronous TP look for plain linear layers.
+        fused = not (config.compute.float8 or config.parallel.async_tp)
+        rows = world.tp.span(spec.vocab_size)[1]
+        with torch.device("meta"):
+            body = {
+                "embed_tokens": _Linear(spec.dim, rows, bias=False),
+                "layers": nn.ModuleList(
+                    Block(spec, world.tp, self.attention, fused) for _ in range(spec.layers)
+                ),
+                "norm": nn.RMSNorm(spec.dim, spec.norm_eps),
+            }
+            head = {} if spec.tie_embeddings else {"lm_head": _Linear(spec.dim, rows, bias=False)}
+        self.core: Any = nn.ModuleDict({"model": nn.ModuleDict(body), **head})
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.core.model.layers)
+
+    def features(self, batch: Batch) -> tuple[torch.Tensor, Head, None]:
+        body, tp = self.core.model, self.tp
+        if tp.size == 1:
+            x = F.embedding(batch.inputs.flatten(), body.embed_tokens.weight)
+        else:
+            rows, mine = tp.local_ids(batch.inputs.flatten(), self.vocab_size)
+            x = tp.scatter_tokens(F.embedding(rows, body.embed_tokens.weight) * mine[:, None])
+        angles = batch.positions.reshape(-1, 1, 1) * self.frequencies
+        cos, sin, documents = angles.cos(), angles.sin(), self.attention.documents(batch)
+        for block in body.layers:
+            x = block(x, cos, sin, documents)
+        head = self.core.lm_head if "lm_head" in self.core else body.embed_tokens
+        return tp.gather_tokens(body.norm(x)), Head(head.weight, self.vocab_size, tp), None

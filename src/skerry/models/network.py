@@ -1,0 +1,81 @@
+"""The module that FSDP wraps: a model's body and its loss, so that the head's weight is whole for both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import xxhash
+from torch import nn
+
+from skerry.parallel.mesh import Box
+from skerry.parallel.parts import Part
+from skerry.parallel.tensor import TensorParallel
+
+if TYPE_CHECKING:
+    from skerry.data.loader import Batch
+
+_DRAW = 1 << 18
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits are softcap * tanh((hidden @ weight.T + bias) / softcap), on this rank's rows of `weight`."""
+
+    weight: torch.Tensor | None
+    """None when the hidden states are the logits already."""
+    vocab_size: int
+    tp: TensorParallel
+    bias: torch.Tensor | None = None
+    softcap: float | None = None
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """[tokens, this rank's vocabulary] in fp32."""
+        logits = hidden if self.weight is None else nn.functional.linear(hidden, self.weight, self.bias)
+        return torch.tanh(logits.float() / self.softcap) * self.softcap if self.softcap else logits.float()
+
+
+Loss = Callable[[torch.Tensor, Head, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+"""From hidden states [tokens, dim], a head and targets [tokens] to two sums: objective and cross-entropy."""
+
+
+class Network(nn.Module):
+    """`core` has the canonical names."""
+
+    core: nn.Module
+    draws_random_numbers = False
+
+    def blocks(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
+        """The last hidden states, the head, and any auxiliary loss a token that the model defines."""
+        raise NotImplementedError
+
+    def ready(self, device: torch.device) -> None:
+        """Called once the weights are in place. Collective."""
+
+    def forward(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden, head, auxiliary = self.features(batch)
+        objective, total = loss(hidden, head, batch.targets.flatten())
+        if auxiliary is not None:
+            objective = objective + auxiliary * (batch.targets >= 0).sum()
+        return objective, total
+
+
+def seed_of(*key: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(key).encode()) >> 1
+
+
+def fill_normal(part: Part, std: float, seed: int, name: str) -> None:
+    """A normal cut at three deviations. Each run of rows has its own seed, so a rank draws only its own."""
+    rows = max(1, _DRAW // part.shape[1])
+    first, stop = part.box.offset[0], part.box.offset[0] + part.box.shape[0]
+    inside = torch.erf(torch.tensor(3 / 2**0.5)).item()
+    for start in range(first - first % rows, stop, rows):
+        generator = torch.Generator().manual_seed(seed_of(seed, name, start))
+        values = torch.empty(rows, part.shape[1])[: part.shape[0] - start]
+        values.uniform_(-inside, inside, generator=generator).erfinv_().mul_(std * 2**0.5)
+        part.fill_from(values, Box((start, 0), tuple(values.shape)))

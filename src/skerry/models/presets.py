@@ -1,0 +1,64 @@
+"""The named Llama shapes of zeroband and ezpz."""
+
+# dim, layers, heads, kv_heads, ffn_dim, vocab_size, rope_theta
+_SHAPES = {
+    "llama2-debug": (256, 2, 8, 8, 768, 32000, 1e4),
+    "llama2-70m": (512, 6, 8, 8, 1536, 32000, 1e4),
+    "llama2-150m": (1024, 12, 16, 16, 2816, 32000, 1e4),
+    "llama2-271m": (1024, 16, 8, 8, 2816, 32000, 1e4),
+    "llama2-1b": (2048, 18, 16, 16, 5632, 32000, 1e4),
+    "llama2-7b": (4096, 32, 32, 32, 11008, 32000, 1e4),
+    "llama2-10b": (5120, 32, 40, 40, 13824, 32000, 1e4),
+    "llama2-13b": (5120, 40, 40, 40, 13824, 32000, 1e4),
+    "llama2-26b": (5120, 80, 40, 40, 13824, 32000, 1e4),
+    "llama2-70b": (8192, 80, 64, 8, 28672, 32000, 1e4),
+    "llama3-debug": (256, 8, 16, 16, 768, 128256, 5e5),
+    "llama3-150m": (1024, 12, 16, 8, 3584, 128256, 5e5),
+    "llama3-1b": (2048, 18, 16, 8, 7168, 128256, 5e5),
+    "llama3-8b": (4096, 32, 32, 8, 14336, 128256, 5e5),
+    "llama3-10b": (4096, 42, 32, 8, 14336, 128256, 5e5),
+    "llama3-70b": (8192, 80, 64, 8, 28672, 128256, 5e5),
+    "llama3-405b": (16384, 126, 128, 8, 53248, 128256, 5e5),
+    "debug": (128, 4, 4, 2, 384, 32000, 1e4),
+    "small": (768, 12, 12, 4, 2048, 32000, 1e4),
+    "medium": (1024, 16, 16, 4, 2816, 32000, 1e4),
+    "large": (1536, 16, 16, 4, 4096, 32000, 1e4),
+    "xl": (2048, 24, 32, 8, 5632, 32000, 1e4),
+    "xxl": (4096, 32, 32, 8, 11008, 32000, 1e4),
+    "xxxl": (5120, 40, 40, 8, 13824, 32000, 1e4),
+    "agpt-2b": (2048, 12, 16, 4, 11008, 256128, 5e4),
+    "agpt-20b": (5120, 64, 40, 8, 14336, 256128, 5e5),
+}
+_KEYS = ("dim", "layers", "heads", "kv_heads", "ffn_dim", "vocab_size", "rope_theta")
+PRESETS = {name: dict(zip(_KEYS, shape, strict=True)) for name, shape in _SHAPES.items()}
+
+ALIASES = {
+    "debugmodel": "llama3-debug",
+    "llama2-debugmodel": "llama2-debug",
+    "llama3-debugmodel": "llama3-debug",
+    "intellect-1": "llama3-10b",
+    # A bare size is zeroband's name. It means Llama 3, zeroband's default, where both families have it.
+    **{name.partition("-")[2]: name for name in PRESETS if name.startswith("llama") and "debug" not in name},
+    "s": "small",
+    "m": "medium",
+    "l": "large",
+    "xlarge": "xl",
+    "extra-large": "xl",
+    "xxlarge": "xxl",
+    "extra-extra-large": "xxl",
+    "xxxlarge": "xxxl",
+    "extra-extra-extra-large": "xxxl",
+    "agpt2b": "agpt-2b",
+    "agpt20b": "agpt-20b",
+}
+
+
+def preset_name(name: str) -> str | None:
+    """The preset that a name or alias means, in any letter case, with `-` or `_`."""
+    name = name.lower().replace("_", "-")
+    return name if name in PRESETS else ALIASES.get(name)
+
+
+def ffn_width(dim: int, multiplier: float | None, multiple_of: int) -> int:
+    width = int(8 * dim // 3 * (multiplier or 1))
+    return -(-width // multiple_of) * multiple_of

@@ -1,0 +1,100 @@
+"""The model interface. Nothing outside this package asks whether a model is native or from transformers."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from skerry.errors import InputError
+from skerry.parallel.mesh import Box, Shape, divisors, either
+
+if TYPE_CHECKING:
+    import torch
+
+    from skerry.config import Config
+    from skerry.models.network import Network
+    from skerry.parallel.parts import Part
+    from skerry.parallel.world import World
+
+
+class ModelSpec(ABC):
+    """A model's shape. Canonical tensors carry the names and layout that `transformers` gives them."""
+
+    vocab_size: int
+    dim: int
+    layers: int
+    attention_width: int
+    """Heads times their width."""
+    embedding: str
+    head: str
+    """The two matrices' names, which are the same when they are tied."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """Every trained tensor."""
+
+    @abstractmethod
+    def layer_of(self, name: str) -> int | None:
+        """The block that a tensor belongs to."""
+
+    @abstractmethod
+    def tp_dim(self, name: str) -> int | None:
+        """The dimension that tensor parallelism cuts, or None if every rank holds it all."""
+
+    @abstractmethod
+    def tp_partial(self, name: str) -> bool:
+        """Whether each tensor-parallel rank holds the whole tensor, but computes part of its gradient."""
+
+    @abstractmethod
+    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
+        """The sizes that `parallel.tp` has to divide, by the names that users know."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """JSON that fixes the function that the weights compute. `spec_from` turns it back into a spec."""
+
+    @abstractmethod
+    def hf_config(self) -> dict[str, Any]:
+        """The `config.json` of an export."""
+
+    @abstractmethod
+    def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
+        """This rank's tensor-parallel slice, with its parameters on the meta device."""
+
+    @abstractmethod
+    def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
+        """Fills the parts with values that depend on the seed and the name alone, or with pretrained ones."""
+
+    def matrices(self, name: str, shape: Shape) -> list[Box]:
+        """The hidden matrices in a tensor, for Muon. A box of three dimensions is a stack of them."""
+        hidden = len(shape) in (2, 3) and min(shape[-2:]) > 1 and self.layer_of(name) is not None
+        return [Box.whole(shape)] if hidden else []
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    @property
+    def matmul_params(self) -> int:
+        """The weights that multiply each token: the blocks' matrices and the head, tied or not."""
+        shapes = self.shapes()
+        hidden = (box.numel for name, shape in shapes.items() for box in self.matrices(name, shape))
+        return sum(hidden) + math.prod(shapes[self.head])
+
+    def check(self, config: Config) -> None:
+        """Refuses settings that cannot work with this model."""
+        tp, every = config.parallel.tp, config.compute.activation_checkpoint_every
+        sizes = self.tp_must_divide(config.data.seq_len) if tp > 1 else {}
+        for name, size in sizes.items():
+            if size % tp:
+                fits = either(divisors(math.gcd(*sizes.values())))
+                raise InputError(f"parallel.tp = {tp} does not divide {name} = {size}. Use {fits}.")
+        if not Box.whole((self.vocab_size,)).chunk(0, tp - 1, tp).numel:
+            raise InputError(f"a vocabulary of {self.vocab_size} is too small for parallel.tp = {tp}.")
+        if every > self.layers:
+            raise InputError(
+                f"compute.activation_checkpoint_every = {every} would checkpoint none of the "
+                f"{self.layers} blocks. Use {self.layers} or less."
+            )

@@ -1,0 +1,1 @@
+"""The inner optimizers, which work on each rank's plain shards, and their schedule."""

@@ -1,0 +1,1 @@
+"""An island's ranks: their devices, their mesh, and which part of each tensor lies where."""

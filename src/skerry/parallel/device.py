@@ -1,0 +1,162 @@
+"""All that differs between CPU, CUDA, ROCm and XPU."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import platform
+import resource
+import shutil
+import sys
+from contextlib import suppress
+
+import torch
+
+from skerry.config.compute import ComputeConfig
+from skerry.errors import InputError
+
+BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+
+
+def available(device: str) -> tuple[str, list[int]]:
+    """torch's name for the kind in `compute.device`, and the indices to use. A CPU has none."""
+    asked, _, named = device.partition(":")
+    kind = "cuda" if asked == "rocm" else asked
+    if kind == "auto":
+        kind = next((k for k in ("cuda", "xpu") if torch.get_device_module(k).is_available()), "cpu")
+    if kind == "cpu":
+        return kind, []
+    module = torch.get_device_module(kind)
+    count = module.device_count() if module.is_available() else 0
+    indices = [int(index) for index in named.split(",")] if named else list(range(count))
+    if not count or max(indices) >= count:
+        raise InputError(
+            f"compute.device = {device!r}, but torch {torch.__version__} sees {count} such devices. "
+            "Use auto or cpu, or run `skerry doctor`."
+        )
+    return kind, indices
+
+
+def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.device:
+    """This rank's device, made current, with the host's threads and allocator set up for it."""
+    kind, indices = available(compute.device)
+    if compute.threads or "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(compute.threads or _thread_share(local_size))
+    if kind == "cpu":
+        _keep_freed_memory()
+        return torch.device("cpu")
+    if len(indices) == 1 and os.environ.get("SLURM_GPUS_PER_TASK"):
+        local_rank = 0  # Slurm shows each task only its own device.
+    if local_rank >= len(indices):
+        raise InputError(
+            f"{local_size} ranks run on this machine, but compute.device = {compute.device!r} gives "
+            f"{len(indices)}. Start one rank for each device."
+        )
+    device = torch.device(kind, indices[local_rank])
+    torch.get_device_module(device).set_device(device)
+    return device
+
+
+def _thread_share(local_size: int) -> int:
+    import psutil
+
+    total = psutil.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = file.read().split()
+        total = min(total, -(-int(quota) // int(period)))
+    return max(1, min(allowed, min(total, torch.get_num_threads()) // local_size))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel when they are freed, so each step would fault them in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
+
+
+@functools.cache
+def cpu_info() -> dict[str, str]:
+    """The first processor's entry in /proc/cpuinfo; empty where there is none."""
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        lines = file.read(1 << 14).partition("\n\n")[0].splitlines()
+        return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return {}
+
+
+def compute_dtype(compute: ComputeConfig, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 only where there are units for it: emulated, it is several times slower than fp32."""
+    if compute.precision != "auto" or compute.float8:
+        fast = compute.precision != "fp32"
+    elif device.type == "cpu":
+        units = {"amx_bf16", "avx512_bf16"} & set(cpu_info().get("flags", "").split())
+        fast = bool(units) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    elif device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = True
+    return torch.bfloat16 if fast else torch.float32
+
+
+def wants_onednn(compute: ComputeConfig, device: torch.device) -> bool:
+    """MKL leaves an AMD CPU's AVX-512 units idle. With AVX2 alone it is the faster library there too."""
+    possible = device.type == "cpu" and torch.backends.mkldnn.is_available()
+    if compute.matmul != "auto" and not (possible or (device.type == "cpu" and compute.matmul == "blas")):
+        raise InputError(f"compute.matmul = {compute.matmul!r} needs a CPU with that library. Use auto.")
+    amd = cpu_info().get("vendor_id") == "AuthenticAMD"
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return possible and (compute.matmul == "onednn" or (compute.matmul == "auto" and amd and wide))
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """What `torch.compile` needs on this device and cannot find."""
+    if device.type != "cpu" and not importlib.util.find_spec("triton"):
+        return "Triton"
+    if device.type != "cpu":
+        return None if shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang") else "a C compiler"
+    default = "clang++" if sys.platform == "darwin" else "g++"
+    return None if shutil.which(os.environ.get("CXX", default)) else f"a C++ compiler ({default})"
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(torch.get_device_module(device).get_device_properties(device).total_memory)
+
+
+def peak_mib(device: torch.device) -> float:
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated(device) / 2**20
+    with suppress(OSError), open("/proc/self/status") as lines:  # ru_maxrss inherits the parent's peak.
+        for line in lines:
+            if line.startswith("VmHWM"):
+                return int(line.split()[1]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory that `device` can copy to and from without blocking."""
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type != "cpu")
+
+
+class LaterValue:
+    """A device's scalar on its way to the host. Reading it waits only for the work queued before it."""
+
+    def __init__(self, scalar: torch.Tensor) -> None:
+        self._event = None
+        self._host = host_buffer((), scalar.dtype, scalar.device).copy_(scalar, non_blocking=True)
+        if scalar.device.type != "cpu":
+            self._event = torch.get_device_module(scalar.device).Event()
+            self._event.record()
+
+    def read(self) -> float:
+        if self._event:
+            self._event.synchronize()
+        return self._host.tolist()

@@ -1,0 +1,89 @@
+"""Matrix products through the library that suits the device, and projections fused at compute time.
+
+Weights stay apart, in their canonical form, and are joined only for the length of one product. So nothing
+else (sharding, the optimizer, checkpoints, the wire) has to know about fusing.
+"""
+
+from typing import Any
+
+import torch
+
+_onednn = False
+
+
+def use_onednn(wanted: bool) -> None:
+    global _onednn
+    _onednn = wanted
+
+
+def _by_onednn(a: torch.Tensor) -> bool:
+    return _onednn and a.dtype == torch.float32 and a.numel() > 0
+
+
+def mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """a @ b, outside autograd. `out` is a buffer that may be used for the result."""
+    if _by_onednn(a) and b.numel():
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+    return torch.mm(a, b, out=out)
+
+
+def add_mm(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, first: bool) -> None:
+    """total += a @ b, where `total` is fp32. With `first`, what it held is ignored."""
+    if a.dtype == total.dtype and not _by_onednn(a):
+        total.addmm_(a, b, beta=0 if first else 1)
+    elif a.is_cuda and not torch.version.hip:
+        torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
+    elif first:
+        total.copy_(mm(a, b))
+    else:
+        total.add_(mm(a, b))
+
+
+def _joined(weights: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(weights) if len(weights) > 1 else weights[0]
+
+
+def _forward(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
+    return mm(x, _joined(weights).T)
+
+
+def _backward(
+    grad: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return mm(grad, _joined(weights)), mm(grad.T, x)
+
+
+# The compiler sees these as opaque operators. Otherwise it would keep the joined weights for the backward
+# pass, which under FSDP is the whole model on every rank.
+_library = torch.library.Library("skerry", "FRAGMENT")
+_library.define("project(Tensor x, Tensor[] weights) -> Tensor")
+_library.define("project_backward(Tensor grad, Tensor x, Tensor[] weights) -> (Tensor, Tensor)")
+_library.impl("project", _forward, "CompositeExplicitAutograd")
+_library.impl("project_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("project", lambda x, weights: x.new_empty(len(x), sum(map(len, weights))), "Meta")
+_library.impl(
+    "project_backward",
+    lambda grad, x, weights: (x.new_empty(x.shape), x.new_empty(grad.shape[1], x.shape[1])),
+    "Meta",
+)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x, *weights)
+        return (torch.ops.skerry.project if torch.compiler.is_compiling() else _forward)(x, list(weights))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        x, *weights = ctx.saved_tensors
+        run = torch.ops.skerry.project_backward if torch.compiler.is_compiling() else _backward
+        grad_x, grad_weights = run(grads[0], x, weights)
+        return grad_x, *grad_weights.split([weight.shape[0] for weight in weights])
+
+
+def project(x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """x @ weight.T for each weight, in one product. `x` is [tokens, dim]."""
+    if len(weights) == 1 and not _onednn:
+        return (x @ weights[0].T,)
+    return _Project.apply(x, *weights).split([weight.shape[0] for weight in weights], dim=1)

@@ -1,0 +1,106 @@
+"""The mesh of replicate x shard x tp as arithmetic: which box of a canonical tensor each rank holds."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from skerry.config import Config
+from skerry.errors import InputError
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """A block of a canonical tensor."""
+
+    offset: Shape
+    shape: Shape
+
+    @classmethod
+    def whole(cls, shape: Shape) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> "Box":
+        offset, shape = list(self.offset), list(self.shape)
+        offset[dim], shape[dim] = offset[dim] + start, length
+        return Box(tuple(offset), tuple(shape))
+
+    def chunk(self, dim: int, index: int, count: int) -> "Box":
+        """One of `count` parts along `dim`, cut as `torch.chunk` and FSDP cut. It may be empty."""
+        each = -(-self.shape[dim] // count)
+        start = min(index * each, self.shape[dim])
+        return self.narrow(dim, start, min(each, self.shape[dim] - start))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        low = tuple(map(max, self.offset, other.offset))
+        high = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
+        shape = tuple(stop - start for start, stop in zip(low, high, strict=True))
+        return Box(low, shape) if all(size > 0 for size in shape) else None
+
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """The index of this box in a tensor that holds `outer`."""
+        starts = (mine - theirs for mine, theirs in zip(self.offset, outer.offset, strict=True))
+        return tuple(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks count through tp first, so that tensor-parallel peers share a machine."""
+
+    replicate: int = 1
+    shard: int = 1
+    tp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.replicate * self.shard * self.tp
+
+    def place(self, rank: int) -> tuple[int, int, int]:
+        """A rank's index along replicate, shard and tp."""
+        return rank // (self.shard * self.tp), rank // self.tp % self.shard, rank % self.tp
+
+    def box(self, shape: Shape, tp_dim: int | None, rank: int) -> Box:
+        """Tensor parallelism cuts along `tp_dim`, if there is one; FSDP then cuts the rows."""
+        _, shard, tp = self.place(rank)
+        box = Box.whole(shape)
+        if tp_dim is not None:
+            box = box.chunk(tp_dim, tp, self.tp)
+        return box.chunk(0, shard, self.shard) if shape else box
+
+    def nearest(self, tp_dim: int | None, rank: int, reader: int = 0) -> bool:
+        """Of the ranks that hold the same box, is `rank` the one that `reader` should take it from?"""
+        (replica, _, tp), (reader_replica, _, reader_tp) = self.place(rank), self.place(reader)
+        return replica == reader_replica and (tp_dim is not None or tp == reader_tp)
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def either(values: list[int]) -> str:
+    """[1, 2, 4] as "1, 2 or 4"."""
+    *rest, last = map(str, values)
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def mesh_of(config: Config, ranks: int) -> Mesh:
+    """The mesh that the config asks for on this many ranks."""
+    replicate, shard, tp = config.parallel.replicate, config.parallel.shard, config.parallel.tp
+    if ranks % (replicate * tp) or (shard and replicate * shard * tp != ranks):
+        wanted = replicate * (shard or 1) * tp
+        raise InputError(
+            f"parallel.replicate x shard x tp = {replicate} x {shard or 'the rest'} x {tp} does not fit "
+            f"{ranks} rank{'s' * (ranks > 1)}. Start {wanted} (parallel.nproc), "
+            f"or make their product {ranks}, with each of them {either(divisors(ranks))}."
+        )
+    mesh = Mesh(replicate, ranks // (replicate * tp), tp)
+    if config.data.batch_size < mesh.replicate * mesh.shard:
+        raise InputError(
+            f"data.batch_size = {config.data.batch_size} leaves some of the {mesh.replicate * mesh.shard} "
+            f"data-parallel ranks without a row. Use {mesh.replicate * mesh.shard} or a multiple of it."
+        )
+    return mesh

@@ -1,0 +1,148 @@
+"""Where training starts: in this process, or in ranks that are started here. A rank runs this as its main module."""
+
+import glob
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from skerry.config import Config, load_config
+from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
+from skerry.launch.island import Island, Outcome, local_commands
+from skerry.launch.placement import Placement, find_placement
+from skerry.launch.supervise import Policy, Supervisor
+from skerry.launch.watch import EXIT_INTERRUPTED, Watch, stop_signals
+from skerry.parallel.mesh import mesh_of
+
+_PEER_GONE = re.compile(
+    r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv"
+)
+
+
+def gpus(config: Config) -> tuple[str, list[int]]:
+    """The kind of device, and the indices of those to use. Imports torch only where there may be some."""
+    device = config.compute.device
+    if device == "cpu" or (
+        device == "auto"
+        and not any(map(glob.glob, ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")))
+    ):
+        return "cpu", []
+    from skerry.parallel.device import available
+
+    return available(device)
+
+
+def ranks_here(config: Config, devices: int) -> int:
+    parallel = config.parallel
+    by_mesh = parallel.replicate * (parallel.shard or 1) * parallel.tp
+    return parallel.nproc or (by_mesh if parallel.shard else max(by_mesh, devices))
+
+
+def check(config: Config, ranks: int, read_data: bool) -> None:
+    """Raises all the InputErrors that can be known before a rank starts. With `read_data` it tokenises too."""
+    from skerry.data.corpus import Corpus
+    from skerry.data.sources import Inputs
+    from skerry.diloco.terms import check_islands
+    from skerry.models.resolve import model_spec
+    from skerry.report.trackers import require_trackers
+
+    if config.log.eval_every and config.data.val is None:
+        raise InputError("log.eval_every has nothing to validate on. Set data.val, or remove it.")
+    require_trackers(config)
+    inputs = Inputs(config)
+    spec = model_spec(config, inputs.vocab_size)
+    mesh_of(config, ranks)
+    check_islands(config, spec)
+    if read_data and not any(source.streamed for source in inputs.train):
+        Corpus(config, inputs, spec.vocab_size, {}).close()
+
+
+def _run_rank(config: Config, place: Placement, note: Path | None, watch: Watch) -> int:
+    with stop_signals(watch.stop, lambda: os._exit(EXIT_INTERRUPTED)):
+        from skerry.loop import run
+        from skerry.parallel.rendezvous import meet
+        from skerry.parallel.world import open_world
+
+        store, local_rank, local_size = None, 0, 1
+        if place.size > 1:
+            store, local_rank, local_size = meet(
+                place.rank, place.size, note, place.one_machine, config.parallel.timeout
+            )
+        with open_world(config, place.rank, place.size, local_rank, local_size, store) as world:
+            return run(config, world, watch)
+
+
+def status_of(outcome: Outcome) -> int:
+    if outcome.error:
+        raise (InputError if outcome.status == EXIT_BAD_INPUT else RunError)(outcome.error)
+    return outcome.status
+
+
+def train_island(config: Config) -> int:
+    watch, place = Watch(config.run.time_limit), find_placement()
+    if place and (place.size > 1 or place.launcher == "torchrun"):
+        check(config, place.size, read_data=False)
+        named = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
+        return _run_rank(
+            config, place, None if named else Path(config.run.dir) / f".meet-{place.job}.json", watch
+        )
+    ranks = ranks_here(config, len(gpus(config)[1]))
+    check(config, ranks, read_data=ranks > 1)
+    if ranks == 1:
+        return _run_rank(config, Placement("", 0, 1, True, ""), None, watch)
+    policy = Policy(retries=0, minutes=config.run.time_limit)
+    return status_of(
+        Supervisor(
+            lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir
+        ).run()
+    )
+
+
+def _bind(local_rank: int, local_size: int) -> None:
+    """Gives each of a machine's ranks its own cores, with their sibling threads."""
+
+    def core(cpu: int) -> int:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return int(re.split("[,-]", siblings.read_text())[0]) if siblings.exists() else cpu
+
+    if hasattr(os, "sched_getaffinity"):
+        cpus = sorted(os.sched_getaffinity(0), key=core)
+        if each := len(cpus) // local_size:
+            os.sched_setaffinity(0, cpus[local_rank * each : (local_rank + 1) * each])
+            os.environ.setdefault("OMP_NUM_THREADS", str(len({core(cpu) for cpu in os.sched_getaffinity(0)})))
+
+
+def main(control: Path, *given: str) -> NoReturn:
+    """One rank under Skerry's own launcher. It leaves its error for the launcher, which shows the first real one."""
+    notes = json.loads((control / "notes.json").read_text())
+    os.chdir(notes["cwd"])
+    watch, status = Watch(None, notes.get("failed_at")), EXIT_FAILED
+    if given:
+        rank, size, local_size = map(int, given)
+        place: Placement | None = Placement("", rank, size, size == local_size, "")
+        if notes.get("bind"):
+            _bind(rank % local_size, local_size)
+    else:
+        place = find_placement()
+    assert place, "the launcher gave this process no rank"
+    watch.report_to(control, place.rank, 0.2 if place.size <= 16 else 3.0, not notes["direct"])
+    try:
+        status = _run_rank(load_config(control / "config.toml"), place, control / "meet.json", watch)
+        watch.finish(status)
+    except (InputError, RunError) as error:
+        status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
+        watch.finish(status, str(error))
+    except BaseException as error:
+        watch.finish(status, traceback.format_exc().rstrip(), bool(_PEER_GONE.search(str(error))))
+    logging.shutdown()
+    sys.stdout.flush()
+    # mpiexec takes any other status for a crash, and a failed rank's destructors would wait for its peers.
+    os._exit(status if notes["direct"] or status in (EXIT_FAILED, EXIT_BAD_INPUT) else 0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,149 @@
+"""One step: accumulate, clip, check, update. And validation, which is the first of those without gradients."""
+
+import gc
+import logging
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from skerry.checkpoint.store import Saved
+from skerry.config import Config
+from skerry.data.loader import Batch, StepBatches
+from skerry.errors import RunError
+from skerry.losses import choose_loss
+from skerry.models.build import Model
+from skerry.models.network import Loss, seed_of
+from skerry.observe import Observer
+from skerry.optim.inner import Optimizer
+from skerry.parallel.device import LaterValue
+from skerry.parallel.parts import Part
+from skerry.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+
+class StepResult(NamedTuple):
+    """Scalars on the device, the same on every rank."""
+
+    loss: torch.Tensor
+    grad_norm: torch.Tensor
+
+
+class Stepper:
+    """Every method that computes is collective."""
+
+    def __init__(self, config: Config, model: Model, world: World, observer: Observer) -> None:
+        self._config, self._model, self._world, self._observer = config, model, world, observer
+        self._loss = choose_loss(config, model.spec.vocab_size, world.device, model.compiled)
+        self._optimizer = Optimizer(config.optim, model, world)
+        self._partial = [name for name in model.parts if world.tp.size > 1 and model.spec.tp_partial(name)]
+        self._skipped = torch.zeros((), device=world.device)
+        self._skipped_before: LaterValue | None = None
+
+    def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """This rank's part of the mean loss, and its shards of that loss's gradients."""
+        model, section = self._model, self._observer.section
+        network: Any = model.network
+        scale, total = 1 / max(batches.targets, 1), torch.zeros((), device=self._world.device)
+        for number, batch in enumerate(batches, 1):
+            if self._world.fsdp_mesh is not None and model.keeps_gradients:
+                network.set_requires_gradient_sync(number == len(batches))
+            with section("forward"):
+                objective, loss = network(batch, self._loss)
+                total += loss
+            with section("backward"):
+                (objective * scale).backward()
+        grads = model.take_gradients()
+        if self._partial:
+            own = [grads[name] for name in self._partial]
+            summed = self._world.tp.sum(torch.cat([grad.flatten() for grad in own]).to(self._world.device))
+            for grad, values in zip(own, summed.split([grad.numel() for grad in own]), strict=True):
+                grad.copy_(values.view_as(grad))
+        return total * scale, grads
+
+    def step(self, batches: StepBatches, lr: float, step: int) -> StepResult:
+        """`step` is the number of steps done. A step that is not finite is skipped, on every rank."""
+        config, world = self._config, self._world
+        if self._model.network.draws_random_numbers:
+            torch.manual_seed(seed_of(config.run.seed, config.diloco.island, step, world.dp_rank))
+        with self._observer.watching(step + 1):
+            loss, grads = self.gradients(batches)
+        with self._observer.section("optimizer"):
+            counted = [grads[name] for name, part in self._model.parts.items() if part.primary]
+            sums = torch.stack([loss * (world.tp.rank == 0), _sum_of_squares(counted).to(world.device)])
+            if world.size > 1:
+                dist.all_reduce(sums)
+            loss, norm = sums[0], sums[1].sqrt()
+            finite = (loss + norm).isfinite()
+            self._observer.gradients(grads, finite)
+            divisor = (norm / config.optim.clip).clamp(min=1) if config.optim.clip else torch.ones_like(norm)
+            skip = (~finite).float()
+            self._optimizer.step(grads, lr, torch.where(finite, divisor, 1), skip)
+            self._skipped = (self._skipped + 1) * skip
+        # Reading the last step's count, and not this one's, lets the host run ahead of the device.
+        before, self._skipped_before = self._skipped_before, LaterValue(self._skipped)
+        self._check(before)
+        if step % config.compute.gc_every == 0:
+            gc.collect()
+        return StepResult(loss, norm)
+
+    def _check(self, skipped: LaterValue | None) -> int:
+        count = int(skipped.read()) if skipped else 0
+        if count >= self._config.optim.max_skipped:
+            raise RunError(
+                f"{count} steps in a row had a loss or gradients that are not finite. The checkpoints are "
+                "untouched. Lower optim.lr, or add nonfinite to log.diagnostics to find the layer at fault."
+            )
+        return count
+
+    def healthy(self) -> bool:
+        """Whether the last step was finite. Waits for the device."""
+        return self._check(self._skipped_before) == 0
+
+    def evaluate(self, batches: Iterable[Batch]) -> tuple[float, int]:
+        with self._observer.section("eval"):
+            return summed_loss(self._model, self._loss, batches, self._world)
+
+    def state(self) -> dict[str, Part]:
+        weights = self._model.parts | self._model.buffers
+        return {f"model/{name}": part for name, part in weights.items()} | self._optimizer.state()
+
+    def begin(self, saved: Saved | None, global_weights: bool = False) -> None:
+        """Fills the model and the optimizer from a checkpoint, or else gives the model its first weights."""
+        model = self._model
+        if saved:
+            saved.fill(self.state())
+            if global_weights and "diloco" in saved.meta["sync"]:
+                saved.fill({saved.weights_key(name): part for name, part in model.parts.items()})
+        else:
+            model.spec.initialise(model.parts | model.buffers, self._config.run.seed)
+        model.network.ready(self._world.device)
+        model.reshard()
+
+    def reset(self) -> None:
+        """Forgets the optimizer's state and the skipped steps, for weights that have been replaced."""
+        self._optimizer.reset()
+        self._skipped, self._skipped_before = torch.zeros_like(self._skipped), None
+
+
+@torch.no_grad()
+def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World) -> tuple[float, int]:
+    """The loss and the count of targets, summed over the island. Collective."""
+    model.network.eval()
+    sums = [
+        torch.stack([model.network(batch, loss)[1], (batch.targets >= 0).sum().float()]) for batch in batches
+    ]
+    model.network.train()
+    model.reshard()
+    ranks = world.host.gather(torch.stack(sums).cpu().double().sum(0).tolist())[:: world.tp.size]
+    return sum(total for total, _ in ranks), round(sum(count for _, count in ranks))
+
+
+def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if not tensors:
+        return torch.zeros(())
+    if tensors[0].device.type == "cpu":  # Several times faster there than a norm, and more exact.
+        return torch.stack([torch.dot(tensor.flatten(), tensor.flatten()) for tensor in tensors]).sum()
+    return torch.stack(torch._foreach_norm(tensors)).square().sum()
