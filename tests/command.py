@@ -35,9 +35,7 @@ def flags(settings):
 
 
 def skerry(*words, status=0, timeout=300, **options):
-    done = subprocess.run(
-        [*SKERRY, *map(str, words)], capture_output=True, text=True, timeout=timeout, **options
-    )
+    done = subprocess.run([*SKERRY, *map(str, words)], capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 

@@ -1,6 +1,8 @@
 """Settings that every test shares."""
 
+import json
 import os
+import random
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,3 +18,34 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["SKERRY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def documents():
+    """Seeded text of very uneven lengths."""
+    generator = random.Random(0)
+    words = ["skerry", "island", "the", "sea", "naïve", "tide,", '"rock"', "gull;", "wind\n", "of", "a"]
+    return [" ".join(generator.choices(words, k=generator.choice([1, 2, 3, 8, 30]))).strip() for _ in range(300)]
+
+
+@pytest.fixture(scope="session")
+def corpus(documents, tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return path
+
+
+@pytest.fixture(scope="session")
+def tokenizer_dir(documents, tmp_path_factory):
+    """A small BPE with a BOS, an EOS and one added token."""
+    import tokenizers
+
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(documents, 280, show_progress=False, special_tokens=["<s>", "</s>"])
+    backend.add_tokens(["<added>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    folder = tmp_path_factory.mktemp("tokenizer")
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

@@ -46,9 +46,7 @@ def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bo
         raise InputError("there is no data to score. Name some with --data.val.")
     config = config.replace(data={"train": config.model_dump(exclude_none=True)["data"]["val"]})
     inputs = Inputs(config, for_training=False)
-    spec = (
-        spec_from(saved.meta["model"], trust_remote_code) if saved else model_spec(config, inputs.vocab_size)
-    )
+    spec = spec_from(saved.meta["model"], trust_remote_code) if saved else model_spec(config, inputs.vocab_size)
     with (
         open_world(config) as world,
         closing(open_data(config, world, inputs, spec.vocab_size, {})) as loaded,
@@ -93,13 +91,9 @@ def generate(
 
         settings = hf_settings(saved, trust_remote_code)
         spec = spec_from(saved.meta["model"], trust_remote_code)
-        adapter = (
-            spec if isinstance(spec, TransformersSpec) else TransformersSpec(settings, None, False, False)
-        )
+        adapter = spec if isinstance(spec, TransformersSpec) else TransformersSpec(settings, None, False, False)
         model = adapter.instantiate()
-        model.load_state_dict(
-            {name: saved.weights(name) for name in saved.names("model/")}, strict=False, assign=True
-        )
+        model.load_state_dict({name: saved.weights(name) for name in saved.names("model/")}, strict=False, assign=True)
         model.tie_weights()
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(where, trust_remote_code=trust_remote_code)
@@ -118,8 +112,7 @@ def generate(
         use_cache=True,
         eos_token_id=tokenizer.eos_id,
         pad_token_id=tokenizer.eos_id,
-        suppress_tokens=list(range(tokenizer.vocab_size, model.get_output_embeddings().weight.shape[0]))
-        or None,
+        suppress_tokens=list(range(tokenizer.vocab_size, model.get_output_embeddings().weight.shape[0])) or None,
         **sampling,
     )
     torch.manual_seed(seed)

@@ -36,9 +36,7 @@ def run(config: Config, world: World, watch: Watch) -> int:
             inputs = Inputs(config)
             spec = model_spec(config, inputs.vocab_size)
             if saved:
-                resume.check_model(
-                    saved, config, spec, inputs.tokenizer.fingerprint if inputs.tokenizer else None
-                )
+                resume.check_model(saved, config, spec, inputs.tokenizer.fingerprint if inputs.tokenizer else None)
             sizes = saved.meta["shard_sizes"] if saved else {}
             data = stack.enter_context(closing(open_data(config, world, inputs, spec.vocab_size, sizes)))
             if saved:

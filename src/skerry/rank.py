@@ -18,17 +18,14 @@ from skerry.launch.supervise import Policy, Supervisor
 from skerry.launch.watch import EXIT_INTERRUPTED, Watch, stop_signals
 from skerry.parallel.mesh import mesh_of
 
-_PEER_GONE = re.compile(
-    r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv"
-)
+_PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv")
 
 
 def gpus(config: Config) -> tuple[str, list[int]]:
     """The kind of device, and the indices of those to use. Imports torch only where there may be some."""
     device = config.compute.device
     if device == "cpu" or (
-        device == "auto"
-        and not any(map(glob.glob, ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")))
+        device == "auto" and not any(map(glob.glob, ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")))
     ):
         return "cpu", []
     from skerry.parallel.device import available
@@ -87,18 +84,14 @@ def train_island(config: Config) -> int:
     if place and (place.size > 1 or place.launcher == "torchrun"):
         check(config, place.size, read_data=False)
         named = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
-        return _run_rank(
-            config, place, None if named else Path(config.run.dir) / f".meet-{place.job}.json", watch
-        )
+        return _run_rank(config, place, None if named else Path(config.run.dir) / f".meet-{place.job}.json", watch)
     ranks = ranks_here(config, len(gpus(config)[1]))
     check(config, ranks, read_data=ranks > 1)
     if ranks == 1:
         return _run_rank(config, Placement("", 0, 1, True, ""), None, watch)
     policy = Policy(retries=0, minutes=config.run.time_limit)
     return status_of(
-        Supervisor(
-            lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir
-        ).run()
+        Supervisor(lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir).run()
     )
 
 

@@ -132,9 +132,7 @@ class Stepper:
 def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World) -> tuple[float, int]:
     """The loss and the count of targets, summed over the island. Collective."""
     model.network.eval()
-    sums = [
-        torch.stack([model.network(batch, loss)[1], (batch.targets >= 0).sum().float()]) for batch in batches
-    ]
+    sums = [torch.stack([model.network(batch, loss)[1], (batch.targets >= 0).sum().float()]) for batch in batches]
     model.network.train()
     model.reshard()
     ranks = world.host.gather(torch.stack(sums).cpu().double().sum(0).tolist())[:: world.tp.size]

@@ -25,14 +25,10 @@ def hf_settings(saved: Saved, trust_remote_code: bool) -> dict[str, Any]:
     if settings["model_type"] == "llama":
         settings.setdefault("max_position_embeddings", saved.meta["config"]["data"]["seq_len"])
     tokenizer = tokenizer_of(saved)
-    return settings | (
-        {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id} if tokenizer else {}
-    )
+    return settings | ({"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id} if tokenizer else {})
 
 
-def export(
-    saved: Saved, out: Path, dtype: torch.dtype, shard_bytes: float, trust_remote_code: bool = False
-) -> None:
+def export(saved: Saved, out: Path, dtype: torch.dtype, shard_bytes: float, trust_remote_code: bool = False) -> None:
     """Holds one tensor at a time. The folder appears whole, or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Choose a new folder for --out.")
@@ -63,9 +59,7 @@ def export(
             index = {"metadata": {"total_size": total}, "weight_map": where}
             (partial / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         name = str(dtype).removeprefix("torch.")
-        (partial / "config.json").write_text(
-            json.dumps(settings | {"dtype": name, "torch_dtype": name}, indent=2)
-        )
+        (partial / "config.json").write_text(json.dumps(settings | {"dtype": name, "torch_dtype": name}, indent=2))
         if tokenizer := tokenizer_of(saved):
             tokenizer.save(partial)
         partial.rename(out)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from skerry.config import Config
 from skerry.config.checkpoint import CheckpointConfig
 from skerry.data.files import hash_stream
 from skerry.data.order import digest
@@ -20,6 +21,11 @@ MANIFEST = "checkpoint.json"
 
 class Damaged(Exception):
     """A checkpoint that is cut or altered. The message says how."""
+
+
+def expected_bytes(config: Config, parameters: int) -> int:
+    copies = {"muon": 2, "sgd": 1}.get(config.optim.name, 3) + 3 * bool(config.diloco.coordinator)
+    return 4 * copies * parameters
 
 
 def step_of(name: str) -> int | None:
@@ -42,9 +48,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError):
         raise Damaged(f"its {MANIFEST} cannot be read") from None
     if isinstance(version, int) and version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this Skerry reads up to {FORMAT}. Upgrade Skerry."
-        )
+        raise InputError(f"{path} has format {version}, and this Skerry reads up to {FORMAT}. Upgrade Skerry.")
     if checksum != digest(manifest):
         raise Damaged(f"its {MANIFEST} does not match its checksum")
     if not all(re.fullmatch(r"(tokenizer/)?\w[\w.-]*", name) for name in manifest["files"]):
@@ -94,9 +98,7 @@ def publish(partial: Path, path: Path, manifest: dict[str, Any]) -> None:
 def expendable(steps: Iterable[int], config: CheckpointConfig) -> list[int]:
     steps = sorted(steps)
     period = config.keep_every or float("inf")
-    for_good = {
-        step for before, step in zip([0, *steps], steps, strict=False) if step // period > before // period
-    }
+    for_good = {step for before, step in zip([0, *steps], steps, strict=False) if step // period > before // period}
     return [step for step in steps[: -config.keep] if step not in for_good]
 
 

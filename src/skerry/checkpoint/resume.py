@@ -27,6 +27,7 @@ _ERRORS = {kind.__name__: kind for kind in (InputError, RunError, Damaged, OSErr
 
 def together(channel: Channel, action: Callable[[], T] | None) -> list[T]:
     """Each rank's answer. If the action fails on one, it raises on all, so that none is left waiting. Collective."""
+    outcome: list[Any]
     try:
         outcome = [None, action and action()]
     except tuple(_ERRORS.values()) as error:
@@ -47,27 +48,19 @@ def claim_folder(config: Config, world: World, stack: ExitStack, restarted: bool
             (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(run_dir / ".lock", timeout=2))
         except Timeout:
-            raise InputError(
-                f"another job is writing to {run_dir}. Stop it, or choose another run.dir."
-            ) from None
+            raise InputError(f"another job is writing to {run_dir}. Stop it, or choose another run.dir.") from None
         except OSError as error:
-            raise InputError(
-                f"cannot write to run.dir = {str(run_dir)!r}: {error.strerror}. Choose another."
-            ) from None
+            raise InputError(f"cannot write to run.dir = {str(run_dir)!r}: {error.strerror}. Choose another.") from None
         for leftover in (run_dir / "checkpoints").glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         if config.checkpoint.resume == "never" and not restarted and folder.steps_in(run_dir / "checkpoints"):
             old = [path for path in (run_dir / "checkpoints", run_dir / "metrics.jsonl") if path.exists()]
-            log.warning(
-                "checkpoint.resume = 'never': the earlier run is now in %s.", folder.set_aside(run_dir, old)
-            )
+            log.warning("checkpoint.resume = 'never': the earlier run is now in %s.", folder.set_aside(run_dir, old))
             (run_dir / "checkpoints").mkdir()
 
     def see() -> None:
         if config.checkpoint.enabled and not os.access(run_dir / "checkpoints", os.W_OK):
-            raise InputError(
-                f"rank {world.rank} cannot write to {run_dir}. Put run.dir where all ranks share it."
-            )
+            raise InputError(f"rank {world.rank} cannot write to {run_dir}. Put run.dir where all ranks share it.")
 
     together(world.host, claim if world.rank == 0 else None)
     together(world.host, see)

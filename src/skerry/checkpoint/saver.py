@@ -67,13 +67,10 @@ class Saver:
                 (probe := Path(stage) / f".writable-{os.getpid()}").touch()
                 probe.unlink()
             except OSError as error:
-                raise InputError(
-                    f"cannot write to checkpoint.stage_dir = {stage!r}: {error.strerror}."
-                ) from None
+                raise InputError(f"cannot write to checkpoint.stage_dir = {stage!r}: {error.strerror}.") from None
         if self._world.rank:
             return
-        copies = {"muon": 2, "sgd": 1}.get(config.optim.name, 3) + 3 * bool(config.diloco.coordinator)
-        needed, free = 4 * copies * spec.parameters, shutil.disk_usage(self._home).free
+        needed, free = folder.expected_bytes(config, spec.parameters), shutil.disk_usage(self._home).free
         if self._config.enabled and needed > free:
             raise InputError(
                 f"a checkpoint takes about {needed / 1e6:,.0f} MB, and {self._home} has {free / 1e6:,.0f} MB free. "
@@ -110,9 +107,7 @@ class Saver:
             written = threading.Event()
             job = (self._copied(parts) if background else parts, meta, started, written)
             self._error = None
-            self._thread = threading.Thread(
-                target=self._write, args=job, name="skerry-checkpoint", daemon=True
-            )
+            self._thread = threading.Thread(target=self._write, args=job, name="skerry-checkpoint", daemon=True)
             self._thread.start()
             if not background:
                 written.wait()
@@ -135,9 +130,7 @@ class Saver:
         synchronize(self._world.device)
         return {name: part.holding(self._buffers[name]) for name, part in parts.items()}
 
-    def _write(
-        self, parts: Mapping[str, Part], meta: dict[str, Any], started: float, written: threading.Event
-    ) -> None:
+    def _write(self, parts: Mapping[str, Part], meta: dict[str, Any], started: float, written: threading.Event) -> None:
         rank, step, stage = self._world.rank, meta["step"], self._config.stage_dir
         path, partial = self._home / f"step-{step}", self._home / f".step-{step}.partial"
         name = f"rank-{rank:05}.safetensors"
@@ -166,18 +159,14 @@ class Saver:
             together(self._channel, None if rank else publish)
             written.set()
             size = sum(facts["bytes"] for facts in files.values())
-            self._observer.event(
-                "checkpoint", step=step, bytes=size, seconds=round(time.monotonic() - started, 3)
-            )
+            self._observer.event("checkpoint", step=step, bytes=size, seconds=round(time.monotonic() - started, 3))
             self._upload(path, list(ranks[rank]))
         except Exception as error:
             self._error = str(error)
             if rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
                 self._observer.event("checkpoint", step=step, error=self._error)
-                log.warning(
-                    "the checkpoint of step %d was not saved: %s. Earlier ones are whole.", step, error
-                )
+                log.warning("the checkpoint of step %d was not saved: %s. Earlier ones are whole.", step, error)
         finally:
             if staged:
                 staged.unlink(missing_ok=True)

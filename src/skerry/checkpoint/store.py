@@ -80,6 +80,4 @@ def open_checkpoint(where: str | Path) -> Saved:
             if path is paths[-1]:
                 raise InputError(f"cannot use {path}: {reason}.") from None
             log.warning("passing over %s: %s.", path, reason)
-    raise InputError(
-        f"there is no checkpoint in {where}. Name a run folder, or one of its checkpoints/step-N."
-    )
+    raise InputError(f"there is no checkpoint in {where}. Name a run folder, or one of its checkpoints/step-N.")

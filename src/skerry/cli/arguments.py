@@ -39,9 +39,7 @@ class Parser(argparse.ArgumentParser):
             if not equals:
                 value = next(words, "--")
                 if value.startswith("--"):
-                    raise InputError(
-                        f"--{key} has no value. Write `--{key} VALUE`; booleans take true or false."
-                    )
+                    raise InputError(f"--{key} has no value. Write `--{key} VALUE`; booleans take true or false.")
             flags.append((key, value))
         args, unknown = self.parse_known_args(own)
         for word in unknown:
@@ -79,6 +77,4 @@ def amount(text: str) -> float:
 
 def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("dir", metavar="DIR", help="a run folder, or one of its checkpoints")
-    parser.add_argument(
-        "--trust-remote-code", action="store_true", help="run the code that the model came with"
-    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model came with")

@@ -16,18 +16,14 @@ def main(argv: list[str]) -> int:
         "--heartbeat-timeout", type=amount, default=30.0, metavar="SECONDS",
         help="silence after which an island counts as gone; default: %(default)g",
     )  # fmt: skip
-    parser.add_argument(
-        "--insecure", action="store_true", help="listen beyond loopback for a run without a secret"
-    )
+    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback for a run without a secret")
     args = parser.parse_args(argv)
     try:
         host, port = split_address(args.bind)
     except ValueError as error:
         raise InputError(f"--bind {args.bind!r} is not valid: {error}.") from None
     if args.heartbeat_timeout < 1:
-        raise InputError(
-            "--heartbeat-timeout under 1 s would drop healthy islands, which beat twice a second."
-        )
+        raise InputError("--heartbeat-timeout under 1 s would drop healthy islands, which beat twice a second.")
     from skerry.diloco import lighthouse, secret
 
     if not secret.is_loopback(host) and not secret.read_secret(None) and not args.insecure:

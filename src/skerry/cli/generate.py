@@ -19,9 +19,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--temperature", type=amount, default=0.8, help="0 takes the likeliest token [0.8]")
     parser.add_argument("--top-k", type=whole, default=0, metavar="K", help="sample among the K likeliest")
-    parser.add_argument(
-        "--top-p", type=amount, default=1.0, metavar="P", help="sample within this much probability"
-    )
+    parser.add_argument("--top-p", type=amount, default=1.0, metavar="P", help="sample within this much probability")
     parser.add_argument("--seed", type=whole, default=0)
     parser.add_argument("--device", default="auto", help="as compute.device")
     options = vars(parser.parse_args(argv))

@@ -27,9 +27,7 @@ _JOB_OPTIONS = ("scheduler", "time", "account", "queue", "job_name", "gpus", "sc
 def _parser() -> Parser:
     parser = Parser("launch", __doc__, takes_config=True)
     add = parser.add_argument
-    add(
-        "--launcher", choices=LAUNCHERS, help="unset: srun under Slurm, mpiexec under PBS, ssh for a hostfile"
-    )
+    add("--launcher", choices=LAUNCHERS, help="unset: srun under Slurm, mpiexec under PBS, ssh for a hostfile")
     add("--hostfile", metavar="FILE", help="one host a line")
     add("--nodes", type=positive, metavar="N", help="hosts to train on; unset, all but the spares")
     add("--spares", type=whole, default=0, metavar="N", help="hosts held back to replace failed ones")
@@ -70,13 +68,9 @@ def _parser() -> Parser:
 
 
 def _batch_job(args: argparse.Namespace, config: Config, flags: list[tuple[str, str]]) -> int:
-    scheduler = args.scheduler or next(
-        (name for name, tool in batch.SUBMIT.items() if shutil.which(tool)), None
-    )
+    scheduler = args.scheduler or next((name for name, tool in batch.SUBMIT.items() if shutil.which(tool)), None)
     if not scheduler:
-        raise InputError(
-            "neither sbatch nor qsub is on the PATH. Say which script to write with --scheduler."
-        )
+        raise InputError("neither sbatch nor qsub is on the PATH. Say which script to write with --scheduler.")
     if args.hostfile:
         raise InputError("a batch job gets its hosts from the scheduler. Remove --hostfile.")
     arguments = [f"--{key}={value}" for key, value in flags] + ["--no-bind"] * args.no_bind
@@ -112,15 +106,11 @@ def main(argv: list[str]) -> int:
     if args.script or args.submit or (args.dry_run and args.scheduler):
         return _batch_job(args, config, parser.parse_with_flags(argv)[1])
     if unused := [key for key in _JOB_OPTIONS if getattr(args, key)]:
-        raise InputError(
-            f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit."
-        )
+        raise InputError(f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit.")
     from skerry.rank import check, gpus, ranks_here
 
     scheduler, hosts = (None, read_hostfile(args.hostfile)) if args.hostfile else allocation(os.environ)
-    launcher = (
-        args.launcher or {"slurm": "srun", "pbs": "mpiexec", None: "ssh" if hosts else "local"}[scheduler]
-    )
+    launcher = args.launcher or {"slurm": "srun", "pbs": "mpiexec", None: "ssh" if hosts else "local"}[scheduler]
     if launcher == "local" and args.hostfile:
         raise InputError("--launcher local starts ranks only here. Remove it, or --hostfile.")
     hosts = hosts if hosts and launcher != "local" else ["localhost"]

@@ -27,15 +27,11 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -
     ranks = nprocs or [ranks_here(config, len(devices) // count)] * count
     # Islands may share a device, but one island's ranks may not.
     if devices and max(ranks) > len(devices):
-        raise InputError(
-            f"an island of {max(ranks)} ranks needs as many devices, and there are {len(devices)}."
-        )
+        raise InputError(f"an island of {max(ranks)} ranks needs as many devices, and there are {len(devices)}.")
     address, configs = free_address(), []
     for number, size in enumerate(ranks):
         name, first = f"island-{number}", sum(ranks[:number])
-        own = (
-            ",".join(str(devices[(first + rank) % len(devices)]) for rank in range(size)) if devices else None
-        )
+        own = ",".join(str(devices[(first + rank) % len(devices)]) for rank in range(size)) if devices else None
         named = config.log.name or Path(config.run.dir).resolve().name
         island = config.replace(
             run={"dir": str(Path(config.run.dir) / name)},

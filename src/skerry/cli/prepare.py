@@ -14,9 +14,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a file, glob, folder, URL or Hub id")
     parser.add_argument("--tokenizer", required=True, help="a Hub id, a folder or `bytes`")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
-    parser.add_argument(
-        "--shard", default="0/1", metavar="I/N", help="do only part I (from 0) of N, into a shared DIR"
-    )
+    parser.add_argument("--shard", default="0/1", metavar="I/N", help="do only part I (from 0) of N, into a shared DIR")
     keys = [key for key in Reading.model_fields if key not in ("limit", "stream")]
     for key in keys:
         flags = dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"])
@@ -41,9 +39,7 @@ def main(argv: list[str]) -> int:
     for source in found:
         if not source.files or any(file.format == "store" for file in source.files):
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
-    units = [
-        unit for source in found for unit in prepare.units_of(source, source.files, tokenizer, data.retries)
-    ]
+    units = [unit for source in found for unit in prepare.units_of(source, source.files, tokenizer, data.retries)]
     counts, lacking = prepare.prepare_folder(units, tokenizer, args.out, (int(part[1]), int(part[2])))
     print(prepare.describe(counts))
     print(f"{lacking} shards are left for the other parts." if lacking else f"{args.out} is ready.")

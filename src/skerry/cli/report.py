@@ -7,9 +7,7 @@ from skerry.cli.arguments import Parser, whole
 
 def main(argv: list[str]) -> int:
     parser = Parser("report", __doc__)
-    parser.add_argument(
-        "dirs", nargs="+", type=Path, metavar="DIR", help="an island's folder, or a folder of islands"
-    )
+    parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="an island's folder, or a folder of islands")
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in the first DIR")
     parser.add_argument("--serve", action="store_true", help="keep the page live, on loopback")
     parser.add_argument("--port", type=whole, help="for --serve; unset, any free one")

@@ -33,7 +33,5 @@ class CheckpointConfig(Section):
     def _nothing_ignored(self) -> Self:
         unused = [key for key in self.changed() if key not in ("enabled", "resume")]
         if unused and not self.enabled:
-            raise ValueError(
-                f"checkpoint.{unused[0]} does nothing with checkpoint.enabled = false. Remove one."
-            )
+            raise ValueError(f"checkpoint.{unused[0]} does nothing with checkpoint.enabled = false. Remove one.")
         return self

@@ -55,9 +55,7 @@ class ComputeConfig(Section):
     """Run the blocks' matmuls in float8 through torchao. Needs a GPU that has it, and the `float8` extra."""
     compile: bool | Literal["auto"] = "auto"
     """Compile each block. `auto` does when there is a compiler and the run is long enough to repay it."""
-    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
-        "default"
-    )
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
     """The mode given to `torch.compile`."""
     memory_budget: float | None = Field(None, ge=0, le=1)
     """Share of a block's activations that the compiler may keep; it recomputes the rest."""
@@ -67,9 +65,7 @@ class ComputeConfig(Section):
     """Checkpoint only every Nth block."""
     attention: Literal["auto", "sdpa", "flex", "varlen", "math"] = "auto"
     """Attention kernel. `auto` is the fastest one present that keeps documents apart."""
-    loss: Literal[
-        "auto", "plain", "chunked", "chunked-backward", "compiled", "fused-linear", "vocab-parallel"
-    ] = "auto"
+    loss: Literal["auto", "plain", "chunked", "chunked-backward", "compiled", "fused-linear", "vocab-parallel"] = "auto"
     """How the head and the loss are computed. `auto` is `fused-linear`."""
     loss_chunk: PositiveInt | None = None
     """Tokens whose logits are held at once. Unset, it follows the vocabulary and the device."""

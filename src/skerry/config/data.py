@@ -7,9 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from skerry.config.section import Section
 
-Format = Literal[
-    "text", "json", "csv", "parquet", "arrow", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"
-]
+Format = Literal["text", "json", "csv", "parquet", "arrow", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"]
 Text = Annotated[str, Field(min_length=1)]
 
 

@@ -132,9 +132,7 @@ class DilocoConfig(Section):
             if key in changed and not met
         ]
         if self.delay_rule == "zeroband" and self.delay not in (None, rounds):
-            problems.append(
-                f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {rounds}, or remove it."
-            )
+            problems.append(f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {rounds}, or remove it.")
         if self.outer.startswith("adam") and self.outer_lr is None:
             problems.append("diloco.outer = 'adam' has no default rate. Set diloco.outer_lr, as in 0.01.")
         if problems:

@@ -35,9 +35,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path, "run file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "debug".'
-        ) from None
+        raise InputError(f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "debug".') from None
 
 
 def _decode(raw: bytes) -> str:
@@ -153,7 +151,7 @@ def _nested_keys(key: str) -> list[str]:
     return [f"{key}.{name}" for table in tables for name in table.model_fields]
 
 
-def dump_config(config: Config, *, only_changed: bool = False) -> str:
+def dump_config(config: Config, *, only_given: bool = False) -> str:
     """TOML that loads back into an equal Config."""
-    values = config.model_dump(mode="json", exclude_none=True, exclude_defaults=only_changed)
+    values = config.model_dump(mode="json", exclude_none=True, exclude_unset=only_given)
     return tomli_w.dumps({name: section for name, section in values.items() if section})

@@ -58,8 +58,7 @@ class OptimConfig(Section):
     def _nothing_ignored(self) -> Self:
         changed = self.changed()
         problems = [
-            f"optim.{key} does nothing with optim.name = {self.name!r}. "
-            f"Remove it, or use {' or '.join(names)}."
+            f"optim.{key} does nothing with optim.name = {self.name!r}. Remove it, or use {' or '.join(names)}."
             for key, names in _READERS.items()
             if key in changed and self.name not in names
         ]

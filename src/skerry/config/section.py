@@ -22,9 +22,7 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 def words(annotation: Any) -> list[Any]:
     """The literal values that a type admits."""
-    return [
-        word for kind in alternatives(annotation) if get_origin(kind) is Literal for word in get_args(kind)
-    ]
+    return [word for kind in alternatives(annotation) if get_origin(kind) is Literal for word in get_args(kind)]
 
 
 class Section(BaseModel):
@@ -49,8 +47,4 @@ class Section(BaseModel):
         Unlike `model_fields_set`, this survives a trip through the resolved `config.toml`.
         """
         fields = type(self).model_fields
-        return [
-            k
-            for k, field in fields.items()
-            if getattr(self, k) != field.get_default(call_default_factory=True)
-        ]
+        return [k for k, field in fields.items() if getattr(self, k) != field.get_default(call_default_factory=True)]

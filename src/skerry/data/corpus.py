@@ -43,9 +43,7 @@ class Corpus:
         lengths = [rows.rows_per_epoch for rows in self._rows]
         self.rows_per_epoch: int | None = sum(lengths) if all(lengths) else None
         if config.run.epochs and not self.rows_per_epoch:
-            raise InputError(
-                "run.epochs needs data of a known length, not random or streamed. Set run.tokens."
-            )
+            raise InputError("run.epochs needs data of a known length, not random or streamed. Set run.tokens.")
         self._open_val(inputs.val)
 
     def _order(self, number: int, sources: list[Source]) -> tuple[Any, Any]:

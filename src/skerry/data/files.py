@@ -118,9 +118,7 @@ def readable(path: str) -> io.BufferedReader:
     try:
         return open(path, "rb")
     except OSError as error:
-        raise InputError(
-            f"cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from None
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
 def download(url: str, target: Path, retries: int) -> None:

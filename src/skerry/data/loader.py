@@ -106,9 +106,7 @@ class Data:
         if self._config.pack and not self._masked:
             return rows * length, rows * length * (length + 1) // 2
         # Two integers from each rank cost less than every rank reading every row.
-        shares = {
-            rank: counts for rank, *counts in world.host.gather([world.dp_rank, own.targets, own.attended])
-        }
+        shares = {rank: counts for rank, *counts in world.host.gather([world.dp_rank, own.targets, own.attended])}
         return sum(share[0] for share in shares.values()), sum(share[1] for share in shares.values())
 
     def _prefetch(self) -> None:
@@ -158,9 +156,7 @@ class Data:
             low, high = bounds.searchsorted([first * length, stop * length])
             own = torch.from_numpy((bounds[low : high + 1] - first * length).astype(np.int32))
             own_inputs, own_targets, own_positions = host[:, first:stop]
-            batches.append(
-                Batch(own_inputs, own_targets, own_positions, own if high - low > stop - first else None)
-            )
+            batches.append(Batch(own_inputs, own_targets, own_positions, own if high - low > stop - first else None))
         sizes = sizes[: bounds.searchsorted(real * length)]
         real_targets = int(np.maximum(block.lengths - 1, 0).sum())
         return StepBatches(batches, real_targets, real * length, int((sizes * (sizes + 1) // 2).sum()))
@@ -196,9 +192,7 @@ class Data:
         self._thread.join(timeout=2)
 
 
-def open_data(
-    config: Config, world: World, inputs: Inputs, vocab_size: int, shard_sizes: dict[str, list[int]]
-) -> Data:
+def open_data(config: Config, world: World, inputs: Inputs, vocab_size: int, shard_sizes: dict[str, list[int]]) -> Data:
     """Tokenise what is not in the cache yet, and open it. Collective; one rank's error is raised on all.
 
     One rank on each machine goes first, since machines may not share the cache.
@@ -218,7 +212,5 @@ def open_data(
     assert corpus
     for rank, (_, fingerprint) in enumerate(reports):
         if fingerprint != reports[0][1]:
-            raise InputError(
-                f"data.train differs between ranks 0 and {rank}. Give every machine the same files."
-            )
+            raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")
     return Data(config, world, inputs, corpus)

@@ -93,13 +93,9 @@ class Unit:
             tokenizer, skipped = self.tokenizer, Counter[str]()
             bits = 16 if tokenizer and tokenizer.vocab_size <= 1 << 16 else 32
             if self.files[0].format in TOKENISED:
-                return ShardWriter(prefix, bits, None, False).write(
-                    map(progress.add, self._ids(prefix)), skipped
-                )
+                return ShardWriter(prefix, bits, None, False).write(map(progress.add, self._ids(prefix)), skipped)
             assert tokenizer
-            writer = ShardWriter(
-                prefix, bits, None if tokenizer.bos_id == tokenizer.eos_id else tokenizer.eos_id, True
-            )
+            writer = ShardWriter(prefix, bits, None if tokenizer.bos_id == tokenizer.eos_id else tokenizer.eos_id, True)
             documents = itertools.islice(self._documents(prefix, skipped), writer.counts["documents"], None)
             return writer.write(map(progress.add, _encoded(documents, tokenizer)), skipped)
 
@@ -148,9 +144,7 @@ def _encoded(documents: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Chunk]:
     """The tokenizer spreads each batch over the cores. Two at a time keep them busy while Python reads."""
 
     def encode(texts: list[Any]) -> Chunk:
-        size = sum(
-            len(text) if text.isascii() or type(text) is bytes else len(text.encode()) for text in texts
-        )
+        size = sum(len(text) if text.isascii() or type(text) is bytes else len(text.encode()) for text in texts)
         return Chunk(*tokenizer.encode_documents(texts), size)
 
     pending: deque[Future[Chunk]] = deque()
@@ -184,9 +178,7 @@ def units_of(source: Source, files: list[File], tokenizer: Tokenizer | None, ret
 
 def totals(shards: Iterable[dict[str, Any]]) -> dict[str, Any]:
     shards = list(shards)
-    counts: dict[str, Any] = {
-        key: sum(s[key] for s in shards) for key in ("documents", "tokens", "text_bytes")
-    }
+    counts: dict[str, Any] = {key: sum(s[key] for s in shards) for key in ("documents", "tokens", "text_bytes")}
     return counts | {"skipped": dict(sum((Counter(shard["skipped"]) for shard in shards), Counter()))}
 
 

@@ -87,9 +87,7 @@ class Reader:
 
     def _missing(self, names: Iterable[Any]) -> InputError:
         there = ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 30)) or "none"
-        return InputError(
-            f"{self._name} has no column {self._column!r}. Set data.text_column. It has: {there}."
-        )
+        return InputError(f"{self._name} has no column {self._column!r}. Set data.text_column. It has: {there}.")
 
     def _text(self, file: Any) -> TextIO:
         head = file.peek(4096)[:4096]
@@ -209,9 +207,7 @@ class Reader:
                 row = next(rows, None)
             except csv.Error as error:
                 self._line = first
-                self._too_long() if "limit" in str(error) else self._broken(
-                    f"its quotes do not pair ({error})"
-                )
+                self._too_long() if "limit" in str(error) else self._broken(f"its quotes do not pair ({error})")
                 continue
             self._line = first
             if row is None:
@@ -223,7 +219,7 @@ class Reader:
 
     def _header(self, lines: Iterator[str]) -> tuple[list[str], str]:
         """The first line that names the text column, and its delimiter. Titles may stand above it."""
-        given, widest = self._settings.delimiter, []
+        given, widest = self._settings.delimiter, list[str]()
         for line in itertools.islice(lines, 50):
             splits = {d: next(csv.reader([line[:65536]], delimiter=d), []) for d in given or ",\t;|"}
             delimiter = max(splits, key=lambda d: (self._named(splits[d]) is not None, len(splits[d])))
@@ -243,9 +239,7 @@ class Reader:
         try:
             if format == "parquet" or file.peek(6).startswith(b"ARROW1"):
                 file = file if isinstance(file.raw, io.FileIO) else pyarrow.BufferReader(file.read())
-                table = (
-                    pyarrow.parquet.ParquetFile(file) if format == "parquet" else pyarrow.ipc.open_file(file)
-                )
+                table = pyarrow.parquet.ParquetFile(file) if format == "parquet" else pyarrow.ipc.open_file(file)
             else:
                 table = pyarrow.ipc.open_stream(file)
             names = (table.schema_arrow if format == "parquet" else table.schema).names

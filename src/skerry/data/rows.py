@@ -151,7 +151,7 @@ class ShuffledRows:
             places = np.arange(len(self._shards))
             if self._window:
                 places = permute(places, len(places), key_of(self._key, "shards", epoch))
-            order = Sequenced([self._shards[i] for i in places], self._packed)
+            order = Sequenced([self._shards[i] for i in places.tolist()], self._packed)
             self._orders = {e: o for e, o in self._orders.items() if e == 0 or abs(e - epoch) == 1}
             self._orders[epoch] = order
         return order

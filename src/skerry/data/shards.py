@@ -103,14 +103,12 @@ class ShardOpener:
         limit, key = source.settings.limit or 0, key_of(self._config.run.seed, "sample")
         prefix = cache_dir() / "tokens" / digest(store.FORMAT, [s.fingerprint() for s in shards], limit, key)
         prefix.parent.mkdir(exist_ok=True)
-        order = Sequenced(
-            [shards[i] for i in permute(np.arange(len(shards)), len(shards), key)], packed=False
-        )
+        order = Sequenced([shards[i] for i in permute(np.arange(len(shards)), len(shards), key)], packed=False)
 
         def chunks() -> Iterator[Chunk]:
             order.reach(limit if source.streamed else float("inf"))
             pool = order.starts[-1]
-            chosen = np.sort(permute(np.arange(min(limit, pool)), pool, key)) if pool else np.zeros(0)
+            chosen = np.sort(permute(np.arange(min(limit, pool)), pool, key)) if pool else np.zeros(0, np.int64)
             for shard, places in itertools.groupby(map(order.find, chosen.tolist()), lambda place: place[0]):
                 file = shard.open(False)
                 for _, index in places:

@@ -65,16 +65,12 @@ def _listing(path: str, retries: int) -> tuple[list[File], str | None]:
         named = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
         found = [name for name in named if not os.path.isdir(name)]
         for folder in set(named) - set(found):
-            found += filter(
-                os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
-            )
+            found += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True))
         if not named and os.path.exists(path + ".idx"):  # Megatron names a data set by its prefix.
             found = glob.glob(glob.escape(path) + ".bin")
         for name in found:
             if not os.path.isfile(name):
-                raise InputError(
-                    f"{name} is not a regular file. Data is read more than once, so save it first."
-                )
+                raise InputError(f"{name} is not a regular file. Data is read more than once, so save it first.")
         files = [File(name, os.path.getsize(name), "") for name in sorted(set(found))]
         return files, path if os.path.isdir(path) else None
 
@@ -184,9 +180,7 @@ def locate(settings: SourceConfig, role: Role, retries: int) -> Source:
             remote = f"{_MNIST}/{'train' if role == 'train' else 't10k'}-images-idx3-ubyte.gz"
             path = next(filter(os.path.isdir, ("mnist", "data/MNIST")), remote)
         found, folder = _listing(path, retries)
-        hub_id = (
-            not found and not folder and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) and not format_of(path)
-        )
+        hub_id = not found and not folder and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) and not format_of(path)
         if store := [file for file in found if file.path.endswith("/" + MANIFEST)]:
             files += [replace(file, format="store") for file in store]
             continue
@@ -194,18 +188,14 @@ def locate(settings: SourceConfig, role: Role, retries: int) -> Source:
             found, settings = _data_set(folder or path, settings, role, retries)
         elif folder:
             if any(file.path.endswith("/plan.json") for file in found):
-                raise InputError(
-                    f"{path} is not prepared to the end. Run its `skerry prepare` command again."
-                )
+                raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
             found = _data_in(found, folder, settings, role)
         elif settings.hf_config or settings.split:
             key = "hf_config" if settings.hf_config else "split"
             raise InputError(f"data.{key} is for a data set or a folder, and {path} is neither. Remove it.")
         found = [file for file in found if not file.path.endswith(".idx")]
         if not found:
-            raise InputError(
-                f"data.{role} = {path!r} names no data file. Check the path, or set data.format."
-            )
+            raise InputError(f"data.{role} = {path!r} names no data file. Check the path, or set data.format.")
         files += [replace(file, format=settings.format or format_of(file.path) or "text") for file in found]
     return Source(name, settings, files)
 
@@ -215,14 +205,10 @@ def check_keys(sources: list[Source]) -> None:
     for key, formats in _READ_BY.items():
         having = [source for source in sources if getattr(source.settings, key) is not None]
         if having and not any(file.format in formats for source in having for file in source.files):
-            raise InputError(
-                f"data.{key} is for {', '.join(formats)} files, and {having[0].name} has none. Remove it."
-            )
+            raise InputError(f"data.{key} is for {', '.join(formats)} files, and {having[0].name} has none. Remove it.")
     for source in sources:
         if not source.files and (source.settings.limit or source.settings.stream or source.settings.format):
-            raise InputError(
-                "`random` data is endless and has no files. Remove data.limit, stream and format."
-            )
+            raise InputError("`random` data is endless and has no files. Remove data.limit, stream and format.")
 
 
 class Inputs:

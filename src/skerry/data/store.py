@@ -81,9 +81,7 @@ class ShardWriter:
                 counts |= {"hash": hash_stream(ids), "skipped": dict(skipped), "format": FORMAT}
             write_json(prefix.with_suffix(".json"), counts)
         except OSError as error:
-            raise RunError(
-                f"cannot write {prefix.parent}: {error.strerror}. Make room, and run again."
-            ) from None
+            raise RunError(f"cannot write {prefix.parent}: {error.strerror}. Make room, and run again.") from None
         self._note.unlink(missing_ok=True)
         return counts
 
@@ -138,10 +136,7 @@ def _local_copy(manifest: File, names: Iterable[str], retries: int) -> Path:
 
 
 def tokenizer_folder(manifest: File, retries: int) -> Path:
-    return (
-        _local_copy(manifest, ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"), retries)
-        / "tokenizer"
-    )
+    return _local_copy(manifest, ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"), retries) / "tokenizer"
 
 
 def read_manifest(manifest: File, retries: int) -> dict[str, Any]:
@@ -149,7 +144,5 @@ def read_manifest(manifest: File, retries: int) -> dict[str, Any]:
     if not isinstance(listed, dict) or "format" not in listed:
         raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
     if listed["format"] != FORMAT:
-        raise InputError(
-            f"{manifest.path} has format {listed['format']}; this Skerry reads {FORMAT}. Upgrade it."
-        )
+        raise InputError(f"{manifest.path} has format {listed['format']}; this Skerry reads {FORMAT}. Upgrade it.")
     return listed

@@ -49,9 +49,7 @@ class TokenisedShard:
         order = settings.byte_order or {"nanogpt": "little", "zeroband": "big"}.get(format)
         if bits and bits not in (16, 32):
             if order == "little" and bits != 8:
-                raise InputError(
-                    f"{bits}-bit tokens are packed most significant bit first. Use byte_order big."
-                )
+                raise InputError(f"{bits}-bit tokens are packed most significant bit first. Use byte_order big.")
             order = "big"
         if not bits or not order:
             raise InputError(
@@ -68,9 +66,7 @@ class TokenisedShard:
             raise InputError(f"{self.name} is not a NumPy array of ids: {error}") from None
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
             raise InputError(f"{self.name} must hold integers in C order, and holds {array.dtype}.")
-        return Layout(
-            array.itemsize * 8, "big" if array.dtype.byteorder == ">" else "little", array.offset
-        ), array.size
+        return Layout(array.itemsize * 8, "big" if array.dtype.byteorder == ">" else "little", array.offset), array.size
 
     def _megatron(self, index: str) -> tuple[Layout, int]:
         with readable(index) as file:
@@ -126,5 +122,5 @@ class TokenisedShard:
         """Of all its ids if it is small, and else of its length and a sample."""
         hasher = xxhash.xxh3_128(str(self.tokens).encode())
         for ids in (ids for ids, _ in self.chunks()) if self.tokens <= _CHUNK else [self.sample()]:
-            hasher.update(ids.astype("<u4"))
+            hasher.update(ids.astype("<u4").data)
         return hasher.hexdigest()

@@ -49,9 +49,7 @@ class Bridge:
         for lane, route in self._waves(fragment, count):
             into = {}
             if lane:
-                own = values[lane.index] = host_buffer(
-                    (lane.length,), torch.float32, self._world.device
-                ).numpy()
+                own = values[lane.index] = host_buffer((lane.length,), torch.float32, self._world.device).numpy()
                 own[sum(box.numel for _, box in lane.pieces) :] = 0
                 into = dict(zip(route.owned, pieces(lane, own), strict=True))
             route.gather(self._weights, into, torch.float32)

@@ -33,9 +33,7 @@ class FetchError(Exception):
         self.address, self.lacking = address, lacking
 
 
-def _blobs(
-    frames: Iterator[bytes], wants: Sequence[Want], heard: dict[str, float]
-) -> Iterator[tuple[Want, Any]]:
+def _blobs(frames: Iterator[bytes], wants: Sequence[Want], heard: dict[str, float]) -> Iterator[tuple[Want, Any]]:
     for want in wants:
         blob, filled = None, 0
         while blob is None or filled < len(blob):
@@ -119,17 +117,13 @@ class Client:
         try:
             for number, wants in (stream for batch in batches for stream in self._streams(batch)):
                 address = wants[0].address
-                request = json.dumps(
-                    [self._timeout / 4, [[want.key, want.start, want.stop] for want in wants]]
-                )
+                request = json.dumps([self._timeout / 4, [[want.key, want.start, want.stop] for want in wants]])
                 heard[address], owed[address] = time.monotonic(), owed.get(address, 0) + len(wants)
                 try:
                     calls.append(self._channel(address, number).unary_stream(METHOD)(request.encode()))
                 except ValueError:
                     raise FetchError(address, "the connection was closed") from None
-                threading.Thread(
-                    target=receive, args=(calls[-1], wants), daemon=True, name="skerry-fetch"
-                ).start()
+                threading.Thread(target=receive, args=(calls[-1], wants), daemon=True, name="skerry-fetch").start()
             while any(owed.values()):
                 item = self._next(arrived, heard, owed)
                 owed[item[0].address] -= 1

@@ -117,9 +117,7 @@ class Int4(Int8):
 
     def _unpack(self, packed: np.ndarray) -> np.ndarray:
         wide = packed.astype("<u2")
-        pairs = (
-            (wide << 4) | (wide << 8)
-        ) & 0xF0F0  # Each half at the top of a byte, to shift down with its sign.
+        pairs = ((wide << 4) | (wide << 8)) & 0xF0F0  # Each half at the top of a byte, to shift down with its sign.
         return (pairs.view(np.int8) >> 4).astype(np.float32)
 
 

@@ -142,9 +142,7 @@ class Courier:
         if self._usher:
             shared = self.member.shared
             try:
-                answer = self._usher.meet(
-                    card, shared.round_of(shared.turn) if shared.founded else 0, give_up
-                )
+                answer = self._usher.meet(card, shared.round_of(shared.turn) if shared.founded else 0, give_up)
             except (InputError, RunError) as error:
                 answer = {"error": str(error), "input": isinstance(error, InputError)}
         answer = self._channel.broadcast(answer)
@@ -165,11 +163,7 @@ class Courier:
         if not errors[0][1]:
             names = ", ".join(card.name for card in blamed[0])
             self._once(f"cannot fetch from {names} at {errors[0][2]}.", logging.WARNING)
-        ids = [
-            (card.id, lacking)
-            for cards, (_, lacking, _) in zip(blamed, errors, strict=True)
-            for card in cards
-        ]
+        ids = [(card.id, lacking) for cards, (_, lacking, _) in zip(blamed, errors, strict=True) for card in cards]
         return Failure([id for id, lacking in ids if not lacking], [id for id, lacking in ids if lacking])
 
     def _exchange(self, plan: Plan, peers: list[Card]) -> Failure | None:
@@ -182,7 +176,7 @@ class Courier:
         if failure := self._agree(problem, peers):
             return failure
         self._exchange_seconds = time.monotonic() - started
-        ranks, links = self._channel.gather(self._keeper.traffic), {}
+        ranks, links = self._channel.gather(self._keeper.traffic), dict[str, tuple[float, float]]()
         known = self.member.identity.links
         for card in peers:
             flows = [traffic[card.name] for traffic in ranks if card.name in traffic]

@@ -13,7 +13,7 @@ _SHORT_RUN, _LONG_RUN = 50, 1000
 def fragments(terms: Terms, layers: int, transfer: float, latency: float) -> int:
     """Several only when bytes, not round trips, take the time: each fragment pays the round trips again."""
     most = min(4, layers, terms["diloco.inner_steps"] // 8, int(transfer / max(1.0, 2 * latency)))
-    return terms.get("diloco.fragments") or max(1, most)
+    return int(terms.get("diloco.fragments") or max(1, most))
 
 
 def delay(terms: Terms, count: int, seconds: float, step_seconds: float | None, before: int) -> int:
@@ -42,13 +42,9 @@ def outer(terms: Terms, islands: int, rounds: float, lateness: float) -> dict[st
         lr, momentum = 1.8, 0.0  # Error feedback is momentum enough.
     else:
         papers = 0.6 if islands <= 2 else 0.7 if islands <= 4 else 0.8
-        lr = 1.0 + (papers - 1.0) * long
+        lr = 0.9 + (papers - 0.9) * long
         momentum = (0.5 + 0.4 * long) * (1 - 0.2 * lateness)
-    if (
-        "diloco.outer_lr" in terms
-        or terms["diloco.outer"] != "nesterov"
-        or terms["diloco.delay_rule"] == "zeroband"
-    ):
+    if "diloco.outer_lr" in terms or terms["diloco.outer"] != "nesterov" or terms["diloco.delay_rule"] == "zeroband":
         scale = 1.0
     chosen = {"outer_lr": lr, "outer_momentum": momentum, "outer_embedding_scale": scale}
     return {key: terms.get(f"diloco.{key}", round(value, 2)) for key, value in chosen.items()}

@@ -22,7 +22,7 @@ def probe(client: Client, address: str, most: int) -> tuple[float, float]:
         client.get(address, "probe/", size, size)
         return time.monotonic() - started
 
-    trip, size = min(timed(0) for _ in range(3)), 1 << 16
+    trip, size = min(timed(0) for _ in range(4)), 1 << 16
     while (seconds := max(timed(size) - trip, 1e-4)) < 0.25 and size * 4 <= min(most, MAX_PROBE):
         size *= 4
     return round(size / seconds), round(trip, 4)
@@ -84,30 +84,23 @@ class Healer:
             while True:
                 shared = self._header()
                 wrong = [
-                    lane
-                    for lane in self._keeper.lanes
-                    if self.states[lane.index].digest != shared.lanes[lane.index]
+                    lane for lane in self._keeper.lanes if self.states[lane.index].digest != shared.lanes[lane.index]
                 ]
                 if not wrong:
                     return shared
-                untried = [
-                    lane for lane in wrong if (lane.index, self.states[lane.index].digest) not in tried
-                ]
+                untried = [lane for lane in wrong if (lane.index, self.states[lane.index].digest) not in tried]
                 list(pool.map(self._replay, untried, [shared] * len(untried)))
                 stuck = [lane for lane in wrong if self.states[lane.index].digest != shared.lanes[lane.index]]
                 # A lane just downloaded may be ahead of the header, which its donor is about to change.
                 ahead = [
                     lane
                     for lane in stuck
-                    if lane.index in downloaded
-                    and self.states[lane.index].version > _version(shared.lanes[lane.index])
+                    if lane.index in downloaded and self.states[lane.index].version > _version(shared.lanes[lane.index])
                 ]
                 stuck = [lane for lane in stuck if lane not in ahead]
                 tried |= {(lane.index, self.states[lane.index].digest) for lane in stuck}
                 list(pool.map(self._download, stuck[:_AT_ONCE]))
-                downloaded = (downloaded - {lane.index for lane in ahead}) | {
-                    lane.index for lane in stuck[:_AT_ONCE]
-                }
+                downloaded = (downloaded - {lane.index for lane in ahead}) | {lane.index for lane in stuck[:_AT_ONCE]}
                 time.sleep(0.05 * bool(ahead))
 
     def _donor(self, lane: Lane) -> str:

@@ -103,9 +103,7 @@ class Islands:
 
     def rows(self, ahead: int = 0) -> np.ndarray:
         own = self._own
-        used = (
-            own.rows + sum(flight.offer.rows for flight in own.flights if flight.offer) + ahead * self._batch
-        )
+        used = own.rows + sum(flight.offer.rows for flight in own.flights if flight.offer) + ahead * self._batch
         left = book.split(own.shared.book.lease(self._station.name, self._data), used)[1]
         return np.array([row for span in book.split(left, self._batch)[0] for row in range(*span)], np.int64)
 
@@ -125,11 +123,7 @@ class Islands:
     def _stride(self) -> float:
         """How many of the fastest island's steps one of this island's stands for."""
         fastest = self._own.shared.chosen.get("step_s")
-        slower = (
-            self._step_seconds / fastest
-            if self._config.diloco.pacing and self._step_seconds and fastest
-            else 1
-        )
+        slower = self._step_seconds / fastest if self._config.diloco.pacing and self._step_seconds and fastest else 1
         return slower if slower > _PACING_SLACK else 1
 
     def _catch_up(self) -> None:
@@ -182,9 +176,7 @@ class Islands:
             self._restart()
         else:
             untouched = own.since[flight.fragment][1] == 0
-            self._bridge.write(
-                self._global(), flight.fragment, len(own.since), None if untouched else flight.base
-            )
+            self._bridge.write(self._global(), flight.fragment, len(own.since), None if untouched else flight.base)
             own.shared = flight.shared
             self._log_round(own.flights.popleft())
 

@@ -35,9 +35,7 @@ class _Held:
 class Keeper:
     """Its methods are for one thread. The server reads what it puts on the shelf."""
 
-    def __init__(
-        self, name: str, lanes: list[Lane], codec: Codec, outer: str, client: Client, shelf: Shelf
-    ) -> None:
+    def __init__(self, name: str, lanes: list[Lane], codec: Codec, outer: str, client: Client, shelf: Shelf) -> None:
         self.name, self.lanes, self.codec, self.client, self._shelf = name, lanes, codec, client, shelf
         rows = LaneState.rows(outer)
         self.states = {lane.index: LaneState(np.zeros((rows, lane.length), np.float32)) for lane in lanes}
@@ -101,8 +99,7 @@ class Keeper:
 
         for lane in lanes:
             cuts = {
-                name: [lane.length // BLOCK * at // PARTS * BLOCK for at in part]
-                for name, part in plan.shares.items()
+                name: [lane.length // BLOCK * at // PARTS * BLOCK for at in part] for name, part in plan.shares.items()
             }
             start, stop = cuts.get(me, (0, 0)) if plan.shares else (0, lane.length)
             for name, weight in weights.items() if stop > start else ():
@@ -115,9 +112,7 @@ class Keeper:
                         (lane.index, name, start, stop, weight),
                     )
                     place = size(start), size(stop)
-                    wanted_updates.append(
-                        Want(address_of(peers[name], lane), key, size(stop - start), *place, tag)
-                    )
+                    wanted_updates.append(Want(address_of(peers[name], lane), key, size(stop - start), *place, tag))
             # Direct fetches come first, so that a relayed one never holds up what a relay is waiting for.
             relays = plan.relays.get(me, {})
             for name, (start, stop) in sorted(cuts.items(), key=lambda cut: cut[0] in relays):
@@ -148,9 +143,7 @@ class Keeper:
         for lane in lanes:
             terms = (shares if plan.shares else updates)[lane.index]
             lr = plan.recipe["lr"] * (plan.recipe["embedding_scale"] if lane.embedding else 1)
-            held.results[lane.index] = Result(
-                plan.recipe | {"lr": lr}, [terms[name] for name in sorted(terms)]
-            )
+            held.results[lane.index] = Result(plan.recipe | {"lr": lr}, [terms[name] for name in sorted(terms)])
 
     def _hold(self, held: _Held) -> None:
         self._held = held
@@ -189,7 +182,8 @@ class Keeper:
     def commit(self, plan: Plan) -> float:
         """Takes the outer step with the result that is held. Returns the mean update's squared norm."""
         held, squared = self._held, 0.0
-        assert held and held.plan.id == plan.id
+        assert held
+        assert held.plan.id == plan.id
         for index, result in held.results.items():
             state = self.states[index]
             # Served before it is applied, so that no one sees the new version without the way there.

@@ -38,9 +38,7 @@ class Ledger:
         settings = {key: shared.chosen[key] for key in _SETTINGS}
         if settings != self._settings:
             self._settings = settings
-            self._observer.event(
-                "settings", step=shared.step, codec=shared.terms["diloco.codec"], **shared.chosen
-            )
+            self._observer.event("settings", step=shared.step, codec=shared.terms["diloco.codec"], **shared.chosen)
             chosen = ", ".join(f"{key} {value}" for key, value in settings.items())
             log.info(
                 "Merging every %d steps: codec %s, %s.",
@@ -68,9 +66,7 @@ class Ledger:
             log.info("Fetched the shared state of step %d.", after.step)
         self._start_round()
 
-    def turn(
-        self, before: Shared, after: Shared, plan: Plan, squared: float, seconds: float
-    ) -> dict[str, Any] | None:
+    def turn(self, before: Shared, after: Shared, plan: Plan, squared: float, seconds: float) -> dict[str, Any] | None:
         """If this turn ends a round, the fields of its event that the courier knows."""
         self.state(after)
         for name in plan.left_out:
@@ -85,9 +81,7 @@ class Ledger:
             own |= {"norm": math.hypot(own["norm"], entry.norm), "weight": entry.weight}
             if entry.clip < 1:
                 own["clip"] = entry.clip
-                log.warning(
-                    "%s's update was far larger than the others', and was scaled by %.3g.", name, entry.clip
-                )
+                log.warning("%s's update was far larger than the others', and was scaled by %.3g.", name, entry.clip)
         number = before.round_of(before.turn)
         if not after.done and after.round_of(after.turn) == number:
             return None

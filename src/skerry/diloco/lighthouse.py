@@ -27,7 +27,7 @@ def require_torchft() -> None:
 
 def _torchft() -> Any:
     require_torchft()
-    os.environ.setdefault("RUST_LOG", "off")
+    os.environ.setdefault("RUST_LOG", "error")
     os.environ.setdefault("TOKIO_WORKER_THREADS", "2")
     from torchft import coordination
 
@@ -52,9 +52,7 @@ def serve(bind: str, heartbeat_timeout: float) -> Any:
 class Line:
     """Sends heartbeats for as long as `healthy()`, and joins quorums."""
 
-    def __init__(
-        self, address: str, id: str, stall_timeout: float, limit: float, healthy: Callable[[], bool]
-    ) -> None:
+    def __init__(self, address: str, id: str, stall_timeout: float, limit: float, healthy: Callable[[], bool]) -> None:
         self._torchft = _torchft()
         self._address, self._id, self._limit, self._healthy = address, id, limit, healthy
         self._interval, self._timeout = min(0.5, stall_timeout / 8), timedelta(seconds=stall_timeout)
@@ -67,9 +65,7 @@ class Line:
         threading.Thread(target=self._beat, daemon=True, name="skerry-heartbeat").start()
 
     def _connect(self) -> Any:
-        return self._torchft.LighthouseClient(
-            f"http://{self._address}", min(self._timeout, timedelta(seconds=5))
-        )
+        return self._torchft.LighthouseClient(f"http://{self._address}", min(self._timeout, timedelta(seconds=5)))
 
     def _beat(self) -> None:
         client = None

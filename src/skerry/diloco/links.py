@@ -20,7 +20,9 @@ def measured(cards: Sequence[Card]) -> tuple[Rates, float]:
     usual = sorted(known.values())[len(known) // 2] if known else 1e9
     pairs = [(a.name, b.name) for a in cards for b in cards if a is not b]
     rates = {(a, b): known.get((a, b)) or known.get((b, a), usual) for a, b in pairs}
-    return rates, max((trip for _, trip in seen.values()), default=0.0)
+    # A busy host only ever adds to a round trip, so the lower of its two ends' figures is the better.
+    trips = (min(trip, seen.get((b, a), (0, trip))[1]) for (a, b), (_, trip) in seen.items())
+    return rates, max(trips, default=0.0)
 
 
 def seconds_a_byte(shares: dict[str, float], rates: Rates) -> float:

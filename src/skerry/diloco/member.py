@@ -99,7 +99,8 @@ class Member:
         self._failures = self._clashes = self._exclusions = 0
         self._in_doubt, self._doubt_ends = True, 0.0
         self._now = self._rest_ends = 0.0
-        self._needed = self._excluded = False
+        self._excluded = False
+        self._stragglers: set[str] = set()
 
     def _in_force(self) -> bool:
         return self.shared.founded and self.shared.terms == self.shared.terms | self.identity.terms
@@ -121,7 +122,7 @@ class Member:
     def _meet(self, offer: Offer | None) -> Generator[Any, Any, Meeting]:
         while True:
             shared, self._cards = self.shared, self._cards + 1
-            roster = sorted(shared.lost if self.done else shared.book.leases)
+            roster = sorted(self._stragglers if self.done else shared.book.leases)
             card = replace(
                 self.identity,
                 number=self._cards,
@@ -138,7 +139,7 @@ class Member:
                 awaits=roster if self._in_doubt else None,
                 resting=self._now < self._rest_ends,
                 offer=offer,
-                result=self._result and self._result.id,
+                result=self._result.id if self._result else None,
                 missed=self._missed,
             )
             meeting: Meeting = yield Meet(card)
@@ -155,9 +156,7 @@ class Member:
             # A predecessor's last request outlives it for one quorum, so one clash means nothing.
             self._clashes = self._clashes + 1 if card.id in meeting.verdict.twins else 0
             if self._clashes > 2:
-                raise InputError(
-                    f"another island is called {card.name!r}. Give this one its own diloco.island."
-                )
+                raise InputError(f"another island is called {card.name!r}. Give this one its own diloco.island.")
             if not self._clashes:
                 return meeting
 
@@ -167,12 +166,12 @@ class Member:
         while True:
             meeting = yield from self._meet(offer)
             verdict, result = meeting.verdict, self._result
-            self._needed = bool(verdict.behind) or len(verdict.active) < len(verdict.holders)
             holds = (self.shared.run, self.shared.digest) == verdict.winner.state
             taking_part = holds and any(card.id == me.id for card in verdict.active)
             voted_in = taking_part and verdict.action == "commit"
             if result and (voted_in or (not holds and result.id == verdict.winner.via)):
                 self.shared = yield Commit(result)
+                self._note_stragglers(verdict)
                 self._result, self._missed, self._failures = None, [], 0
                 self._in_doubt, self.live = False, True
                 if offer and me.name in result.entries and result.entries[me.name].offer == offer.id:
@@ -187,6 +186,7 @@ class Member:
                 yield from self._heal(verdict.holders)
             elif verdict.action == "finished" or (taking_part and verdict.action == "go"):
                 self._in_doubt, self.live = False, True
+                self._note_stragglers(verdict)
                 return
             elif verdict.action == "wait" or not taking_part:
                 yield from self._stand_by(verdict)
@@ -196,9 +196,11 @@ class Member:
             elif not result or result.id != verdict.result:
                 assert verdict.result
                 self._result = None
-                self._took(
-                    (yield Fetch(verdict.result, [c for c in verdict.active if c.result == verdict.result]))
-                )
+                self._took((yield Fetch(verdict.result, [c for c in verdict.active if c.result == verdict.result])))
+
+    def _note_stragglers(self, verdict: Verdict) -> None:
+        known = {*self.shared.lost, *self.shared.book.leases, *(c.name for c in verdict.holders + verdict.behind)}
+        self._stragglers = known - {card.name for card in verdict.active}
 
     def _took(self, outcome: Plan | Failure) -> None:
         if isinstance(outcome, Plan):
@@ -206,9 +208,7 @@ class Member:
             return
         # A peer lacks its share when someone else has failed it, so it is blamed only if that goes on.
         self._failures += 1
-        self._missed = sorted(
-            {*self._missed, *outcome.silent, *(outcome.lacking if self._failures > 2 else ())}
-        )
+        self._missed = sorted({*self._missed, *outcome.silent, *(outcome.lacking if self._failures > 2 else ())})
 
     def _heal(self, donors: list[Card]) -> Steps:
         if self._excluded:
@@ -238,13 +238,13 @@ class Member:
 
     def linger(self) -> Steps:
         """After the last turn: stays for as long as a slow or lately lost island may need the final weights."""
-        if not self._needed and not self.shared.lost:
+        if not self._stragglers:
             return
         self._doubt()
         while True:
             verdict = (yield from self._meet(None)).verdict
-            here = {card.name for card in verdict.holders + verdict.behind}
-            awaited = all(set(card.awaits or ()) - here for card in verdict.holders)
+            self._stragglers -= {card.name for card in verdict.holders}
+            awaited = any(set(card.awaits or ()) & self._stragglers for card in verdict.holders)
             if not awaited and all(card.missed for card in verdict.behind):
                 return
             yield Pause("a late island to fetch the final weights")

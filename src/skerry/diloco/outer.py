@@ -71,9 +71,7 @@ def total(terms: Sequence[Term], start: int, stop: int) -> np.ndarray:
         low, high = max(start, term.start), min(stop, term.stop)
         if low < high:
             values = term.read(low - term.start, high - term.start)
-            summed[low - start : high - start] += (
-                values if term.weight == 1 else values * np.float32(term.weight)
-            )
+            summed[low - start : high - start] += values if term.weight == 1 else values * np.float32(term.weight)
     return summed
 
 
@@ -166,9 +164,7 @@ class LaneState:
                     moment += step * f32(1 - mu)
                     rest[0] *= f32(beta2)
                     rest[0] += step * step * f32(1 - beta2)
-                    step = (
-                        moment / f32(1 - mu**count) / (np.sqrt(rest[0] / f32(1 - beta2**count)) + f32(1e-8))
-                    )
+                    step = moment / f32(1 - mu**count) / (np.sqrt(rest[0] / f32(1 - beta2**count)) + f32(1e-8))
                 else:
                     moment += step
                     step = np.add(step, moment * f32(mu), out=step) if kind == "nesterov" else moment

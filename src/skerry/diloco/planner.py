@@ -38,9 +38,7 @@ def lease_rows(inner_steps: int, steps_left: int, batch: int) -> int:
 
 def _clip(offer: Offer, others: list[Offer]) -> float:
     """An island that took more steps than another may have moved that much further."""
-    norms = sorted(
-        o.norm * max(1, offer.steps / max(1, o.steps)) for o in others if o.norm and o is not offer
-    )
+    norms = sorted(o.norm * max(1, offer.steps / max(1, o.steps)) for o in others if o.norm and o is not offer)
     return min(1.0, CLIP * norms[(len(norms) - 1) // 2] / offer.norm) if norms and offer.norm else 1.0
 
 
@@ -77,16 +75,12 @@ def _length(shared: Shared, terms: Terms, cards: Sequence[Card], step: int, toke
     return int(max(step, min(most, max(steps, soon) if shared.founded and unchanged else steps)))
 
 
-def _choose(
-    shared: Shared, terms: Terms, cards: Sequence[Card], size: Size, steps: int, route: _Route
-) -> Any:
+def _choose(shared: Shared, terms: Terms, cards: Sequence[Card], size: Size, steps: int, route: _Route) -> Any:
     before, inner = shared.chosen, terms["diloco.inner_steps"]
     count = len(shared.merged_at) or defaults.fragments(terms, size.layers, route.transfer, route.latency)
     work = _CODEC_SECONDS * size.parameters / min(len(card.addresses) for card in cards)
     seconds = (route.transfer + work) / count + route.latency
-    step_seconds = min(
-        (card.step_seconds for card in cards if card.step_seconds), default=before.get("step_s")
-    )
+    step_seconds = min((card.step_seconds for card in cards if card.step_seconds), default=before.get("step_s"))
     delay = defaults.delay(terms, count, seconds, step_seconds, before.get("delay", 0))
     islands = before.get("islands", len(cards))
     return {

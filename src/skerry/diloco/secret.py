@@ -42,9 +42,7 @@ def endpoint(diloco: DilocoConfig) -> tuple[str, str]:
     secret, bind = read_secret(diloco.secret_file), diloco.bind
     interfaces = psutil.net_if_addrs()
     if bind in interfaces:
-        found = sorted(
-            (a.family, a.address) for a in interfaces[bind] if a.family in (socket.AF_INET, socket.AF_INET6)
-        )
+        found = sorted((a.family, a.address) for a in interfaces[bind] if a.family in (socket.AF_INET, socket.AF_INET6))
         bind = found[0][1] if found else bind
     try:
         address = ipaddress.ip_address(bind)

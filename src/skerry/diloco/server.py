@@ -79,9 +79,7 @@ class Shelf:
 
 
 class Server:
-    def __init__(
-        self, shelf: Shelf, host: str, port: int, keys: Keys | None, bytes_a_second: float | None
-    ) -> None:
+    def __init__(self, shelf: Shelf, host: str, port: int, keys: Keys | None, bytes_a_second: float | None) -> None:
         self._shelf, self._rate = shelf, bytes_a_second
         self.bytes_sent, self._free_at, self._lock = 0, 0.0, threading.Lock()
         self._pool = ThreadPoolExecutor(1024, "skerry-serve")
@@ -94,9 +92,7 @@ class Server:
         try:
             if keys:
                 authority, key, certificate = keys.certificates()
-                credentials = grpc.ssl_server_credentials(
-                    [(key, certificate)], authority, require_client_auth=True
-                )
+                credentials = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
                 self.port = self._server.add_secure_port(address, credentials)
             else:
                 self.port = self._server.add_insecure_port(address)

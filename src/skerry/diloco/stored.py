@@ -52,9 +52,7 @@ def _parts(station: Station, kind: str, values: Mapping[int, np.ndarray]) -> dic
     return {
         f"diloco/{kind}/{name}@{box.offset[0] if box.offset else 0}": Part(view, box, station.shapes[name])
         for index, own in values.items()
-        for (name, box), view in zip(
-            station.lanes[index].pieces, pieces(station.lanes[index], own), strict=True
-        )
+        for (name, box), view in zip(station.lanes[index].pieces, pieces(station.lanes[index], own), strict=True)
     }
 
 
@@ -69,9 +67,7 @@ def _lane_parts(station: Station, errors: bool) -> dict[str, Part]:
 
 def _flight_parts(station: Station, flight: Flight) -> dict[str, Part]:
     separate = station.terms["diloco.delay_rule"] == "zeroband"
-    return _parts(station, "sent", flight.weights) | (
-        _parts(station, "base", flight.base) if separate else {}
-    )
+    return _parts(station, "sent", flight.weights) | (_parts(station, "base", flight.base) if separate else {})
 
 
 def snapshot(own: Own, latest: Shared, station: Station, data: str) -> tuple[dict[str, Part], dict[str, Any]]:
@@ -99,12 +95,10 @@ def snapshot(own: Own, latest: Shared, station: Station, data: str) -> tuple[dic
     }
 
 
-def restore(
-    saved: Saved | None, station: Station, bridge: Bridge, world: World, data: str
-) -> tuple[Own, Shared]:
+def restore(saved: Saved | None, station: Station, bridge: Bridge, world: World, data: str) -> tuple[Own, Shared]:
     """Fills the keeper. Returns where the island stands, and the state that the keeper holds. Collective."""
     meta = saved.meta["sync"] if saved else {}
-    diloco, keeper = meta.get("diloco"), station.keeper
+    diloco, keeper = meta.get("diloco", {}), station.keeper
     latest = from_json(Shared, diloco["latest"]) if diloco else None
     if not saved or not latest or not _same_structure(latest, station):
         return _afresh(saved, latest, station, bridge, world, data)
@@ -165,9 +159,7 @@ def _afresh(
         rounds = before.round_of(before.turn - 1) if before.founded and before.turn else before.first_round
         shared = Shared(lanes, before.run, before.tokens, before.book.dealt({}, {}), before.step, rounds)
     elif saved:
-        shared = Shared(
-            lanes, digest(lanes)[:16], meta["run_tokens"], Book({data: meta["position"]}), meta["step"]
-        )
+        shared = Shared(lanes, digest(lanes)[:16], meta["run_tokens"], Book({data: meta["position"]}), meta["step"])
     else:
         shared = Shared(lanes)
     return Own.at(shared, meta.get("tokens", 0)), shared

@@ -55,6 +55,4 @@ def check_islands(config: Config, spec: ModelSpec) -> None:
         slots = {lane.slot for lane in lanes_of(spec)}
         most = next(n for n in range(count, 0, -1) if len({slot % n for slot in slots}) == n)
         if most < count:
-            raise InputError(
-                f"diloco.fragments = {count} is more than this model has parts. Use {most} or fewer."
-            )
+            raise InputError(f"diloco.fragments = {count} is more than this model has parts. Use {most} or fewer.")

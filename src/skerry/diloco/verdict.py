@@ -61,9 +61,7 @@ def _connected(cards: list[Card]) -> list[Card]:
     kept = {card.id: card for card in cards}
     while edges := [(card.id, other) for card in kept.values() for other in card.missed if other in kept]:
         involved, accused = Counter(end for edge in edges for end in edge), Counter(edge[1] for edge in edges)
-        blame = [
-            (count, not kept[id].offer, accused[id], kept[id].name, id) for id, count in involved.items()
-        ]
+        blame = [(count, not kept[id].offer, accused[id], kept[id].name, id) for id, count in involved.items()]
         del kept[max(blame)[-1]]
     return list(kept.values())
 
@@ -92,9 +90,7 @@ def _reason_to_wait(verdict: Verdict) -> str:
 def decide(cards: Sequence[Card]) -> Verdict:
     members, refused, twins = _admit(cards)
     held = Counter(card.state for card in members)
-    winner = min(
-        members, key=lambda c: (-c.tokens, not c.founded, -c.commits, -held[c.state], c.digest, c.name)
-    )
+    winner = min(members, key=lambda c: (-c.tokens, not c.founded, -c.commits, -held[c.state], c.digest, c.name))
     holders = [card for card in members if card.state == winner.state]
     behind = [card for card in members if card.state != winner.state]
     active = _connected([card for card in holders if not card.resting] or holders)

@@ -31,9 +31,7 @@ def script(scheduler: str, job: Job, arguments: list[str]) -> str:
     # A scheduler reads its directives by rules of its own, so only words that need no quoting go there.
     for option, value in (("job-name", job.name), ("account", job.account), ("queue", job.queue)):
         if value is not None and not re.fullmatch(r"\w[\w.,@:+-]*", value, re.ASCII):
-            raise InputError(
-                f"--{option} {value!r} cannot go in a batch script. Use letters, digits, - _ and dots."
-            )
+            raise InputError(f"--{option} {value!r} cannot go in a batch script. Use letters, digits, - _ and dots.")
     if job.time:
         minutes = minutes_of(job.time)
         arguments = ["--run.time_limit", f"{minutes - min(10.0, minutes / 10):g}", *arguments]
@@ -50,11 +48,7 @@ def script(scheduler: str, job: Job, arguments: list[str]) -> str:
     else:
         pairs = [("-N", job.name), ("-l", f"select={job.nodes}" + f":ngpus={job.gpus}" * bool(job.gpus))]
         pairs += [("-l", job.time and f"walltime={job.time}"), ("-A", job.account), ("-q", job.queue)]  # type: ignore[list-item]
-        lines = [
-            f"#PBS {flag} {value}" for flag, value in [*pairs, ("-l", "place=scatter"), ("-j", "oe")] if value
-        ]
+        lines = [f"#PBS {flag} {value}" for flag, value in [*pairs, ("-l", "place=scatter"), ("-j", "oe")] if value]
         lines.append("#PBS -V")
     command = shlex.join([sys.executable, "-m", "skerry", "launch", *arguments])
-    return "\n".join(
-        ["#!/bin/bash", *lines, f"cd {shlex.quote(os.getcwd())} || exit 1", f"exec {command}", ""]
-    )
+    return "\n".join(["#!/bin/bash", *lines, f"cd {shlex.quote(os.getcwd())} || exit 1", f"exec {command}", ""])

@@ -73,14 +73,10 @@ def commands_for(launcher: str, hosts: list[str], per_host: int, bind: bool) -> 
     cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or cores_here()) // per_host if bind else 0
 
     def by_ssh(control: Path) -> list[list[str]]:
-        places = [
-            (hosts[rank // per_host], rank_command(control, rank, size, per_host)) for rank in range(size)
-        ]
+        places = [(hosts[rank // per_host], rank_command(control, rank, size, per_host)) for rank in range(size)]
         return [["ssh", "-o", "BatchMode=yes", "--", host, shlex.join(command)] for host, command in places]
 
     if launcher == "ssh":
         return by_ssh
-    start = (
-        _srun(hosts, per_host, cores) if launcher == "srun" else _mpiexec(mpi_kind(), hosts, per_host, cores)
-    )
+    start = _srun(hosts, per_host, cores) if launcher == "srun" else _mpiexec(mpi_kind(), hosts, per_host, cores)
     return lambda control: [[*start, *rank_command(control)]]

@@ -12,7 +12,7 @@ _HOST = re.compile(r"\w[\w.-]*")
 
 def expand_nodelist(nodelist: str) -> list[str]:
     """Slurm's `gpu[01-03,07],login1` as names."""
-    hosts = []
+    hosts: list[str] = []
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
         choices = [
             [name for span in piece.split(",") for name in _span(span)] if number % 2 else [piece]

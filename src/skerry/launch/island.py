@@ -94,9 +94,7 @@ class Island:
         try:
             self._control.mkdir(0o700, parents=True)
             (self._control / "config.toml").write_text(dump_config(config), encoding="utf-8")
-            (self._control / "notes.json").write_text(
-                json.dumps({"direct": direct, "cwd": os.getcwd(), **notes})
-            )
+            (self._control / "notes.json").write_text(json.dumps({"direct": direct, "cwd": os.getcwd(), **notes}))
         except OSError as error:
             raise InputError(f"cannot write to {home}: {error.strerror}. Choose another run.dir.") from None
         self._processes: list[Any] = []
@@ -110,9 +108,7 @@ class Island:
                 )
         except OSError as error:
             self.close()
-            raise InputError(
-                f"cannot run {command[0]}: {error.strerror}. Choose another --launcher."
-            ) from None
+            raise InputError(f"cannot run {command[0]}: {error.strerror}. Choose another --launcher.") from None
 
     def stop(self) -> None:
         """Asks the ranks to save and exit."""
@@ -173,22 +169,12 @@ class Island:
         code = codes[rank] if self._direct else next((code for code in codes if code), None)
         if self.stopping and not record and code in (-signal.SIGTERM, -signal.SIGUSR1):
             return Outcome(EXIT_PREEMPTED, step=step)
-        ending = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code and code < 0
-            else f"ended with status {code}"
-        )
+        ending = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"ended with status {code}"
         what = (
-            f"failed: {record['error']}"
-            if record.get("error")
-            else ending
-            if record
-            else f"never started; it {ending}"
+            f"failed: {record['error']}" if record.get("error") else ending if record else f"never started; it {ending}"
         )
         host = record.get("host")
-        return Outcome(
-            EXIT_FAILED, f"rank {rank}{f' on {host}' * bool(host)} {what}", host or f"#{rank}", step
-        )
+        return Outcome(EXIT_FAILED, f"rank {rank}{f' on {host}' * bool(host)} {what}", host or f"#{rank}", step)
 
     def give_up_hung(self, seconds: float) -> tuple[Outcome, str]:
         """Ends a hung island. Returns its outcome, and every rank's stacks."""
@@ -199,15 +185,11 @@ class Island:
             stack = ""
             with suppress(OSError):
                 stack = (self._control / f"rank-{rank}.stack").read_text()
-            dumps.append(
-                f"=== rank {rank} on {record.get('host', 'an unknown host')} ===\n{stack or 'no answer'}\n"
-            )
+            dumps.append(f"=== rank {rank} on {record.get('host', 'an unknown host')} ===\n{stack or 'no answer'}\n")
             silent += [rank] * (not stack)
         self.close()
         host = records[silent[0]].get("host", f"#{silent[0]}") if silent else None
-        error = f"no step for {seconds:g} s" + (
-            f"; rank {silent[0]} on {host} does not answer" if silent else ""
-        )
+        error = f"no step for {seconds:g} s" + (f"; rank {silent[0]} on {host} does not answer" if silent else "")
         return Outcome(124, error, host, records[0].get("step", 0)), "".join(dumps)
 
     def close(self) -> None:

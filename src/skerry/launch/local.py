@@ -26,11 +26,7 @@ def free_address() -> str:
 def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
     """Returns the exit status. An island that fails after the start is reported, and the others go on."""
     diloco = configs[0].diloco
-    threads = (
-        {}
-        if "OMP_NUM_THREADS" in os.environ
-        else {"OMP_NUM_THREADS": str(max(1, cores_here() // sum(ranks)))}
-    )
+    threads = {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(max(1, cores_here() // sum(ranks)))}
     timeout = str(min(_HEARTBEAT_SECONDS, diloco.stall_timeout))
     command = [
         sys.executable,
@@ -58,9 +54,7 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
         stack.callback(end_children, [coordinator])
         for number, (config, size) in enumerate(zip(configs, ranks, strict=True)):
             env = threads | ({"SKERRY_PROGRESS": "off"} if number else {})
-            running[str(config.diloco.island)] = island = Island(
-                config, local_commands(size), size, True, env
-            )
+            running[str(config.diloco.island)] = island = Island(config, local_commands(size), size, True, env)
             stack.callback(island.close)
         while running:
             time.sleep(0.05)

@@ -71,9 +71,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement | None:
         if size is None:
             raise InputError(f"{rank[0]} is set, but {sizes[0]} is not. Set both, or unset {rank[0]}.")
         if rank[1] >= size[1]:
-            raise InputError(
-                f"{rank[0]} = {rank[1]} does not fit {size[0]} = {size[1]}. Unset the stale one."
-            )
+            raise InputError(f"{rank[0]} = {rank[1]} does not fit {size[0]} = {size[1]}. Unset the stale one.")
         if launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in env:
             _check_not_stale(env, rank[1], size[1])
         one_machine = local[1] == size[1] if local else env.get("SLURM_STEP_NUM_NODES") == "1"

@@ -35,9 +35,7 @@ def say(message: str) -> None:
 
 
 class Supervisor:
-    def __init__(
-        self, start: Callable[[list[str], float | None], Island], policy: Policy, run_dir: str
-    ) -> None:
+    def __init__(self, start: Callable[[list[str], float | None], Island], policy: Policy, run_dir: str) -> None:
         """`start` takes the hosts, and the time at which the try before failed."""
         self._start, self._policy, self._run_dir = start, policy, Path(run_dir)
         self._island: Island | None = None

@@ -8,13 +8,7 @@ from skerry.config import Config
 from skerry.losses.fused import fused_loss
 from skerry.losses.plain import chunked_loss, plain_loss
 from skerry.models.network import Loss
-
-
-def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:
-    """Enough tokens for the head's matmuls to run at full speed, and few enough to keep the logits small."""
-    logits, least = (1 << 24, 256) if on_cpu else (1 << 28, 1024)
-    fitting = logits * config.parallel.tp // vocab_size
-    return config.compute.loss_chunk or max(least, 1 << (max(fitting, 1).bit_length() - 1))
+from skerry.parallel.budget import chunk_tokens
 
 
 def choose_loss(config: Config, vocab_size: int, device: torch.device, compiled: bool) -> Loss:

@@ -25,9 +25,7 @@ _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype
 
 
 class TransformersSpec(ModelSpec):
-    def __init__(
-        self, settings: dict[str, Any], source: Source | None, pretrained: bool, trust: bool
-    ) -> None:
+    def __init__(self, settings: dict[str, Any], source: Source | None, pretrained: bool, trust: bool) -> None:
         self._settings = {key: value for key, value in settings.items() if key not in _NOT_THE_MODEL}
         self._source, self._pretrained, self._trust = source, pretrained, trust
         self.config = self._read_config()
@@ -60,9 +58,7 @@ class TransformersSpec(ModelSpec):
                 "If you trust it, set --model.trust_remote_code true."
             )
         if self._own_code and self._source:
-            return AutoConfig.from_pretrained(
-                self._source.name, revision=self._source.revision, trust_remote_code=True
-            )
+            return AutoConfig.from_pretrained(self._source.name, revision=self._source.revision, trust_remote_code=True)
         if kind not in CONFIG_MAPPING:
             raise InputError(f"transformers has no model type {kind!r}. Upgrade transformers.")
         return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(self._settings))
@@ -71,7 +67,7 @@ class TransformersSpec(ModelSpec):
         """The model with its parameters on the meta device, and its buffers, such as RoPE's, real."""
         from transformers import AutoModelForCausalLM
 
-        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
@@ -118,9 +114,7 @@ class TransformersSpec(ModelSpec):
         super().check(config)
         learned = any(name.endswith(("wpe.weight", "embed_positions.weight")) for name in self._shapes)
         if learned and config.data.seq_len > (most := self.text.max_position_embeddings):
-            raise InputError(
-                f"data.seq_len = {config.data.seq_len} is past the model's {most} positions. Lower it."
-            )
+            raise InputError(f"data.seq_len = {config.data.seq_len} is past the model's {most} positions. Lower it.")
         if config.compute.attention == "varlen":
             raise InputError("compute.attention = 'varlen' is for the native model. Use auto, sdpa or flex.")
 

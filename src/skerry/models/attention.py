@@ -39,9 +39,7 @@ class Attention:
 
     def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
         grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(
-            q, k, v, documents, is_causal=documents is None, enable_gqa=grouped
-        )
+        return F.scaled_dot_product_attention(q, k, v, documents, is_causal=documents is None, enable_gqa=grouped)
 
 
 class Math(Attention):
@@ -118,14 +116,10 @@ class Slices(Attention):
 def _runs(positions: torch.Tensor, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
     """The tensors as [documents, heads, length, ...], for each run of documents of one length."""
     starts = (positions == 0).nonzero().flatten()
-    lengths, counts = starts.diff(append=torch.tensor([len(positions)])).unique_consecutive(
-        return_counts=True
-    )
+    lengths, counts = starts.diff(append=torch.tensor([len(positions)])).unique_consecutive(return_counts=True)
     first = 0
     for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
-        yield [
-            t[first : first + length * count].unflatten(0, (count, length)).transpose(1, 2) for t in tensors
-        ]
+        yield [t[first : first + length * count].unflatten(0, (count, length)).transpose(1, 2) for t in tensors]
         first += length * count
 
 

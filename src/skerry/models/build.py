@@ -13,6 +13,7 @@ from skerry.models.network import Network
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
 from skerry.parallel.apply import parallelize
+from skerry.parallel.budget import memory_choices
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 
@@ -68,28 +69,10 @@ def _compiles(config: Config, spec: ModelSpec, world: World, steps: int) -> bool
         log.warning("torch.compile needs %s, so this run is eager, and slower.", missing or "a compiler")
         return False
     flops = 6 * spec.matmul_params * config.data.batch_size * config.data.seq_len * steps / world.size
-    if (
-        compute.compile is True
-        or needing
-        or flops > _FLOPS_THAT_REPAY.get(world.device.type, _FLOPS_THAT_REPAY["gpu"])
-    ):
+    if compute.compile is True or needing or flops > _FLOPS_THAT_REPAY.get(world.device.type, _FLOPS_THAT_REPAY["gpu"]):
         return True
     log.info("This run is too short to repay compiling, so it is eager. compute.compile = true insists.")
     return False
-
-
-def memory_choices(config: Config, spec: ModelSpec, element: int, memory: int) -> tuple[bool, bool]:
-    """Whether to free gathered weights after forward, and whether to keep whole gradients in a step.
-
-    Keeping either saves traffic. `auto` keeps what takes less than a tenth of the device's `memory`.
-    """
-    parallel, count = config.parallel, spec.parameters // config.parallel.tp
-    reshard, reduce = parallel.reshard_after_forward, parallel.reduce_every_micro_batch
-    if reshard == "auto":
-        reshard = count * element > memory / 10
-    if reduce == "auto":
-        reduce = count * 4 > memory / 10
-    return bool(reshard), not reduce
 
 
 def _allocate(network: Network, device: torch.device) -> None:
@@ -115,7 +98,7 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
     dtype = devices.compute_dtype(config.compute, world.device)
     compiled = _compiles(config, spec, world, steps)
     memory = min(world.host.gather(devices.memory_bytes(world.device)))
-    reshard, keeps_gradients = memory_choices(config, spec, dtype.itemsize, memory)
+    reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory)
     network = spec.network(config, world, dtype, compiled)
     parallelize(network, network.blocks(), config, world, dtype=dtype, compiled=compiled, reshard=reshard)
     _allocate(network, torch.device("cpu") if config.parallel.cpu_offload else world.device)

@@ -104,8 +104,9 @@ class Source:
 
         from transformers import AutoModelForCausalLM
 
+        loader: Any = AutoModelForCausalLM
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = loader.from_pretrained(
                 self.name, revision=self.revision, trust_remote_code=trust, output_loading_info=True
             )
         except OSError:

@@ -81,9 +81,7 @@ class _Linear(nn.Linear):
 
 
 class LlamaNetwork(Network):
-    def __init__(
-        self, spec: LlamaSpec, config: Config, world: World, dtype: torch.dtype, compiled: bool
-    ) -> None:
+    def __init__(self, spec: LlamaSpec, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> None:
         super().__init__()
         self.tp, self.vocab_size = world.tp, spec.vocab_size
         self.attention = choose_attention(config, world.device, dtype, compiled)
@@ -94,9 +92,7 @@ class LlamaNetwork(Network):
         with torch.device("meta"):
             body = {
                 "embed_tokens": _Linear(spec.dim, rows, bias=False),
-                "layers": nn.ModuleList(
-                    Block(spec, world.tp, self.attention, fused) for _ in range(spec.layers)
-                ),
+                "layers": nn.ModuleList(Block(spec, world.tp, self.attention, fused) for _ in range(spec.layers)),
                 "norm": nn.RMSNorm(spec.dim, spec.norm_eps),
             }
             head = {} if spec.tie_embeddings else {"lm_head": _Linear(spec.dim, rows, bias=False)}

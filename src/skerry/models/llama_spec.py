@@ -59,9 +59,7 @@ class LlamaSpec(ModelSpec):
 
     def __post_init__(self) -> None:
         if not self.head_dim and self.dim % (2 * self.heads):
-            fits = (
-                f"Use {either(divisors(self.dim // 2))} heads." if self.dim % 2 == 0 else "Use an even dim."
-            )
+            fits = f"Use {either(divisors(self.dim // 2))} heads." if self.dim % 2 == 0 else "Use an even dim."
             raise InputError(
                 f"model.heads = {self.heads} does not cut model.dim = {self.dim} into heads of even width. {fits}"
             )
@@ -113,11 +111,7 @@ class LlamaSpec(ModelSpec):
         }
         return {
             self.embedding: (self.vocab_size, dim),
-            **{
-                f"model.layers.{n}.{k}.weight": shape
-                for n in range(self.layers)
-                for k, shape in block.items()
-            },
+            **{f"model.layers.{n}.{k}.weight": shape for n in range(self.layers) for k, shape in block.items()},
             "model.norm.weight": (dim,),
             self.head: (self.vocab_size, dim),
         }

@@ -58,9 +58,7 @@ def _from_hub(model: ModelConfig) -> ModelSpec:
             )
         return spec
     if changed:
-        raise InputError(
-            f"model.{changed[0]} applies to Llama models only. Edit {name}'s config.json instead."
-        )
+        raise InputError(f"model.{changed[0]} applies to Llama models only. Edit {name}'s config.json instead.")
     from skerry.models.adapter import TransformersSpec
 
     return TransformersSpec(settings, source, model.pretrained, model.trust_remote_code)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from skerry.errors import InputError
@@ -72,16 +73,20 @@ class ModelSpec(ABC):
         hidden = len(shape) in (2, 3) and min(shape[-2:]) > 1 and self.layer_of(name) is not None
         return [Box.whole(shape)] if hidden else []
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
 
-    @property
+    @cached_property
     def matmul_params(self) -> int:
         """The weights that multiply each token: the blocks' matrices and the head, tied or not."""
         shapes = self.shapes()
         hidden = (box.numel for name, shape in shapes.items() for box in self.matrices(name, shape))
         return sum(hidden) + math.prod(shapes[self.head])
+
+    def flops(self, tokens: int, attended: int) -> int:
+        """Forward and backward, without recomputation. `attended` sums, over tokens, the keys that each sees."""
+        return 6 * self.matmul_params * tokens + 12 * self.layers * self.attention_width * attended
 
     def check(self, config: Config) -> None:
         """Refuses settings that cannot work with this model."""

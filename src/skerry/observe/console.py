@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from skerry.config.log import LogConfig
 from skerry.report import text
@@ -27,7 +27,7 @@ class Console(logging.Handler):
         self.shows_progress = rank == 0 and level <= logging.INFO
         names = [island] * bool(island) + [f"rank {rank}"] * bool(rank or config.all_ranks)
         self._prefix = text.printable(f"[{' '.join(map(str, names))}] ") if names else ""
-        self._bar = None
+        self._bar: Any = None
         self._drawn = 0.0
         self._status = ""
         if self.shows_progress and mode != "plain" and sys.stdout.isatty():
@@ -51,9 +51,7 @@ class Console(logging.Handler):
             TextColumn("{task.description}", markup=False),
         )
         # No refresh thread: it would take the interpreter from the training thread.
-        self._bar = Progress(
-            *columns, console=screen, auto_refresh=False, redirect_stderr=sys.stderr.isatty()
-        )
+        self._bar = Progress(*columns, console=screen, auto_refresh=False, redirect_stderr=sys.stderr.isatty())
         self._task = self._bar.add_task("")
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -92,12 +92,8 @@ class Diagnostics:
     def _measure(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[float]]:
         own = {name: _measures(tensors[name]) for name, part in self._model.parts.items() if part.primary}
         ranks = self._world.host.gather(own)
-        columns = {
-            name: list(zip(*(rank[name] for rank in ranks if name in rank), strict=True)) for name in tensors
-        }
-        return {
-            name: [sum(squares), max(largest), sum(bad)] for name, (squares, largest, bad) in columns.items()
-        }
+        columns = {name: list(zip(*(rank[name] for rank in ranks if name in rank), strict=True)) for name in tensors}
+        return {name: [sum(squares), max(largest), sum(bad)] for name, (squares, largest, bad) in columns.items()}
 
     def gradients(self, grads: Mapping[str, torch.Tensor], finite: torch.Tensor) -> None:
         if "nonfinite" in self._wanted and not finite:
@@ -116,23 +112,17 @@ class Diagnostics:
                 }
         if "layers" in self._wanted:
             norms = self._fields["layer_grad_norms"] = {}
-            for name, (squares, _, _) in measured.items():
+            for name, (squared, _, _) in measured.items():
                 layer = self._model.spec.layer_of(name)
                 key = name.removesuffix(".weight") if layer is None else f"layer {layer}"
-                norms[key] = math.hypot(norms.get(key, 0), math.sqrt(squares))
+                norms[key] = math.hypot(norms.get(key, 0), math.sqrt(squared))
 
     def _name_fault(self, grads: Mapping[str, torch.Tensor]) -> None:
         ranks = self._world.host.gather({name: bool(finite) for name, finite in self._finite.items()})
         forward = next((name for name in ranks[0] if not all(rank[name] for rank in ranks)), None)
         # Gradients are made from the last layer to the first.
         backward = [name for name, (_, _, bad) in self._measure(grads).items() if bad]
-        where = (
-            f"the output of {forward}"
-            if forward
-            else f"the gradient of {backward[-1]}"
-            if backward
-            else "the loss"
-        )
+        where = f"the output of {forward}" if forward else f"the gradient of {backward[-1]}" if backward else "the loss"
         self._event("nonfinite", step=self._step, where=where)
         if self._world.rank == 0:
             log.warning("step %d is skipped. The first value that is not finite is in %s.", self._step, where)
@@ -146,9 +136,7 @@ class Diagnostics:
             fields["weights_hash"] = f"{sum(gather(own)) % 2**64:016x}"
         if "batch" in self._wanted:
             ids = torch.cat([batch.inputs[batch.targets >= 0] for batch in batches])
-            ends = [
-                end for own in gather([int(ids.min()), int(ids.max())] if len(ids) else []) for end in own
-            ]
+            ends = [end for own in gather([int(ids.min()), int(ids.max())] if len(ids) else []) for end in own]
             fields |= {
                 "min_id": min(ends, default=None),
                 "max_id": max(ends, default=None),
@@ -157,14 +145,9 @@ class Diagnostics:
         if "histograms" in self._wanted:
             ranks = gather({name: counts.tolist() for name, counts in self._counts.items()})
             totals = {
-                name: [sum(bin) for bin in zip(*(rank[name] for rank in ranks), strict=True)]
-                for name in ranks[0]
+                name: [sum(bin) for bin in zip(*(rank[name] for rank in ranks), strict=True)] for name in ranks[0]
             }
-            shares = {
-                name: [float(f"{n / sum(counts):.4g}") for n in counts] for name, counts in totals.items()
-            }
-            self._event(
-                "histograms", step=step, edges=[float(f"{edge:.4g}") for edge in EDGES], shares=shares
-            )
+            shares = {name: [float(f"{n / sum(counts):.4g}") for n in counts] for name, counts in totals.items()}
+            self._event("histograms", step=step, edges=[float(f"{edge:.4g}") for edge in EDGES], shares=shares)
         if fields:
             self._event("diagnostics", step=step, **fields)

@@ -1,8 +1,7 @@
-"""A step's FLOPs, and the peak that MFU holds them against."""
+"""The peak that MFU holds a run's FLOPs against."""
 
 import re
 import time
-from typing import Any
 
 import torch
 
@@ -39,11 +38,6 @@ _PEAKS: list[tuple[str, float, float | None]] = [
 # Intel's Max series shows either a card or one tile as a device, so its peak goes by compute units.
 _INTEL_MAX_GHZ = {"max 1550": 1.6, "max 1100": 1.55}
 _INTEL_MAX_FLOPS_A_CLOCK = {"bf16": 512, "fp32": 32}
-
-
-def step_flops(spec: Any, tokens: int, attended: int) -> int:
-    """Forward and backward, without recomputation. `attended` sums, over tokens, the keys each one sees."""
-    return int(6 * spec.matmul_params * tokens + 12 * spec.layers * spec.attention_width * attended)
 
 
 def listed_peak(name: str, precision: str, compute_units: int | None = None) -> float | None:

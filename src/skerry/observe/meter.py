@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from skerry.observe.flops import step_flops
-
 if TYPE_CHECKING:
     from skerry.data.loader import StepBatches
 
@@ -35,7 +33,7 @@ class Meter:
         now = time.perf_counter()
         losses, norms = scalars[::2], scalars[1::2]
         wall = now - self._since
-        tflops = step_flops(self._spec, self._tokens, self._attended) / wall / 1e12
+        tflops = self._spec.flops(self._tokens, self._attended) / wall / 1e12
         self._recent.append((now, step))
         then, earlier = self._recent[0]
         fields = {

@@ -54,18 +54,14 @@ class Observer:
     def __enter__(self) -> Self:
         config, world = self._config, self._world
         with ExitStack() as stack:
-            self._console = stack.enter_context(
-                closing(Console(config.log, world.rank, config.diloco.island))
-            )
+            self._console = stack.enter_context(closing(Console(config.log, world.rank, config.diloco.island)))
             # Written with the first other event, so that a command refused in start-up leaves no trace.
             self._unwritten = [_event("start", **startup.start_fields(config, world))]
             if world.rank == 0:
                 self._metrics = stack.enter_context(closing(_open(self._dir / METRICS)))
                 stack.callback(self._conclude)
                 self._trackers = stack.enter_context(closing(Trackers(config)))
-            self._profilers = stack.enter_context(
-                closing(Profilers(config, world, self._sections, self._console.say))
-            )
+            self._profilers = stack.enter_context(closing(Profilers(config, world, self._sections, self._console.say)))
             if "ranks" in config.log.diagnostics:
                 path = self._dir / "ranks" / f"rank-{world.rank}.jsonl"
                 self._rank_metrics = stack.enter_context(closing(_open(path)))
@@ -81,11 +77,7 @@ class Observer:
     def _conclude(self) -> None:
         from skerry.report import page, terminal
 
-        if (
-            self._step is not None
-            and (runs := page.write_report_quietly(self._dir))
-            and self._console.shows_progress
-        ):
+        if self._step is not None and (runs := page.write_report_quietly(self._dir)) and self._console.shows_progress:
             self._console.say(terminal.summary(runs[0]))
 
     @contextmanager
@@ -119,16 +111,12 @@ class Observer:
                 log.warning("cannot write metrics in %s: %s. Training goes on.", self._dir, error)
             self._write_failed = True
 
-    def start(
-        self, model: "Model", data: "Data", step: int, steps: int, failed_at: float | None = None
-    ) -> None:
+    def start(self, model: "Model", data: "Data", step: int, steps: int, failed_at: float | None = None) -> None:
         """Ends start-up, with `step` steps done already, and perhaps after a failure. Collective."""
         ready = startup.ready_fields(self._config, self._world, model)
         ready |= {"step": step, "steps": steps, "phases": self._phases}
         if step or failed_at:
-            ready["restart_s"] = round(
-                time.time() - failed_at if failed_at else sum(self._phases.values()), 3
-            )
+            ready["restart_s"] = round(time.time() - failed_at if failed_at else sum(self._phases.values()), 3)
         self.event("ready", **ready)
         self._console.say(text.startup_summary(ready))
         self._data, self._hosts = data, ready["hosts"]

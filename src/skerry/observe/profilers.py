@@ -34,13 +34,10 @@ class Profilers:
         self._folder.mkdir(exist_ok=True)
         if config.torch:
             activities = [torch.profiler.ProfilerActivity.CPU]
-            activities += [getattr(torch.profiler.ProfilerActivity, device.type.upper())] * (
-                device.type != "cpu"
-            )
+            activities += [getattr(torch.profiler.ProfilerActivity, device.type.upper())] * (device.type != "cpu")
             cycle = {key: getattr(config, key) for key in ("wait", "warmup", "active", "repeat")}
             options = {
-                key: getattr(config, key)
-                for key in ("record_shapes", "with_stack", "with_flops", "with_modules")
+                key: getattr(config, key) for key in ("record_shapes", "with_stack", "with_flops", "with_modules")
             }
             profiler = torch.profiler.profile(
                 activities=activities,
@@ -87,9 +84,7 @@ class Profilers:
         # A CPU has no allocator to ask, so the tensors that Python holds are listed.
         gc.unfreeze()
         with warnings.catch_warnings(action="ignore"):
-            tensors = [
-                t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu
-            ]
+            tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu]
         sizes = Counter[str]()
         for tensor in {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}.values():
             sizes[f"{tensor.dtype} {list(tensor.shape)}"] += tensor.untyped_storage().nbytes()

@@ -42,9 +42,7 @@ class Optimizer:
         for part in self.state().values():
             part.tensor.zero_()
 
-    def step(
-        self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor
-    ) -> None:
+    def step(self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         """Updates with `grads / divisor`, unless `skip` is 1. It may overwrite `grads`. Collective."""
         config = self._config
         divisor, skip = divisor.to(self._counts.device), skip.to(self._counts.device)

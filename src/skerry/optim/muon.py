@@ -54,9 +54,7 @@ class Muon:
             waves.setdefault(wave, []).append(region)
         self._waves = [(regions, Route(world, model.parts, regions)) for regions in waves.values()]
 
-    def step(
-        self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor
-    ) -> None:
+    def step(self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         """Collective. A skipped step does the same work on zeros, and changes nothing."""
         config = self._config
         if not self._weights:

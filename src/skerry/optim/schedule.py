@@ -13,9 +13,7 @@ _FALLEN = {
 }
 
 
-def rate(
-    peak: float, end: float, done: float, total: float, warmup: float, decay: float, shape: Decay
-) -> float:
+def rate(peak: float, end: float, done: float, total: float, warmup: float, decay: float, shape: Decay) -> float:
     """The rate of the update that follows `done` of `total`. Neither the first nor the last one is zero."""
     rising = min(1.0, (done + 1) / warmup) if warmup else 1.0
     through = min(1.0, max(0.0, (done - (total - decay)) / decay)) if decay else 0.0

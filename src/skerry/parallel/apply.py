@@ -32,7 +32,7 @@ def _selective_contexts() -> tuple[Any, Any]:
 def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
     from torch.utils.checkpoint import checkpoint
 
-    options = {"context_fn": _selective_contexts} if selective else {}
+    options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
@@ -85,8 +85,7 @@ def _shard(
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
     # The last block and the root are needed again at once, when the backward pass begins.
     units: list[Any] = [
-        fully_shard(block, reshard_after_forward=reshard and block is not blocks[-1], **options)
-        for block in blocks
+        fully_shard(block, reshard_after_forward=reshard and block is not blocks[-1], **options) for block in blocks
     ]
     units.append(fully_shard(root, reshard_after_forward=False, **options))
     for unit in units:  # The loss is divided by the island's targets already, so gradients are summed.

@@ -159,4 +159,4 @@ class LaterValue:
     def read(self) -> float:
         if self._event:
             self._event.synchronize()
-        return self._host.tolist()
+        return float(self._host.numpy())

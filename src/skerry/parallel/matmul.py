@@ -47,9 +47,7 @@ def _forward(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
     return mm(x, _joined(weights).T)
 
 
-def _backward(
-    grad: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _backward(grad: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     return mm(grad, _joined(weights)), mm(grad.T, x)
 
 

@@ -57,7 +57,7 @@ def balance(costs: Sequence[float], ranks: int) -> list[int]:
 
 class _Move(NamedTuple):
     region: int
-    index: tuple[slice, ...]
+    slices: tuple[slice, ...]
     shape: Shape
     gathered: bool
 
@@ -99,20 +99,18 @@ class Route:
         slots = received.split([size for own in sizes for size in own])
         return [(move, slot.view(move.shape)) for move, slot in zip(moves, slots, strict=False)]
 
-    def gather(
-        self, tensors: Mapping[str, torch.Tensor], into: Mapping[int, torch.Tensor], dtype: torch.dtype
-    ) -> None:
+    def gather(self, tensors: Mapping[str, torch.Tensor], into: Mapping[int, torch.Tensor], dtype: torch.dtype) -> None:
         """Fills `into`, a tensor for each owned region, from every rank's `tensors`. Collective.
 
         Copies from a device to the host may still be under way when it returns.
         """
         outgoing = [
-            [tensors[self._regions[move.region].name][move.index] for move in moves if move.gathered]
+            [tensors[self._regions[move.region].name][move.slices] for move in moves if move.gathered]
             for moves in self._held
         ]
         incoming = [[move for move in moves if move.gathered] for moves in self._theirs]
         for move, piece in self._swap(outgoing, incoming, dtype):
-            into[move.region][move.index].copy_(piece, non_blocking=True)
+            into[move.region][move.slices].copy_(piece, non_blocking=True)
 
     def scatter(
         self, wholes: Mapping[int, torch.Tensor], tensors: Mapping[str, torch.Tensor], dtype: torch.dtype
@@ -121,9 +119,9 @@ class Route:
 
         Returns views of this rank's `tensors`, each paired with the values that belong in it.
         """
-        outgoing = [[wholes[move.region][move.index] for move in moves] for moves in self._theirs]
+        outgoing = [[wholes[move.region][move.slices] for move in moves] for moves in self._theirs]
         pairs = []
         for move, piece in self._swap(outgoing, self._held, dtype):
-            view = tensors[self._regions[move.region].name][move.index]
+            view = tensors[self._regions[move.region].name][move.slices]
             pairs.append((view, piece.to(view.device, non_blocking=view.device.type != "cpu")))
         return pairs

@@ -32,9 +32,7 @@ def _host(note: Path, size: int, one_machine: bool, timeout: timedelta) -> Any:
         (partial := note.with_suffix(".partial")).write_text(json.dumps([address, port, token]))
         partial.replace(note)
     except OSError as error:
-        raise InputError(
-            f"cannot write to {note.parent}: {error.strerror}. Choose another run.dir."
-        ) from None
+        raise InputError(f"cannot write to {note.parent}: {error.strerror}. Choose another run.dir.") from None
     return store
 
 
@@ -67,9 +65,7 @@ def meet(rank: int, size: int, note: Path | None, one_machine: bool, seconds: fl
     else:
         store = _join(note, size, timeout) if rank else _host(note, size, one_machine, timeout)
     if store.add(f"claimed/{rank}", 1) > 1:
-        raise InputError(
-            f"two processes are both rank {rank}. Check RANK, or start the job with `skerry launch`."
-        )
+        raise InputError(f"two processes are both rank {rank}. Check RANK, or start the job with `skerry launch`.")
     store.set(f"host/{rank}", socket.gethostname())
     hosts = store.multi_get([f"host/{other}" for other in range(size)])
     if note and rank == 0:

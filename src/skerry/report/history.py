@@ -51,9 +51,7 @@ class History:
         size = -(-rows // (points // 2))
         buckets = np.pad(values, (0, -rows % size), mode="edge").reshape(-1, size)
         ends = [np.nan_to_num(buckets, nan=-np.inf).argmax(1), np.nan_to_num(buckets, nan=np.inf).argmin(1)]
-        chosen = np.concatenate(
-            [end + np.arange(len(buckets)) * size for end in ends] + [np.array([0, rows - 1])]
-        )
+        chosen = np.concatenate([end + np.arange(len(buckets)) * size for end in ends] + [np.array([0, rows - 1])])
         return np.unique(chosen.clip(max=rows - 1))
 
 

@@ -59,9 +59,7 @@ def read_events(run_dir: str | os.PathLike[str]) -> Iterator[Event]:
     path = Path(run_dir) / METRICS
     for event in read_lines(path):
         if event["event"] == "start" and event.get("format", FORMAT) != FORMAT:
-            raise InputError(
-                f"{path} has format {event['format']!r}, and this Skerry reads {FORMAT}. Upgrade Skerry."
-            )
+            raise InputError(f"{path} has format {event['format']!r}, and this Skerry reads {FORMAT}. Upgrade Skerry.")
         yield event
 
 

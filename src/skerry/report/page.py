@@ -27,11 +27,7 @@ _SERIES = ("loss", "loss_max", "grad_norm", "lr", "tokens_per_s", "mfu", "peak_m
 
 
 def _few(items: list[Any], most: int) -> list[Any]:
-    return (
-        items
-        if len(items) <= most
-        else [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
-    )
+    return items if len(items) <= most else [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
 
 
 def _run_data(run: History, points: int, origin: float) -> dict[str, Any]:
@@ -41,14 +37,10 @@ def _run_data(run: History, points: int, origin: float) -> dict[str, Any]:
         if np.isfinite(values := run.column(name)[rows]).any():
             series[name] = {"step": run.column("step")[rows], "y": values.astype(np.float32)}
             if name.startswith("loss"):
-                tokens = np.where(
-                    np.isnan(run.column("run_tokens")), run.column("tokens"), run.column("run_tokens")
-                )
+                tokens = np.where(np.isnan(run.column("run_tokens")), run.column("tokens"), run.column("run_tokens"))
                 series[name] |= {"tokens": tokens[rows], "time": (run.column("time")[rows] - origin).round(2)}
     steady = slice(len(run.table) > 1, None)
-    split = {
-        name: float(np.nan_to_num(run.column(f"{name}_s")[steady]).mean()) for name in SPLIT if len(run.table)
-    }
+    split = {name: float(np.nan_to_num(run.column(f"{name}_s")[steady]).mean()) for name in SPLIT if len(run.table)}
     picked = {
         "eval": ("step", "val_loss"),
         "round": ("round", "time", "blocked_s", "bytes_sent", "update_norm", "agreement", "islands"),
@@ -86,27 +78,18 @@ def _spans(runs: list[History]) -> dict[str, list[spans.Span]]:
 def page_data(runs: list[History]) -> bytes:
     starts = [stretch[0] for run in runs for stretch in run.stretches if stretch[0] == stretch[0]]
     # Islands of one run share a clock; separate runs are each timed from their own start.
-    together = len({run.dir.resolve().parent for run in runs}) == 1 and all(
-        run.events.get("round") for run in runs
-    )
-    origins = [
-        min(starts, default=0) if together or not run.stretches else run.stretches[0][0] for run in runs
-    ]
+    together = len({run.dir.resolve().parent for run in runs}) == 1 and all(run.events.get("round") for run in runs)
+    origins = [min(starts, default=0) if together or not run.stretches else run.stretches[0][0] for run in runs]
     points = max(200, min(2000, _POINTS // len(runs)))
-    ends = [
-        (event["round"], event["time"])
-        for event in max((run.events.get("round", []) for run in runs), key=len)
-    ]
+    ends = [(event["round"], event["time"]) for event in max((run.events.get("round", []) for run in runs), key=len)]
     data = {
         "title": ", ".join(
             dict.fromkeys(
-                str(run.dir.resolve().parent.name) if together and len(runs) > 1 else run.label
-                for run in runs
+                str(run.dir.resolve().parent.name) if together and len(runs) > 1 else run.label for run in runs
             )
         ),
         "runs": [
-            _run_data(run, points, origin) | {"origin": origin}
-            for run, origin in zip(runs, origins, strict=True)
+            _run_data(run, points, origin) | {"origin": origin} for run, origin in zip(runs, origins, strict=True)
         ],
         "frames": _few(spans.frames(_spans(runs), ends), 40),
     }
@@ -128,9 +111,7 @@ def _shell() -> str:
     assert plotly
     library = Path(plotly.origin or "").parent / "package_data" / "plotly.min.js"
     assets = resources.files("skerry.report")
-    page = (
-        (assets / "page.html").read_text("utf-8").replace("@SCRIPT@", (assets / "page.js").read_text("utf-8"))
-    )
+    page = (assets / "page.html").read_text("utf-8").replace("@SCRIPT@", (assets / "page.js").read_text("utf-8"))
     return page.replace("@PLOTLY@", _packed(library.read_bytes()))
 
 

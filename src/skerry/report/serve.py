@@ -42,9 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
         runs = self.server.runs()
         body = page.render(runs, live=True) if self.path == "/" else page.page_data(runs)
         self.send_response(200)
-        self.send_header(
-            "Content-Type", "text/html; charset=utf-8" if self.path == "/" else "application/json"
-        )
+        self.send_header("Content-Type", "text/html; charset=utf-8" if self.path == "/" else "application/json")
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
         self.end_headers()

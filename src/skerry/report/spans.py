@@ -51,14 +51,8 @@ class Tree:
 
     def text(self) -> str:
         def lines(parent: tuple[str, ...]) -> list[str]:
-            children = sorted(
-                (k for k in self._totals if k[:-1] == parent), key=lambda k: -self._totals[k][0]
-            )
-            whole = (
-                self._totals[parent][0]
-                if parent in self._totals
-                else sum(self._totals[k][0] for k in children)
-            )
+            children = sorted((k for k in self._totals if k[:-1] == parent), key=lambda k: -self._totals[k][0])
+            whole = self._totals[parent][0] if parent in self._totals else sum(self._totals[k][0] for k in children)
             found = []
             for key in children:
                 seconds, count = self._totals[key]
@@ -81,8 +75,7 @@ def trace(processes: Mapping[str, list[Span]]) -> dict[str, Any]:
         threads = {name: tid for tid, name in enumerate(sorted({span.thread for span in spans}), 1)}
         events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process}})
         events += [
-            {"ph": "M", "name": "thread_name", "pid": pid, "tid": t, "args": {"name": n}}
-            for n, t in threads.items()
+            {"ph": "M", "name": "thread_name", "pid": pid, "tid": t, "args": {"name": n}} for n, t in threads.items()
         ]
         events += [
             {"ph": "X", "name": span.path.rpartition("/")[2], "pid": pid, "tid": threads[span.thread]}
@@ -104,8 +97,7 @@ def frames(processes: Mapping[str, list[Span]], ends: list[tuple[int, float]]) -
         {
             "round": ends[number][0],
             "spans": [
-                [track, s.path, round(s.start - start, 4), round(s.seconds, 4)]
-                for track, s in found[number][:2000]
+                [track, s.path, round(s.start - start, 4), round(s.seconds, 4)] for track, s in found[number][:2000]
             ],
         }
         for number in chosen[:: -(-len(chosen) // MAX_FRAMES) or 1]

@@ -14,22 +14,14 @@ from skerry.report.page import read_runs
 def from_ledger(folders: list[Path]) -> dict[str, Any]:
     rounds = [event for run in read_runs(folders) for event in run.events.get("round", [])]
     if not rounds:
-        raise InputError(
-            f"{folders[0]} has no rounds yet. For a plain island's progress, use `skerry report`."
-        )
-    rounds = list(
-        {event["round"]: event for event in sorted(rounds, key=lambda e: (e["round"], e["time"]))}.values()
-    )
+        raise InputError(f"{folders[0]} has no rounds yet. For a plain island's progress, use `skerry report`.")
+    rounds = list({event["round"]: event for event in sorted(rounds, key=lambda e: (e["round"], e["time"]))}.values())
     members: dict[str, dict[str, Any]] = {}
     for event in rounds:
         for name, own in event["members"].items():
-            known = members.setdefault(
-                name, {"island": name, "state": "", "round": None, "rounds": 0, "tokens": 0}
-            )
+            known = members.setdefault(name, {"island": name, "state": "", "round": None, "rounds": 0, "tokens": 0})
             known |= {"ranks": own["ranks"], "state": "member" if event is rounds[-1] else "gone"}
-            known["tokens_per_s"] = (
-                round(own["batch"] * own["seq_len"] / own["step_s"]) if own["step_s"] else None
-            )
+            known["tokens_per_s"] = round(own["batch"] * own["seq_len"] / own["step_s"]) if own["step_s"] else None
             if name in event["islands"]:
                 known |= {
                     "round": event["round"],
@@ -58,9 +50,7 @@ def from_coordinator(address: str) -> dict[str, Any]:
             page = answer.read(1 << 22).decode(errors="replace")
     except (OSError, ValueError) as error:
         reason = getattr(error, "reason", error)
-        raise RunError(
-            f"no coordinator answers at {address}: {reason}. Start one with `skerry coordinator`."
-        ) from None
+        raise RunError(f"no coordinator answers at {address}: {reason}. Start one with `skerry coordinator`.") from None
     text = html.unescape(re.sub(r"<[^>]*>", "\n", page))
     entry = r"([^\n]+#\w+)\s+Step: (\d+)\s.*?TCPStore: ranks=(\d+) tokens=(\d+) tokens_per_s=(\d+)"
     members = []

@@ -87,9 +87,7 @@ class TensorBoard:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         scalars = [self._summary.Value(tag=key, simple_value=value) for key, value in values.items()]
-        self._writer.add_event(
-            self._event(wall_time=time.time(), step=step, summary=self._summary(value=scalars))
-        )
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, summary=self._summary(value=scalars)))
 
     def close(self) -> None:
         self._writer.close()
@@ -140,14 +138,10 @@ class Mlflow:
         def create() -> str:
             known = client.get_experiment_by_name(config.log.project)
             artifacts = None if given else (folder / "mlflow").as_uri()
-            experiment = (
-                known.experiment_id if known else client.create_experiment(config.log.project, artifacts)
-            )
+            experiment = known.experiment_id if known else client.create_experiment(config.log.project, artifacts)
             id = client.create_run(experiment, run_name=_name(config)).info.run_id
             settings = _flat(config.model_dump(mode="json", exclude_none=True), joint=".")
-            client.log_batch(
-                id, params=[entities.Param(key, json.dumps(value)[:500]) for key, value in settings]
-            )
+            client.log_batch(id, params=[entities.Param(key, json.dumps(value)[:500]) for key, value in settings])
             return id
 
         self._id = _remembered(config, "mlflow", create)
@@ -172,12 +166,8 @@ KINDS: dict[str, Any] = {"csv": Csv, "tensorboard": TensorBoard, "wandb": Wandb,
 
 
 def require_trackers(config: Config) -> None:
-    needed = [
-        (f"log.trackers has {name!r}", name) for name in config.log.trackers if name not in ("jsonl", "csv")
-    ]
-    for why, module in (
-        needed + [("profile.pyinstrument is on", "pyinstrument")] * config.profile.pyinstrument
-    ):
+    needed = [(f"log.trackers has {name!r}", name) for name in config.log.trackers if name not in ("jsonl", "csv")]
+    for why, module in needed + [("profile.pyinstrument is on", "pyinstrument")] * config.profile.pyinstrument:
         if not importlib.util.find_spec(module):
             raise InputError(f"{why}, but {module} is not installed. Run `pip install {module}`.")
 
@@ -194,9 +184,7 @@ class _Worker:
     def _warn(self, what: str) -> None:
         if not self._warned:
             self._warned = True
-            log.warning(
-                "the %s tracker %s. Training goes on, and metrics.jsonl has everything.", self._name, what
-            )
+            log.warning("the %s tracker %s. Training goes on, and metrics.jsonl has everything.", self._name, what)
 
     def _run(self, config: Config) -> None:
         try:
@@ -229,9 +217,7 @@ class _Worker:
 class Trackers:
     def __init__(self, config: Config) -> None:
         self._timeout = config.log.tracker_timeout
-        self._workers = [
-            _Worker(name, config) for name in dict.fromkeys(config.log.trackers) if name != "jsonl"
-        ]
+        self._workers = [_Worker(name, config) for name in dict.fromkeys(config.log.trackers) if name != "jsonl"]
 
     def send(self, event: Event) -> None:
         """Never waits."""

@@ -1,0 +1,87 @@
+"""Islands in network namespaces of their own, joined by a bridge in another. Needs root and iproute2."""
+
+import json
+import os
+import secrets
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+from harness import SKERRY, end_children, flags, start
+
+
+def sh(command):
+    return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
+
+
+class Network(ExitStack):
+    """Island N has the address 10.77.0.(N+1). The coordinator runs in the bridge's namespace."""
+
+    HUB = "10.77.0.254"
+
+    def __init__(self, islands, folder, heartbeat_timeout=10):
+        super().__init__()
+        self.folder, self.count = Path(folder), islands
+        self._prefix, self._timeout = f"skerry-{os.getpid()}-{secrets.token_hex(2)}", heartbeat_timeout
+        self.env = {"SKERRY_SECRET": secrets.token_hex(), "OMP_NUM_THREADS": "1"}
+        self._processes = []
+
+    def __enter__(self):
+        super().__enter__()
+        for space in ("hub", *range(self.count)):
+            sh(f"ip netns add {self._prefix}-{space}")
+            self.callback(sh, f"ip netns delete {self._prefix}-{space}")
+            self.sh(space, "ip link set lo up")
+        self.callback(end_children, self._processes)
+        self.sh("hub", "ip link add name hub up type bridge")
+        self.sh("hub", f"ip address add {self.HUB}/24 dev hub")
+        for number in range(self.count):
+            self.sh("hub", f"ip link add port{number} type veth peer name eth0 netns {self._prefix}-{number}")
+            self.sh("hub", f"ip link set port{number} master hub up")
+            self.sh(number, f"ip address add {self.address(number)}/24 dev eth0")
+            self.sh(number, "ip link set eth0 up")
+        return self
+
+    def address(self, number):
+        return f"10.77.0.{number + 1}"
+
+    def sh(self, space, command):
+        return sh(f"ip netns exec {self._prefix}-{space} {command}")
+
+    def start(self, space, command, log):
+        command = ["ip", "netns", "exec", f"{self._prefix}-{space}", *command]
+        self._processes.append(start(command, self.folder / f"{log}.log", self.env))
+        return self._processes[-1]
+
+    def coordinator(self, port=29510):
+        options = ["--bind", f"{self.HUB}:{port}", "--heartbeat-timeout", self._timeout]
+        return self.start("hub", [*SKERRY, "coordinator", *options], "coordinator")
+
+    def run_dir(self, number):
+        return self.folder / f"island-{number}"
+
+    def island(self, number, settings):
+        own = {"run.dir": self.run_dir(number), "diloco.island": f"island-{number}", "diloco.bind": "eth0"}
+        own |= {"diloco.coordinator": f"{self.HUB}:29510", "diloco.min_islands": self.count}
+        return self.start(number, [*SKERRY, "train", *flags(own | settings)], f"island-{number}")
+
+    def bytes_sent(self, number):
+        """All that left an island's interface: headers, TLS, heartbeats and quorums too."""
+        return json.loads(self.sh(number, "ip -s -j link show eth0"))[0]["stats64"]["tx"]["bytes"]
+
+    def shape(self, number, mbit_to):
+        """Limits what an island sends to each of some addresses."""
+        self.sh(number, "tc qdisc replace dev eth0 root handle 1: htb")
+        for lane, (address, mbit) in enumerate(mbit_to.items(), 1):
+            self.sh(number, f"tc class add dev eth0 parent 1: classid 1:{lane} htb rate {mbit}mbit quantum 1500")
+            self.sh(number, f"tc filter add dev eth0 parent 1: u32 match ip dst {address} flowid 1:{lane}")
+
+    def cut(self, number, others=None):
+        """Silently drops an island's packets: all of them, or those to some others. Returns the cure."""
+        if others is None:
+            self.sh("hub", f"ip link set port{number} nomaster")
+            return lambda: self.sh("hub", f"ip link set port{number} master hub")
+        addresses = [self.address(other) for other in others]
+        for address in addresses:
+            self.sh(number, f"ip neighbour replace {address} lladdr 02:00:00:00:00:01 dev eth0 nud permanent")
+        return lambda: [self.sh(number, f"ip neighbour delete {address} dev eth0") for address in addresses]

@@ -1,0 +1,141 @@
+"""The checks of `skerry doctor`. Run as a module, it is one rank of the small collective."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from skerry.config import Config
+from skerry.errors import InputError, RunError
+from skerry.launch.hosts import allocation
+from skerry.launch.island import end_children, start_child
+from skerry.launch.placement import find_placement, without_placement
+
+
+class Finding(NamedTuple):
+    status: str
+    detail: str
+    fix: str = ""
+
+
+def _torch(config: Config) -> Finding:
+    import torch
+
+    if torch.__version__ < "2.11":  # It compares as a version, not as text.
+        return Finding("fail", f"torch {torch.__version__} is too old.", "Install torch 2.11 or later.")
+    return Finding("ok", f"torch {torch.__version__} on Python {sys.version.split()[0]}.")
+
+
+def _devices(config: Config) -> Finding:
+    import torch
+
+    from skerry.observe.startup import device_name
+    from skerry.parallel import device as devices
+
+    kind, indices = devices.available(config.compute.device)
+    first = torch.device(kind, indices[0]) if indices else torch.device("cpu")
+    precision = str(devices.compute_dtype(config.compute, first)).removeprefix("torch.")
+    detail = f"{len(indices) or 1} x {device_name(first)}, {devices.memory_bytes(first) / 2**30:.0f} GiB, {precision}."
+    if not indices and config.compute.device == "auto" and os.path.exists("/dev/nvidia0"):
+        return Finding("warn", f"{detail} torch cannot use the GPU.", "Install the torch build for your CUDA driver.")
+    return Finding("ok", detail)
+
+
+def _compiler(config: Config) -> Finding:
+    import torch
+
+    from skerry.parallel import device as devices
+
+    if missing := devices.missing_compiler(torch.device(devices.available(config.compute.device)[0])):
+        return Finding("warn", "Runs will be eager, and slower.", f"Install {missing}.")
+    return Finding("ok", "torch.compile has the compiler that it needs.")
+
+
+def _scheduler(config: Config) -> Finding:
+    (scheduler, hosts), place = allocation(os.environ), find_placement()
+    needed = {"slurm": "srun", "pbs": "mpiexec"}.get(scheduler or "")
+    if needed and not shutil.which(needed):
+        return Finding("fail", f"This is a {scheduler} job, but {needed} is not on the PATH.", "Load its module.")
+    tools = ", ".join(filter(shutil.which, ("sbatch", "srun", "qsub", "mpiexec", "ssh"))) or "none"
+    job = f"A {scheduler} job on {len(hosts)} hosts" if scheduler else "No job"
+    return Finding("ok", job + (f", rank {place.rank} of {place.size}" if place else "") + f". Tools: {tools}.")
+
+
+def _disk(config: Config) -> Finding:
+    from skerry.checkpoint.folder import expected_bytes
+    from skerry.models.resolve import model_spec
+
+    run_dir = Path(config.run.dir).resolve()
+    folder = next(path for path in (run_dir, *run_dir.parents) if path.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        return Finding("fail", f"{folder} is not a folder that can be written.", "Choose another run.dir.")
+    free, each = shutil.disk_usage(folder).free, expected_bytes(config, model_spec(config, None).parameters)
+    detail = f"{free / 1e9:.1f} GB free in {folder}; a checkpoint takes about {each / 1e9:.2f} GB."
+    if free < (config.checkpoint.keep + 1) * each:
+        return Finding("fail", detail, "Make room, lower checkpoint.keep, or choose another run.dir.")
+    return Finding("ok", detail)
+
+
+def _coordinator(config: Config) -> Finding:
+    from skerry.diloco.lighthouse import require_torchft
+    from skerry.diloco.secret import endpoint
+    from skerry.report.status import from_coordinator
+
+    if not config.diloco.coordinator:
+        return Finding("skip", "diloco.coordinator is not set.")
+    require_torchft()
+    endpoint(config.diloco)
+    members = from_coordinator(config.diloco.coordinator)["members"]
+    return Finding("ok", f"{config.diloco.coordinator} answers; its last quorum had {len(members)} islands.")
+
+
+def _collective(config: Config) -> Finding:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-m", "skerry.doctor", folder, config.compute.device]
+        ranks = [start_child([*command, str(rank)], without_placement(os.environ), stderr=output) for rank in (0, 1)]
+        try:
+            failed = any(rank.wait(120) for rank in ranks)
+        except subprocess.TimeoutExpired:
+            failed = True
+        end_children(ranks)
+        output.seek(0)
+        reason = (output.read().strip().splitlines() or ["it hung"])[-1]
+    if failed:
+        fix = "Run with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
+        return Finding("fail", f"Two ranks could not sum a tensor: {reason}.", fix)
+    return Finding("ok", "Two ranks on this machine summed a tensor.")
+
+
+def examine(config: Config) -> list[dict[str, str]]:
+    findings = []
+    for check in (_torch, _devices, _compiler, _scheduler, _disk, _coordinator, _collective):
+        try:
+            finding = check(config)
+        except ImportError as error:
+            finding = Finding("fail", f"{error}.", "Install Skerry again, with its dependencies.")
+        except (InputError, RunError) as error:
+            detail, _, fix = str(error).rpartition(". ")
+            finding = Finding("fail", f"{detail}.", fix) if detail else Finding("fail", fix, "Correct that setting.")
+        findings.append({"check": check.__name__.lstrip("_"), **finding._asdict()})
+    return findings
+
+
+def _sum_on_rank(folder: str, device: str, rank: int) -> None:
+    import torch
+    import torch.distributed as dist
+
+    from skerry.parallel.device import available
+    from skerry.parallel.world import open_world
+
+    config = Config.model_validate({"compute": {"device": device if len(available(device)[1]) > 1 else "cpu"}})
+    with open_world(config, rank, 2, rank, 2, dist.FileStore(f"{folder}/store", 2)) as world:
+        dist.all_reduce(values := torch.full((1024,), rank + 1.0, device=world.device))
+        if values.sum().item() != 3 * 1024:
+            sys.exit("the sum came out wrong")
+
+
+if __name__ == "__main__":
+    _sum_on_rank(sys.argv[1], sys.argv[2], int(sys.argv[3]))

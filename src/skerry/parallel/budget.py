@@ -1,0 +1,24 @@
+"""What `auto` trades between memory and speed. Training and `skerry plan` both go by these."""
+
+from skerry.config import Config
+
+
+def memory_choices(config: Config, parameters: int, element: int, memory: int) -> tuple[bool, bool]:
+    """Whether to free gathered weights after forward, and whether to keep whole gradients in a step.
+
+    Keeping either saves traffic. `auto` keeps what takes less than a tenth of the device's `memory`.
+    """
+    parallel, count = config.parallel, parameters // config.parallel.tp
+    reshard, reduce = parallel.reshard_after_forward, parallel.reduce_every_micro_batch
+    if reshard == "auto":
+        reshard = count * element > memory / 10
+    if reduce == "auto":
+        reduce = count * 4 > memory / 10
+    return bool(reshard), not reduce
+
+
+def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:
+    """Enough tokens for the head's matmuls to run at full speed, and few enough to keep the logits small."""
+    logits, least = (1 << 24, 256) if on_cpu else (1 << 28, 1024)
+    fitting = logits * config.parallel.tp // vocab_size
+    return config.compute.loss_chunk or max(least, 1 << (max(fitting, 1).bit_length() - 1))

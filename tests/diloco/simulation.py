@@ -1,0 +1,332 @@
+"""A seeded model of the lighthouse, the network and the training thread, around the real Member."""
+
+import heapq
+import itertools
+import random
+from dataclasses import replace
+
+from skerry.data.order import digest
+from skerry.diloco import book
+from skerry.diloco import member as protocol
+from skerry.diloco.member import PATIENCE, Failure, Meeting, Member
+from skerry.diloco.planner import Size
+from skerry.diloco.shared import Card, Offer, Shared
+
+TIMEOUT = 2.0
+SIZE = Size(1000, 4, 1000)
+
+
+def terms(steps=40, inner=4, **diloco):
+    outer = {
+        "beta2": 0.95,
+        "weight_decay": 0.0,
+        "end_lr": 0.0,
+        "warmup_rounds": 0,
+        "decay_rounds": 0,
+        "decay": "linear",
+    }
+    keys = {"inner_steps": inner, "outer": "nesterov", "codec": "int4", "delay_rule": "carried", "follow_links": True}
+    keys |= {f"outer_{key}": value for key, value in outer.items()} | diloco
+    return {"run.steps": steps, "run.tokens": None, "run.epochs": None} | {f"diloco.{k}": v for k, v in keys.items()}
+
+
+def card(name, **fields):
+    identity = {"id": name, "name": name, "started": 0.0, "terms": terms(), "addresses": [name], "data": "data"}
+    identity |= {"batch": 2, "seq_len": 8, "token_limit": None, "min_islands": 2, "carry_on": True}
+    return Card(**identity | fields)
+
+
+class SharedMeeting(Meeting):
+    """Every member works out the same verdict and plan, so here that is done once."""
+
+    def __init__(self, cards, time, disturbed, cache):
+        super().__init__(cards, time, disturbed)
+        self.cache = cache
+        if "verdict" not in cache:
+            cache["verdict"] = self.verdict
+        self.verdict = cache["verdict"]
+
+    def plan(self, shared, size):
+        key = shared.run, shared.digest
+        if key not in self.cache:
+            self.cache[key] = super().plan(shared, size)
+        return self.cache[key]
+
+
+class Process:
+    """One start of an island."""
+
+    def __init__(self, world, name, shared):
+        self.world, self.name, self.id = world, name, f"{name}#{next(world.counter)}"
+        links = dict.fromkeys(world.names, (1e9, 0.0)) if len(world.names) > 8 else {}
+        identity = card(
+            name, id=self.id, started=world.now, terms=world.terms, batch=world.random.randint(1, 3), links=links
+        )
+        self.member = Member(identity, shared, SIZE, TIMEOUT)
+        self.alive, self.finished, self.disturbed = True, False, False
+        self.frozen_until, self.asking, self.held = 0.0, None, None
+        self.entered, self.failed = set(), set()
+        self.life = self.live()
+
+    def live(self):
+        world, member = self.world, self.member
+        yield from member.settle(None)
+        while not member.done:
+            member.outdated = False
+            # With a delay, rows are taken from the lease of an earlier landing.
+            landed, step = [(member.shared, 0)], member.shared.step
+            while not member.done and not member.outdated:
+                due = member.shared.due(member.shared.turn)
+                count = (due - step) * member.identity.batch
+                lease = landed[0][0].book.lease(self.name, "data")
+                rows = book.split(book.split(lease, sum(used for _, used in landed[1:]))[1], count)[0]
+                assert book.count(rows) == count, "a lease ran out"
+                # Nobody can heal an island that comes back long after the end, so harsh faults end first.
+                last = world.harsh and due == member.shared.steps
+                yield max((due - step) * world.random.uniform(0.2, 0.3), (world.calm - world.now) * last)
+                norm = None if world.random.random() < 0.01 else 1.0
+                offer = Offer(f"offer-{next(world.counter)}", due, count, count * 8, due - step, norm)
+                world.trained[offer.id] = [row for span in rows for row in range(*span)]
+                yield from member.settle(offer)
+                landed, step = [*landed, (member.shared, count)][-1 - world.lag :], due
+        yield from member.linger()
+
+    def later(self, seconds, action):
+        def run():
+            if self.world.now < self.frozen_until:
+                self.world.at(self.frozen_until, run)
+            elif self.alive:
+                action()
+
+        self.world.at(self.world.now + seconds, run)
+
+    def resume(self, answer=None):
+        try:
+            effect = self.life.send(answer)
+        except StopIteration:
+            self.finished = True
+            return self.world.end(self)
+        if isinstance(effect, float):
+            return self.later(effect, self.resume)
+        if isinstance(effect, protocol.Meet):
+            self.asking = effect.card
+            return self.world.ask(self)
+        if isinstance(effect, protocol.Exchange):
+            self.entered.add(effect.plan.id)
+        seconds = 0.5 if isinstance(effect, protocol.Pause) else self.world.random.uniform(0.1, 0.4)
+        self.later(seconds, lambda: self.answer(getattr(self, type(effect).__name__.lower())(*effect)))
+
+    def answer(self, outcome):
+        silence = TIMEOUT if isinstance(outcome, Failure) and outcome.silent else 0
+        self.later(silence, lambda: self.resume(outcome))
+
+    def silent(self, cards):
+        return [c.id for c in cards if c.id != self.id and not self.world.reaches(self, self.world.processes[c.id])]
+
+    def exchange(self, plan, peers):
+        sources = [card for card in peers if card.name in plan.entries]
+        summers = [self.world.processes[card.id] for card in peers if card.name in plan.shares and plan.entries]
+        silent = self.silent(sources) + [p.id for p in summers if plan.id not in p.entered]
+        lacking = [p.id for p in summers if plan.id in p.failed]
+        if silent or lacking:
+            self.failed.add(plan.id)
+            return Failure(silent[:1], lacking)
+        self.held = plan, {card.offer.id for card in sources}
+
+    def fetch(self, result, holders):
+        held = self.world.processes[holders[0].id].held
+        if silent := self.silent(holders[:1]):
+            return Failure(silent, [])
+        if not held or held[0].id != result:
+            return Failure([], [holders[0].id])
+        self.held = held
+        return held[0]
+
+    def commit(self, plan):
+        held, offers = self.held
+        assert held.id == plan.id, "committed a result that it does not hold"
+        assert offers == {entry.offer for entry in plan.entries.values()}, "a partial average"
+        before, key = self.member.shared, plan.id
+        if key not in self.world.commits:
+            self.world.commits[key] = before, plan, replace(plan.after, lanes=[digest(before.lanes, sorted(offers))])
+        assert self.world.commits[key][0].digest == before.digest, "a result was applied to another state"
+        return self.world.commits[key][2]
+
+    def heal(self, donors):
+        if silent := self.silent(donors):
+            return Failure(silent[:1], [])
+        return self.world.processes[donors[0].id].member.shared if self.world.random.random() < 0.7 else None
+
+    def measure(self, peers):
+        if silent := self.silent(peers):
+            return Failure(silent[:1], [])
+        identity = self.member.identity
+        self.member.identity = replace(identity, links=identity.links | {card.name: (1e9, 0.0) for card in peers})
+
+    def pause(self, why):
+        pass
+
+
+class World:
+    """With `harsh`, faults overlap and may outlast the islands' patience, so a history may split for a while."""
+
+    def __init__(self, seed, islands, harsh):
+        self.random, self.harsh, self.counter = random.Random(seed), harsh, itertools.count()
+        fragments, delay = self.random.choice([(1, 0), (1, 4), (2, 2), (4, 4)])
+        self.lag = delay * fragments // 4
+        self.terms = terms(
+            steps=24 if islands <= 8 else 8,
+            fragments=fragments,
+            delay=delay,
+            codec=self.random.choice(["int4", "topk"]),
+        )
+        self.names = [f"island-{number}" for number in range(islands)]
+        self.now, self.events, self.processes, self.current = 0.0, [], {}, {}
+        self.trained, self.commits, self.cut, self.unreachable = {}, {}, set(), set()
+        self.up, self.beats, self.requests, self.previous, self.quorum_id = True, {}, {}, set(), 0
+        self.restarted = set()
+        for name in self.names:
+            self.at(
+                self.random.uniform(0, 1) if self.random.random() < 0.8 or len(self.names) < 3 else 3.0,
+                lambda n=name: self.start(n),
+            )
+        time = self.calm = 1.5
+        for _ in range(self.random.randint(1, 5)):
+            time += self.random.uniform(0, 2)
+            length = self.random.uniform(0.1, 4 * PATIENCE * TIMEOUT if harsh else 1.5 * TIMEOUT)
+            self.at(time, lambda length=length: self.fault(length))
+            self.calm = max(self.calm, time + length + 2)
+            time += 0 if harsh else length + 2 * TIMEOUT
+
+    def at(self, time, action):
+        heapq.heappush(self.events, (time, next(self.counter), action))
+
+    def run(self, limit=600):
+        while self.events and self.now < limit:
+            self.now, _, action = heapq.heappop(self.events)
+            action()
+
+    def start(self, name, shared=None):
+        if self.done():
+            return
+        process = self.current[name] = Process(self, name, shared or Shared([f"seed {self.random.randint(0, 1)}"]))
+        self.processes[process.id] = process
+        self.connect(process)
+        process.resume()
+
+    def done(self):
+        return any(after.done for _, _, after in self.commits.values())
+
+    def end(self, process):
+        process.alive = False
+        self.disconnect(process)
+
+    # The lighthouse.
+
+    def in_touch(self, process):
+        return self.up and process.alive and process.name not in self.unreachable and self.now >= process.frozen_until
+
+    def connect(self, process):
+        if self.in_touch(process):
+            self.beats[process.id] = float("inf")
+            if process.asking:
+                self.ask(process)
+
+    def disconnect(self, process):
+        process.disturbed = True
+        if process.id in self.beats:
+            self.beats[process.id] = min(self.beats[process.id], self.now + TIMEOUT)
+            self.at(self.now + TIMEOUT, self.try_quorum)
+
+    def ask(self, process):
+        if self.in_touch(process):
+            self.beats[process.id], self.requests[process.id] = float("inf"), process.asking
+            self.try_quorum()
+
+    def try_quorum(self):
+        healthy = {id for id, until in self.beats.items() if until > self.now}
+        here = healthy & self.requests.keys()
+        if not self.up or not here or not (here == healthy or (self.previous and self.previous <= here)):
+            return
+        cards, cache = [self.requests[id] for id in sorted(here)], {}
+        self.previous, self.requests = here, {id: c for id, c in self.requests.items() if id not in here}
+        for own in cards:
+            process = self.processes[own.id]
+            self.at(
+                self.now + self.random.uniform(0, 0.1), lambda p=process, own=own: self.deliver(p, own, cards, cache)
+            )
+
+    def deliver(self, process, own, cards, cache):
+        def receive():
+            if process.asking is own:
+                disturbed, process.disturbed, process.asking = process.disturbed, False, None
+                self.requests.pop(process.id, None)
+                process.resume(SharedMeeting(cards, self.now, disturbed, cache))
+
+        if self.up and process.name not in self.unreachable:
+            process.later(0, receive)
+
+    # Faults.
+
+    def reaches(self, a, b):
+        apart = (a.name, b.name) in self.cut or {a.name, b.name} & self.unreachable
+        return b.alive and self.now >= b.frozen_until and not apart
+
+    def fault(self, length):
+        alive = [process for process in self.current.values() if process.alive]
+        if alive and not self.done():
+            kind = self.random.choice(
+                [self.crash, self.freeze, self.isolate, self.partition, self.restart, self.blackout]
+            )
+            self.at(self.now + length, kind(self.random.choice(alive), length))
+
+    def checkpoint(self, process):
+        shared = process.member.shared
+        return self.commits[shared.via][0] if self.harsh and shared.via and self.random.random() < 0.5 else shared
+
+    def crash(self, process, length):
+        self.end(process)
+        others = any(
+            p.alive and p.member.shared.commits >= process.member.shared.commits for p in self.current.values()
+        )
+        shared = None if others and not self.harsh and self.random.random() < 0.5 else self.checkpoint(process)
+        return lambda: self.start(process.name, shared)
+
+    def blackout(self, _, length):
+        """Every island dies, and all come back from their checkpoints."""
+        saved = {p.name: self.checkpoint(p) for p in self.current.values() if p.alive}
+        for name in saved:
+            self.end(self.current[name])
+        return lambda: [
+            self.at(self.now + self.random.uniform(0, 2), lambda n=n: self.start(n, saved[n])) for n in saved
+        ]
+
+    def freeze(self, process, length):
+        process.frozen_until = max(process.frozen_until, self.now + length)
+        self.disconnect(process)
+        return lambda: self.connect(process)
+
+    def isolate(self, process, length):
+        self.unreachable.add(process.name)
+        self.disconnect(process)
+        return lambda: (self.unreachable.discard(process.name), self.connect(self.current[process.name]))
+
+    def partition(self, process, length):
+        """Two groups reach the coordinator, but not each other; perhaps in one direction only."""
+        side = set(self.random.sample(self.names, max(1, len(self.names) // 3)))
+        pairs = {(a, b) for a in side for b in self.names if b not in side}
+        pairs |= {(b, a) for a, b in pairs} if self.random.random() < 0.7 else set()
+        self.cut |= pairs
+        return lambda: self.cut.difference_update(pairs)
+
+    def restart(self, _, length):
+        self.up, self.beats, self.requests, self.previous = False, {}, {}, set()
+        for process in self.current.values():
+            process.disturbed = True
+
+        def back():
+            self.up = True
+            for name in self.current:
+                self.at(self.now + self.random.uniform(0, 0.5), lambda name=name: self.connect(self.current[name]))
+
+        return back

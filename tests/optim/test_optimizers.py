@@ -1,0 +1,82 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import skerry
+from skerry.config.optim import OptimConfig
+from skerry.optim.schedule import inner_lr
+from tests.ranks import assembled, assert_close, configure
+
+
+def plain_muon(weight, grad, momentum, lr):
+    momentum.mul_(0.9).add_(grad)
+    x = (grad + 0.9 * momentum).double()
+    x /= x.norm()
+    for _ in range(5):
+        x = 3.4445 * x - 4.7750 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+    weight.mul_(1 - lr * 0.1).sub_(lr * 0.2 * math.sqrt(max(weight.shape)) * x)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "options"),
+    [
+        ({"optim.name": "adamw"}, torch.optim.AdamW, {"betas": (0.9, 0.95)}),
+        ({"optim.name": "adam"}, torch.optim.Adam, {"betas": (0.9, 0.95)}),
+        ({"optim.name": "sgd"}, torch.optim.SGD, {}),
+        (
+            {"optim.name": "sgd", "optim.momentum": 0.8, "optim.nesterov": True},
+            torch.optim.SGD,
+            {"momentum": 0.8, "nesterov": True},
+        ),
+        ({"optim.name": "muon"}, torch.optim.AdamW, {"betas": (0.9, 0.95)}),
+    ],
+)
+def test_clipped_updates_equal_torchs_and_a_bad_step_changes_nothing(settings, kind, options):
+    with assembled(configure(settings, {"optim.clip": 0.5})) as run:
+        own = {name: part.tensor for name, part in run.model.parts.items()}
+        plain = {name: tensor.clone() for name, tensor in own.items()}
+        hidden = {n: torch.zeros_like(t) for n, t in plain.items() if "proj" in n and settings["optim.name"] == "muon"}
+        groups = [{"params": [t], "weight_decay": 0.1 * (t.dim() > 1)} for n, t in plain.items() if n not in hidden]
+        optimizer = kind(groups, lr=0.01, **options)
+        for step in range(3):
+            batches = run.data.batches(np.arange(4) + 4 * step)
+            for name, grad in run.stepper.gradients(batches)[1].items():
+                plain[name].grad = grad
+            norm = torch.nn.utils.get_total_norm([tensor.grad for tensor in plain.values()])
+            for tensor in plain.values():
+                tensor.grad *= 0.5 / norm
+            optimizer.step()
+            for name, momentum in hidden.items():
+                plain_muon(plain[name], plain[name].grad, momentum, 0.01)
+            assert norm > 0.5
+            assert run.stepper.step(batches, 0.01, step).grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
+            assert_close(own, plain, 2e-5)
+
+            before = {name: part.tensor.clone() for name, part in run.stepper.state().items()}
+            with run.model.parameters["model.layers.0.mlp.up_proj.weight"].register_hook(lambda grad: grad * math.nan):
+                run.stepper.step(batches, 0.01, step)
+            assert not run.stepper.healthy()
+            assert all(torch.equal(part.tensor, before[name]) for name, part in run.stepper.state().items())
+
+
+def test_steps_in_a_row_that_are_not_finite_stop_the_run_and_spare_the_checkpoints(tmp_path):
+    settings = {"run.dir": tmp_path, "run.steps": 30, "checkpoint.every": 1, "optim.name": "sgd", "optim.clip": 0}
+    skerry.train(configure(settings, {"run.stop_after": 2}))
+    with pytest.raises(skerry.RunError, match="5 steps in a row"):
+        skerry.train(configure(settings, {"optim.lr": 1e38, "optim.warmup_steps": 0, "log.diagnostics": ["nonfinite"]}))
+    assert (tmp_path / "checkpoints/step-2").exists()
+    assert not (tmp_path / "checkpoints/step-6").exists()
+
+
+@pytest.mark.parametrize(
+    ("decay", "halfway"),
+    [("linear", 0.6), ("cosine", 0.6), ("sqrt", 1 - 0.8 * 0.5**0.5), ("quarter_sine", 1 - 0.8 * math.sin(math.pi / 4))],
+)
+def test_the_schedule_warms_holds_and_decays(decay, halfway):
+    optim = OptimConfig(lr=1, end_lr=0.2, warmup_steps=4, decay_steps=10, decay=decay)
+    rates = [inner_lr(optim, done, 20) for done in range(21)]
+    assert rates[:11] == [0.25, 0.5, 0.75] + [1] * 8
+    assert (rates[15], rates[20]) == pytest.approx((halfway, 0.2))
+    assert rates[10:] == sorted(rates[10:], reverse=True)

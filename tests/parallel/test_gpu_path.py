@@ -1,0 +1,129 @@
+"""What can be checked of the GPU path on a CPU."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from skerry.data.loader import Batch, StepBatches
+from skerry.models import attention
+from skerry.models.build import build_model
+from skerry.models.resolve import model_spec
+from skerry.observe import Observer
+from skerry.parallel.device import LaterValue
+from skerry.parallel.mesh import mesh_of
+from skerry.parallel.world import Channel, arrange
+from skerry.step import Stepper
+from tests.models.tiny import NO_MODEL_KEYS
+from tests.ranks import assembled, configure, on_ranks
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **kwargs or {})
+
+    def count(self, word):
+        return sum(word in name for name in self.names)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw", "sgd"])
+def test_a_step_reads_nothing_back_from_the_device(corpus, optimizer):
+    with assembled(configure({"data.train": corpus, "optim.name": optimizer, "compute.attention": "sdpa"})) as run:
+        batches = run.data.batches(np.arange(4))
+        with Recorder() as recorder:
+            run.stepper.step(batches, 0.01, 0)
+    assert recorder.count("aten.mm")
+    assert not [
+        name
+        for name in recorder.names
+        if any(word in name for word in ("_local_scalar", "nonzero", "unique", "masked_select"))
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"compute.attention": "sdpa", "compute.activation_checkpoint": "selective"}])
+def test_all_blocks_share_one_graph_whatever_the_documents(corpus, settings, monkeypatch):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options, dynamic: compile_(f, backend=counter, dynamic=dynamic, fullgraph=True)
+    )
+    torch._dynamo.reset()
+    with assembled(configure({"data.train": corpus, "compute.compile": True, "model.layers": 3}, settings)) as run:
+        steps = [run.data.batches(np.arange(4) + 4 * step) for step in range(5)]
+        for step, batches in enumerate(steps):
+            run.stepper.step(batches, 0.01, step)
+    assert len({batches.attended for batches in steps}) > 3
+    assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+def test_flex_attentions_mask_and_varlens_bounds_are_the_documents(corpus):
+    with assembled(configure({"data.train": corpus})) as run:
+        (batch,) = run.data.batches(np.arange(4))
+    q, k, v = torch.randn(64, 4, 16), torch.randn(64, 2, 16), torch.randn(64, 2, 16)
+    kernels = [kind(16, True) for kind in (attention.Flex, attention.Math)]
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        torch.testing.assert_close(*(kernel(q, k, v, kernel.documents(batch)) for kernel in kernels))
+    varlen = attention.Varlen(16, True)
+    assert varlen.documents(batch)[:-1].tolist() == (batch.positions.flatten() == 0).nonzero().flatten().tolist()
+    q, k, v = (tensor.to("meta", torch.bfloat16).requires_grad_() for tensor in (q, k, v))
+    varlen(q, k, v, varlen.documents(batch).to("meta")).sum().backward()
+    assert k.grad.shape == k.shape
+
+
+def fake_step(_, settings, ranks):
+    """One step as a rank in the middle of a large job, with no memory and no peers."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    config = configure(settings)
+    dist.init_process_group("fake", store=FakeStore(), rank=ranks // 2 + 1, world_size=ranks)
+    world = arrange(mesh_of(config, ranks), torch.device("cpu"), 0, Channel(1))
+    LaterValue.read = lambda self: 0
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = build_model(config, model_spec(config, None), world, steps=1)
+        stepper = Stepper(config, model, world, Observer(config, world))
+        ids = torch.zeros(1, config.data.seq_len, dtype=torch.int64)
+        with Recorder() as recorder:
+            result = stepper.step(
+                StepBatches([Batch(ids, ids, ids, None)] * config.data.micro_batch_size, 1, 1, 1), 0.01, 1
+            )
+    owners = [region.owner for region in getattr(stepper._optimizer._muon, "regions", [])]
+    return result.loss.shape, sum(part.tensor.numel() for part in model.parts.values()), recorder.names, owners
+
+
+@pytest.mark.slow
+def test_llama3_70b_takes_a_step_on_256_fake_ranks():
+    settings = NO_MODEL_KEYS | {
+        "model.name": "llama3-70b",
+        "parallel.tp": 8,
+        "data.seq_len": 8192,
+        "data.batch_size": 32,
+    }
+    settings |= {"compute.precision": "bf16", "data.micro_batch_size": 1, "compute.loss_chunk": 4096}
+    ((shape, held, _, owners),) = on_ranks(1, fake_step, settings, 256)
+    assert shape == ()
+    assert held == pytest.approx(70.554e9 / 256, rel=1e-3)
+    assert (len(owners), len(set(owners))) == (80 * 7, 256)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("thrifty", [False, True])
+def test_a_step_has_the_expected_collectives(thrifty):
+    settings = {"parallel.tp": 2, "optim.name": "adamw", "data.micro_batch_size": 3, "model.layers": 4}
+    settings |= {"parallel.reshard_after_forward": thrifty, "parallel.reduce_every_micro_batch": thrifty}
+    ((_, _, names, _),) = on_ranks(1, fake_step, settings, 4)
+    units, micro_batches = 5, 3
+    assert names.count("c10d._reduce_scatter_base_.default") == units * (micro_batches if thrifty else 1)
+    assert names.count("c10d._allgather_base_.default") == micro_batches * (units + 3 * thrifty)
+    # Two in each block and one around them, and as many again for the other kind's gradients.
+    for kind in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        assert names.count(f"_c10d_functional.{kind}.default") == micro_batches * 2 * (2 * 4 + 1)

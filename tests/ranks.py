@@ -1,0 +1,98 @@
+"""Tiny runs inside the test's own process, and running a function on several ranks."""
+
+import multiprocessing
+import tempfile
+import traceback
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from skerry.config import load_config
+from skerry.data.loader import open_data
+from skerry.data.sources import Inputs
+from skerry.models.build import build_model
+from skerry.models.resolve import model_spec
+from skerry.observe import Observer
+from skerry.parallel.mesh import Box
+from skerry.parallel.parts import Part
+from skerry.parallel.world import World, open_world
+from skerry.step import Stepper
+from tests.command import TINY, flags
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["skerry.loop", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
+
+
+def configure(*layers):
+    words = flags({key: value for layer in (TINY, *layers) for key, value in layer.items()})
+    return load_config(None, [(key[2:], value) for key, value in zip(words[::2], words[1::2], strict=True)])
+
+
+@contextmanager
+def assembled(config, world=None):
+    """The parts of a run, as the loop builds them."""
+    world, inputs = world or World(), Inputs(config)
+    spec = model_spec(config, inputs.vocab_size)
+    data = open_data(config, world, inputs, spec.vocab_size, {})
+    model = build_model(config, spec, world, steps=1)
+    for part in model.parts.values():
+        part.tensor.fill_(float("nan"))
+    stepper = Stepper(config, model, world, Observer(config, world))
+    stepper.begin(None)
+    try:
+        yield SimpleNamespace(model=model, data=data, stepper=stepper, spec=spec, world=world)
+    finally:
+        data.close()
+
+
+def joined(ranks):
+    """Whole tensors from each rank's Parts. Every copy of a box must be the same."""
+    wholes = {}
+    for name, first in ranks[0].items():
+        whole = Part.whole(torch.full(first.shape, float("nan")))
+        for parts in ranks:
+            whole.fill_from(parts[name].tensor, parts[name].box)
+        for parts in ranks:
+            assert torch.equal(whole.tensor[parts[name].box.within(Box.whole(first.shape))], parts[name].tensor), name
+        wholes[name] = whole.tensor
+    return wholes
+
+
+def assert_close(found, expected, relative):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        error = (found[name] - tensor).norm() / tensor.norm().clamp(min=1e-12)
+        assert error <= relative, f"{name} is off by {error:.2e}"
+
+
+def _rank(function, arguments, rank, size, folder):
+    def world_for(config, stores=iter(range(1000))):  # noqa: B008
+        return open_world(config, rank, size, rank, size, dist.FileStore(f"{folder}/store-{next(stores)}", size))
+
+    try:
+        outcome = function(world_for, *arguments), None
+    except BaseException:
+        outcome = None, traceback.format_exc()
+    torch.save(outcome, f"{folder}/{rank}")
+
+
+def on_ranks(size, function, *arguments):
+    """Calls `function(world_for, *arguments)` on each rank. `world_for(config)` opens a world, any number of times."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [_CONTEXT.Process(target=_rank, args=(function, arguments, n, size, folder)) for n in range(size)]
+        try:
+            for process in ranks:
+                process.start()
+            multiprocessing.connection.wait([process.sentinel for process in ranks], 500)
+            for process in ranks:
+                process.join(30)
+        finally:
+            for process in ranks:
+                process.kill()
+        outcomes = [torch.load(f"{folder}/{n}", weights_only=False) for n, p in enumerate(ranks) if p.exitcode == 0]
+    errors = [error for _, error in outcomes if error]
+    assert not errors, "\n".join(errors)
+    assert len(outcomes) == size, [process.exitcode for process in ranks]
+    return [result for result, _ in outcomes]
