@@ -59,3 +59,9 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def hashes(run_dir):
+    """Of the files in a run's newest checkpoint: its weights and optimizer, bit for bit."""
+    newest = max(Path(run_dir).glob("checkpoints/step-*"), key=lambda path: int(path.name[5:]))
+    return newest.name, json.loads((newest / "checkpoint.json").read_text())["files"]

@@ -21,8 +21,8 @@ from skerry.parallel.world import World, open_world
 from skerry.step import Stepper
 from tests.command import TINY, flags
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["skerry.loop", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["skerry.loop", "skerry.rank", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
 
 
 def configure(*layers):
@@ -81,7 +81,7 @@ def _rank(function, arguments, rank, size, folder):
 def on_ranks(size, function, *arguments):
     """Calls `function(world_for, *arguments)` on each rank. `world_for(config)` opens a world, any number of times."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [_CONTEXT.Process(target=_rank, args=(function, arguments, n, size, folder)) for n in range(size)]
+        ranks = [CONTEXT.Process(target=_rank, args=(function, arguments, n, size, folder)) for n in range(size)]
         try:
             for process in ranks:
                 process.start()

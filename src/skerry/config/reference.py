@@ -1,4 +1,4 @@
-"""The schema as text: `--help`, and docs/config.md (`python -m skerry.config.reference` prints it)."""
+"""The schema as text: `--help`, and docs/config.md."""
 
 import functools
 import json
@@ -48,7 +48,7 @@ def flag_help() -> str:
 _INTRODUCTION = """\
 # Config reference
 
-<!-- Generated: python -m skerry.config.reference > docs/config.md -->
+<!-- Generated: python -m skerry.config > docs/config.md -->
 
 A key is set under its `[section]` in the run file, or as `--section.key VALUE`. Flags beat the file.
 `-` and `_` are the same in a key. Booleans and lists take TOML values: `--compute.compile false`,
@@ -65,7 +65,3 @@ def markdown() -> str:
                 default = f"`{_default(field)}`" if _default(field) else ""
                 lines.append(f"| `{key.partition('.')[2]}` | {default} | {_meaning(field)} |")
     return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    print(markdown())

@@ -50,22 +50,25 @@ class Usher:
         disturbed = False
         while answer := self._line.quorum(envelope, round, note, give_up):
             disturbed |= answer[1]
-            cards = []
+            cards, strangers = {}, []
             for other in answer[0]:
                 if objection := self._objection(other):
-                    self._stranger(card, other, objection)
+                    strangers.append((other, objection))
                     continue
                 with suppress(ValueError):
-                    if from_json(Card, other["card"]).addresses:
-                        cards.append(other["card"])
+                    if (theirs := from_json(Card, other["card"])).addresses:
+                        cards[other["card"]] = theirs
+            for other, objection in strangers:
+                self._stranger([card, *cards.values()], other, objection)
             if text in cards:
-                return {"cards": cards, "time": time.monotonic(), "disturbed": disturbed}
+                return {"cards": list(cards), "time": time.monotonic(), "disturbed": disturbed}
         return None
 
-    def _stranger(self, card: Card, envelope: Any, objection: str) -> None:
-        """Whoever came later gives way."""
+    def _stranger(self, ours: list[Card], envelope: Any, objection: str) -> None:
+        """Unless this island's side is in a run, it gives way to one that is, or that came first."""
         with suppress(AttributeError, TypeError):
-            if not card.live and (envelope.get("live") or envelope.get("started") < card.started):
+            theirs_first = envelope.get("live") or envelope.get("started") < min(card.started for card in ours)
+            if theirs_first and not any(card.live for card in ours):
                 raise InputError(f"this island cannot join the coordinator's run: {objection}")
         if objection not in self._warned:
             self._warned.add(objection)

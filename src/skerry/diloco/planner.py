@@ -154,7 +154,7 @@ def plan_turn(shared: Shared, cards: Sequence[Card], size: Size) -> Plan:
     )
     members = {
         card.name: {"ranks": len(card.addresses), "batch": card.batch, "seq_len": card.seq_len}
-        | {"step_s": card.step_seconds}
+        | {"data": card.data, "step_s": card.step_seconds}
         for card in cards
     }
     left_out = [card.name for card in cards if card.offer and card.name not in entries]

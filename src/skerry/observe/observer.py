@@ -59,7 +59,7 @@ class Observer:
             self._unwritten = [_event("start", **startup.start_fields(config, world))]
             if world.rank == 0:
                 self._metrics = stack.enter_context(closing(_open(self._dir / METRICS)))
-                stack.callback(self._conclude)
+                stack.push(self._conclude)
                 self._trackers = stack.enter_context(closing(Trackers(config)))
             self._profilers = stack.enter_context(closing(Profilers(config, world, self._sections, self._console.say)))
             if "ranks" in config.log.diagnostics:
@@ -68,16 +68,17 @@ class Observer:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._stack:
-            self._console.end_bar()
-            if self._metrics and not self._unwritten:
-                self.event("end", step=self._step, error=error and f"{type(error).__name__}: {error}")
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._console.end_bar()
+        if self._metrics and not self._unwritten:
+            self.event("end", step=self._step, error=error and f"{type(error).__name__}: {error}")
+        self._stack.__exit__(kind, error, traceback)
 
-    def _conclude(self) -> None:
+    def _conclude(self, kind: object, error: BaseException | None, traceback: object) -> None:
         from skerry.report import page, terminal
 
-        if self._step is not None and (runs := page.write_report_quietly(self._dir)) and self._console.shows_progress:
+        runs = [] if self._step is None else page.write_report_quietly(self._dir)
+        if runs and not error and self._console.shows_progress:
             self._console.say(terminal.summary(runs[0]))
 
     @contextmanager

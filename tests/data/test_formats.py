@@ -1,0 +1,189 @@
+"""Every way of saving the same documents gives the same tokens."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import struct
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from skerry import InputError
+from skerry.cli import main
+from skerry.data.tokenizer import load_tokenizer
+from tests.data.stores import stream_of, tokens_of
+
+TEXTS = ["Call me Ishmael.", 'She said "déjà vu", twice; then left.', "two\nlines – €5", "42 tab\there"]
+PACKERS = {"": bytes, ".gz": gzip.compress, ".BZ2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
+
+
+def as_csv(texts, delimiter=",", header=("id", "text"), **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n", **options).writerows(
+        [header, *(row[-len(header) :] for row in enumerate(texts))]
+    )
+    return out.getvalue()
+
+
+def as_jsonl(texts, key="text"):
+    return "".join(
+        json.dumps({"id": [n, "x", None][n % 3], key: t}, ensure_ascii=False) + "\n" for n, t in enumerate(texts)
+    )
+
+
+def as_table(texts, write):
+    sink = io.BytesIO()
+    write(pyarrow.table({"id": range(len(texts)), "Text": texts}), sink)
+    return sink.getvalue()
+
+
+def arrow_stream(table, sink):
+    with pyarrow.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+
+
+WRITERS = {
+    "a.jsonl": lambda texts: as_jsonl(texts).encode(),
+    "b.json": lambda texts: json.dumps([{"text": text} for text in texts], indent=1).encode(),
+    "c.json": lambda texts: json.dumps(texts).encode(),
+    "d.csv": lambda texts: as_csv(texts).encode(),
+    "e.tsv": lambda texts: as_csv(texts, "\t").encode(),
+    "f.parquet": lambda texts: as_table(texts, pyarrow.parquet.write_table),
+    "g.arrow": lambda texts: as_table(texts, arrow_stream),
+    "h.feather": lambda texts: as_table(texts, pyarrow.feather.write_feather),
+}
+_LETTERS = st.characters(exclude_categories=["Cs"], exclude_characters="\r\0")
+
+
+@given(
+    st.lists(st.text(_LETTERS, min_size=1).filter(str.strip), min_size=1, max_size=6), st.sampled_from(list(PACKERS))
+)
+def test_every_format_gives_the_same_store(texts, packing):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, write in WRITERS.items():
+            (path := Path(folder) / (name + packing)).write_bytes(PACKERS[packing](write(texts)))
+            assert stream_of({"data.train": path}) == tokens_of(texts), name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.JSONL", "\n" + as_jsonl(TEXTS, "TEXT").replace("}\n", "}\n \n").rstrip()),
+        ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=2, ensure_ascii=False)),
+        ("a.CSV", "My export\n\n" + as_csv(TEXTS, ";", ("Id", " Text ")) + ";\n\n"),
+        ("a.csv", "sep=|\n" + as_csv(TEXTS, "|", quoting=csv.QUOTE_ALL).rstrip()),
+        ("a.csv", as_csv(TEXTS, header=("text",))),
+        ("a.csv", as_csv(TEXTS, "\t")),
+    ],
+    ids=["jsonl", "json", "titled", "quoted", "one-column", "tabs"],
+)
+def test_files_as_people_save_them(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert stream_of({"data.train": tmp_path / name}) == tokens_of(TEXTS)
+
+
+def test_plain_text_by_file_paragraph_and_line(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes("\ufeff\r\none\r\ntwo\r\n\r\n\r\nthree\r\n".encode())
+    units = {"file": ["one\ntwo\n\n\nthree"], "paragraph": ["one\ntwo", "three"], "line": ["one", "two", "three"]}
+    for unit, texts in units.items():
+        assert stream_of({"data.train": path, "data.text_unit": unit}) == tokens_of(texts)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "a.jsonl, line 2: it is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n{"text": "c"}\n', "line 2: text holds a list"),
+        ("a.csv", "id,text\n1,a\n2,b,b\n3,c\n", "a.csv, line 3: it has 3 columns"),
+        ("a.jsonl", as_jsonl(["a", "b" * 101, "c"]), "line 2: a document is over the limit of 100"),
+    ],
+)
+def test_a_broken_row_is_named_or_skipped(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    settings = {"data.train": tmp_path / name, "data.max_document_chars": 100}
+    with pytest.raises(InputError, match=message):
+        stream_of(settings)
+    assert stream_of(settings | {"data.skip_broken": True}) == tokens_of(["a", "c"])
+
+
+@pytest.mark.parametrize("name", [name for name in WRITERS if name != "c.json"])
+def test_a_missing_column_lists_those_present(tmp_path, name):
+    (tmp_path / name).write_bytes(WRITERS[name](TEXTS))
+    with pytest.raises(InputError, match=r"no column 'body'.*'[tT]ext'"):
+        stream_of({"data.train": tmp_path / name, "data.text_column": "body"})
+
+
+@pytest.mark.parametrize("packing", [packing for packing in PACKERS if packing])
+def test_a_cut_archive_is_not_taken_for_a_short_one(tmp_path, documents, packing):
+    (path := tmp_path / f"a.jsonl{packing}").write_bytes(PACKERS[packing](as_jsonl(documents).encode())[:-20])
+    with pytest.raises(InputError, match="cut short"):
+        stream_of({"data.train": path, "data.skip_broken": True})
+
+
+def test_empty_text_is_counted_and_special_spellings_stay_text(tmp_path, tokenizer_dir, capsys):
+    (tmp_path / "a.jsonl").write_text(as_jsonl(["a </s> b<s>", None, "", "<added>"]))
+    assert (
+        main(["prepare", str(tmp_path / "a.jsonl"), "--tokenizer", str(tokenizer_dir), "--out", str(tmp_path / "out")])
+        == 0
+    )
+    assert "skipped 2 empty" in capsys.readouterr().out
+    ids, tokenizer = stream_of({"data.train": tmp_path / "out"}), load_tokenizer(tokenizer_dir)
+    assert (ids.count(0), ids.count(1), ids[-2]) == (2, 2, tokenizer.vocab_size - 1)
+    assert tokenizer.decode(ids[: ids.index(1)]) == "a </s> b<s>"
+
+
+def packed_bits(ids, width):
+    bits = "".join(format(id, f"0{width}b") for id in ids)
+    return int(bits + "0" * (-len(bits) % 8), 2).to_bytes(-(-len(bits) // 8))
+
+
+@given(st.integers(8, 24), st.data())
+def test_zerobands_files_read_at_any_width(width, data):
+    ids = data.draw(st.lists(st.integers(0, 2**width - 1), min_size=2, max_size=40))
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "a.bin").write_bytes(packed_bits(ids, width))
+        assert (
+            stream_of({"data.train": path, "data.format": "zeroband", "data.token_bits": width, "data.eos_id": 2})
+            == ids
+        )
+
+
+def test_other_tools_token_files(tmp_path):
+    ids, large = [5, 300, 2, 65535, 9, 2], [5, 128001, 2, 70000, 9, 2]
+    np.array(ids, "<u2").tofile(tmp_path / "nano.bin")
+    (tmp_path / "llmc.bin").write_bytes(
+        struct.pack("<3I", 20240801, 7, 6).ljust(1024, b"\0") + np.array(large, "<u4").tobytes()
+    )
+    np.save(tmp_path / "a.npy", np.array(large).reshape(2, 3))
+    np.array(large, "<i4").tofile(tmp_path / "mega.bin")
+    (tmp_path / "mega.idx").write_bytes(struct.pack("<9sQBQQ2i2q3q", b"MMIDIDX\0\0", 1, 4, 2, 3, 3, 3, 0, 12, 0, 1, 2))
+    assert stream_of({"data.train": tmp_path / "nano.bin", "data.format": "nanogpt", "data.eos_id": 2}) == ids
+    for name in ("llmc.bin", "a.npy", "mega.bin", "mega"):
+        assert stream_of({"data.train": tmp_path / name, "data.eos_id": 2}) == large
+    for settings in ({}, {"data.token_bits": 16}):
+        with pytest.raises(InputError, match="in which byte order"):
+            stream_of({"data.train": tmp_path / "nano.bin", "data.eos_id": 2} | settings)
+    with pytest.raises(InputError, match="id 128001, but the model's vocabulary is 1000"):
+        stream_of({"data.train": tmp_path / "a.npy", "data.eos_id": 2}, vocab_size=1000)
+
+
+def test_mnist_images_are_rows_of_pixels(tmp_path, monkeypatch):
+    (tmp_path / "mnist").mkdir()
+    for name, pixels in (("train", range(8)), ("t10k", range(8, 16))):
+        (tmp_path / f"mnist/{name}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(struct.pack(">4I8B", 0x803, 2, 2, 2, *pixels))
+        )
+    monkeypatch.chdir(tmp_path)
+    assert stream_of({"data.train": "mnist"}) == [0, 1, 2, 3, 256, 4, 5, 6, 7, 256]

@@ -1,0 +1,102 @@
+"""A real coordinator and real islands, each a process that a test can signal."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+
+import skerry
+from skerry.cli import main
+from tests.command import SKERRY, TINY, events, flags, free_port, wait_for
+from tests.ranks import CONTEXT
+
+
+def _island(words, log, env, before):
+    os.setsid()
+    os.environ.update(env)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if before:
+        before()
+    sys.exit(main(words))
+
+
+class Fleet(ExitStack):
+    """Islands are forked with torch already imported, which saves seconds each, unless they need a `fresh` start."""
+
+    def __init__(self, folder, settings=None, heartbeat=2):
+        super().__init__()
+        self.folder, self.address, self.heartbeat = folder, f"127.0.0.1:{free_port()}", heartbeat
+        self.settings = TINY | {"diloco.coordinator": self.address, "diloco.inner_steps": 4} | (settings or {})
+        self.islands, self._ends = {}, {}
+        self.start_coordinator()
+
+    def start_coordinator(self):
+        command = [*SKERRY, "coordinator", "--bind", self.address, "--heartbeat-timeout", str(self.heartbeat)]
+        self.coordinator = self.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        self.callback(self.coordinator.kill)
+
+    def await_coordinator(self):
+        assert b"listens" in self.coordinator.stdout.readline()
+
+    def start(self, name, settings=None, env=None, before=None, fresh=False):
+        own = {"run.dir": self.folder / name, "diloco.island": name}
+        words, log = ["train", *flags(self.settings | own | (settings or {}))], self.folder / f"{name}.log"
+        if fresh:
+            with open(log, "a") as file:
+                process = subprocess.Popen([*SKERRY, *words], env=os.environ | (env or {}), stdout=file, stderr=file)
+            self._ends[name] = process.poll
+        else:
+            passed = {"SKERRY_CACHE": os.environ["SKERRY_CACHE"]} | (env or {})
+            (process := CONTEXT.Process(target=_island, args=(words, log, passed, before))).start()
+            self._ends[name] = lambda: process.exitcode
+        self.islands[name] = psutil.Process(process.pid)
+        self.callback(process.kill)
+
+    def signal(self, name, number):
+        """SIGSTOP and SIGCONT go to every rank, as when a machine is paused."""
+        island = self.islands[name]
+        for process in [island, *(island.children() if number in (signal.SIGSTOP, signal.SIGCONT) else [])]:
+            process.send_signal(number)
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def wait(self, *names, status=0):
+        for name in names:
+            wait_for(lambda name=name: self._ends[name]() is not None)
+            assert self._ends[name]() == status, self.log(name)
+
+    def rounds(self, name):
+        return events(self.folder / name, "round")
+
+    def await_round(self, *names):
+        """Waits for a new round that exactly these islands contribute to, and that all of them log."""
+        seen = {name: len(self.rounds(name)) for name in names}
+
+        def merged():
+            for name in names:
+                assert self._ends[name]() is None, self.log(name)
+            return all(any(r["islands"] == sorted(names) for r in self.rounds(n)[seen[n] :]) for n in names)
+
+        wait_for(merged)
+
+    def assert_one_history(self, *names):
+        rounds = {}
+        for event in (event for name in names for event in self.rounds(name)):
+            assert rounds.setdefault(event["round"], event)["digest"] == event["digest"], event
+        members = [own for event in rounds.values() for own in event["members"].values()]
+        rows = [(own["data"], row) for own in members for span in own.get("rows", []) for row in range(*span)]
+        assert len(rows) == len(set(rows)) > 0
+
+
+def slow_steps(seconds=0.02):
+    """For `before`: keeps an endless tiny run from taking a whole core."""
+    import time
+
+    step = skerry.step.Stepper.step
+    skerry.step.Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]

@@ -1,0 +1,110 @@
+"""The protocol's pure functions."""
+
+import itertools
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from skerry.diloco import book, defaults, links
+from skerry.diloco.book import Book
+from skerry.diloco.planner import Size, plan_turn
+from skerry.diloco.shared import Offer, Shared
+from skerry.diloco.verdict import decide
+from tests.diloco.simulation import SIZE, card, terms
+
+TRAINED = {"run": "run", "founded": True, "live": True, "ready": True, "tokens": 100, "digest": "z"}
+
+
+def rows(ranges):
+    return [row for span in ranges for row in range(*span)]
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from("abcd"), st.tuples(st.integers(0, 9), st.integers(0, 12))), max_size=12)
+)
+def test_every_row_is_committed_leased_or_handed_back_exactly_once(turns):
+    ledger, committed = Book(), []
+    for members in turns:
+        used = {name: book.split(ledger.lease(name, "data"), count)[0] for name, (count, _) in members.items()}
+        committed += [row for ranges in used.values() for row in rows(ranges)]
+        ledger = ledger.dealt(
+            {name: book.count(r) for name, r in used.items()}, {n: ("data", size) for n, (_, size) in members.items()}
+        )
+        leased = [row for name in members for row in rows(ledger.lease(name, "data"))]
+        assert len(leased) == sum(size for _, size in members.values())
+        assert sorted(committed + leased + rows(ledger.returned.get("data", []))) == list(
+            range(ledger.cursors.get("data", 0))
+        )
+
+
+def test_trained_state_beats_any_number_of_fresh_ones_in_any_order():
+    cards = [card("a"), card("b"), card("c", **TRAINED | {"live": False})]
+    assert {decide(order).winner.name for order in itertools.permutations(cards)} == {"c"}
+
+
+def test_another_run_and_other_settings_are_refused_by_name():
+    other_run = card("b", **TRAINED | {"run": "other", "live": False, "tokens": 10**9})
+    verdict = decide([card("a", **TRAINED), other_run, card("c", terms=terms(codec="int8"))])
+    assert "run other" in verdict.refused["b"]
+    assert "diloco.codec is 'int8' here, but 'int4'" in verdict.refused["c"]
+    assert (verdict.action, [member.name for member in verdict.active]) == ("go", ["a"])
+
+
+def test_an_island_left_alone_carries_on_or_waits():
+    assert decide([card("a")]).action == "wait"
+    assert decide([card("a", **TRAINED)]).action == "go"
+    assert decide([card("a", **TRAINED, carry_on=False)]).action == "wait"
+    assert decide([card("a", **TRAINED, awaits=["a", "b"])]).why == "b"
+
+
+def founded(cards, size=SIZE):
+    return plan_turn(Shared(["0:"]), cards, size).after
+
+
+def test_updates_are_weighted_by_tokens_clipped_and_left_out():
+    offers = {"a": (10, 1.0), "b": (30, 1.2), "c": (40, 1000.0), "d": (20, None)}
+    cards = [card(name, offer=Offer(name, 4, 8, targets, 4, norm)) for name, (targets, norm) in offers.items()]
+    plan = plan_turn(founded([replace(c, offer=None) for c in cards]), cards, SIZE)
+    assert {name: (e.weight, e.clip) for name, e in plan.entries.items()} == {
+        "a": (0.125, 1),
+        "b": (0.375, 1),
+        "c": (0.5, 0.004),
+    }
+    assert plan.left_out == ["d"]
+
+
+def test_an_island_with_other_data_walks_its_own_order():
+    ledger = founded([card("a"), card("b"), card("c", data="other")]).book
+    assert [ledger.lease(*key) for key in (("a", "data"), ("b", "data"), ("c", "other"))] == [
+        [(0, 16)],
+        [(16, 32)],
+        [(0, 16)],
+    ]
+
+
+def test_shares_and_relays_avoid_a_slow_link():
+    rates = {pair: 1e5 if set(pair) == {"a", "b"} else 1e6 for pair in itertools.permutations("abcd", 2)}
+    following, equal = (links.share_out(list("abcd"), rates, 10**7, follow) for follow in (True, False))
+    assert links.seconds_a_byte(following, rates) < 0.25 * links.seconds_a_byte(equal, rates)
+    assert links.relays(equal, rates, 10**7) == {"a": {"b": "d"}, "b": {"a": "d"}}
+    assert links.share_out(list("abcd"), rates, 1000, True) == equal
+
+
+def test_defaults_follow_the_link_and_the_length():
+    def chosen(rate, steps):
+        fields = {
+            "terms": terms(steps, 50),
+            "step_seconds": 1.0,
+            "links": dict.fromkeys("abcd", (rate, 0.1 * (rate < 1e9))),
+        }
+        return founded([card(name, **fields) for name in "abcd"], Size(10**6, 8, 10**7)).chosen
+
+    quick, slow, hopeless = chosen(1e9, 1000), chosen(3e5, 100_000), chosen(1e4, 1000)
+    assert (quick["fragments"], quick["delay"], quick["outer_momentum"]) == (1, 0, 0.5)
+    assert slow["fragments"] == 4
+    assert slow["exchange_s"] < slow["delay"] < 2 * slow["exchange_s"]
+    assert (slow["outer_lr"], slow["outer_embedding_scale"]) == (0.7, 1)
+    assert slow["outer_momentum"] == round(0.9 * (1 - 0.2 * slow["delay"] / 50), 2)
+    assert defaults.inner_steps_to_keep_up(slow, 50) is None
+    assert defaults.inner_steps_to_keep_up(hopeless, 50) > 500

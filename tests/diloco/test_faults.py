@@ -1,0 +1,226 @@
+"""Real processes, the real coordinator and real signals."""
+
+import json
+import os
+import signal
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+import skerry
+from skerry.errors import EXIT_PREEMPTED
+from tests import command
+from tests.command import events, wait_for
+from tests.diloco.fleet import Fleet, slow_steps
+
+pytestmark = pytest.mark.slow
+ENDLESS = {"run.steps": 10**6, "diloco.stall_timeout": 3, "diloco.fragments": 2, "diloco.delay": 1, "log.every": 20}
+SECRET = {"SKERRY_SECRET": "a secret that is long enough"}
+
+
+def test_islands_of_every_layout_survive_every_fault(tmp_path):
+    layouts = {"one": {"run.seed": 1}, "fsdp": {"parallel.nproc": 2}, "tp": {"parallel.tp": 2, "data.batch_size": 2}}
+    with Fleet(tmp_path, ENDLESS | {"checkpoint.every": 50}) as fleet:
+        fleet.start("one", layouts["one"], {"ATEN_CPU_CAPABILITY": "default"}, fresh=True)
+        fleet.start("fsdp", layouts["fsdp"])
+        fleet.await_round("one", "fsdp")
+        fleet.start("tp", layouts["tp"])
+        fleet.await_round(*layouts)
+        members = json.loads(command.skerry("status", fleet.address, "--json").stdout)["members"]
+        assert {(m["island"], m["ranks"], m["tokens_per_s"] > 0) for m in members} == {
+            ("one", 1, True),
+            ("fsdp", 2, True),
+            ("tp", 2, True),
+        }
+        for process in [fleet.islands["one"], *fleet.islands["tp"].children(), psutil.Process(fleet.coordinator.pid)]:
+            assert {c.laddr.ip.removeprefix("::ffff:") for c in process.net_connections() if c.status == "LISTEN"} == {
+                "127.0.0.1"
+            }
+
+        fleet.signal("tp", signal.SIGSTOP)
+        fleet.await_round("one", "fsdp")
+        fleet.signal("tp", signal.SIGCONT)
+        fleet.await_round(*layouts)
+
+        fleet.coordinator.kill()
+        fleet.coordinator.wait()
+        fleet.start_coordinator()
+        fleet.await_round(*layouts)
+
+        ranks = fleet.islands["fsdp"].children()
+        ranks[1].kill()
+        fleet.wait("fsdp", status=1)
+        assert "was killed by SIGKILL" in fleet.log("fsdp")
+        assert not any(rank.is_running() for rank in ranks)
+        fleet.await_round("one", "tp")
+        fleet.assert_one_history(*layouts)
+
+        # Every island dies. They come back with checkpoints of different ages, and on each other's layouts.
+        fleet.signal("one", signal.SIGTERM)
+        fleet.wait("one", status=EXIT_PREEMPTED)
+        fleet.await_round("tp")
+        fleet.signal("tp", signal.SIGTERM)
+        fleet.wait("tp", status=EXIT_PREEMPTED)
+        furthest, known = fleet.rounds("tp")[-1]["round"], len(fleet.rounds("fsdp"))
+        fleet.start("fsdp", {"diloco.min_islands": 3})
+        fleet.start("one", layouts["one"] | {"diloco.min_islands": 3})
+        fleet.start("tp", {"diloco.min_islands": 3, "parallel.nproc": 2, "data.batch_size": 2})
+        fleet.await_round(*layouts)
+        assert fleet.rounds("fsdp")[known]["round"] == furthest + 1
+        fleet.assert_one_history(*layouts)
+
+
+def fault_in_exchange(number, method, call):
+    from skerry.diloco.keeper import Keeper
+
+    slow_steps()
+    real, calls = getattr(Keeper, method), iter(range(1, 10**9))
+    setattr(Keeper, method, lambda *a: (next(calls) == call and os.kill(os.getpid(), number), real(*a))[1])
+
+
+def hang_at(step):
+    real = skerry.step.Stepper.step
+    skerry.step.Stepper.step = lambda self, *a: time.sleep(1e6) if a[2] >= step else real(self, *a)
+
+
+def spoil(step, factor):
+    real = skerry.step.Stepper.step
+
+    def spoiled(self, *arguments):
+        result = real(self, *arguments)
+        if arguments[2] == step:
+            self._model.parts["model.layers.0.mlp.up_proj.weight"].tensor.mul_(factor)
+        return result
+
+    skerry.step.Stepper.step = spoiled
+
+
+def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(tmp_path):
+    faults = {
+        "killed": partial(fault_in_exchange, signal.SIGKILL, "_gather", 2),
+        "frozen": partial(fault_in_exchange, signal.SIGSTOP, "_hold", 5),
+        "hung": partial(hang_at, 13),
+        "nan": partial(spoil, 16, float("nan")),
+        "good": partial(spoil, 24, 1e4),
+    }
+    settings = ENDLESS | {"run.steps": 40, "diloco.min_islands": 5, "checkpoint.enabled": False}
+    with Fleet(tmp_path, settings) as fleet:
+        for name, fault in faults.items():
+            fleet.start(name, {"diloco.step_timeout": 8} if name == "hung" else {}, before=fault)
+        fleet.wait("good", "nan")
+        fleet.assert_one_history(*faults)
+        rounds = fleet.rounds("good")
+    assert [event["round"] for event in rounds] == list(range(1, 11))
+    assert (len(rounds[0]["islands"]), rounds[-1]["islands"]) == (5, ["good", "nan"])
+    assert "nan" in [e["island"] for e in events(tmp_path / "good", "member") if e["change"] == "left out"]
+    assert rounds[6]["members"]["good"]["clip"] < 0.01
+    assert max(event["update_norm"] for event in rounds) < 10
+    assert events(tmp_path / "nan", "step")[-1]["loss"] < 6
+
+
+def test_strangers_are_turned_away_and_the_run_goes_on(tmp_path):
+    strangers = {
+        "diloco.codec": ({"diloco.codec": "int8"}, SECRET),
+        "model.layers": ({"model.layers": 3}, SECRET),
+        "data.tokenizer": ({"data.tokenizer": "bytes"}, SECRET),
+        "diloco.island": ({"diloco.island": "a"}, SECRET),
+        "secret": ({}, {"SKERRY_SECRET": "another secret, long enough"}),
+        "SKERRY_SECRET": ({}, {}),
+    }
+    with Fleet(tmp_path, ENDLESS) as fleet:
+        for name in "ab":
+            fleet.start(name, env=SECRET, before=slow_steps)
+        fleet.await_round("a", "b")
+        for name, (settings, env) in strangers.items():
+            fleet.start(name, settings, env)
+        fleet.start("protocol", env=SECRET, before=other_protocol)
+        fleet.wait(*strangers, "protocol", status=2)
+        assert all(name in fleet.log(name).partition("error:")[2] for name in [*strangers, "protocol"])
+        fleet.await_round("a", "b")
+        assert {tuple(event["islands"]) for event in fleet.rounds("a")} == {("a", "b")}
+        fleet.signal("a", signal.SIGINT)
+        fleet.wait("a", status=EXIT_PREEMPTED)
+    assert not [p for p in tmp_path.rglob("*") if p.is_file() and SECRET["SKERRY_SECRET"].encode() in p.read_bytes()]
+
+
+def other_protocol():
+    import skerry.diloco.meeting
+
+    skerry.diloco.meeting.PROTOCOL = 0
+
+
+def test_without_a_coordinator_islands_save_and_later_lose_no_step(tmp_path):
+    with Fleet(tmp_path, ENDLESS | {"diloco.coordinator_timeout": 6, "log.every": 1}) as fleet:
+        fleet.await_coordinator()
+        for name in "ab":
+            fleet.start(name, before=slow_steps)
+        fleet.await_round("a", "b")
+        fleet.coordinator.kill()
+        fleet.wait("a", "b", status=1)
+        assert "run the same command to resume" in fleet.log("a")
+        fleet.start_coordinator()
+        fleet.await_coordinator()
+        for name in "ab":
+            fleet.start(name, before=slow_steps)
+        fleet.await_round("a", "b")
+        fleet.assert_one_history("a", "b")
+    steps = [event["step"] for event in events(tmp_path / "a", "step")]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def slow_downloads():
+    from skerry.diloco.healer import Healer
+
+    real = Healer._download
+    Healer._download = lambda *arguments: (real(*arguments), time.sleep(2))[0]
+
+
+def test_a_slow_joiner_catches_up_and_a_late_one_gets_the_final_weights(tmp_path):
+    settings = ENDLESS | {"diloco.stall_timeout": 20, "diloco.inner_steps": 16, "run.steps": 320, "data.val": "random"}
+    with Fleet(tmp_path, settings | {"diloco.min_islands": 1}) as fleet:
+        fleet.start("a", before=partial(slow_steps, 0.05))
+        wait_for(lambda: len(fleet.rounds("a")) > 3)
+        fleet.start("b", before=slow_downloads)
+        fleet.await_round("a", "b")
+        wait_for(lambda: fleet.rounds("b")[-1]["round"] >= 18)
+        fleet.signal("b", signal.SIGSTOP)
+        wait_for(lambda: events(tmp_path / "a", "eval"))
+        fleet.signal("b", signal.SIGCONT)
+        fleet.wait("a", "b")
+        fleet.assert_one_history("a", "b")
+    assert events(tmp_path / "a", "eval")[-1]["val_loss"] == events(tmp_path / "b", "eval")[-1]["val_loss"]
+
+
+def test_with_pacing_a_slow_island_takes_fewer_steps_and_weighs_less(tmp_path):
+    with Fleet(tmp_path, {"run.steps": 48, "diloco.inner_steps": 12, "diloco.pacing": True}, heartbeat=20) as fleet:
+        fleet.start("quick")
+        fleet.start("slow", before=partial(slow_steps, 0.25))
+        fleet.wait("quick", "slow")
+        fleet.assert_one_history("quick", "slow")
+        quick, slow = (fleet.rounds("quick")[-1]["members"][name] for name in ("quick", "slow"))
+    assert slow["tokens"] < 0.6 * quick["tokens"]
+    assert slow["weight"] == pytest.approx(slow["tokens"] / (slow["tokens"] + quick["tokens"]))
+
+
+def test_descriptors_threads_and_memory_are_level_after_50_membership_changes(tmp_path):
+    with Fleet(tmp_path, ENDLESS | {"diloco.min_islands": 1, "checkpoint.enabled": False}, heartbeat=1) as fleet:
+        fleet.start("stayer", before=partial(slow_steps, 0.005))
+        fleet.await_round("stayer")
+        levels = []
+        for wave in range(7):
+            guests = [f"guest-{wave}-{number}" for number in range(5)]
+            for name in guests:
+                fleet.start(name)
+            fleet.await_round("stayer", *guests)
+            for name in guests:
+                fleet.signal(name, signal.SIGKILL)
+            for _ in range(2):
+                fleet.await_round("stayer")
+            stayer = fleet.islands["stayer"]
+            levels.append((stayer.num_fds(), stayer.num_threads(), stayer.memory_info().rss / 2**20))
+    (fds, threads, mib), last = levels[1], levels[-1]
+    assert last[0] <= fds + 2, levels
+    assert last[1] <= threads + 6, levels  # The server's pool grows to the most requests that ever came at once.
+    assert last[2] <= mib + 10, levels
