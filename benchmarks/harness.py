@@ -1,13 +1,17 @@
 """What the benchmarks share: running Skerry as a user does, reading its metrics, and printing tables."""
 
+import argparse
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+import timeit
 from pathlib import Path
 
+from skerry.config import load_config
 from skerry.launch.island import end_children, start_child
 from skerry.parallel.device import cpu_info
 from skerry.report.metrics import read_events
@@ -46,7 +50,8 @@ REFERENCE_WORKLOAD = {
 
 
 def corpus_settings(corpus):
-    """A corpus is a folder with train and val files, and a `tokenizer` folder."""
+    if corpus is None:
+        sys.exit("This needs --corpus DIR: a folder with train and val files, and a `tokenizer` folder.")
     return {"data.train": corpus, "data.val": corpus, "data.tokenizer": Path(corpus) / "tokenizer"}
 
 
@@ -61,7 +66,9 @@ def flags(settings):
 def start(command, log, env=None):
     Path(log).parent.mkdir(parents=True, exist_ok=True)
     with open(log, "a") as file:
-        return start_child(list(map(str, command)), os.environ | (env or {}), stdout=file, stderr=file)
+        process = start_child(list(map(str, command)), os.environ | (env or {}), stdout=file, stderr=file)
+    process.log = log
+    return process
 
 
 def finish(processes, timeout):
@@ -70,7 +77,7 @@ def finish(processes, timeout):
     try:
         for process in processes:
             if process.wait(max(0, deadline - time.monotonic())):
-                sys.exit(f"failed: {' '.join(process.args)}")
+                sys.exit(f"failed: {' '.join(process.args)}\n{Path(process.log).read_text()[-2000:]}")
     finally:
         end_children(processes)
 
@@ -106,3 +113,53 @@ def show(rows):
     print(table([[f"{cell:.4g}" if isinstance(cell, float) else cell for cell in row] for row in rows]))
     cpu = f"{cpu_info().get('model name')}, {torch.backends.cpu.get_cpu_capability()}"
     print(f"({cpu}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__})\n", flush=True)
+
+
+def config_of(settings):
+    words = flags(settings)
+    return load_config(None, [(key[2:], value) for key, value in zip(words[::2], words[1::2], strict=True)])
+
+
+def measured(settings, prefix=()):
+    """Speed and memory of a run that leaves nothing behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        steps = train(Path(folder) / "run", {"checkpoint.enabled": False, "log.every": 1} | settings, prefix)
+    return steps[-1] | {"tokens_per_s": steady(steps)}
+
+
+def against_transformers(settings, repeats):
+    """Medians of alternating runs: Skerry compiled, then a plain transformers loop, eager and compiled."""
+    runs = {"skerry": [], "transformers eager": [], "transformers compiled": []}
+    for _ in range(repeats):
+        for name, results in runs.items():
+            own = settings | {"compute.compile": "eager" not in name}
+            peer = Path(__file__).with_name("peer.py")
+            results.append(measured(own) if name == "skerry" else in_process(peer, json.dumps(own, default=str)))
+    medians = {
+        n: [statistics.median(r[k] for r in own) for k in ("tokens_per_s", "peak_mib")] for n, own in runs.items()
+    }
+    speed, memory = max(medians[name] for name in runs if name != "skerry")
+    rows = [[name, own[0], own[1], own[0] / speed, own[1] / memory] for name, own in medians.items()]
+    show([["", "tokens/s", "peak MiB", "speed / faster peer's", "memory / faster peer's"], *rows])
+    return runs["skerry"][-1]
+
+
+def timed(action, repeats=3):
+    """The median seconds of an action, after one run to warm up."""
+    action()
+    return statistics.median(timeit.repeat(action, number=1, repeat=repeats))
+
+
+def run_parts(description, parts, **options):
+    """A command line that runs some of a benchmark's parts, each a function of the parsed arguments."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(part.__name__ for part in parts)}")
+    for name, default in options.items():
+        parser.add_argument(f"--{name}", type=Path if default is None else type(default), default=default)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - {part.__name__ for part in parts}:
+        parser.error(f"there is no part {unknown.pop()}")
+    for part in parts:
+        if part.__name__ in args.parts or not args.parts:
+            print(f"== {part.__name__}: {part.__doc__}", flush=True)
+            part(args)

@@ -1,0 +1,124 @@
+"""Merging over slow links, in network namespaces. Needs root, iproute2 and an idle machine."""
+
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harness import LOSS_WORKLOAD, events, finish, run_parts, show, timed
+from network import Network
+
+from skerry.diloco.codecs import make_codec
+from skerry.diloco.outer import LaneState, Result, Term, encode_update
+
+HERE = Path(__file__).parent
+INNER = 40
+ISLAND = LOSS_WORKLOAD | {"data.train": "random", "model.vocab_size": 2048, "data.batch_size": 8, "log.every": 1}
+ISLAND |= {"compute.compile": False, "checkpoint.enabled": False, "diloco.inner_steps": INNER}
+
+
+def two_islands(settings, rounds, mbit):
+    """Tokens/s, the share of time blocked, and the last settings. With no `mbit`, the relays add no delay."""
+    with tempfile.TemporaryDirectory() as folder, Network(2, folder) as network:
+        network.coordinator(port=29511)
+        relay = [sys.executable, HERE / "relay.py", 0.05 if mbit else 0]
+        network.start("hub", [*relay, f"{network.HUB}:29510={network.HUB}:29511"], "relay")
+        islands = []
+        for number in range(2):
+            network.start(number, [*relay, f"{network.address(number)}:29600=127.0.0.1:29600"], "relay")
+            if mbit:
+                network.shape(number, {"10.77.0.0/24": mbit})
+            behind = {"diloco.bind": "127.0.0.1", "diloco.port": 29600, "diloco.advertise": network.address(number)}
+            islands.append(network.island(number, ISLAND | behind | settings | {"run.steps": (rounds + 1) * INNER}))
+        finish(islands, 1800)
+        # Whole rounds, without the first, which has no exchange before it, or the last, whose exchange is waited for.
+        steps = events(network.run_dir(0), "step")[INNER : rounds * INNER]
+        seconds, blocked = (sum(step[key] for step in steps) for key in ("step_s", "merge_s"))
+        return len(steps) * 8 * 128 / seconds, blocked / seconds, events(network.run_dir(0), "settings")[-1]
+
+
+def torchft(rounds, mbit):
+    """Gloo picks its ports at random, so it cannot go through the relay: it gets the rate limit but no delay."""
+    with tempfile.TemporaryDirectory() as folder, Network(2, folder) as network:
+        network.coordinator()
+        peers = []
+        for number in range(2):
+            network.shape(number, {"10.77.0.0/24": mbit})
+            script = f"import socket; socket.gethostname = lambda: '{network.address(number)}'"
+            (Path(folder) / f"site-{number}").mkdir()
+            (Path(folder) / f"site-{number}/sitecustomize.py").write_text(script)
+            command = [
+                "env",
+                f"PYTHONPATH={folder}/site-{number}",
+                sys.executable,
+                HERE / "torchft_peer.py",
+                json.dumps(ISLAND),
+            ]
+            peers.append(
+                network.start(
+                    number, [*command, network.address(number), f"http://{network.HUB}:29510", rounds], number
+                )
+            )
+        finish(peers, 1800)
+        return float(Path(peers[0].log).read_text().splitlines()[-1])
+
+
+def home(args):
+    """two islands, 100 ms apart, at a rate where a blocking fp32 round waits half its time"""
+    before = two_islands({}, args.rounds, None)
+    mbit = round(1.164e6 * 32 / (INNER * 8 * 128 / before[0] - 0.35) / 1e6 * 1.05, 1)
+    runs = {"defaults": two_islands({}, args.rounds, mbit), "unshaped": two_islands({}, args.rounds, None)}
+    runs["blocking fp32"] = two_islands({"diloco.codec": "none", "diloco.delay": 0, "diloco.fragments": 1}, 3, mbit)
+    late = {"diloco.codec": "none", "diloco.delay_rule": "zeroband", "diloco.fragments": 1}
+    runs["zeroband's delayed mode"] = two_islands(late, 4, mbit)
+    base = (before[0] + runs.pop("unshaped")[0]) / 2
+    rows = [[name, rate, rate / base, blocked, own["delay"]] for name, (rate, blocked, own) in runs.items()]
+    rows += [["unshaped, before and after", base, 1.0, before[1], before[2]["delay"]]]
+    rows += [["torchft's DiLoCo", rate := torchft(3, mbit), rate / base, None, 0]]
+    show([[f"at {mbit} Mbit/s", "tokens/s", "of unshaped", "time in merge", "delay"], *rows])
+
+
+def uneven(args):
+    """four islands, with the link between two of them ten times slower than the rest"""
+    seconds = {}
+    for follow in (False, True):
+        with tempfile.TemporaryDirectory() as folder, Network(4, folder) as network:
+            network.coordinator()
+            settings = {"diloco.follow_links": follow, "diloco.inner_steps": 2, "run.steps": 12, "data.batch_size": 1}
+            settings |= {"diloco.delay": 0, "diloco.fragments": 1}
+            for number in range(4):
+                network.shape(number, {network.address(n): 0.8 if {n, number} == {0, 1} else 8 for n in range(4)})
+            finish([network.island(number, ISLAND | settings) for number in range(4)], 900)
+            rounds = zip(*(events(network.run_dir(number), "round") for number in range(4)), strict=True)
+            seconds[follow] = statistics.median(max(event["exchange_s"] for event in own) for own in rounds)
+    show(
+        [
+            ["following the links, s", "ignoring them, s", "ratio"],
+            [seconds[True], seconds[False], seconds[True] / seconds[False]],
+        ]
+    )
+
+
+def codecs(args):
+    """encoding, decoding and the outer step, on one core, against copying the same fp32 values"""
+    count, rows = 1 << 24, []
+    own, state = (
+        np.random.default_rng(0).standard_normal(count, np.float32),
+        LaneState(np.zeros((2, count), np.float32)),
+    )
+    recipe = {"kind": "nesterov", "lr": 0.9, "momentum": 0.5, "beta2": 0, "weight_decay": 0}
+    for name in ("none", "bf16", "int8", "int4", "topk"):
+        codec, error = make_codec(name), None if name == "none" else np.ones(count, np.float32)
+
+        def turn(codec=codec, error=error):
+            payload = encode_update(codec, state.values[0], own, error).payload
+            state.apply(Result(recipe, [Term.of(codec, 0, count, 1.0, payload)]))
+
+        rows.append([name, (seconds := timed(turn)) * 1e8 / count, seconds / timed(own.copy)])
+    show([["codec", "seconds for 100M", "copies"], *rows])
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [home, uneven, codecs], rounds=6)
