@@ -15,7 +15,7 @@ from skerry.models.resolve import model_spec
 from tests.ranks import configure
 
 # Bits a value, and the largest error relative to the values' norm.
-CODECS = {"none": (32, 0), "bf16": (16, 0.003), "int8": (8.25, 0.008), "int4": (4.25, 0.14), "topk": (0.48, 0.87)}
+CODECS = {"none": (32, 0), "bf16": (16, 0.003), "int8": (8.25, 0.008), "int4": (4.25, 0.14), "topk": (0.43, 0.87)}
 
 
 def normal(count, seed=0):

@@ -68,7 +68,7 @@ class DilocoConfig(Section):
     """Shape of the outer decay."""
     codec: Codec = "int4"
     """How updates are compressed. `uint8` is another name for `int8`."""
-    topk: int = Field(256, ge=1, le=2048)
+    topk: int = Field(224, ge=1, le=2048)
     """Values that `topk` keeps of every 4,096."""
     fragments: PositiveInt | None = None
     """Parts of the model that fall due at staggered steps."""

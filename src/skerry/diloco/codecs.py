@@ -121,7 +121,7 @@ class Int4(Int8):
         return (pairs.view(np.int8) >> 4).astype(np.float32)
 
 
-def make_codec(name: str, topk: int = 256) -> Codec:
+def make_codec(name: str, topk: int = 224) -> Codec:
     from skerry.diloco.topk import TopK
 
     return TopK(topk) if name == "topk" else {"none": Codec, "bf16": Bf16, "int8": Int8, "int4": Int4}[name]()
