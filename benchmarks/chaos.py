@@ -15,14 +15,14 @@ from harness import LOSS_WORKLOAD, corpus_settings, events, finish, show
 from network import Network
 
 SETTINGS = {
-    "data.batch_size": 8,
+    "data.batch_size": 4,
     "diloco.inner_steps": 20,
     "diloco.delay": 2,
     "diloco.stall_timeout": 2,
     "log.every": 1,
 }
 SETTINGS |= {"run.steps": None, "optim.warmup_steps": 40, "optim.decay_steps": None, "compute.compile": False}
-SETTINGS |= {"checkpoint.resume": "never"}
+SETTINGS |= {"model.dim": 64, "model.layers": 2, "model.ffn_dim": 192, "checkpoint.resume": "never"}
 FAULTS = ("kill", "freeze", "isolate", "partition", "coordinator", "preempt")
 OUTAGE = 8
 
@@ -95,7 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/chaos"))
-    parser.add_argument("--tokens", type=int, default=12_000_000, help="choose them to last 20 minutes")
+    parser.add_argument("--tokens", type=int, default=10_000_000, help="choose them to last 20 minutes")
     parser.add_argument("--only", choices=["calm", "chaos"], help="do one run now; results are kept in --out")
     args = parser.parse_args()
     settings, results = LOSS_WORKLOAD | corpus_settings(args.corpus) | SETTINGS | {"run.tokens": args.tokens}, {}

@@ -43,7 +43,7 @@ def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.dev
     if compute.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(compute.threads or _thread_share(local_size))
     if kind == "cpu":
-        _keep_freed_memory()
+        _tune_allocator()
         return torch.device("cpu")
     if len(indices) == 1 and os.environ.get("SLURM_GPUS_PER_TASK"):
         local_rank = 0  # Slurm shows each task only its own device.
@@ -68,8 +68,10 @@ def _thread_share(local_size: int) -> int:
     return max(1, min(allowed, min(total, torch.get_num_threads()) // local_size))
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel when they are freed, so each step would fault them in."""
+def _tune_allocator() -> None:
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):  # torch reads this at its first allocation.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # glibc hands large blocks back to the kernel when they are freed, so each step would fault them in.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
