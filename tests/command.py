@@ -21,6 +21,7 @@ TINY = {
     "compute.device": "cpu",
     "compute.precision": "fp32",
     "compute.compile": False,
+    "compute.matmul": "blas",
     "log.every": 1,
 }
 

@@ -11,7 +11,7 @@ from tests.ranks import assembled, assert_close, configure
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 SIZES = {"model.dim": 256, "model.ffn_dim": 512, "data.seq_len": 256, "model.vocab_size": 1024}
-GPU = {"compute.device": "cuda", "compute.precision": "bf16"}
+GPU = {"compute.device": "cuda", "compute.precision": "bf16", "compute.matmul": "auto"}
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bo
         own_data = any(key == "data.val" for key, _ in flags)
         for key in ["tokenizer", *([*Reading.model_fields, "val_split", "val_tokens"] if own_data else [])]:
             data.pop(key, None)
+        data.setdefault("micro_batch_size", max(1, 8192 // data["seq_len"]))  # One device, not an island.
         defaults = {"data": data | ({"tokenizer": str(tokenizer)} if tokenizer.exists() else {})}
     config = load_config(None, flags, defaults)
     if config.data.val is None:

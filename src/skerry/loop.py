@@ -72,7 +72,7 @@ def run(config: Config, world: World, watch: Watch) -> int:
 def _expected_steps(config: Config, data: Data) -> int:
     tokens = token_limit(config, data.rows_per_epoch)
     by_tokens = tokens and tokens // (config.data.batch_size * config.data.seq_len)
-    return min(limit for limit in (step_limit(config), by_tokens, config.run.stop_after) if limit is not None)
+    return min(limit for limit in (step_limit(config), by_tokens) if limit is not None)
 
 
 def _train(
@@ -87,7 +87,7 @@ def _train(
 ) -> int:
     def state() -> tuple[dict[str, Part], dict[str, Any]]:
         parts, meta = sync.state()
-        return stepper.state() | parts, meta
+        return stepper.state() | parts, meta | {"done": sync.done}
 
     def validate() -> None:
         with sync.global_weights():
@@ -114,7 +114,7 @@ def _train(
             saver.save(state, last=False)
 
     stepper.healthy()
-    if step and (step != saver.newest or sync.done):
+    if step and (step, sync.done) != saver.newest:
         saver.save(state, last=True)
     if sync.failure:
         raise sync.failure

@@ -24,7 +24,7 @@ from skerry.cli import main
 from skerry.data.tokenizer import load_tokenizer
 from tests.data.stores import stream_of, tokens_of
 
-TEXTS = ["Call me Ishmael.", 'She said "déjà vu", twice; then left.', "two\nlines – €5", "42 tab\there"]
+TEXTS = ["Call me Ishmael.", 'She said "déjà vu", twice; then left.', "two\nlines … €5", "42 tab\there"]
 PACKERS = {"": bytes, ".gz": gzip.compress, ".BZ2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 
 

@@ -20,7 +20,7 @@ EAGER = {
     2: [
         {},
         {"parallel.reshard_after_forward": True, "parallel.reduce_every_micro_batch": True, **SELECTIVE},
-        {"parallel.replicate": 2, "data.pack": False},
+        {"parallel.replicate": 2, "data.pack": False, "compute.matmul": "onednn"},
         {"parallel.cpu_offload": True, "model.tie_embeddings": True},
         {"parallel.tp": 2},
         {"parallel.tp": 2, "model.tie_embeddings": True, "compute.loss": "plain", **BLOCK},
@@ -32,7 +32,7 @@ EAGER = {
     ],
 }
 COMPILED = {
-    2: [BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5}],
+    2: [BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}],
     4: [{"parallel.replicate": 2, **BLOCK}, {"parallel.tp": 2, **SELECTIVE}],
 }
 

@@ -99,7 +99,7 @@ def _newest(config: Config, world: World, use_remote: bool) -> Saved | None:
                 log.warning("passing over %s. Falling back to the checkpoint before.", failed[-1])
     if any("never finished" not in reason for reason in failed):
         raise InputError(
-            f"no checkpoint is whole ({'; '.join(failed)}). Restore one, or start anew with checkpoint.resume = 'never'."
+            f"no checkpoint is whole ({'; '.join(failed)}). Restore one, or set checkpoint.resume = 'never'."
         )
     return None
 

@@ -55,8 +55,8 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: str | None = None
         self._saved_at = time.monotonic()
-        self.newest = saved.step if saved and saved.path.parent == self._home else None
-        """The step that the run folder had a checkpoint of at the start."""
+        self.newest = (saved.step, saved.meta["sync"]["done"]) if saved and saved.path.parent == self._home else None
+        """The step that the run folder had a checkpoint of at the start, and whether the run was done then."""
         together(world.host, lambda: self._prepare(config, spec, saved))
 
     def _prepare(self, config: Config, spec: ModelSpec, saved: Saved | None) -> None:
@@ -116,9 +116,7 @@ class Saver:
         if last:
             self.wait()
             if self._error:
-                raise RunError(
-                    f"the last checkpoint, of step {sync['step']}, was not saved: {self._error}. Earlier ones are whole."
-                )
+                raise RunError(f"step {sync['step']}, the last, was not saved: {self._error}. Earlier ones are whole.")
 
     def _copied(self, parts: Mapping[str, Part]) -> dict[str, Part]:
         before, self._buffers = self._buffers, {}

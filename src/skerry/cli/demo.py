@@ -13,7 +13,7 @@ DEMO = {
     "model": {"dim": 64, "layers": 3, "heads": 2, "kv_heads": 2, "ffn_dim": 192},
     "data": {"train": "builtin", "val": "builtin", "val_tokens": 32768, "seq_len": 128, "batch_size": 12},
     "optim": {"lr": 1e-2},
-    "compute": {"device": "cpu"},
+    "compute": {"device": "cpu", "precision": "fp32"},
     "diloco": {"inner_steps": 20},
     "log": {"every": 20},
 }

@@ -56,7 +56,8 @@ def main(argv: list[str]) -> int:
         ],
         [
             "a round",
-            f"{count(link['bytes_sent'] / 1e6)} MB from each of {link['islands']} islands, {duration(link['seconds'])} at {link['mbit']:g} Mbit/s",
+            f"{count(link['bytes_sent'] / 1e6)} MB from each of {link['islands']} islands, "
+            f"{duration(link['seconds'])} at {link['mbit']:g} Mbit/s",
         ],
     ]
     print(table(rows))

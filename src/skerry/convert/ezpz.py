@@ -190,7 +190,8 @@ def convert(words: list[str], ranks: int | None) -> str:
     old.set("data", seq_len=seq_len, batch_size=rows * data_ranks)
     if not ranks and shard < 1:
         old.note(
-            f"data.batch_size counts the whole island, taken to be {data_ranks * tp} ranks. For another count, convert with --ranks N."
+            f"data.batch_size counts the whole island, taken to be {data_ranks * tp} ranks. "
+            "For another count, convert with --ranks N."
         )
     old.set(
         "optim",

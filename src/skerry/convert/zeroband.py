@@ -171,7 +171,8 @@ def _outer(old: Conversion, steps: int) -> None:
         old.set("diloco", outer_decay_rounds=left, outer_end_lr=schedule["end_lr"], outer_decay=decay)
         if left != schedule["num_decay_steps"]:
             old.note(
-                f"The outer decay starts where it did, and ends with the run: {left} rounds, not {schedule['num_decay_steps']}."
+                f"The outer decay starts where it did, and ends with the run: "
+                f"{left} rounds, not {schedule['num_decay_steps']}."
             )
     else:
         unused = ("decay_type", "end_lr", "num_stable_steps", "num_decay_steps")

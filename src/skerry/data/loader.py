@@ -86,10 +86,8 @@ class Data:
         `prefetch` is the likely next call's positions. A wrong guess costs only time.
         """
         ahead, self._ahead = self._ahead, None
-        if ahead and np.array_equal(ahead[0], positions):
-            own = ahead[1].result()
-        else:
-            own = self._read(np.asarray(positions))
+        guessed = ahead[1] if ahead and np.array_equal(ahead[0], positions) else None
+        own = guessed.result() if guessed else self._read(np.asarray(positions))
         targets, attended = self._island_counts(own, len(positions))
         if self._unwarned and len(positions):
             self._warn_of_repeats(int(np.max(positions)) + 1)

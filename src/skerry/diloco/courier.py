@@ -66,7 +66,7 @@ class Courier:
     ) -> None:
         """`limits` are the bytes to spend on measuring a link, and the stall timeout."""
         self.member, self._keeper, self._usher, self._channel = member, keeper, usher, channel
-        self._observer, self._ledger = observer, Ledger(observer)
+        self._observer, self._ledger = observer, Ledger(observer, keeper.name)
         self._probe_bytes, self._timeout = limits
         self.epoch = 0
         self.failure: BaseException | None = None
@@ -218,7 +218,7 @@ class Courier:
             self._keeper.adopt(healer.states)
             self._keeper.publish(shared)
             self._add_links(healer.links)
-            self._ledger.healed(before, shared, self._keeper.name)
+            self._ledger.healed(before, shared)
             self._healer = None
             return shared
         failure = self._agree(healer.error, donors)

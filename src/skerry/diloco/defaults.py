@@ -20,7 +20,7 @@ def delay(terms: Terms, count: int, seconds: float, step_seconds: float | None, 
     """Steps enough to hide a turn of `seconds`. It rises at once, and falls only when well above the need."""
     inner = terms["diloco.inner_steps"]
     if terms["diloco.delay_rule"] == "zeroband" or "diloco.delay" in terms:
-        return terms.get("diloco.delay", inner)
+        return int(terms.get("diloco.delay", inner))
     if seconds < QUICK_SECONDS or (step_seconds and seconds * count < 0.005 * inner * step_seconds):
         return 0
     if not step_seconds:

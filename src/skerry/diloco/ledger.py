@@ -15,8 +15,8 @@ _SETTINGS = ("fragments", "delay", "outer_lr", "outer_momentum", "outer_embeddin
 class Ledger:
     """Adds up a round's turns. For the courier's thread."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+    def __init__(self, observer: Observer, name: str) -> None:
+        self._observer, self._name = observer, name
         self._members: set[str] = set()
         self._settings: dict[str, Any] = {}
         self._advised = False
@@ -29,6 +29,9 @@ class Ledger:
     def state(self, shared: Shared) -> None:
         """Notes who has come or gone, and what settings have changed."""
         members = set(shared.book.leases)
+        if not self._members and (others := members - {self._name}):
+            log.info("The other islands are %s.", ", ".join(sorted(others)))
+            self._members = others
         for change, names in (("joined", members - self._members), ("left", self._members - members)):
             for name in sorted(names):
                 self._observer.event("member", island=name, change=change, step=shared.step)
@@ -53,14 +56,15 @@ class Ledger:
                 needed,
             )
 
-    def healed(self, before: Shared, after: Shared, name: str) -> None:
-        """An island with as many turns behind it as the winner, or the same plan, had a history of its own."""
+    def healed(self, before: Shared, after: Shared) -> None:
+        """An island with as many turns behind it as the winner had a history of its own."""
         split = before.tokens > 0 and before.turn >= after.turn
-        self._observer.event("member", island=name, change="healed", step=after.step, split=split)
+        self._observer.event("member", island=self._name, change="healed", step=after.step, split=split)
         if split:
             log.warning(
                 "this island's state at step %d (%s, %d tokens) differed from the others' (%s, %d tokens), "
-                "and is lost: theirs replaces it.", before.step, before.digest, before.tokens, after.digest, after.tokens,
+                "and is lost: theirs replaces it.",
+                before.step, before.digest, before.tokens, after.digest, after.tokens,
             )  # fmt: skip
         else:
             log.info("Fetched the shared state of step %d.", after.step)

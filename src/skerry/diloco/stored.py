@@ -1,4 +1,4 @@
-"""An island's DiLoCo state in a checkpoint. Lanes are stored as boxes of canonical tensors, so any layout reads them."""
+"""An island's DiLoCo state in a checkpoint. Lanes are stored as boxes of canonical tensors, for any layout."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def free_address() -> str:
 
 def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
     """Returns the exit status. An island that fails after the start is reported, and the others go on."""
-    diloco = configs[0].diloco
+    diloco, minutes, started = configs[0].diloco, configs[0].run.time_limit, time.monotonic()
     threads = {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(max(1, cores_here() // sum(ranks)))}
     timeout = str(min(_HEARTBEAT_SECONDS, diloco.stall_timeout))
     command = [
@@ -58,6 +58,8 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
             stack.callback(island.close)
         while running:
             time.sleep(0.05)
+            if minutes and time.monotonic() - started > 60 * minutes:
+                stop()
             if coordinator.poll() is not None and not any(island.stopping for island in running.values()):
                 outcomes.append(Outcome(EXIT_FAILED))
                 say("error: the coordinator has ended, so the islands save and stop.")

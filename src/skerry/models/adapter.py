@@ -26,7 +26,8 @@ _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype
 
 class TransformersSpec(ModelSpec):
     def __init__(self, settings: dict[str, Any], source: Source | None, pretrained: bool, trust: bool) -> None:
-        self._settings = {key: value for key, value in settings.items() if key not in _NOT_THE_MODEL}
+        # A config's choice of "implementation" may name a Hub repository of kernels, whose code would be run.
+        self._settings = {k: v for k, v in settings.items() if k not in _NOT_THE_MODEL and "implementation" not in k}
         self._source, self._pretrained, self._trust = source, pretrained, trust
         self.config = self._read_config()
         self._model = model = self.instantiate()

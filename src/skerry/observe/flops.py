@@ -5,6 +5,8 @@ import time
 
 import torch
 
+from skerry.parallel.matmul import mm
+
 # Makers' dense peaks in TFLOP/s for one rank: (pattern, bf16, fp32 without TF32). The first match wins.
 # Patterns match whole words, so that an A1000 is not taken for an A100, nor an L40 for an L4.
 _PEAKS: list[tuple[str, float, float | None]] = [
@@ -58,10 +60,10 @@ def measured_peak(precision: str) -> float:
     """The best TFLOP/s that this process's threads reach on a square matmul, in about 50 ms."""
     size = 128 * round(3 * torch.get_num_threads() ** (1 / 3) * (2 if precision == "bf16" else 1))
     matrix = torch.full((size, size), 0.5, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    out = torch.mm(matrix, matrix)
+    out = mm(matrix, matrix)
     best, deadline = float("inf"), time.perf_counter() + 0.05
     while (started := time.perf_counter()) < deadline or best == float("inf"):
-        torch.mm(matrix, matrix, out=out)
+        mm(matrix, matrix, out=out)
         best = min(best, time.perf_counter() - started)
     return 2 * size**3 / best / 1e12
 

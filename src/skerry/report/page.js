@@ -1,5 +1,6 @@
 "use strict";
-const COLOURS = ["#3b82f6", "#f59e0b", "#10b981", "#ef4444", "#8b5cf6", "#06b6d4", "#ec4899", "#94a3b8"];
+const COLOURS = ["#3b82f6", "#f59e0b", "#10b981", "#ef4444", "#8b5cf6", "#06b6d4", "#ec4899", "#94a3b8",
+  "#84cc16", "#b45309", "#1e40af", "#fda4af", "#0f766e"];
 const MARKS = {
   joined: ["triangle-right", "#10b981"], left: ["triangle-left", "#f59e0b"], healed: ["diamond", "#8b5cf6"],
   "left out": ["circle-x-open", "#ef4444"], failed: ["x", "#ef4444"], checkpoint: ["square", "#94a3b8"],
@@ -96,7 +97,7 @@ function animation(frames) {
   const spans = frames.flatMap((frame) => frame.spans), names = [...new Set(spans.map((span) => span[1]))];
   const bars = (frame) => names.map((name, index) => {
     const own = frame.spans.filter((span) => span[1] === name);
-    return { type: "bar", orientation: "h", name, marker: { color: colour(index), opacity: index < COLOURS.length ? 1 : 0.5 },
+    return { type: "bar", orientation: "h", name, marker: { color: colour(index) },
       y: own.map((span) => plain(span[0])), base: own.map((span) => span[2]), x: own.map((span) => span[3]) };
   });
   const go = (target, duration) => [target, { mode: "immediate", fromcurrent: true, frame: { duration }, transition: { duration: 0 } }];
@@ -137,7 +138,7 @@ async function draw({ title, runs, frames }) {
     timeline(runs),
     plot("Validation loss", events("eval", "step", "val_loss", { mode: "lines+markers" })),
     plot("Tokens a second", series("tokens_per_s"), fromZero),
-    plot("MFU", series("mfu"), { y: { tickformat: ".0%", rangemode: "tozero" } }),
+    plot("MFU", series("mfu"), { y: { tickformat: ".1~%", rangemode: "tozero" } }),
     plot("Time in a step", Object.keys(runs[0].split).map((name, i) => ({
       type: "bar", orientation: "h", name, marker: { color: colour(i) },
       y: runs.map((run) => plain(run.label)), x: runs.map((run) => run.split[name]),
