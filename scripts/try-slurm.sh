@@ -43,7 +43,7 @@ await() {
 }
 await 'sinfo -h -o %t 2>/dev/null | grep -q idle'
 cd "$work"
-run=(--run.dir run --run.steps 60 --data.seq_len 64 --log.every 1)
+run=(--run.dir run --run.steps 40 --data.seq_len 32 --data.batch_size 2 --log.every 1)
 srun --ntasks 2 skerry train "${run[@]}" --run.stop_after 2 --log.level warning
 
 skerry launch --submit --time 00:30:00 --parallel.nproc 2 "${run[@]}"
@@ -52,6 +52,6 @@ scancel --batch --signal USR1 --name skerry
 await '[ -z "$(squeue -h)" ]'
 grep "Stopped early" slurm-*.out
 sbatch --wait run/job.sh
-test -e run/checkpoints/step-60/rank-00001.safetensors
-[ "$(grep -c '"event":"step"' run/metrics.jsonl)" = 60 ]
+test -e run/checkpoints/step-40/rank-00001.safetensors
+[ "$(grep -c '"event":"step"' run/metrics.jsonl)" = 40 ]
 echo "Slurm: trained on two ranks, was preempted, and resumed with no step done twice."
