@@ -5,7 +5,7 @@ import re
 
 from skerry.cli.arguments import Parser, amount, positive
 from skerry.errors import InputError
-from skerry.report.text import count, duration, size, table
+from skerry.report.text import duration, size, table
 
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
         ],
         [
             "a round",
-            f"{count(link['bytes_sent'] / 1e6)} MB from each of {link['islands']} islands, "
+            f"{size(link['bytes_sent'] / 2**20)} from each of {link['islands']} islands, "
             f"{duration(link['seconds'])} at {link['mbit']:g} Mbit/s",
         ],
     ]
