@@ -2,6 +2,7 @@
 
 import re
 import time
+import timeit
 
 import torch
 
@@ -57,14 +58,12 @@ def listed_peak(name: str, precision: str, compute_units: int | None = None) -> 
 
 
 def measured_peak(precision: str) -> float:
-    """The best TFLOP/s that this process's threads reach on a square matmul, in about 50 ms."""
+    """The best TFLOP/s that this process's threads reach on a square matmul."""
     size = 128 * round(3 * torch.get_num_threads() ** (1 / 3) * (2 if precision == "bf16" else 1))
     matrix = torch.full((size, size), 0.5, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
     out = mm(matrix, matrix)
-    best, deadline = float("inf"), time.perf_counter() + 0.05
-    while (started := time.perf_counter()) < deadline or best == float("inf"):
-        mm(matrix, matrix, out=out)
-        best = min(best, time.perf_counter() - started)
+    # By this thread's own clock, so that a busy machine does not pass for a slow one.
+    best = min(timeit.repeat(lambda: mm(matrix, matrix, out=out), timer=time.thread_time, number=1, repeat=8))
     return 2 * size**3 / best / 1e12
 
 
