@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_demo_on_a_terminal_shows_a_bar_agrees_on_digests_and_samples(tmp_path):
     screen, terminal = pty.openpty()
-    command = [*SKERRY, "demo", "--run.steps", "20", "--diloco.inner_steps", "4", "--data.val_tokens", "999"]
+    command = [*SKERRY, "demo", "--run.steps", "20", "--diloco.inner_steps", "4", "--log.every", "4"]
     env, shown = os.environ | {"TERM": "xterm", "COLUMNS": "120"}, b""
     with subprocess.Popen(command, cwd=tmp_path, env=env, stdout=terminal, stderr=terminal) as demo:
         os.close(terminal)
