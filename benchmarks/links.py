@@ -61,23 +61,24 @@ def torchft(rounds, mbit):
                     number, [*command, network.address(number), f"http://{network.HUB}:29510", rounds], number
                 )
             )
-        finish(peers, 1800)
+        finish(peers, 120)
         return float(Path(peers[0].log).read_text().splitlines()[-1])
 
 
 def home(args):
     """two islands, 100 ms apart, at a rate where a blocking fp32 round waits half its time"""
-    before = two_islands({}, args.rounds, None)
-    mbit = round(1.164e6 * 32 / (INNER * 8 * 128 / before[0] - 0.35) / 1e6 * 1.05, 1)
-    runs = {"defaults": two_islands({}, args.rounds, mbit), "unshaped": two_islands({}, args.rounds, None)}
-    runs["blocking fp32"] = two_islands({"diloco.codec": "none", "diloco.delay": 0, "diloco.fragments": 1}, 3, mbit)
-    late = {"diloco.codec": "none", "diloco.delay_rule": "zeroband", "diloco.fragments": 1}
-    runs["zeroband's delayed mode"] = two_islands(late, 4, mbit)
-    base = (before[0] + runs.pop("unshaped")[0]) / 2
-    rows = [[name, rate, rate / base, blocked, own["delay"]] for name, (rate, blocked, own) in runs.items()]
-    rows += [["unshaped, before and after", base, 1.0, before[1], before[2]["delay"]]]
-    rows += [["torchft's DiLoCo", rate := torchft(3, mbit), rate / base, None, 0]]
+    base, blocked, chosen = two_islands({}, args.rounds, None)
+    mbit = round(1.164e6 * 32 / (INNER * 8 * 128 / base - 0.35) / 1e6 * 1.05, 1)
+    rows, plain = [["unshaped", base, 1.0, blocked, chosen["delay"]]], {"diloco.codec": "none", "diloco.fragments": 1}
+    for name, settings, rounds in (
+        ("defaults", {}, args.rounds),
+        ("blocking fp32", plain | {"diloco.delay": 0}, 2),
+        ("zeroband's delayed mode", plain | {"diloco.delay_rule": "zeroband"}, 3),
+    ):
+        rate, blocked, chosen = two_islands(settings, rounds, mbit)
+        rows.append([name, rate, rate / base, blocked, chosen["delay"]])
     show([[f"at {mbit} Mbit/s", "tokens/s", "of unshaped", "time in merge", "delay"], *rows])
+    show([["torchft's DiLoCo, tokens/s", "of unshaped"], [rate := torchft(2, mbit), rate / base]])
 
 
 def uneven(args):
@@ -121,4 +122,4 @@ def codecs(args):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [home, uneven, codecs], rounds=6)
+    run_parts(__doc__, [home, uneven, codecs], rounds=4)

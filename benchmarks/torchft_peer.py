@@ -27,10 +27,10 @@ with open_world(config) as world:
     spec = model_spec(config, (inputs := Inputs(config)).vocab_size)
     data, model = open_data(config, world, inputs, spec.vocab_size, {}), build_model(config, spec, world, 1)
     (stepper := Stepper(config, model, world, Observer(config, world))).begin(None)
-    core, store = model.network.core, torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    core, store = model.network.core, torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     manager = Manager(
         ProcessGroupGloo(patient), core.load_state_dict, core.state_dict, 2, use_async_quorum=False, timeout=patient,
-        rank=0, world_size=1, store_addr="127.0.0.1", store_port=store.port, lighthouse_addr=lighthouse,
+        rank=0, world_size=1, store_addr=host, store_port=store.port, lighthouse_addr=lighthouse,
         replica_id=host, hostname=host, init_sync=False,
     )  # fmt: skip
     # DiLoCo hangs its work on an optimizer's step. This one has no gradients, so it does nothing else.
