@@ -13,7 +13,7 @@ _SHORT_RUN, _LONG_RUN = 50, 1000
 def fragments(terms: Terms, layers: int, transfer: float, latency: float) -> int:
     """Several only when bytes, not round trips, take the time: each fragment pays the round trips again."""
     most = min(4, layers, terms["diloco.inner_steps"] // 8, int(transfer / max(1.0, 2 * latency)))
-    return int(terms.get("diloco.fragments") or max(1, most))
+    return terms.get("diloco.fragments", max(1, most))
 
 
 def delay(terms: Terms, count: int, seconds: float, step_seconds: float | None, before: int) -> int:
