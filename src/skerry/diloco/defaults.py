@@ -19,8 +19,10 @@ def fragments(terms: Terms, layers: int, transfer: float, latency: float) -> int
 def delay(terms: Terms, count: int, seconds: float, step_seconds: float | None, before: int) -> int:
     """Steps enough to hide a turn of `seconds`. It rises at once, and falls only when well above the need."""
     inner = terms["diloco.inner_steps"]
-    if terms["diloco.delay_rule"] == "zeroband" or "diloco.delay" in terms:
-        return int(terms.get("diloco.delay", inner))
+    if "diloco.delay" in terms:
+        return terms["diloco.delay"]
+    if terms["diloco.delay_rule"] == "zeroband":
+        return inner
     if seconds < QUICK_SECONDS or (step_seconds and seconds * count < 0.005 * inner * step_seconds):
         return 0
     if not step_seconds:
