@@ -123,7 +123,7 @@ def saving(args):
     for _ in range(args.repeats):
         for background, own in stalls.items():
             with tempfile.TemporaryDirectory(dir=".") as folder:
-                settings = {"run.steps": 5, "checkpoint.every": 1, "checkpoint.asynchronous": background}
+                settings = {"run.steps": 4, "checkpoint.every": 1, "checkpoint.asynchronous": background}
                 train(run_dir := Path(folder) / "run", REFERENCE_WORKLOAD | settings | {"compute.compile": False})
                 own += [event["stall_s"] for event in events(run_dir, "save")[:-1]]
     background, blocking = map(statistics.median, stalls.values())
