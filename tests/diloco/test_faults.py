@@ -63,12 +63,13 @@ def test_islands_of_every_layout_survive_every_fault(tmp_path):
         fleet.await_round("tp")
         fleet.signal("tp", signal.SIGTERM)
         fleet.wait("tp", status=EXIT_PREEMPTED)
-        furthest, known = fleet.rounds("tp")[-1]["round"], len(fleet.rounds("fsdp"))
+        furthest, ahead, known = fleet.rounds("tp")[-1]["round"], len(fleet.rounds("tp")), len(fleet.rounds("fsdp"))
         fleet.start("fsdp", {"diloco.min_islands": 3})
         fleet.start("one", layouts["one"] | {"diloco.min_islands": 3})
         fleet.start("tp", {"diloco.min_islands": 3, "parallel.nproc": 2, "data.batch_size": 2})
         fleet.await_round(*layouts)
-        assert fleet.rounds("fsdp")[known]["round"] == furthest + 1
+        # If "tp" stopped with an update on its way, that round is its alone.
+        assert fleet.rounds("tp")[ahead]["round"] == furthest + 1 <= fleet.rounds("fsdp")[known]["round"]
         fleet.assert_one_history(*layouts)
 
 

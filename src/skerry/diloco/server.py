@@ -101,7 +101,7 @@ class Server:
                 f"cannot listen on {address}. Check that diloco.bind is this machine's, and that diloco.port is free."
             ) from None
         self._server.start()
-        shelf.put("probe/", lambda: bytes(MAX_PROBE))
+        shelf.put("probe/", bytes(MAX_PROBE))
 
     def _serve(self, request: bytes, context: Any) -> Iterator[bytes]:
         pulse, wanted = json.loads(request)
