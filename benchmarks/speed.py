@@ -59,6 +59,7 @@ def muon(args):
     from skerry.models.build import build_model
     from skerry.models.resolve import model_spec
     from skerry.optim.muon import Muon, flops
+    from skerry.parallel.matmul import mm
     from skerry.parallel.parts import balance
     from skerry.parallel.world import open_world
 
@@ -70,7 +71,7 @@ def muon(args):
         costs, ratios = [5 * flops(region.box.shape) for region in optimizer.regions], []
         for _ in range(args.repeats):
             rate = sum(costs) / timed(lambda: optimizer.step(grads, 1e-3, torch.ones(()), torch.zeros(())))
-            ratios.append([rate / 1e9, rate * timed(lambda: square @ square) / (2 * 2048**3)])
+            ratios.append([rate / 1e9, rate * timed(lambda: mm(square, square)) / (2 * 2048**3)])
     show([["GFLOP/s", "of the matmul's rate"], [statistics.median(column) for column in zip(*ratios, strict=True)]])
     loads = {
         n: [sum(c for c, o in zip(costs, balance(costs, n), strict=True) if o == r) for r in range(n)]

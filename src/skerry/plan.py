@@ -16,7 +16,9 @@ from skerry.parallel.mesh import Mesh, divisors, mesh_of
 _MOMENTS = {"adamw": 2, "adam": 2, "muon": 2}
 
 
-def _activations(config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, element: int) -> tuple[float, float]:
+def _activations(
+    config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, element: int, on_cpu: bool
+) -> tuple[float, float]:
     """Bytes that all the blocks keep for the backward pass, and those that one block needs during it."""
     compute, shapes = config.compute, spec.shapes()
     boxes = [box for name, shape in shapes.items() if spec.layer_of(name) == 0 for box in spec.matrices(name, shape)]
@@ -27,6 +29,8 @@ def _activations(config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, eleme
     eager = compute.compile is False
     # The norms' outputs are gathered whole under TP; all else is split.
     whole = 2 * spec.dim + ((4 if eager else 2) * spec.dim + 1.5 * attention + (4 if eager else 3) * ffn) / mesh.tp
+    if on_cpu:  # It forms the gated activations again in the backward pass and, compiled, the norms and rotations.
+        whole = 2 * spec.dim + ((4 * spec.dim + 1.5 * attention if eager else attention) + 2 * ffn) / mesh.tp
     kept = {
         "none": whole,
         "block": spec.dim / mesh.tp,
@@ -62,7 +66,7 @@ def memory(
     else:
         held = min(tokens, chunk_tokens(config, spec.vocab_size, on_cpu)) * logits
         loss = 4 * head + held * (12 if config.compute.loss == "chunked" else element)
-    kept, working = _activations(config, spec, mesh, tokens, element)
+    kept, working = _activations(config, spec, mesh, tokens, element, on_cpu)
     resident = not config.parallel.cpu_offload
     kinds = {
         "weights": 4 * count / ranks * resident,

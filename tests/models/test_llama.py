@@ -82,7 +82,8 @@ def test_initial_weights_follow_the_seed_and_the_depth():
 @pytest.mark.parametrize("tied", [False, True])
 def test_flops_match_torchs_counter(tied):
     config = configure({"compute.attention": "math", "compute.loss": "plain", "model.tie_embeddings": tied})
-    with assembled(config) as run, FlopCounterMode(display=False) as counter:
+    formulas = {torch.ops.skerry.project: lambda x, weights, out_shape: 2 * x.numel() * out_shape[1]}
+    with assembled(config) as run, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         run.stepper.gradients(run.data.batches(np.arange(4)))
     # Written out, attention computes the masked half too.
     assert counter.get_total_flops() == run.spec.flops(4 * 16, 4 * 16 * 16)

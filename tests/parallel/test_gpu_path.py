@@ -7,12 +7,15 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skerry.data.loader import Batch, StepBatches
+from skerry.losses import choose_loss, fused
 from skerry.models import attention
 from skerry.models.build import build_model
+from skerry.models.network import Head
 from skerry.models.resolve import model_spec
 from skerry.observe import Observer
 from skerry.parallel.device import LaterValue
 from skerry.parallel.mesh import mesh_of
+from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import Channel, arrange
 from skerry.step import Stepper
 from tests.models.tiny import NO_MODEL_KEYS
@@ -127,3 +130,22 @@ def test_a_step_has_the_expected_collectives(thrifty):
     # Two in each block and one around them, and as many again for the other kind's gradients.
     for kind in ("all_gather_into_tensor", "reduce_scatter_tensor"):
         assert names.count(f"_c10d_functional.{kind}.default") == micro_batches * 2 * (2 * 4 + 1)
+
+
+@pytest.mark.slow
+def test_agpt_2bs_loss_adds_under_2_gb_to_its_gradient():
+    """With a GPU's chunks, on tensors that have sizes but no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    # What a GPU does in one kernel, with nothing in between.
+    with FakeTensorMode(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused, "add_mm", lambda total, a, b, first: None)
+        patch.setattr(fused, "_exponentiate", lambda logits, top: top.clone())
+        hidden, weight = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (16384, 256128))
+        loss = choose_loss(configure(), 256128, torch.device("cuda"), compiled=False)
+        (tracker := MemTracker()).track_external(hidden, weight)
+        with tracker:
+            loss(hidden, Head(weight, 256128, TensorParallel()), torch.zeros(16384, dtype=torch.int64))[0].backward()
+    added = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] - hidden.nbytes - weight.nbytes
+    assert 1e9 < added - weight.grad.nbytes < 2e9

@@ -69,8 +69,9 @@ class ComputeConfig(Section):
     """How the head and the loss are computed. `auto` is `fused-linear`."""
     loss_chunk: PositiveInt | None = None
     """Tokens whose logits are held at once. Unset, it follows the vocabulary and the device."""
-    matmul: Literal["auto", "blas", "onednn"] = "auto"
-    """Library for fp32 matmuls on a CPU. `auto` is oneDNN on AMD with AVX-512, and torch's BLAS elsewhere."""
+    matmul: Literal["auto", "blas", "onednn", "native"] = "auto"
+    """Library for fp32 matmuls on a CPU. `native` is Skerry's own kernels, for attention and the loss too.
+    `auto` is `onednn` on AMD with AVX-512, `native` on AMD with AVX2, and torch's BLAS elsewhere."""
     gc_every: PositiveInt = 100
     """Steps between Python's garbage collections, which all ranks run at the same step."""
 

@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 
 import xxhash
 
+from skerry.cache import cache_dir
 from skerry.data.order import digest
 from skerry.errors import InputError, RunError
 
@@ -32,16 +33,6 @@ _FORMATS = {
     ".bin": "bin",
     ".npy": "npy",
 }
-
-
-def cache_dir() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("SKERRY_CACHE") or home / "skerry")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the cache {folder}: {error.strerror}. Set SKERRY_CACHE.") from None
-    return folder
 
 
 def suffix(path: str) -> str:

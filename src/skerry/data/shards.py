@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data import store
-from skerry.data.files import File, cache_dir, download, is_remote
+from skerry.data.files import File, download, is_remote
 from skerry.data.order import digest, key_of, permute
 from skerry.data.prepare import Progress, Unit, describe, totals, units_of
 from skerry.data.rows import Sequenced

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skerry.data.files import File, cache_dir, download, hash_stream, is_remote
+from skerry.cache import cache_dir
+from skerry.data.files import File, download, hash_stream, is_remote
 from skerry.data.tokenfile import Layout, TokenFile
 from skerry.errors import InputError, RunError
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from skerry.cache import cache_dir
 from skerry.data import store
-from skerry.data.files import cache_dir
 from skerry.data.store import StoredShard
 from skerry.data.tokenfile import TokenFile
 

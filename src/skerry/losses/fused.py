@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from skerry import kernels
 from skerry.losses.plain import plain_loss
 from skerry.models.network import Head
 from skerry.parallel.matmul import add_mm, mm
@@ -12,6 +13,8 @@ from skerry.parallel.matmul import add_mm, mm
 
 def _exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
     """logits = exp(logits - top), in place and through fp32. Returns the rows' sums."""
+    if kernels.take(logits):
+        return kernels.exponentiate(logits, top)
     wide = logits.float().sub_(top[:, None]).exp_()
     if wide is not logits:
         logits.copy_(wide)
@@ -21,6 +24,16 @@ def _exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def _compiled_exponentiate() -> Any:
     return torch.compile(_exponentiate, dynamic=False)
+
+
+def _narrowed(wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`wide.to(dtype)` in the same memory, so that a large head's gradient is never held twice."""
+    if wide.dtype == dtype:
+        return wide
+    narrow = wide.view(-1).view(dtype)[: wide.numel()]
+    for low, high in zip(narrow.chunk(8), wide.view(-1).chunk(8), strict=True):
+        low.copy_(high.to(dtype))
+    return narrow.view(wide.shape)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -88,7 +101,7 @@ class _FusedLoss(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         # Handing over the only reference lets autograd keep these buffers as the gradients, with no copy.
         held, ctx.grads = ctx.grads, None
-        return *(None if g is None else g.mul_(grads[0]).to(ctx.dtype) for g in held), None, None, None
+        return *(None if g is None else _narrowed(g.mul_(grads[0]), ctx.dtype) for g in held), None, None, None
 
 
 def fused_loss(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional as F
 
+from skerry import kernels
 from skerry.config import Config
 from skerry.errors import InputError
 
@@ -113,10 +114,13 @@ class Slices(Attention):
         return _Attend.apply(q, k, v, documents)
 
 
+def _bounds(positions: torch.Tensor) -> torch.Tensor:
+    return F.pad(positions, (0, 1)).eq(0).nonzero().flatten()
+
+
 def _runs(positions: torch.Tensor, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
     """The tensors as [documents, heads, length, ...], for each run of documents of one length."""
-    starts = (positions == 0).nonzero().flatten()
-    lengths, counts = starts.diff(append=torch.tensor([len(positions)])).unique_consecutive(return_counts=True)
+    lengths, counts = _bounds(positions).diff().unique_consecutive(return_counts=True)
     first = 0
     for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
         yield [t[first : first + length * count].unflatten(0, (count, length)).transpose(1, 2) for t in tensors]
@@ -133,6 +137,9 @@ def _empty_grads(grad: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tens
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor) -> Any:
     outputs = _empty_outputs(q)
+    if kernels.take(q):
+        kernels.attention(_bounds(positions), q, k, v, *outputs)
+        return outputs
     for *inputs, out, lse in _runs(positions, q, k, v, *outputs):
         results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, True)
         out.copy_(results[0])
@@ -143,6 +150,9 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.
 def _attend_backward(*tensors: torch.Tensor) -> Any:
     """Takes the output's gradient, q, k, v, the output, its log-sums and the positions."""
     grads = _empty_grads(*tensors)
+    if kernels.take(tensors[0]):
+        kernels.attention(_bounds(tensors[-1]), *tensors[1:-1], tensors[0], *grads)
+        return grads
     for run in _runs(tensors[-1], *tensors[:-1], *grads):
         results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*run[:6], 0.0, True)
         for grad, result in zip(run[6:], results, strict=True):

@@ -13,7 +13,7 @@ from skerry.config import Config
 from skerry.models.attention import Attention, choose_attention
 from skerry.models.llama_spec import LlamaSpec
 from skerry.models.network import Head, Network
-from skerry.parallel.matmul import project
+from skerry.parallel.matmul import project, project_gated
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import World
 
@@ -68,7 +68,8 @@ class Block(nn.Module):
 
         normed = tp.gather_tokens(self.post_attention_layernorm(x))
         gate, up = self.project(normed, mlp.gate_proj, mlp.up_proj)
-        return x + tp.scatter_tokens(self.project(F.silu(gate) * up, mlp.down_proj)[0])
+        down: Any = mlp.down_proj
+        return x + tp.scatter_tokens(project_gated(gate, up, down.weight) if self.fused else down(F.silu(gate) * up))
 
 
 def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:

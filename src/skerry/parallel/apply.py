@@ -61,6 +61,8 @@ def _compiler(config: Config, world: World) -> Callable[[Any], Any]:
     options: dict[str, Any] = dict(torch._inductor.list_mode_options(compute.compile_mode))
     if compute.memory_budget is not None:
         torch._functorch.config.activation_memory_budget = compute.memory_budget
+    # A CPU redoes norms and activations in next to no time beside its matmuls, which frees a third of the memory.
+    torch._functorch.config.ban_recompute_materialized_backward = world.device.type != "cpu"
     if config.parallel.async_tp:
         from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
@@ -88,7 +90,9 @@ def _shard(
         fully_shard(block, reshard_after_forward=reshard and block is not blocks[-1], **options) for block in blocks
     ]
     units.append(fully_shard(root, reshard_after_forward=False, **options))
-    for unit in units:  # The loss is divided by the island's targets already, so gradients are summed.
+    # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
+    # pass over them on dividing by one.
+    for unit in units if world.dp_size > 1 else ():
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     if world.device.type != "cpu":

@@ -19,6 +19,6 @@ def memory_choices(config: Config, parameters: int, element: int, memory: int) -
 
 def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:
     """Enough tokens for the head's matmuls to run at full speed, and few enough to keep the logits small."""
-    logits, least = (1 << 25, 256) if on_cpu else (1 << 28, 1024)
+    logits, least = (1 << 24, 256) if on_cpu else (1 << 28, 1024)
     fitting = logits * config.parallel.tp // vocab_size
     return config.compute.loss_chunk or max(least, 1 << (max(fitting, 1).bit_length() - 1))

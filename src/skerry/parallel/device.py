@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import logging
 import os
 import platform
 import resource
@@ -14,7 +15,9 @@ import torch
 
 from skerry.config.compute import ComputeConfig
 from skerry.errors import InputError
+from skerry.kernels import build
 
+log = logging.getLogger(__name__)
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
 
 
@@ -77,6 +80,11 @@ def _tune_allocator() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_max, 0)
+        if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+            try:
+                build.arena().install(ctypes.c_size_t(memory_bytes(torch.device("cpu"))))
+            except InputError as error:
+                log.debug("Tensors stay with malloc, because %s.", error)
 
 
 @functools.cache
@@ -102,14 +110,35 @@ def compute_dtype(compute: ComputeConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def _amd_vectors() -> str | None:
+    """The widest vectors of an AMD CPU, "AVX2" or "AVX512". None on any other."""
+    widest = torch.backends.cpu.get_cpu_capability()
+    return widest if cpu_info().get("vendor_id") == "AuthenticAMD" and widest in ("AVX2", "AVX512") else None
+
+
 def wants_onednn(compute: ComputeConfig, device: torch.device) -> bool:
     """MKL leaves an AMD CPU's AVX-512 units idle. With AVX2 alone it is the faster library there too."""
     possible = device.type == "cpu" and torch.backends.mkldnn.is_available()
-    if compute.matmul != "auto" and not (possible or (device.type == "cpu" and compute.matmul == "blas")):
+    if (compute.matmul != "auto" and device.type != "cpu") or (compute.matmul == "onednn" and not possible):
         raise InputError(f"compute.matmul = {compute.matmul!r} needs a CPU with that library. Use auto.")
-    amd = cpu_info().get("vendor_id") == "AuthenticAMD"
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return possible and (compute.matmul == "onednn" or (compute.matmul == "auto" and amd and wide))
+    return possible and (compute.matmul == "onednn" or (compute.matmul == "auto" and _amd_vectors() == "AVX512"))
+
+
+def wants_kernels(compute: ComputeConfig, device: torch.device) -> bool:
+    """Whether to use Skerry's own kernels, which are then built. They are tuned for AMD's cores."""
+    asked, fp32 = compute.matmul == "native", compute_dtype(compute, device) == torch.float32
+    if asked and not (fp32 and {"avx2", "fma"} <= set(cpu_info().get("flags", "").split())):
+        raise InputError("compute.matmul = 'native' needs fp32, on Linux and a CPU with AVX2. Use auto.")
+    if not asked and not (compute.matmul == "auto" and device.type == "cpu" and fp32 and _amd_vectors()):
+        return False
+    try:
+        build.vector_kernels()
+    except InputError as error:
+        if asked:
+            raise InputError(f"{error}. Install g++, or set compute.matmul = 'auto'.") from None
+        log.warning("This run is slower, because %s. Install g++, or set compute.matmul = 'blas'.", error)
+        return False
+    return True
 
 
 def missing_compiler(device: torch.device) -> str | None:

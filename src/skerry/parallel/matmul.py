@@ -7,6 +7,9 @@ else (sharding, the optimizer, checkpoints, the wire) has to know about fusing.
 from typing import Any
 
 import torch
+from torch.nn import functional as F
+
+from skerry import kernels
 
 _onednn = False
 
@@ -20,8 +23,16 @@ def _by_onednn(a: torch.Tensor) -> bool:
     return _onednn and a.dtype == torch.float32 and a.numel() > 0
 
 
+def _by_kernels(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if _onednn or not kernels.take(a, b):
+        return False
+    return min(*a.shape, b.shape[1]) >= 128 and a.numel() * b.shape[1] >= 1 << 25  # Else packing costs too much.
+
+
 def mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """a @ b, outside autograd. `out` is a buffer that may be used for the result."""
+    if _by_kernels(a, b):
+        return kernels.matmul(a, b, a.new_empty(len(a), b.shape[1]) if out is None else out)
     if _by_onednn(a) and b.numel():
         return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     return torch.mm(a, b, out=out)
@@ -29,7 +40,9 @@ def mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> tor
 
 def add_mm(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, first: bool) -> None:
     """total += a @ b, where `total` is fp32. With `first`, what it held is ignored."""
-    if a.dtype == total.dtype and not _by_onednn(a):
+    if _by_kernels(a, b):
+        kernels.matmul(a, b, total, add=not first)
+    elif a.dtype == total.dtype and not _by_onednn(a):
         total.addmm_(a, b, beta=0 if first else 1)
     elif a.is_cuda and not torch.version.hip:
         torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
@@ -70,7 +83,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, *weights)
-        return (torch.ops.skerry.project if torch.compiler.is_compiling() else _forward)(x, list(weights))
+        return torch.ops.skerry.project(x, list(weights))
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -82,6 +95,28 @@ class _Project(torch.autograd.Function):
 
 def project(x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """x @ weight.T for each weight, in one product. `x` is [tokens, dim]."""
-    if len(weights) == 1 and not _onednn:
+    if len(weights) == 1 and not (_onednn or kernels.enabled()):
         return (x @ weights[0].T,)
     return _Project.apply(x, *weights).split([weight.shape[0] for weight in weights], dim=1)
+
+
+class _ProjectGated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return torch.ops.skerry.project(F.silu(gate).mul_(up), [weight])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        gate, up, weight = ctx.saved_tensors
+        opened = F.silu(gate)
+        grad, grad_weight = _backward(grads[0], opened * up, [weight])
+        grad_up = opened.mul_(grad)
+        return torch.ops.aten.silu_backward(grad.mul_(up), gate), grad_up, grad_weight
+
+
+def project_gated(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """(silu(gate) * up) @ weight.T. A CPU forms the left side again in the backward pass, and does not keep it."""
+    if gate.is_cpu and not torch.compiler.is_compiling():  # The compiler does so unasked.
+        return _ProjectGated.apply(gate, up, weight)
+    return project(F.silu(gate) * up, weight)[0]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from skerry import kernels
 from skerry.config import Config
 from skerry.parallel import device as devices
 from skerry.parallel.matmul import use_onednn
@@ -113,6 +114,7 @@ def open_world(
     mesh = mesh_of(config, size)
     device = devices.claim(config.compute, local_rank, local_size)
     use_onednn(devices.wants_onednn(config.compute, device))
+    kernels.enable(devices.wants_kernels(config.compute, device))
     mixed = devices.compute_dtype(config.compute, device) != torch.float32
     if size == 1 and not mixed and not config.parallel.cpu_offload:
         yield World(device=device)
