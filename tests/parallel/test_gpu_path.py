@@ -1,5 +1,7 @@
 """What can be checked of the GPU path on a CPU."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -10,16 +12,18 @@ from skerry.data.loader import Batch, StepBatches
 from skerry.losses import choose_loss, fused
 from skerry.models import attention
 from skerry.models.build import build_model
+from skerry.models.llama import Block
 from skerry.models.network import Head
 from skerry.models.resolve import model_spec
 from skerry.observe import Observer
+from skerry.parallel.apply import _compiler
 from skerry.parallel.device import LaterValue
 from skerry.parallel.mesh import mesh_of
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import Channel, arrange
 from skerry.step import Stepper
 from tests.models.tiny import NO_MODEL_KEYS
-from tests.ranks import assembled, configure, on_ranks
+from tests.ranks import assembled, assert_close, configure, on_ranks
 
 
 class Recorder(TorchDispatchMode):
@@ -149,3 +153,33 @@ def test_agpt_2bs_loss_adds_under_2_gb_to_its_gradient():
             loss(hidden, Head(weight, 256128, TensorParallel()), torch.zeros(16384, dtype=torch.int64))[0].backward()
     added = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] - hidden.nbytes - weight.nbytes
     assert 1e9 < added - weight.grad.nbytes < 2e9
+
+
+def overlapped_block(world_for):
+    """A block's gradients, eager and rewritten for asynchronous TP, with plain stand-ins for the CUDA operators."""
+    from torch.distributed import _symmetric_memory as symmetric
+
+    calls, library = Counter(), torch.library.Library("symm_mem", "IMPL")
+    for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
+        plain = getattr(symmetric, f"_{name}_fallback")
+        library.impl(name, lambda *args, n=name, run=plain, **more: calls.update([n]) or run(*args, **more), "CPU")
+    with world_for(
+        config := configure({"parallel.tp": 2, "parallel.async_tp": True, "compute.compile": True})
+    ) as world:
+        dist.is_nccl_available = lambda: True
+        block = Block(model_spec(config, None), world.tp, attention.Attention(16, False), fused=False)
+        x, angles = torch.randn(32, 32, requires_grad=True), torch.randn(64, 1, 4)
+        tensors = {"x": x} | {name: torch.nn.init.normal_(weight, std=0.2) for name, weight in block.named_parameters()}
+        results = []
+        for forward in (block.forward, _compiler(config, world)(block.forward)):
+            loss = forward(x, angles.cos(), angles.sin(), None).square().sum()
+            results.append(dict(zip(tensors, torch.autograd.grad(loss, list(tensors.values())), strict=True)))
+    return results, dict(calls)
+
+
+@pytest.mark.slow
+def test_asynchronous_tp_fuses_collectives_with_their_matmuls_and_keeps_the_gradients():
+    for (eager, overlapped), calls in on_ranks(2, overlapped_block):
+        assert_close(overlapped, eager, 1e-5)
+        assert calls["fused_all_gather_matmul"] == 4
+        assert calls["fused_matmul_reduce_scatter"] >= 2

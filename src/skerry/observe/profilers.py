@@ -86,7 +86,7 @@ class Profilers:
         with warnings.catch_warnings(action="ignore"):
             tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu]
         sizes = Counter[str]()
-        for tensor in {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors}.values():
+        for tensor in {tensor.untyped_storage(): tensor for tensor in tensors}.values():
             sizes[f"{tensor.dtype} {list(tensor.shape)}"] += tensor.untyped_storage().nbytes()
         snapshot = ranks.memory(device) | {"tensor_bytes": dict(sizes.most_common())}
         self._path(f"memory-step-{step}", ".json", folder).write_text(json.dumps(snapshot, indent=1))

@@ -97,7 +97,9 @@ def project(x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]
     """x @ weight.T for each weight, in one product. `x` is [tokens, dim]."""
     if len(weights) == 1 and not (_onednn or kernels.enabled()):
         return (x @ weights[0].T,)
-    return _Project.apply(x, *weights).split([weight.shape[0] for weight in weights], dim=1)
+    # Without gradients, torch 2.11's compiler miscounts the arguments of a Function that takes any number.
+    joined = _Project.apply(x, *weights) if torch.is_grad_enabled() else torch.ops.skerry.project(x, list(weights))
+    return joined.split([weight.shape[0] for weight in weights], dim=1)
 
 
 class _ProjectGated(torch.autograd.Function):
