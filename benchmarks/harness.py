@@ -13,7 +13,6 @@ from pathlib import Path
 
 from skerry.config import load_config
 from skerry.launch.island import end_children, start_child
-from skerry.parallel.device import cpu_info
 from skerry.report.metrics import read_events
 from skerry.report.text import table
 
@@ -56,6 +55,7 @@ def corpus_settings(corpus):
 
 
 def flags(settings):
+    """{"run.steps": 3} as ["--run.steps", "3"]; a value of None leaves the key out."""
     words = []
     for key, value in settings.items():
         if value is not None:
@@ -109,6 +109,8 @@ def in_process(script, *arguments, timeout=3600):
 
 def show(rows):
     import torch
+
+    from skerry.parallel.device import cpu_info
 
     print(table([[f"{cell:.4g}" if isinstance(cell, float) else cell for cell in row] for row in rows]))
     cpu = f"{cpu_info().get('model name')}, {torch.backends.cpu.get_cpu_capability()}"

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,6 +29,7 @@ class Network(ExitStack):
 
     def __enter__(self):
         super().__enter__()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the namespaces are deleted then too.
         for space in ("hub", *range(self.count)):
             sh(f"ip netns add {self._prefix}-{space}")
             self.callback(sh, f"ip netns delete {self._prefix}-{space}")

@@ -3,11 +3,12 @@
 import json
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
-SKERRY = [sys.executable, "-m", "skerry"]
+from benchmarks.harness import SKERRY as SKERRY
+from benchmarks.harness import flags as flags
+
 TINY = {
     "model.dim": 32,
     "model.layers": 2,
@@ -24,15 +25,6 @@ TINY = {
     "compute.matmul": "blas",
     "log.every": 1,
 }
-
-
-def flags(settings):
-    """{"run.steps": 3} as ["--run.steps", "3"]; a value of None leaves the key out."""
-    words = []
-    for key, value in settings.items():
-        if value is not None:
-            words += [f"--{key}", str(value) if isinstance(value, str | Path) else json.dumps(value)]
-    return words
 
 
 def skerry(*words, status=0, timeout=300, **options):

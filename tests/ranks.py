@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from skerry.config import load_config
+from benchmarks.harness import config_of
 from skerry.data.loader import open_data
 from skerry.data.sources import Inputs
 from skerry.models.build import build_model
@@ -19,15 +19,14 @@ from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World, open_world
 from skerry.step import Stepper
-from tests.command import TINY, flags
+from tests.command import TINY
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["skerry.loop", "skerry.rank", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
 
 
 def configure(*layers):
-    words = flags({key: value for layer in (TINY, *layers) for key, value in layer.items()})
-    return load_config(None, [(key[2:], value) for key, value in zip(words[::2], words[1::2], strict=True)])
+    return config_of({key: value for layer in (TINY, *layers) for key, value in layer.items()})
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def sizes(*edges):
 layouts = st.sampled_from(["rows", "columns", "gaps"])
 
 
-@given(sizes(160, 320), sizes(512, 1024), sizes(64, 2048), layouts, layouts, st.booleans(), st.integers(1, 3))
+@given(sizes(160, 320), sizes(512, 1024), sizes(64, 1024, 2048), layouts, layouts, st.booleans(), st.integers(1, 3))
 def test_matmul_at_any_size_and_layout(rows, terms, columns, a_layout, b_layout, add, threads):
     torch.set_num_threads(threads)
     a, b, before = torch.randn(rows, terms), torch.randn(terms, columns), torch.randn(rows + 2, columns)

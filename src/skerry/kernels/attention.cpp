@@ -60,7 +60,8 @@ void copy_in(float* to, long height, long stride, const float* from, long from_s
 
 void copy_out(float* to, long to_stride, const float* from, long stride, long rows, long columns, float factor = 1) {
   for (long i = 0; i < rows; i++)
-    for (long j = 0; j < columns; j += 8) store(to + i * to_stride + j, factor * load(from + i * stride + j), columns - j);
+    for (long j = 0; j < columns; j += 8)
+      store(to + i * to_stride + j, factor * load(from + i * stride + j), columns - j);
 }
 
 void flip(float* to, const float* from, long rows, long columns) {
@@ -163,11 +164,12 @@ struct Task {
     write_sum(p.grad_q, head, query, scale);
   }
 
-  void run(bool backwards) {
+  void run(bool backwards, long share, long shares) {
     const long group = p.heads / p.kv_heads;
     if (backwards) std::fill_n(grad_keys, 2 * height * width, 0.f);  // And grad_values, which follows it.
     for (long head = kv_head * group; head < (kv_head + 1) * group; head++)
-      for (long query = 0; query < length; query += QUERIES) backwards ? backward(head, query) : forward(head, query);
+      for (long query = share * QUERIES; query < length; query += shares * QUERIES)
+        backwards ? backward(head, query) : forward(head, query);
     if (!backwards) return;
     copy_out(p.grad_k.at(first, kv_head), p.grad_k.token, grad_keys, width, length, p.width);
     copy_out(p.grad_v.at(first, kv_head), p.grad_v.token, grad_values, width, length, p.width);
@@ -178,7 +180,11 @@ struct Task {
 
 // Fills out and lse or, given their gradient, the gradients of q, k and v.
 extern "C" void attention(const Problem* p) {
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(p->threads)
+  // Only the forward pass can share a task among idle threads: its blocks of queries write nothing in common.
+  const bool backwards = p->grad.data;
+  const long shares = backwards ? 1 : ceil_div(p->threads, p->documents * p->kv_heads);
+#pragma omp parallel for collapse(3) schedule(dynamic) num_threads(p->threads)
   for (long document = 0; document < p->documents; document++)
-    for (long kv_head = 0; kv_head < p->kv_heads; kv_head++) Task(*p, document, kv_head).run(p->grad.data);
+    for (long kv_head = 0; kv_head < p->kv_heads; kv_head++)
+      for (long share = 0; share < shares; share++) Task(*p, document, kv_head).run(backwards, share, shares);
 }

@@ -16,8 +16,9 @@ namespace {
 
 constexpr long STRETCH = 512;  // Terms that are summed in registers.
 constexpr long BLOCK = 160;    // Rows that a thread packs for itself. They stay in its L2 cache.
-constexpr long SLAB = 2048;    // Columns that are packed for all the threads,
+constexpr long SLAB = 1024;    // Columns that are packed for all the threads,
 constexpr long STRIP = 64;     // so many at a time.
+static_assert(BLOCK % 40 == 0 && STRIP % 16 == 0, "packing writes whole panels and whole squares");
 
 // Negating a term in both a and b changes no product. It makes the a0 a1 cancel where all values have one sign.
 constexpr Vec SIGNS = {1, 1, 1, 1, -1, 1, -1, 1};
@@ -124,23 +125,25 @@ void pack(Panel* panels, const float* source, long line_stride, long term_stride
 #define STORE(r) "vmovaps %%ymm" #r ", 32*" #r "(%[sums])\n"
 #define CLOBBER(r) "xmm" #r,
 
-INLINE void accumulate(Vec (&sums)[5][2], const void* a, const void* b, long terms) {
+// Meanwhile it fetches two bytes a term from `ahead` on into the cache.
+INLINE void accumulate(Vec (&sums)[5][2], const void* a, const void* b, long terms, const char* ahead) {
   asm volatile(EACH(LOAD) ".p2align 5\n1:\n" HALF_0(0) HALF_1(2) HALF_0(4) HALF_1(6)
+               "prefetcht1 (%[ahead])\n add $16, %[ahead]\n"
                "add $160, %[a]\n add $512, %[b]\n sub $8, %[terms]\n jg 1b\n" EACH(STORE)
-               : [a] "+&r"(a), [b] "+&r"(b), [terms] "+&r"(terms)
+               : [a] "+&r"(a), [b] "+&r"(b), [terms] "+&r"(terms), [ahead] "+&r"(ahead)
                : [sums] "r"(sums)
                : EACH(CLOBBER) "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
 }
 
 // Up to five rows by 16 columns of the product.
 INLINE void tile(const RowPanel& a, const ColumnPanel& b, long terms, float* c, long stride, long rows, long columns,
-                 bool add) {
+                 bool add, const char* ahead) {
   Vec sums[5][2];
   UNROLL for (int i = 0; i < 5; i++) {
     __builtin_prefetch(c + i * stride), __builtin_prefetch(c + i * stride + 15);
     UNROLL for (int h = 0; h < 2; h++) sums[i][h] = -a.paired[i][h] - b.paired[h];
   }
-  accumulate(sums, a.values, b.values, terms);
+  accumulate(sums, a.values, b.values, terms, ahead);
   UNROLL for (int i = 0; i < 5; i++)
     UNROLL for (int h = 0; h < 2; h++) {
       float* to = c + i * stride + 8 * h;
@@ -153,10 +156,11 @@ void multiply(const RowPanel* a, const ColumnPanel* b, long terms, float* c, lon
               bool add) {
   for (long j = 0; j < columns; j += 16)
     for (long i = 0; i < rows; i += 5) {
+      const char* ahead = reinterpret_cast<const char*>(b + j / 16 + 1) + i / 5 * 2 * terms;  // The next panel.
       if (i + 5 <= rows && j + 16 <= columns)  // Compiled apart, without the checks for edges.
-        tile(a[i / 5], b[j / 16], terms, c + i * stride + j, stride, 5, 16, add);
+        tile(a[i / 5], b[j / 16], terms, c + i * stride + j, stride, 5, 16, add, ahead);
       else
-        tile(a[i / 5], b[j / 16], terms, c + i * stride + j, stride, rows - i, columns - j, add);
+        tile(a[i / 5], b[j / 16], terms, c + i * stride + j, stride, rows - i, columns - j, add, ahead);
     }
 }
 
@@ -165,17 +169,19 @@ void multiply(const RowPanel* a, const ColumnPanel* b, long terms, float* c, lon
 // c = a @ b, or c += a @ b. c is contiguous, and no size is zero.
 extern "C" void matmul(long threads, long rows, long columns, long terms, const float* a, long a_row, long a_term,
                        const float* b, long b_term, long b_column, float* c, long add) {
-  ColumnPanel* slab = scratch<ColumnPanel>(SLAB / 16);
+  // With two slabs, a thread that is done with one packs the next, and does not wait.
+  ColumnPanel* slabs = scratch<ColumnPanel>(2 * SLAB / 16);
   const long tasks = round_up(ceil_div(rows, BLOCK), threads), each = round_up(ceil_div(rows, tasks), 5);
 #pragma omp parallel num_threads(threads)
-  for (long term = 0; term < terms; term += STRETCH)
+  for (long term = 0, turn = 0; term < terms; term += STRETCH)
     for (long left = 0; left < columns; left += SLAB) {
+      ColumnPanel* slab = slabs + turn++ % 2 * (SLAB / 16);
       const long width = std::min(SLAB, columns - left), depth = std::min(STRETCH, terms - term);
 #pragma omp for schedule(dynamic)
       for (long j = 0; j < width; j += STRIP)
         pack(slab + j / 16, b + (left + j) * b_column + term * b_term, b_column, b_term, std::min(STRIP, width - j),
              depth);
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(dynamic) nowait
       for (long top = 0; top < rows; top += each) {
         const long height = std::min(each, rows - top);
         RowPanel* block = scratch<RowPanel>(BLOCK / 5);
