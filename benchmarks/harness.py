@@ -46,6 +46,7 @@ REFERENCE_WORKLOAD = {
     "compute.device": "cpu",
     "compute.precision": "fp32",
 }
+TRANSFORMERS = {"transformers eager": ("peer.py", False), "transformers compiled": ("peer.py", True)}
 
 
 def corpus_settings(corpus):
@@ -129,20 +130,22 @@ def measured(settings, prefix=()):
     return steps[-1] | {"tokens_per_s": steady(steps)}
 
 
-def against_transformers(settings, repeats):
-    """Medians of alternating runs: Skerry compiled, then a plain transformers loop, eager and compiled."""
-    runs = {"skerry": [], "transformers eager": [], "transformers compiled": []}
+def against_peers(settings, repeats, peers=TRANSFORMERS, theirs=None):
+    """Medians of alternating runs of Skerry, compiled, and its peers, which get `theirs` on top of the settings."""
+    runs = {name: [] for name in ("skerry", *peers)}
     for _ in range(repeats):
-        for name, results in runs.items():
-            own = settings | {"compute.compile": "eager" not in name}
-            peer = Path(__file__).with_name("peer.py")
-            results.append(measured(own) if name == "skerry" else in_process(peer, json.dumps(own, default=str)))
+        runs["skerry"].append(measured(settings | {"compute.compile": True}))
+        for name, (script, compiled) in peers.items():
+            own = json.dumps(settings | (theirs or {}) | {"compute.compile": compiled}, default=str)
+            runs[name].append(in_process(Path(__file__).with_name(script), own))
     medians = {
         n: [statistics.median(r[k] for r in own) for k in ("tokens_per_s", "peak_mib")] for n, own in runs.items()
     }
-    speed, memory = max(medians[name] for name in runs if name != "skerry")
-    rows = [[name, own[0], own[1], own[0] / speed, own[1] / memory] for name, own in medians.items()]
-    show([["", "tokens/s", "peak MiB", "speed / faster peer's", "memory / faster peer's"], *rows])
+    rows = [["", "tokens/s", "peak MiB", "Skerry's speed / its", "Skerry's memory / its", "each run's tokens/s"]]
+    for name, (speed, memory) in medians.items():
+        each = " ".join(f"{run['tokens_per_s']:.0f}" for run in runs[name])
+        rows.append([name, speed, memory, medians["skerry"][0] / speed, medians["skerry"][1] / memory, each])
+    show(rows)
     return runs["skerry"][-1]
 
 

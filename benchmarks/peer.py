@@ -23,7 +23,13 @@ data = open_data(config, World(device=device), inputs, spec.vocab_size, {})
 with device:
     model = AutoModelForCausalLM.from_config(LlamaConfig(**spec.hf_config()))
 optimizer = torch.optim.AdamW(model.parameters(), config.optim.lr, (0.9, 0.95), weight_decay=0.1, fused=True)
-forward = torch.compile(model) if config.compute.compile else model
+forward = model
+if config.compute.compile and device.type == "cpu":
+    forward = torch.compile(model)
+elif config.compute.compile:  # One layer's graph serves them all, which saves minutes on a large model.
+    for layer in model.model.layers:
+        layer.compile()
+    model.loss_function = torch.compile(model.loss_function)
 rates, rows = [], config.data.batch_size
 for step in range(config.run.steps):
     started = time.perf_counter()

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import (
     LOSS_WORKLOAD,
     REFERENCE_WORKLOAD,
-    against_transformers,
+    against_peers,
     config_of,
     corpus_settings,
     events,
@@ -25,13 +25,13 @@ from harness import (
 
 def reference(args):
     """llama2-70m, 2 rows of 1,024 random tokens, fp32, AdamW"""
-    against_transformers(REFERENCE_WORKLOAD | {"run.steps": args.steps}, args.repeats)
+    against_peers(REFERENCE_WORKLOAD | {"run.steps": args.steps}, args.repeats)
 
 
 def documents(args):
     """the same model on real text, with documents kept apart on both sides"""
     text = corpus_settings(args.corpus) | {"data.val": None, "data.doc_mask": True, "model.vocab_size": 32000}
-    against_transformers(REFERENCE_WORKLOAD | text | {"run.steps": args.steps}, args.repeats)
+    against_peers(REFERENCE_WORKLOAD | text | {"run.steps": args.steps}, args.repeats)
 
 
 def ranks(args):
@@ -148,5 +148,5 @@ def overhead(args):
 
 if __name__ == "__main__":
     run_parts(
-        __doc__, [reference, documents, ranks, muon, startup, growth, saving, overhead], corpus=None, repeats=3, steps=6
+        __doc__, [reference, documents, ranks, muon, startup, growth, saving, overhead], corpus=None, repeats=5, steps=6
     )
