@@ -10,6 +10,7 @@ import psutil
 import torch
 
 import skerry
+from skerry import kernels
 from skerry.config import Config
 from skerry.observe import flops
 from skerry.parallel.device import cpu_info
@@ -63,6 +64,7 @@ def ready_fields(config: Config, world: "World", model: "Model") -> dict[str, An
         "device": world.device.type,
         "dtypes": {"compute": precision, "weights": "fp32", "reduction": config.parallel.reduce_dtype},
         "compiled": bool(model.compiled),
+        "native_kernels": kernels.enabled(),
         "peak_tflops": sum(peaks) if all(peaks) else None,
         "peak_source": source,
     }

@@ -61,7 +61,7 @@ def _compiler(config: Config, world: World) -> Callable[[Any], Any]:
     options: dict[str, Any] = dict(torch._inductor.list_mode_options(compute.compile_mode))
     if compute.memory_budget is not None:
         torch._functorch.config.activation_memory_budget = compute.memory_budget
-    # A CPU redoes norms and activations in next to no time beside its matmuls, which frees a third of the memory.
+    # A CPU redoes norms and activations in next to no time beside its matmuls, so a block keeps a third less.
     torch._functorch.config.ban_recompute_materialized_backward = world.device.type != "cpu"
     if config.parallel.async_tp:
         from torch.distributed._symmetric_memory import enable_symm_mem_for_group

@@ -78,11 +78,12 @@ def startup_summary(ready: Event) -> str:
     peak = "unknown for this device, so no MFU; set log.peak_tflops"
     if ready["peak_tflops"]:
         peak = f"{ready['peak_tflops']:.4g} TFLOP/s ({ready['peak_source']})"
+    native = ", native kernels" if ready.get("native_kernels") else ""
     phases = ", ".join(f"{name} {duration(seconds)}" for name, seconds in ready["phases"].items())
     return (
         f"model     {ready['model']}, {count(ready['parameters'])} parameters\n"
         f"mesh      {ranks} {ready['device']} rank{'s' * (ranks > 1)}: {mesh}\n"
-        f"dtypes    {dtypes}; {'compiled' if ready['compiled'] else 'eager'}\n"
+        f"dtypes    {dtypes}; {'compiled' if ready['compiled'] else 'eager'}{native}\n"
         f"peak      {peak}\n"
         f"start-up  {phases}"
     )
