@@ -86,12 +86,21 @@ def test_every_format_gives_the_same_store(texts, packing):
         ("a.csv", "sep=|\n" + as_csv(TEXTS, "|", quoting=csv.QUOTE_ALL).rstrip()),
         ("a.csv", as_csv(TEXTS, header=("text",))),
         ("a.csv", as_csv(TEXTS, "\t")),
+        ("a.csv", as_csv(TEXTS, "|").replace("|", "| ")),
     ],
-    ids=["jsonl", "json", "titled", "quoted", "one-column", "tabs"],
+    ids=["jsonl", "json", "titled", "quoted", "one-column", "tabs", "spaced"],
 )
 def test_files_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert stream_of({"data.train": tmp_path / name}) == tokens_of(TEXTS)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "txt"])
+def test_an_empty_file_adds_nothing_even_when_it_comes_first(tmp_path, kind):
+    (tmp_path / f"a.{kind}").touch()
+    assert stream_of({"data.train": tmp_path}) == []
+    (tmp_path / f"b.{kind}").write_text({"jsonl": '{"text": "sea"}', "csv": "text\nsea", "txt": "sea"}[kind])
+    assert stream_of({"data.train": tmp_path}) == tokens_of(["sea"])
 
 
 def test_plain_text_by_file_paragraph_and_line(tmp_path):

@@ -165,7 +165,7 @@ def _encoded(documents: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Chunk]:
 
 def units_of(source: Source, files: list[File], tokenizer: Tokenizer | None, retries: int) -> list[Unit]:
     groups: list[list[File]] = []
-    room = 0
+    room = -1
     for file in files:
         alone = file.format in TOKENISED or source.streamed
         if alone or file.size > room:

@@ -200,7 +200,10 @@ class Reader:
         column, above = header.index(self._named(header)), self._line
         sample = list(itertools.islice(lines, 200))
         quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(sample) else csv.QUOTE_MINIMAL
-        rows = csv.reader(itertools.chain(sample, lines), delimiter=delimiter, quoting=quoting, strict=True)
+        spaced = {name[:1] for name in header[1:]} == {" "}  # As in "id, text": the spaces are part of the separator.
+        rows = csv.reader(
+            itertools.chain(sample, lines), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+        )
         while True:
             first = above + rows.line_num + 1
             try:
