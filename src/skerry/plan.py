@@ -28,9 +28,11 @@ def _activations(
     attention = sum(side for side in sides if side != ffn or ffn == spec.attention_width)
     eager = compute.compile is False
     # The norms' outputs are gathered whole under TP; all else is split.
-    whole = 2 * spec.dim + ((4 if eager else 2) * spec.dim + 1.5 * attention + (4 if eager else 3) * ffn) / mesh.tp
     if on_cpu:  # It forms the gated activations again in the backward pass and, compiled, the norms and rotations.
-        whole = 2 * spec.dim + ((4 * spec.dim + 1.5 * attention if eager else attention) + 2 * ffn) / mesh.tp
+        split = (4 * spec.dim + 1.5 * attention if eager else attention) + 2 * ffn
+    else:
+        split = (4 if eager else 2) * spec.dim + 1.5 * attention + (4 if eager else 3) * ffn
+    whole = 2 * spec.dim + split / mesh.tp
     kept = {
         "none": whole,
         "block": spec.dim / mesh.tp,
