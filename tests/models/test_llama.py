@@ -82,7 +82,10 @@ def test_initial_weights_follow_the_seed_and_the_depth():
 @pytest.mark.parametrize("tied", [False, True])
 def test_flops_match_torchs_counter(tied):
     config = configure({"compute.attention": "math", "compute.loss": "plain", "model.tie_embeddings": tied})
-    formulas = {torch.ops.skerry.project: lambda x, weights, out_shape: 2 * x.numel() * out_shape[1]}
+    formulas = {
+        torch.ops.skerry.project: lambda x, weights, out_shape: 2 * x.numel() * out_shape[1],
+        torch.ops.skerry.project_backward: lambda grad, x, weights, out_shape: 4 * x.numel() * grad[1],
+    }
     with assembled(config) as run, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         run.stepper.gradients(run.data.batches(np.arange(4)))
     # Written out, attention computes the masked half too.

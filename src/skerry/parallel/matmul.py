@@ -79,27 +79,24 @@ _library.impl(
 )
 
 
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(x, *weights)
-        return torch.ops.skerry.project(x, list(weights))
+def _save(ctx: Any, inputs: tuple[torch.Tensor, list[torch.Tensor]], output: torch.Tensor) -> None:
+    ctx.save_for_backward(inputs[0], *inputs[1])
 
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        x, *weights = ctx.saved_tensors
-        run = torch.ops.skerry.project_backward if torch.compiler.is_compiling() else _backward
-        grad_x, grad_weights = run(grads[0], x, weights)
-        return grad_x, *grad_weights.split([weight.shape[0] for weight in weights])
+
+def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    x, *weights = ctx.saved_tensors
+    grad_x, grad_weights = torch.ops.skerry.project_backward(grad, x, weights)
+    return grad_x, list(grad_weights.split([weight.shape[0] for weight in weights]))
+
+
+torch.library.register_autograd("skerry::project", _gradients, setup_context=_save, lib=_library)
 
 
 def project(x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """x @ weight.T for each weight, in one product. `x` is [tokens, dim]."""
     if len(weights) == 1 and not (_onednn or kernels.enabled()):
         return (x @ weights[0].T,)
-    # Without gradients, torch 2.11's compiler miscounts the arguments of a Function that takes any number.
-    joined = _Project.apply(x, *weights) if torch.is_grad_enabled() else torch.ops.skerry.project(x, list(weights))
-    return joined.split([weight.shape[0] for weight in weights], dim=1)
+    return torch.ops.skerry.project(x, list(weights)).split([weight.shape[0] for weight in weights], dim=1)
 
 
 class _ProjectGated(torch.autograd.Function):
