@@ -1,7 +1,6 @@
 """Running the `skerry` command as a user does, and reading what it leaves."""
 
 import json
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -46,12 +45,6 @@ def wait_for(condition, timeout=180):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return value
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def hashes(run_dir):

@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 import skerry
+from skerry.cache import cache_dir
 from skerry.cli import main
-from skerry.data import files
 from tests.command import SKERRY, events, wait_for
 from tests.data.stores import corpus_of, rows_of, stream_of, tokens_of
 from tests.ranks import configure
@@ -128,7 +128,7 @@ def test_a_remote_source_streams_through_a_small_cache_and_resumes_in_the_middle
     windowed = {"data.train": f"{bucket}/data", "data.stream": True, "data.shuffle_window": 256, "data.cache_gb": 5e-6}
     settings = windowed | {"run.steps": 150, "run.dir": tmp_path / "whole"}
     skerry.train(configure(settings))
-    assert sum(path.stat().st_size for path in files.cache_dir().glob("streamed/*.bin")) <= 8000
+    assert sum(path.stat().st_size for path in cache_dir().glob("streamed/*.bin")) <= 8000
     skerry.train(configure(settings, {"run.dir": tmp_path / "parts", "run.stop_after": 145}))
     monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "second"))
     fetched.clear()

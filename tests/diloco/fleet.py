@@ -10,7 +10,8 @@ import psutil
 
 import skerry
 from skerry.cli import main
-from tests.command import SKERRY, TINY, events, flags, free_port, wait_for
+from skerry.launch.local import free_address
+from tests.command import SKERRY, TINY, events, flags, wait_for
 from tests.ranks import CONTEXT
 
 
@@ -30,7 +31,7 @@ class Fleet(ExitStack):
 
     def __init__(self, folder, settings=None, heartbeat=2):
         super().__init__()
-        self.folder, self.address, self.heartbeat = folder, f"127.0.0.1:{free_port()}", heartbeat
+        self.folder, self.address, self.heartbeat = folder, free_address(), heartbeat
         self.settings = TINY | {"diloco.coordinator": self.address, "diloco.inner_steps": 4} | (settings or {})
         self.islands, self._ends = {}, {}
         self.start_coordinator()

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 import skerry
+from skerry.launch.local import free_address
 from tests import command
-from tests.command import SKERRY, TINY, events, flags, free_port, hashes, wait_for
+from tests.command import SKERRY, TINY, events, flags, hashes, wait_for
 from tests.ranks import configure
 
 pytestmark = pytest.mark.slow
@@ -165,7 +166,7 @@ def test_a_supervisor_says_why_it_gives_up(outcomes, spares, words, monkeypatch)
 
 def test_torchrun_and_a_real_mpiexec_need_no_wrapper(tmp_path):
     settings = TINY | {"run.dir": tmp_path, "run.steps": 4}
-    meet = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    meet = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", free_address().partition(":")[2]]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *meet, "-m", "skerry"]
     subprocess.run([*torchrun, "train", *flags(settings | {"run.stop_after": 2})], check=True, timeout=200)
     if not (mpiexec := shutil.which("mpiexec.mpich")):
@@ -175,9 +176,7 @@ def test_torchrun_and_a_real_mpiexec_need_no_wrapper(tmp_path):
 
 
 def test_doctor_gives_a_fix_for_each_failure(tmp_path):
-    done = command.skerry(
-        "doctor", "--json", "--run.dir", tmp_path, "--diloco.coordinator", f"127.0.0.1:{free_port()}", status=1
-    )
+    done = command.skerry("doctor", "--json", "--run.dir", tmp_path, "--diloco.coordinator", free_address(), status=1)
     checks = {check["check"]: check for check in json.loads(done.stdout)["checks"]}
     assert [name for name, check in checks.items() if check["status"] == "fail"] == ["coordinator"]
     assert "skerry coordinator" in checks["coordinator"]["fix"]

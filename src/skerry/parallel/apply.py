@@ -92,9 +92,10 @@ def _shard(
     units.append(fully_shard(root, reshard_after_forward=False, **options))
     # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
     # pass over them on dividing by one.
-    for unit in units if world.dp_size > 1 else ():
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
+    if world.dp_size > 1:
+        for unit in units:
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
     if world.device.type != "cpu":
         for unit, following in zip([units[-1], *units[:-2]], units[:-1], strict=True):
             unit.set_modules_to_forward_prefetch([following])
