@@ -1,7 +1,8 @@
 """Sets Skerry up in .venv, with nothing but Python, and runs it.
 
-python3 start.py demo        or any other skerry command
-python3 start.py test        the tests; `test --quick` leaves out the slow ones
+python3 start.py demo                or any other skerry command
+python3 start.py test                the tests; `test --quick` leaves out the slow ones
+python3 start.py test --null-cuda    the GPU path, on a CUDA that does nothing
 """
 
 import hashlib
@@ -58,12 +59,16 @@ def main(words: list[str]) -> None:
         set_up("")
         os.execv(BIN / "skerry", ["skerry", *words])
     set_up(TEST_EXTRAS)
-    options = ["-m", "not slow"] if "--quick" in words else []
+    python = str(BIN / "python")
+    pytest = [python, "-m", "pytest", "-n", "2", *(w for w in words[1:] if w not in ("--quick", "--null-cuda"))]
+    if "--quick" in words:
+        pytest += ["-m", "not slow"]
+    if "--null-cuda" in words:
+        pytest += ["--override-ini", "testpaths=tests/null_cuda"]
+        passed = [run(python, "-m", "tests.null_cuda", "--torch", torch, *pytest) for torch in ("oldest", "newest")]
+        sys.exit(not all(passed))
     os.chdir(ROOT)
-    os.execv(
-        BIN / "python",
-        [str(BIN / "python"), "-m", "pytest", "-n", "2", *options, *(w for w in words[1:] if w != "--quick")],
-    )
+    os.execv(python, pytest)
 
 
 if __name__ == "__main__":

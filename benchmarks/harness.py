@@ -93,9 +93,9 @@ def events(run_dir, kind):
     return [event for event in read_events(run_dir) if event["event"] == kind]
 
 
-def steady(steps, skip=2):
-    """The median tokens/s of logged steps, after those that warm up."""
-    return statistics.median(step["tokens_per_s"] for step in steps[skip:])
+def steady(steps, skip=2, field="tokens_per_s"):
+    """The median of logged steps, after those that warm up."""
+    return statistics.median(step[field] for step in steps[skip:])
 
 
 def in_process(script, *arguments, timeout=3600):
@@ -155,8 +155,8 @@ def timed(action, repeats=3):
     return statistics.median(timeit.repeat(action, number=1, repeat=repeats))
 
 
-def run_parts(description, parts, **options):
-    """A command line that runs some of a benchmark's parts, each a function of the parsed arguments."""
+def chosen_parts(description, parts, **options):
+    """Parses a command line that names some of a benchmark's parts, or none for all. Returns it, and those parts."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(part.__name__ for part in parts)}")
     for name, default in options.items():
@@ -164,7 +164,12 @@ def run_parts(description, parts, **options):
     args = parser.parse_args()
     if unknown := set(args.parts) - {part.__name__ for part in parts}:
         parser.error(f"there is no part {unknown.pop()}")
-    for part in parts:
-        if part.__name__ in args.parts or not args.parts:
-            print(f"== {part.__name__}: {part.__doc__}", flush=True)
-            part(args)
+    return args, [part for part in parts if part.__name__ in args.parts or not args.parts]
+
+
+def run_parts(description, parts, **options):
+    """Runs the parts that the command line names, each a function of the parsed arguments."""
+    args, chosen = chosen_parts(description, parts, **options)
+    for part in chosen:
+        print(f"== {part.__name__}: {part.__doc__}", flush=True)
+        part(args)

@@ -58,7 +58,7 @@ def muon(args):
 
     from skerry.models.build import build_model
     from skerry.models.resolve import model_spec
-    from skerry.optim.muon import Muon, flops
+    from skerry.optim.muon import Muon
     from skerry.parallel.matmul import mm
     from skerry.parallel.parts import balance
     from skerry.parallel.world import open_world
@@ -68,7 +68,7 @@ def muon(args):
         model = build_model(config, model_spec(config, None), world, 1)
         optimizer, square = Muon(config.optim, model, world), torch.randn(2048, 2048)
         grads = {name: torch.randn_like(part.tensor.normal_()) for name, part in model.parts.items()}
-        costs, ratios = [5 * flops(region.box.shape) for region in optimizer.regions], []
+        costs, ratios = [optimizer.flops(region.box.shape) for region in optimizer.regions], []
         for _ in range(args.repeats):
             rate = sum(costs) / timed(lambda: optimizer.step(grads, 1e-3, torch.ones(()), torch.zeros(())))
             ratios.append([rate / 1e9, rate * timed(lambda: mm(square, square)) / (2 * 2048**3)])

@@ -13,6 +13,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# That tier needs another build of torch, which `start.py test --null-cuda` sets up.
+collect_ignore = [] if "NULL_CUDA" in os.environ else ["null_cuda"]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -30,8 +30,8 @@ def configure(*layers):
 
 
 @contextmanager
-def assembled(config, world=None):
-    """The parts of a run, as the loop builds them."""
+def assembled(config, world=None, initialised=True):
+    """The parts of a run, as the loop builds them. Where no value matters, the weights need not be `initialised`."""
     world, inputs = world or World(), Inputs(config)
     spec = model_spec(config, inputs.vocab_size)
     data = open_data(config, world, inputs, spec.vocab_size, {})
@@ -39,9 +39,11 @@ def assembled(config, world=None):
     for part in model.parts.values():
         part.tensor.fill_(float("nan"))
     stepper = Stepper(config, model, world, Observer(config, world))
+    if not initialised:
+        spec.initialise = lambda parts, seed: None
     stepper.begin(None)
     try:
-        yield SimpleNamespace(model=model, data=data, stepper=stepper, spec=spec, world=world)
+        yield SimpleNamespace(config=config, model=model, data=data, stepper=stepper, spec=spec, world=world)
     finally:
         data.close()
 

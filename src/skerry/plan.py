@@ -27,17 +27,19 @@ def _activations(
     ffn = max(sides)
     attention = sum(side for side in sides if side != ffn or ffn == spec.attention_width)
     eager = compute.compile is False
-    # The norms' outputs are gathered whole under TP; all else is split.
+    # All that follows is in elements a token. The norms' outputs are gathered whole under TP; all else is split.
     if on_cpu:  # It forms the gated activations again in the backward pass and, compiled, the norms and rotations.
         split = (4 * spec.dim + 1.5 * attention if eager else attention) + 2 * ffn
     else:
-        split = (4 if eager else 2) * spec.dim + 1.5 * attention + (4 if eager else 3) * ffn
+        split = 2 * spec.dim + attention + (4 if eager else 3) * ffn
     whole = 2 * spec.dim + split / mesh.tp
-    kept = {
-        "none": whole,
-        "block": spec.dim / mesh.tp,
-        "selective": (3 * spec.dim + spec.attention_width) / mesh.tp,
-    }
+    # Selective checkpointing keeps the block's input, attention's output, and every other product but the last.
+    selective = (spec.dim + spec.attention_width + sum(sides[:-1:2])) / mesh.tp
+    if mesh.tp > 1:
+        selective += spec.dim / mesh.tp  # What the ranks have summed after attention.
+    if eager:
+        selective += spec.dim  # The last product too, which the compiler would see is not needed.
+    kept = {"none": whole, "block": spec.dim / mesh.tp, "selective": selective}
     whole_blocks = spec.layers - spec.layers // compute.activation_checkpoint_every
     budgeted = whole * (1 if compute.memory_budget is None else max(compute.memory_budget, 0.1))
     each = budgeted if compute.activation_checkpoint == "none" else kept[compute.activation_checkpoint]
@@ -58,7 +60,7 @@ def memory(
     share = -(-config.data.batch_size // (mesh.replicate * mesh.shard))
     rows = min(config.data.micro_batch_size or share, share)
     tokens = rows * config.data.seq_len
-    reshard, keeps = memory_choices(config, count, element, device_bytes)
+    reshard, keeps = memory_choices(config, count, element, device_bytes, on_cpu)
     fsdp = mesh.size > 1 or element < 4 or config.parallel.cpu_offload
     keeps = fsdp and keeps and rows < share
 

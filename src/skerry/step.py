@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from skerry.batch import Batch, StepBatches
 from skerry.checkpoint.store import Saved
 from skerry.config import Config
-from skerry.data.loader import Batch, StepBatches
 from skerry.errors import RunError
 from skerry.losses import choose_loss
 from skerry.models.build import Model
@@ -47,6 +47,7 @@ class Stepper:
         model, section = self._model, self._observer.section
         network: Any = model.network
         scale, total = 1 / max(batches.targets, 1), torch.zeros((), device=self._world.device)
+        model.begin_pass()
         for number, batch in enumerate(batches, 1):
             if self._world.fsdp_mesh is not None and model.keeps_gradients:
                 network.set_requires_gradient_sync(number == len(batches))
@@ -132,7 +133,11 @@ class Stepper:
 def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World) -> tuple[float, int]:
     """The loss and the count of targets, summed over the island. Collective."""
     model.network.eval()
-    sums = [torch.stack([model.network(batch, loss)[1], (batch.targets >= 0).sum().float()]) for batch in batches]
+    sums = []
+    for batch in batches:
+        model.begin_pass()
+        _, total = model.network(batch, loss)
+        sums.append(torch.stack([total, (batch.targets >= 0).sum().float()]))
     model.network.train()
     model.reshard()
     ranks = world.host.gather(torch.stack(sums).cpu().double().sum(0).tolist())[:: world.tp.size]

@@ -7,15 +7,13 @@ import torch
 import skerry
 from skerry.config.optim import OptimConfig
 from skerry.optim.schedule import inner_lr
+from tests.optim.references import plain_newton_schulz
 from tests.ranks import assembled, assert_close, configure
 
 
-def plain_muon(weight, grad, momentum, lr):
-    momentum.mul_(0.9).add_(grad)
-    x = (grad + 0.9 * momentum).double()
-    x /= x.norm()
-    for _ in range(5):
-        x = 3.4445 * x - 4.7750 * x @ x.T @ x + 2.0315 * x @ x.T @ x @ x.T @ x
+def plain_muon(weight, grad, momentum, lr, beta=0.9, nesterov=True):
+    momentum.mul_(beta).add_(grad)
+    x = plain_newton_schulz(grad + beta * momentum if nesterov else momentum, 5)
     weight.mul_(1 - lr * 0.1).sub_(lr * 0.2 * math.sqrt(max(weight.shape)) * x)
 
 
@@ -31,6 +29,8 @@ def plain_muon(weight, grad, momentum, lr):
             {"momentum": 0.8, "nesterov": True},
         ),
         ({"optim.name": "muon"}, torch.optim.AdamW, {"betas": (0.9, 0.95)}),
+        ({"optim.name": "muon", "optim.nesterov": False}, torch.optim.AdamW, {"betas": (0.9, 0.95)}),
+        ({"optim.name": "muon", "optim.momentum": 0}, torch.optim.AdamW, {"betas": (0.9, 0.95)}),
     ],
 )
 def test_clipped_updates_equal_torchs_and_a_bad_step_changes_nothing(settings, kind, options):
@@ -49,7 +49,8 @@ def test_clipped_updates_equal_torchs_and_a_bad_step_changes_nothing(settings, k
                 tensor.grad *= 0.5 / norm
             optimizer.step()
             for name, momentum in hidden.items():
-                plain_muon(plain[name], plain[name].grad, momentum, 0.01)
+                beta, nesterov = settings.get("optim.momentum", 0.9), settings.get("optim.nesterov", True)
+                plain_muon(plain[name], plain[name].grad, momentum, 0.01, beta, nesterov)
             assert norm > 0.5
             assert run.stepper.step(batches, 0.01, step).grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
             assert_close(own, plain, 2e-5)

@@ -1,27 +1,31 @@
 """What can be checked of the GPU path on a CPU."""
 
 from collections import Counter
+from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from skerry.data.loader import Batch, StepBatches
-from skerry.losses import choose_loss, fused
+import skerry
+from skerry.batch import Batch, StepBatches
+from skerry.launch.watch import Watch
+from skerry.loop import run as run_loop
 from skerry.models import attention
 from skerry.models.build import build_model
-from skerry.models.llama import Block
-from skerry.models.network import Head
+from skerry.models.llama import Block, Products
 from skerry.models.resolve import model_spec
 from skerry.observe import Observer
-from skerry.parallel.apply import _compiler
-from skerry.parallel.device import LaterValue
+from skerry.parallel.compiler import Compilation, compiler
+from skerry.parallel.device import LaterValue, has_float8
 from skerry.parallel.mesh import mesh_of
-from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import Channel, arrange
 from skerry.step import Stepper
+from tests.command import events
 from tests.models.tiny import NO_MODEL_KEYS
 from tests.ranks import assembled, assert_close, configure, on_ranks
 
@@ -74,11 +78,12 @@ def test_all_blocks_share_one_graph_whatever_the_documents(corpus, settings, mon
 @pytest.mark.slow
 def test_flex_attentions_mask_and_varlens_bounds_are_the_documents(corpus):
     with assembled(configure({"data.train": corpus})) as run:
-        (batch,) = run.data.batches(np.arange(4))
-    q, k, v = torch.randn(64, 4, 16), torch.randn(64, 2, 16), torch.randn(64, 2, 16)
-    kernels = [kind(16, True) for kind in (attention.Flex, attention.Math)]
+        (batch,), (other,) = run.data.batches(np.arange(4)), run.data.batches(np.arange(4, 8))
+    q, k, v = torch.randn(64, 4, 10), torch.randn(64, 2, 10), torch.randn(64, 2, 10)
+    formula, flex = attention.Math(16, True), attention.Flex(16, True, fixed_addresses=True)
     with torch.compiler.set_stance("force_eager"), torch.no_grad():
-        torch.testing.assert_close(*(kernel(q, k, v, kernel.documents(batch)) for kernel in kernels))
+        for own in (other, batch):
+            torch.testing.assert_close(*(kernel(q, k, v, kernel.documents(own)) for kernel in (flex, formula)))
     varlen = attention.Varlen(16, True)
     assert varlen.documents(batch)[:-1].tolist() == (batch.positions.flatten() == 0).nonzero().flatten().tolist()
     q, k, v = (tensor.to("meta", torch.bfloat16).requires_grad_() for tensor in (q, k, v))
@@ -93,7 +98,7 @@ def fake_step(_, settings, ranks):
 
     config = configure(settings)
     dist.init_process_group("fake", store=FakeStore(), rank=ranks // 2 + 1, world_size=ranks)
-    world = arrange(mesh_of(config, ranks), torch.device("cpu"), 0, Channel(1))
+    world = arrange(mesh_of(config, ranks), torch.device("cpu"), 0, Channel(1), timedelta(minutes=1))
     LaterValue.read = lambda self: 0
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = build_model(config, model_spec(config, None), world, steps=1)
@@ -136,23 +141,47 @@ def test_a_step_has_the_expected_collectives(thrifty):
         assert names.count(f"_c10d_functional.{kind}.default") == micro_batches * 2 * (2 * 4 + 1)
 
 
-@pytest.mark.slow
-def test_agpt_2bs_loss_adds_under_2_gb_to_its_gradient():
-    """With a GPU's chunks, on tensors that have sizes but no memory."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.distributed._tools.mem_tracker import MemTracker
+def leave_rank_0_waiting(world_for):
+    """In each kind of subgroup. With torch's own timeout, it would wait for half an hour."""
+    for layout, axes in (({"parallel.tp": 2}, ["tp", "shard"]), ({"parallel.replicate": 2}, ["replicate"])):
+        with world_for(configure(layout, {"parallel.timeout": 5})) as world:
+            for axis in axes if world.rank == 0 else []:
+                group = _resolve_process_group(world.tp.group) if axis == "tp" else world.fsdp_mesh.get_group(axis)
+                with pytest.raises(RuntimeError, match="Timed out waiting 5000ms"):
+                    dist.all_reduce(torch.ones(1), group=group)
+            world.host.any(False)
 
-    # What a GPU does in one kernel, with nothing in between.
-    with FakeTensorMode(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused, "add_mm", lambda total, a, b, first: None)
-        patch.setattr(fused, "_exponentiate", lambda logits, top: top.clone())
-        hidden, weight = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (16384, 256128))
-        loss = choose_loss(configure(), 256128, torch.device("cuda"), compiled=False)
-        (tracker := MemTracker()).track_external(hidden, weight)
-        with tracker:
-            loss(hidden, Head(weight, 256128, TensorParallel()), torch.zeros(16384, dtype=torch.int64))[0].backward()
-    added = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] - hidden.nbytes - weight.nbytes
-    assert 1e9 < added - weight.grad.nbytes < 2e9
+
+@pytest.mark.slow
+def test_the_timeout_reaches_every_subgroup():
+    on_ranks(4, leave_rank_0_waiting)
+
+
+def host_collectives_a_step(world_for, settings, folder):
+    counts = []
+    for steps in (2, 3):
+        config = configure(settings, {"run.steps": steps, "run.dir": folder / str(steps)})
+        with world_for(config) as world, Recorder() as recorder:
+            run_loop(config, world, Watch(None))
+        counts.append(recorder.count("c10d.allreduce_") + recorder.count("c10d.allgather_"))
+    return counts[1] - counts[0] - 1  # One sums the loss and the gradients' norm, on the device.
+
+
+@pytest.mark.slow
+def test_a_step_on_documents_has_one_collective_on_the_host_and_still_counts_all_flops(corpus, tmp_path):
+    settings = {"data.train": corpus, "log.every": 100, "checkpoint.enabled": False}
+    assert on_ranks(2, host_collectives_a_step, settings, tmp_path) == [1, 1]
+    skerry.train(configure(settings, {"run.steps": 3, "run.dir": tmp_path / "alone"}))
+    lines = [events(tmp_path / name, "step")[-1] for name in ("3", "alone")]
+    sharded, alone = (1e12 * line["tflops"] / line["tokens_per_s"] for line in lines)
+    assert sharded == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "has"), [("gfx90a:sramecc+:xnack-", False), ("gfx942:sramecc+", True)])
+def test_float8_goes_by_an_amd_cards_architecture(architecture, has, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=architecture))
+    assert has_float8(torch.device("cuda")) == has
 
 
 def overlapped_block(world_for):
@@ -167,11 +196,13 @@ def overlapped_block(world_for):
         config := configure({"parallel.tp": 2, "parallel.async_tp": True, "compute.compile": True})
     ) as world:
         dist.is_nccl_available = lambda: True
-        block = Block(model_spec(config, None), world.tp, attention.Attention(16, False), fused=False)
+        block = Block(
+            model_spec(config, None), world.tp, attention.Sdpa(16, False, torch.float32, True), Products.LAYERS
+        )
         x, angles = torch.randn(32, 32, requires_grad=True), torch.randn(64, 1, 4)
         tensors = {"x": x} | {name: torch.nn.init.normal_(weight, std=0.2) for name, weight in block.named_parameters()}
         results = []
-        for forward in (block.forward, _compiler(config, world)(block.forward)):
+        for forward in (block.forward, compiler(config, world, Compilation.COMPILED)(block.forward)):
             loss = forward(x, angles.cos(), angles.sin(), None).square().sum()
             results.append(dict(zip(tensors, torch.autograd.grad(loss, list(tensors.values())), strict=True)))
     return results, dict(calls)

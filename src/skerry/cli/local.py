@@ -9,7 +9,7 @@ from pathlib import Path
 
 from skerry.cli.arguments import Parser, positive
 from skerry.config import Config
-from skerry.errors import InputError
+from skerry.errors import EXIT_BAD_INPUT, InputError
 
 
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -> int:
@@ -50,9 +50,10 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -
     for size, island in dict(zip(ranks, configs, strict=True)).items():
         check(island, size, read_data=True)
     status = run_islands(configs, ranks)
-    from skerry.report.page import write_report_quietly
+    if status != EXIT_BAD_INPUT:
+        from skerry.report.page import write_report_quietly
 
-    write_report_quietly(Path(config.run.dir))
+        write_report_quietly(Path(config.run.dir))
     return status
 
 

@@ -53,6 +53,8 @@ class ComputeConfig(Section):
     """`auto` computes in bf16 where the hardware is fast at it. Master weights are always fp32."""
     float8: bool = False
     """Run the blocks' matmuls in float8 through torchao. Needs a GPU that has it, and the `float8` extra."""
+    float8_scaling: Literal["tensorwise", "rowwise"] = "tensorwise"
+    """One scale for each tensor, which is faster, or for each row, which outliers harm less."""
     compile: bool | Literal["auto"] = "auto"
     """Compile each block. `auto` does when there is a compiler and the run is long enough to repay it."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
@@ -60,7 +62,7 @@ class ComputeConfig(Section):
     memory_budget: float | None = Field(None, ge=0, le=1)
     """Share of a block's activations that the compiler may keep; it recomputes the rest."""
     activation_checkpoint: Literal["none", "block", "selective"] = "none"
-    """What to recompute in the backward pass: whole blocks, or all but attention and half the matmuls."""
+    """What to recompute in the backward pass: whole blocks, or all but attention and every other matmul."""
     activation_checkpoint_every: PositiveInt = 1
     """Checkpoint only every Nth block."""
     attention: Literal["auto", "sdpa", "flex", "varlen", "math"] = "auto"
@@ -74,6 +76,11 @@ class ComputeConfig(Section):
     `auto` is `onednn` on AMD with AVX-512, `native` on AMD with AVX2, and torch's BLAS elsewhere."""
     gc_every: PositiveInt = 100
     """Steps between Python's garbage collections, which all ranks run at the same step."""
+
+    @property
+    def records_graphs(self) -> bool:
+        """Whether the compile mode replays CUDA graphs."""
+        return self.compile_mode in ("reduce-overhead", "max-autotune")
 
     @field_validator("device")
     @classmethod
@@ -109,6 +116,8 @@ class ComputeConfig(Section):
                 f"compute.loss_chunk does nothing with compute.loss = {self.loss!r}, which holds "
                 "all the logits. Remove it, or use chunked or fused-linear."
             )
+        if "float8_scaling" in changed and not self.float8:
+            problems.append("compute.float8_scaling does nothing on its own. Set compute.float8 = true.")
         if self.float8 and self.precision == "fp32":
             problems.append("compute.float8 computes the rest in bf16. Remove compute.precision = 'fp32'.")
         if problems:

@@ -112,6 +112,12 @@ class _Rows(Section):
 class DataConfig(Reading, _Rows):
     """What to train on, and how it is cut into rows."""
 
+    @property
+    def masks_documents(self) -> bool:
+        """Whether a row can hold several documents that must not see each other."""
+        real = any(source.path != "random" for source in self.sources("train") + self.sources("val"))
+        return self.doc_mask and self.pack and real
+
     def sources(self, role: Literal["train", "val"]) -> list[SourceConfig]:
         """The sources of a role as tables, with this section's reading keys filled in."""
         shared = {key: getattr(self, key) for key in Reading.model_fields}

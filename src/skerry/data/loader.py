@@ -7,12 +7,12 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from skerry.batch import Batch, StepBatches
 from skerry.config import Config
 from skerry.data.corpus import Corpus
 from skerry.data.rows import Block
@@ -24,41 +24,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 MASKED = -100
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One micro-batch. `inputs`, `targets` and `positions` are [B, T] int64."""
-
-    inputs: torch.Tensor
-    targets: torch.Tensor
-    """-100 on padding, and nowhere else."""
-    positions: torch.Tensor
-    """From 0 in each document, or in each row without `data.doc_mask`."""
-    bounds: torch.Tensor | None
-    """On the CPU, int32: 0, then the end of each segment of the B x T tokens. None if each row is one."""
-
-    def to(self, device: torch.device) -> Batch:
-        moved = (t.to(device, non_blocking=True) for t in (self.inputs, self.targets, self.positions))
-        inputs, targets, positions = moved
-        return Batch(inputs, targets, positions, self.bounds)
-
-
-@dataclass(frozen=True)
-class StepBatches:
-    """This rank's micro-batches for one step, and counts over the whole island."""
-
-    batches: list[Batch]
-    targets: int
-    tokens: int
-    attended: int
-    """Keys attended, summed over tokens."""
-
-    def __iter__(self) -> Iterator[Batch]:
-        return iter(self.batches)
-
-    def __len__(self) -> int:
-        return len(self.batches)
 
 
 class Data:
@@ -88,24 +53,22 @@ class Data:
         ahead, self._ahead = self._ahead, None
         guessed = ahead[1] if ahead and np.array_equal(ahead[0], positions) else None
         own = guessed.result() if guessed else self._read(np.asarray(positions))
-        targets, attended = self._island_counts(own, len(positions))
+        targets = self._island_targets(own, len(positions))
         if self._unwarned and len(positions):
             self._warn_of_repeats(int(np.max(positions)) + 1)
         batches = [batch.to(self._world.device) for batch in own.batches]
         if prefetch is not None:
             self._ahead = (np.array(prefetch), Future())
             self._requests.put(self._ahead)
-        return StepBatches(batches, targets, len(positions) * self._config.seq_len, attended)
+        return StepBatches(batches, targets, len(positions) * self._config.seq_len, own.attended)
 
-    def _island_counts(self, own: StepBatches, rows: int) -> tuple[int, int]:
-        world, length = self._world, self._config.seq_len
-        if world.dp_size == 1:
-            return own.targets, own.attended
-        if self._config.pack and not self._masked:
-            return rows * length, rows * length * (length + 1) // 2
-        # Two integers from each rank cost less than every rank reading every row.
-        shares = {rank: counts for rank, *counts in world.host.gather([world.dp_rank, own.targets, own.attended])}
-        return sum(share[0] for share in shares.values()), sum(share[1] for share in shares.values())
+    def _island_targets(self, own: StepBatches, rows: int) -> int:
+        if self._world.dp_size == 1:
+            return own.targets
+        if self._config.pack:
+            return rows * self._config.seq_len
+        # An integer from each rank costs less than every rank reading every row.
+        return self._world.host.sum(own.targets) // self._world.tp.size
 
     def _prefetch(self) -> None:
         while request := self._requests.get():

@@ -52,7 +52,7 @@ class Bridge:
                 own = values[lane.index] = host_buffer((lane.length,), torch.float32, self._world.device).numpy()
                 own[sum(box.numel for _, box in lane.pieces) :] = 0
                 into = dict(zip(route.owned, pieces(lane, own), strict=True))
-            route.gather(self._weights, into, torch.float32)
+            route.gather(self._weights, torch.float32).copy_into(into)
         synchronize(self._world.device)
         return values
 
@@ -65,6 +65,10 @@ class Bridge:
                 if minus is not None:
                     own = np.subtract(own, minus[lane.index], out=minus[lane.index])
                 wholes = dict(zip(route.owned, pieces(lane, own), strict=True))
-            for weight, piece in route.scatter(wholes, self._weights, torch.float32):
-                weight.copy_(piece) if minus is None else weight.add_(piece)
+            transfer = route.scatter(wholes, torch.float32)
+            if minus is None:
+                transfer.copy_into(self._weights)
+                continue
+            for weight, piece in transfer.pairs(self._weights):
+                weight.add_(piece.to(weight.device, non_blocking=not weight.is_cpu))
         synchronize(self._world.device)

@@ -20,4 +20,4 @@ def choose_loss(config: Config, vocab_size: int, device: torch.device, compiled:
         return partial(torch.compile(plain_loss, dynamic=False), z=z)
     if name == "chunked":
         return partial(chunked_loss, z=z, chunk=chunk)
-    return partial(fused_loss, z=z, chunk=chunk, compiled=compiled and device.type != "cpu")
+    return partial(fused_loss, z=z, chunk=chunk, use_triton=compiled and device.type != "cpu")

@@ -1,6 +1,5 @@
 """The head and the loss in one pass over chunks of tokens, which forms the gradients as it goes."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,20 +9,27 @@ from skerry.losses.plain import plain_loss
 from skerry.models.network import Head
 from skerry.parallel.matmul import add_mm, mm
 
+# A tensor that changes its dtype does so in this many slices, so that little of it is held twice.
+_SLICES = 8
 
-def _exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
+
+def _exponentiate(logits: torch.Tensor, top: torch.Tensor, use_triton: bool) -> torch.Tensor:
     """logits = exp(logits - top), in place and through fp32. Returns the rows' sums."""
+    if use_triton:  # Inductor would write to a copy of the logits.
+        from skerry.kernels import gpu
+
+        return gpu.exponentiate(logits, top)
     if kernels.take(logits):
         return kernels.exponentiate(logits, top)
-    wide = logits.float().sub_(top[:, None]).exp_()
-    if wide is not logits:
-        logits.copy_(wide)
-    return wide.sum(1)
-
-
-@functools.cache
-def _compiled_exponentiate() -> Any:
-    return torch.compile(_exponentiate, dynamic=False)
+    if logits.dtype == torch.float32:
+        return logits.sub_(top[:, None]).exp_().sum(1)
+    sums = []
+    for rows, own_top in zip(logits.chunk(_SLICES), top.chunk(_SLICES), strict=True):
+        wide = torch.sub(rows, own_top[:, None]).exp_()
+        rows.copy_(wide)
+        sums.append(wide.sum(1))
+        del wide
+    return torch.cat(sums)
 
 
 def _narrowed(wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -31,7 +37,7 @@ def _narrowed(wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if wide.dtype == dtype:
         return wide
     narrow = wide.view(-1).view(dtype)[: wide.numel()]
-    for low, high in zip(narrow.chunk(8), wide.view(-1).chunk(8), strict=True):
+    for low, high in zip(narrow.chunk(_SLICES), wide.view(-1).chunk(_SLICES), strict=True):
         low.copy_(high.to(dtype))
     return narrow.view(wide.shape)
 
@@ -47,9 +53,8 @@ class _FusedLoss(torch.autograd.Function):
         targets: torch.Tensor,
         options: tuple[float, int, bool, bool],
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        z, chunk, compiled, training = options
+        z, chunk, use_triton, training = options
         tp, cap = head.tp, head.softcap
-        exponentiate = _compiled_exponentiate() if compiled else _exponentiate
         columns, mine = (t[:, None] for t in tp.local_ids(targets, head.vocab_size))
         real = targets >= 0
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
@@ -71,7 +76,7 @@ class _FusedLoss(torch.autograd.Function):
             chosen = logits.gather(1, columns[rows]).float()
             picked[rows] = (chosen * mine[rows])[:, 0]
             top = tp.max(logits.amax(1).float())
-            sums = tp.sum(exponentiate(logits, top))
+            sums = tp.sum(_exponentiate(logits, top, use_triton))
             lse[rows] = sums.log() + top
             if not training:
                 continue
@@ -105,10 +110,10 @@ class _FusedLoss(torch.autograd.Function):
 
 
 def fused_loss(
-    hidden: torch.Tensor, head: Head, targets: torch.Tensor, z: float, chunk: int, compiled: bool = False
+    hidden: torch.Tensor, head: Head, targets: torch.Tensor, z: float, chunk: int, use_triton: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Holds `chunk` tokens' logits at a time. The head's gradient is summed in fp32."""
     if head.weight is None:
         return plain_loss(hidden, head, targets, z)
-    options = (z, chunk, compiled, torch.is_grad_enabled())
+    options = (z, chunk, use_triton, torch.is_grad_enabled())
     return _FusedLoss.apply(hidden, head.weight, head.bias, head, targets, options)

@@ -144,7 +144,7 @@ class TransformersSpec(ModelSpec):
         return settings
 
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
-        return TransformersNetwork(self, config, world)
+        return TransformersNetwork(self, config, world, dtype)
 
     def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
         if self._pretrained and self._source:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +14,12 @@ from torch.nn import functional as F
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.network import Head, Network
+from skerry.parallel import flash
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import World
 
 if TYPE_CHECKING:
-    from skerry.data.loader import Batch
+    from skerry.batch import Batch
     from skerry.models.adapter import TransformersSpec
 
 log = logging.getLogger(__name__)
@@ -57,10 +60,26 @@ def _split_embedding(embedding: Any, vocab_size: int, tp: TensorParallel) -> Non
     embedding.forward = forward
 
 
+@contextmanager
+def _documents_known(packed: bool) -> Iterator[None]:
+    """Tells transformers whether rows hold several documents. To find that out, it would wait for the device."""
+    from transformers import masking_utils
+
+    def documents(position_ids: torch.Tensor) -> torch.Tensor | None:
+        return (position_ids == 0).cumsum(-1) - 1 if packed else None
+
+    own = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = documents
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = own
+
+
 class TransformersNetwork(Network):
     draws_random_numbers = True
 
-    def __init__(self, spec: TransformersSpec, config: Config, world: World) -> None:
+    def __init__(self, spec: TransformersSpec, config: Config, world: World, dtype: torch.dtype) -> None:
         super().__init__()
         self._spec, self._tp, self._loss = spec, world.tp, config.compute.loss
         kernel = _KERNELS[config.compute.attention]
@@ -73,6 +92,12 @@ class TransformersNetwork(Network):
         text = spec.text
         self._softcap = getattr(text, "final_logit_softcapping", None)
         self._scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
+        # With a mask on some micro-batches and none on others, the blocks would compile twice. And with no mask,
+        # transformers hands grouped heads to SDPA, which without FlashAttention gives them the quadratic kernel.
+        heads = getattr(text, "num_attention_heads", 0)
+        grouped = (getattr(text, "num_key_value_heads", None) or heads) != heads
+        quadratic = grouped and not flash.works(world.device, dtype, spec.attention_width // heads)
+        self._always_masks = world.device.type == "cuda" and (config.data.masks_documents or quadratic)
         self._hidden: list[torch.Tensor] = []
         self._apart = self._own_logits = False
         # The head is replaced by a tap that gives the model these few logits, to see what it does to them.
@@ -105,7 +130,8 @@ class TransformersNetwork(Network):
             inputs = nn.utils.rnn.pad_sequence(list(documents), batch_first=True)
             real = ((positions.flatten() == 0).cumsum(0) - 1, positions.flatten())
         options = {} if self._apart else {"position_ids": positions}
-        self._output = output = self.core(input_ids=inputs, use_cache=False, return_dict=True, **options)
+        with _documents_known(packed=self._always_masks or batch.bounds is not None):
+            self._output = output = self.core(input_ids=inputs, use_cache=False, return_dict=True, **options)
         hidden = output.logits if self._own_logits else self._hidden.pop()
         hidden = hidden.flatten(0, 1) if real is None else hidden[real]
         auxiliary = getattr(output, "aux_loss", None)
@@ -128,7 +154,7 @@ class TransformersNetwork(Network):
 
         inputs = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]], device=device) % self._spec.vocab_size
         positions = torch.tensor([[0, 1, 0, 1]] * 2, device=device)
-        batch = SimpleNamespace(inputs=inputs, targets=inputs, positions=positions, bounds=None)
+        batch = SimpleNamespace(inputs=inputs, targets=inputs, positions=positions, bounds=torch.arange(0, 9, 2))
         self.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             hidden, _ = self(batch, lambda hidden, head, targets: (hidden.clone(), None))

@@ -4,30 +4,33 @@ q, k and v are [tokens, heads, width], with fewer heads in k and v. Whatever des
 once a micro-batch, outside the compiled blocks, and never makes them compile again.
 """
 
-from __future__ import annotations
-
+import copy
 import inspect
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional as F
 
-from skerry import kernels
+from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
+from skerry.models.cpu_attention import AttendByDocument
+from skerry.parallel import flash
+from skerry.parallel.device import host_buffer
 
-if TYPE_CHECKING:
-    from skerry.data.loader import Batch
+
+def kernel_width(width: int) -> int:
+    """The head width that the GPU kernels get: they take multiples of 8, and Flex none under 16."""
+    return max(16, width + -width % 8)
 
 
 class Attention:
-    """torch's own choice of kernel. Documents need a dense mask, which the fastest kernels do not take."""
-
     def __init__(self, seq_len: int, masked: bool) -> None:
         self.seq_len, self.masked = seq_len, masked
 
     def documents(self, batch: Batch) -> Any:
+        """What `__call__` needs to know of a micro-batch's documents. Here, which keys each query sees."""
         if not self.masked:
             return None
         columns = torch.arange(self.seq_len, device=batch.positions.device)
@@ -35,34 +38,77 @@ class Attention:
         return ((behind >= 0) & (behind <= batch.positions[:, :, None]))[:, None]
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
-        q, k, v = (t.unflatten(0, (-1, self.seq_len)).transpose(1, 2) for t in (q, k, v))
-        return self.by_rows(q, k, v, documents).transpose(1, 2).flatten(0, 1)
+        width = q.shape[-1]
+        if padding := kernel_width(width) - width:  # Zeros change no score, and give outputs that are dropped.
+            q, k, v = (F.pad(t, (0, padding)) for t in (q, k, v))
+        attended = self.by_tokens(q, k, v, documents, width**-0.5)
+        return attended[..., :width] if padding else attended
 
-    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
-        grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(q, k, v, documents, is_causal=documents is None, enable_gqa=grouped)
+    def by_tokens(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float
+    ) -> torch.Tensor:
+        q, k, v = (t.unflatten(0, (-1, self.seq_len)).transpose(1, 2) for t in (q, k, v))
+        return self.by_rows(q, k, v, documents, scale).transpose(1, 2).flatten(0, 1)
+
+    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float) -> torch.Tensor:
+        """On [rows, heads, seq_len, width]."""
+        raise NotImplementedError
+
+
+def _ungrouped(grouped: torch.Tensor, heads: int) -> torch.Tensor:
+    """Keys or values with a copy for each query head."""
+    return grouped if grouped.shape[1] == heads else grouped.repeat_interleave(heads // grouped.shape[1], dim=1)
+
+
+class Sdpa(Attention):
+    """torch's own choice of kernel. Documents need a dense mask, which the fastest kernels do not take."""
+
+    def __init__(self, seq_len: int, masked: bool, dtype: torch.dtype, takes_groups: bool) -> None:
+        super().__init__(seq_len, masked)
+        self._dtype, self._takes_groups = dtype, takes_groups
+
+    def documents(self, batch: Batch) -> Any:
+        visible = super().documents(batch)
+        if visible is None:
+            return None
+        # Given booleans, every block would make this bias again, and keep it for the backward pass.
+        return torch.full_like(visible, -torch.inf, dtype=self._dtype).masked_fill_(visible, 0)
+
+    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float) -> torch.Tensor:
+        heads = q.shape[1]
+        if not self._takes_groups:
+            k, v = _ungrouped(k, heads), _ungrouped(v, heads)
+        return F.scaled_dot_product_attention(
+            q, k, v, documents, is_causal=documents is None, scale=scale, enable_gqa=k.shape[1] != heads
+        )
 
 
 class Math(Attention):
     """The formula, written out."""
 
-    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
-        k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for t in (k, v))
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
+        return self.by_tokens(q, k, v, documents, q.shape[-1] ** -0.5)
+
+    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float) -> torch.Tensor:
+        k, v = _ungrouped(k, q.shape[1]), _ungrouped(v, q.shape[1])
         if documents is None:
             documents = torch.ones(self.seq_len, self.seq_len, dtype=torch.bool, device=q.device).tril()
-        scores = (q @ k.mT).float() * q.shape[-1] ** -0.5
+        scores = (q @ k.mT).float() * scale
         return scores.masked_fill(~documents, -torch.inf).softmax(-1).to(v.dtype) @ v
 
 
 class Flex(Attention):
     """FlexAttention, which skips the blocks that the mask rules out."""
 
-    def __init__(self, seq_len: int, masked: bool) -> None:
+    def __init__(self, seq_len: int, masked: bool, fixed_addresses: bool = False) -> None:
+        """With `fixed_addresses` each mask overwrites the last. torch 2.11 records a CUDA graph again if it moves."""
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
         super().__init__(seq_len, masked)
-        self._mask = torch.compile(create_block_mask, dynamic=False)
+        self._create_mask = torch.compile(create_block_mask, dynamic=False)
         self._kernel, self._compiled = flex_attention, torch.compile(flex_attention, dynamic=False)
+        self._fixed_addresses = fixed_addresses
+        self._first_by_rows: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def documents(self, batch: Batch) -> Any:
         # The kernel asks about whole blocks of 128, past the row's end too.
@@ -71,11 +117,18 @@ class Flex(Attention):
         def visible(row: Any, head: Any, query: Any, key: Any) -> torch.Tensor:
             return (key <= query) & (query - key <= positions[row, query])
 
-        return self._mask(visible, len(positions), None, self.seq_len, self.seq_len, device=positions.device)
+        mask = self._create_mask(visible, len(positions), None, self.seq_len, self.seq_len, device=positions.device)
+        if not self._fixed_addresses:
+            return mask
+        first_positions, first_mask = self._first_by_rows.setdefault(len(positions), (positions, mask))
+        for kept, new in zip((first_positions, *first_mask.as_tuple()), (positions, *mask.as_tuple()), strict=True):
+            if isinstance(new, torch.Tensor):
+                kept.copy_(new)
+        return first_mask
 
-    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
+    def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float) -> torch.Tensor:
         kernel: Any = self._kernel if torch.compiler.is_compiling() else self._compiled
-        return kernel(q, k, v, block_mask=documents, enable_gqa=q.shape[1] != k.shape[1])
+        return kernel(q, k, v, block_mask=documents, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
 
 
 class Varlen(Attention):
@@ -86,22 +139,24 @@ class Varlen(Attention):
 
         super().__init__(seq_len, masked)
         self._kernel: Any = varlen_attn
-        self._takes_groups = "enable_gqa" in inspect.signature(varlen_attn).parameters
+        # torch 2.11 takes grouped heads without being told, and has no word for it.
+        self._options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
     def documents(self, batch: Batch) -> Any:
-        bounds = batch.bounds
+        device, bounds = batch.inputs.device, batch.bounds
         if bounds is None:
-            bounds = torch.arange(len(batch.inputs) + 1, dtype=torch.int32) * self.seq_len
-        bounds = bounds.to(batch.inputs.device, non_blocking=True)
+            bounds = torch.arange(len(batch.inputs) + 1) * self.seq_len
+        bounds = host_buffer((len(bounds),), torch.int32, device).copy_(bounds).to(device, non_blocking=True)
         torch._dynamo.maybe_mark_dynamic(bounds, 0)
         return bounds
 
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
-        options = {"enable_gqa": True} if self._takes_groups else {}
-        if not options:
-            k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for t in (k, v))
-        longest = self.seq_len
-        return self._kernel(q, k, v, documents, documents, longest, longest, window_size=(-1, 0), **options)
+    def by_tokens(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float
+    ) -> torch.Tensor:
+        longest, causal = self.seq_len, (-1, 0)
+        return self._kernel(
+            q, k, v, documents, documents, longest, longest, scale=scale, window_size=causal, **self._options
+        )
 
 
 class Slices(Attention):
@@ -111,91 +166,66 @@ class Slices(Attention):
         return batch.positions.flatten()
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
-        return _Attend.apply(q, k, v, documents)
+        return AttendByDocument.apply(q, k, v, documents)
 
 
-def _bounds(positions: torch.Tensor) -> torch.Tensor:
-    return F.pad(positions, (0, 1)).eq(0).nonzero().flatten()
+@torch.enable_grad()
+def _try_out(kernel: Attention, width: int, device: torch.device) -> None:
+    """Raises unless a kernel's output and gradients are those of the formula, on two short rows of grouped heads."""
+    short = copy.copy(kernel)
+    short.seq_len = length = 256
+    positions = torch.arange(length, device=device).expand(2, -1)
+    batch = Batch(positions, positions, positions, None)
+    generator = torch.Generator().manual_seed(0)
+    drawn = [torch.randn(2 * length, heads, width, generator=generator).bfloat16() for heads in (4, 2, 2)]
+    results = []
+    for own, dtype in ((short, torch.bfloat16), (Math(length, False), torch.float32)):
+        q, k, v = (tensor.to(device, dtype).requires_grad_() for tensor in drawn)
+        out = own(q, k, v, own.documents(batch))
+        results.append([out.detach(), *torch.autograd.grad(out, (q, k, v), q.detach())])
+    for found, exact in zip(*results, strict=True):
+        error = ((found - exact).norm() / exact.norm()).item()
+        if not error < 0.05:
+            raise ArithmeticError(f"its result is off by {error:.0%}")
 
 
-def _runs(positions: torch.Tensor, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-    """The tensors as [documents, heads, length, ...], for each run of documents of one length."""
-    lengths, counts = _bounds(positions).diff().unique_consecutive(return_counts=True)
-    first = 0
-    for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
-        yield [t[first : first + length * count].unflatten(0, (count, length)).transpose(1, 2) for t in tensors]
-        first += length * count
-
-
-def _empty_outputs(q: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-def _empty_grads(grad: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple(t.new_empty(t.shape) for t in tensors[:3])
-
-
-def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor) -> Any:
-    outputs = _empty_outputs(q)
-    if kernels.take(q):
-        kernels.attention(_bounds(positions), q, k, v, *outputs)
-        return outputs
-    for *inputs, out, lse in _runs(positions, q, k, v, *outputs):
-        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, True)
-        out.copy_(results[0])
-        lse.copy_(results[1])
-    return outputs
-
-
-def _attend_backward(*tensors: torch.Tensor) -> Any:
-    """Takes the output's gradient, q, k, v, the output, its log-sums and the positions."""
-    grads = _empty_grads(*tensors)
-    if kernels.take(tensors[0]):
-        kernels.attention(_bounds(tensors[-1]), *tensors[1:-1], tensors[0], *grads)
-        return grads
-    for run in _runs(tensors[-1], *tensors[:-1], *grads):
-        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*run[:6], 0.0, True)
-        for grad, result in zip(run[6:], results, strict=True):
-            grad.copy_(result)
-    return grads
-
-
-# Operators, so that the loop over documents is hidden from the compiler.
-_library = torch.library.Library("skerry", "FRAGMENT")
-_library.define("attend(Tensor q, Tensor k, Tensor v, Tensor positions) -> (Tensor, Tensor)")
-_library.define(
-    "attend_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor positions)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-_library.impl("attend", _attend, "CPU")
-_library.impl("attend", _empty_outputs, "Meta")
-_library.impl("attend_backward", _attend_backward, "CPU")
-_library.impl("attend_backward", _empty_grads, "Meta")
-
-
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor) -> Any:
-        out, lse = torch.ops.skerry.attend(q, k, v, positions)
-        ctx.save_for_backward(q, k, v, out, lse, positions)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        return *torch.ops.skerry.attend_backward(grads[0].contiguous(), *ctx.saved_tensors), None
-
-
-def choose_attention(config: Config, device: torch.device, dtype: torch.dtype, compiled: bool) -> Attention:
+def choose_attention(config: Config, width: int, device: torch.device, dtype: torch.dtype, compiled: bool) -> Attention:
+    """For heads of this width. It turns FlashAttention 3 or 4 on, where that is installed and would be used."""
     data, name = config.data, config.compute.attention
-    real = any(source.path != "random" for source in data.sources("train") + data.sources("val"))
-    masked = data.doc_mask and data.pack and real
-    flash = device.type == "cuda" and dtype == torch.bfloat16
+    masked, graphs = data.masks_documents, config.compute.records_graphs
     if name == "auto" and device.type == "cpu":
         return Slices(data.seq_len, masked)
-    if name == "auto":
-        name = "sdpa" if not masked else "flex" if compiled else "varlen" if flash else "sdpa"
     if name == "flex" and device.type == "cpu":
         raise InputError("compute.attention = 'flex' has no backward pass on a CPU. Use auto.")
-    if name == "varlen" and not flash:
-        raise InputError("compute.attention = 'varlen' needs bf16 on a CUDA or ROCm device. Use auto.")
-    return {"sdpa": Attention, "math": Math, "flex": Flex, "varlen": Varlen}[name](data.seq_len, masked)
+    has_flash = flash.works(device, dtype, kernel_width(width))
+    if name == "varlen" and not has_flash:
+        raise InputError(
+            "compute.attention = 'varlen' needs FlashAttention: bf16, a GPU from Ampere or the MI200 on, "
+            "and heads no wider than 256. Use auto."
+        )
+    # On CUDA only FlashAttention takes grouped heads. Without it they would get the quadratic kernel.
+    sdpa = Sdpa(data.seq_len, masked, dtype, takes_groups=device.type != "cuda" or (has_flash and not masked))
+
+    def with_newest_flash(kernel: Attention) -> bool:
+        return has_flash and flash.use_newest(device, partial(_try_out, kernel, width, device))
+
+    if name == "math":
+        return Math(data.seq_len, masked)
+    if name == "flex":
+        return Flex(data.seq_len, masked, graphs)
+    if name == "varlen":
+        varlen = Varlen(data.seq_len, masked)
+        with_newest_flash(varlen)
+        return varlen
+    if not masked:
+        with_newest_flash(sdpa)
+    if name == "sdpa" or not masked:
+        return sdpa
+
+    # Flex needs the compiler, and has good kernels neither for fp32 nor for the cards that lack FlashAttention.
+    has_flex = compiled and (has_flash or device.type == "xpu")
+    if has_flash and not graphs:  # A graph would be recorded for every number of documents.
+        varlen = Varlen(data.seq_len, masked)
+        if with_newest_flash(varlen) or not has_flex:
+            return varlen
+    return Flex(data.seq_len, masked, graphs) if has_flex else sdpa

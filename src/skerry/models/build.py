@@ -1,6 +1,5 @@
 """Builds a model on the meta device, parallelises it, and fills each rank's shards."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +7,14 @@ import torch
 from torch import nn
 
 from skerry.config import Config
-from skerry.errors import InputError
 from skerry.models.network import Network
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
 from skerry.parallel.apply import parallelize
 from skerry.parallel.budget import memory_choices
+from skerry.parallel.compiler import Compilation, choose_compilation
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
-
-log = logging.getLogger(__name__)
-# Compiling takes about a minute and saves about a tenth, so it pays from some ten minutes of work on.
-_FLOPS_THAT_REPAY = {"cpu": 4e13, "gpu": 1e16}
 
 
 def _local(tensor: Any) -> torch.Tensor:
@@ -40,6 +35,11 @@ class Model:
     """Whether whole gradients are kept until a step's last micro-batch."""
     parameters: dict[str, nn.Parameter]
 
+    def begin_pass(self) -> None:
+        """Call before a step's micro-batches, and before each of validation's. CUDA graphs then reuse their memory."""
+        if self.compiled:
+            torch.compiler.cudagraph_mark_step_begin()
+
     def take_gradients(self) -> dict[str, torch.Tensor]:
         """This rank's shard of each gradient. The parameters let go of them."""
         grads = {}
@@ -54,25 +54,6 @@ class Model:
         for unit in (self.network, *self.network.blocks()):
             if hasattr(unit, "reshard"):
                 unit.reshard()  # type: ignore[operator]
-
-
-def _compiles(config: Config, spec: ModelSpec, world: World, steps: int) -> bool:
-    compute = config.compute
-    if compute.compile is False:
-        return False
-    needing = [f"compute.{key}" for key in compute.changed() if key in ("compile_mode", "memory_budget")]
-    needing += ["parallel.async_tp"] * config.parallel.async_tp
-    missing = devices.missing_compiler(world.device)
-    if world.host.any(missing is not None)[0]:
-        if needing:
-            raise InputError(f"{needing[0]} needs {missing or 'a compiler on every machine'}. Install it.")
-        log.warning("torch.compile needs %s, so this run is eager, and slower.", missing or "a compiler")
-        return False
-    flops = 6 * spec.matmul_params * config.data.batch_size * config.data.seq_len * steps / world.size
-    if compute.compile is True or needing or flops > _FLOPS_THAT_REPAY.get(world.device.type, _FLOPS_THAT_REPAY["gpu"]):
-        return True
-    log.info("This run is too short to repay compiling, so it is eager. compute.compile = true insists.")
-    return False
 
 
 def _allocate(network: Network, device: torch.device) -> None:
@@ -96,11 +77,14 @@ def _allocate(network: Network, device: torch.device) -> None:
 def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Model:
     """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective."""
     dtype = devices.compute_dtype(config.compute, world.device)
-    compiled = _compiles(config, spec, world, steps)
+    tokens = config.data.batch_size * config.data.seq_len * steps
+    compilation = choose_compilation(config, world, 6 * spec.matmul_params * tokens / world.size)
+    compiled = compilation is not Compilation.EAGER
     memory = min(world.host.gather(devices.memory_bytes(world.device)))
-    reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory)
+    on_cpu = world.device.type == "cpu"
+    reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory, on_cpu)
     network = spec.network(config, world, dtype, compiled)
-    parallelize(network, network.blocks(), config, world, dtype=dtype, compiled=compiled, reshard=reshard)
+    parallelize(network, network.blocks(), config, world, dtype=dtype, compilation=compilation, reshard=reshard)
     _allocate(network, torch.device("cpu") if config.parallel.cpu_offload else world.device)
 
     mesh, parameters, parts = world.mesh, dict(network.core.named_parameters()), {}

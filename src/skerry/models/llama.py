@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import World
 
 if TYPE_CHECKING:
-    from skerry.data.loader import Batch
+    from skerry.batch import Batch
 
 
 def frequencies(spec: LlamaSpec) -> torch.Tensor:
@@ -42,10 +43,21 @@ def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tenso
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
+class Products(Enum):
+    """How a block multiplies by its weights."""
+
+    LAYERS = auto()
+    """By calling its linear layers, which torchao and asynchronous TP look for."""
+    JOINED = auto()
+    """Through the CPU's fastest library, with one product for the weights that share an input."""
+    APART = auto()
+    """The same with a product for each weight, so that selective checkpointing can choose among them."""
+
+
 class Block(nn.Module):
-    def __init__(self, spec: LlamaSpec, tp: TensorParallel, attention: Attention, fused: bool) -> None:
+    def __init__(self, spec: LlamaSpec, tp: TensorParallel, attention: Attention, products: Products) -> None:
         super().__init__()
-        self.tp, self.attention, self.fused, self.head_dim = tp, attention, fused, spec.head_dim
+        self.tp, self.attention, self.products, self.head_dim = tp, attention, products, spec.head_dim
         dim, ffn = spec.dim, spec.ffn_dim // tp.size
         q, kv = spec.attention_width // tp.size, spec.kv_heads * spec.head_dim // tp.size
         self.input_layernorm = nn.RMSNorm(dim, spec.norm_eps)
@@ -54,8 +66,10 @@ class Block(nn.Module):
         self.mlp = _linears(gate_proj=(dim, ffn), up_proj=(dim, ffn), down_proj=(ffn, dim))
 
     def project(self, x: torch.Tensor, *linears: Any) -> tuple[torch.Tensor, ...]:
-        if self.fused:
+        if self.products is Products.JOINED:
             return project(x, *[linear.weight for linear in linears])
+        if self.products is Products.APART:
+            return tuple(project(x, linear.weight)[0] for linear in linears)
         return tuple(linear(x) for linear in linears)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
@@ -69,7 +83,9 @@ class Block(nn.Module):
         normed = tp.gather_tokens(self.post_attention_layernorm(x))
         gate, up = self.project(normed, mlp.gate_proj, mlp.up_proj)
         down: Any = mlp.down_proj
-        return x + tp.scatter_tokens(project_gated(gate, up, down.weight) if self.fused else down(F.silu(gate) * up))
+        if self.products is Products.LAYERS:
+            return x + tp.scatter_tokens(down(F.silu(gate) * up))
+        return x + tp.scatter_tokens(project_gated(gate, up, down.weight))
 
 
 def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:
@@ -85,15 +101,16 @@ class LlamaNetwork(Network):
     def __init__(self, spec: LlamaSpec, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> None:
         super().__init__()
         self.tp, self.vocab_size = world.tp, spec.vocab_size
-        self.attention = choose_attention(config, world.device, dtype, compiled)
+        self.attention = choose_attention(config, spec.head_dim, world.device, dtype, compiled)
         self.frequencies = frequencies(spec).to(world.device)
-        # torchao and asynchronous TP look for plain linear layers.
-        fused = not (config.compute.float8 or config.parallel.async_tp)
+        products = Products.LAYERS
+        if world.device.type == "cpu":
+            products = Products.APART if config.compute.activation_checkpoint == "selective" else Products.JOINED
         rows = world.tp.span(spec.vocab_size)[1]
         with torch.device("meta"):
             body = {
                 "embed_tokens": _Linear(spec.dim, rows, bias=False),
-                "layers": nn.ModuleList(Block(spec, world.tp, self.attention, fused) for _ in range(spec.layers)),
+                "layers": nn.ModuleList(Block(spec, world.tp, self.attention, products) for _ in range(spec.layers)),
                 "norm": nn.RMSNorm(spec.dim, spec.norm_eps),
             }
             head = {} if spec.tie_embeddings else {"lm_head": _Linear(spec.dim, rows, bias=False)}

@@ -15,7 +15,7 @@ from skerry.parallel.parts import Part
 from skerry.parallel.tensor import TensorParallel
 
 if TYPE_CHECKING:
-    from skerry.data.loader import Batch
+    from skerry.batch import Batch
 
 _DRAW = 1 << 18
 

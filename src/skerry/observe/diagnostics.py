@@ -16,7 +16,7 @@ from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 
 if TYPE_CHECKING:
-    from skerry.data.loader import StepBatches
+    from skerry.batch import StepBatches
 
 log = logging.getLogger(__name__)
 # Fixed bins, so that ranks can add their counts: two an octave, from 2^-12 to 2^12 on each side of zero.

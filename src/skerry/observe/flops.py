@@ -1,12 +1,18 @@
 """The peak that MFU holds a run's FLOPs against."""
 
+import os
 import re
 import time
 import timeit
+from contextlib import suppress
 
 import torch
+import xxhash
 
-from skerry.parallel.matmul import mm
+from skerry.cache import cache_dir
+from skerry.errors import InputError
+from skerry.parallel.device import cpu_info
+from skerry.parallel.matmul import library_in_use, mm
 
 # Makers' dense peaks in TFLOP/s for one rank: (pattern, bf16, fp32 without TF32). The first match wins.
 # Patterns match whole words, so that an A1000 is not taken for an A100, nor an L40 for an L4.
@@ -57,14 +63,36 @@ def listed_peak(name: str, precision: str, compute_units: int | None = None) -> 
     return None
 
 
-def measured_peak(precision: str) -> float:
-    """The best TFLOP/s that this process's threads reach on a square matmul."""
-    size = 128 * round(3 * torch.get_num_threads() ** (1 / 3) * (2 if precision == "bf16" else 1))
+def _one_threads_rate(precision: str) -> float:
+    """The best TFLOP/s that one thread reaches on a square matmul, in a few tries."""
+    size = 768 if precision == "bf16" else 384
     matrix = torch.full((size, size), 0.5, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    out = mm(matrix, matrix)
-    # By this thread's own clock, so that a busy machine does not pass for a slow one.
-    best = min(timeit.repeat(lambda: mm(matrix, matrix, out=out), timer=time.thread_time, number=1, repeat=8))
-    return 2 * size**3 / best / 1e12
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        out = mm(matrix, matrix)
+        # By the thread's own clock, so that a busy machine does not pass for a slow one.
+        seconds = timeit.repeat(lambda: mm(matrix, matrix, out=out), timer=time.thread_time, number=1, repeat=16)
+    finally:
+        torch.set_num_threads(threads)
+    return 2 * size**3 / min(seconds) / 1e12
+
+
+def measured_peak(precision: str) -> float:
+    """The TFLOP/s of this process's threads, were each as fast as one alone has ever been on this kind of CPU.
+
+    Whatever disturbs a measurement lowers it, so the best is kept in the cache, and later starts agree with it.
+    """
+    rate = _one_threads_rate(precision)
+    kind = repr([cpu_info().get("model name"), torch.__version__, precision, library_in_use()])
+    with suppress(OSError, InputError):  # Without a cache, this measurement will do.
+        record = cache_dir() / f"peak-{xxhash.xxh3_64_hexdigest(kind.encode())}"
+        with suppress(FileNotFoundError, ValueError):
+            rate = max(rate, float(record.read_text()))
+        partial = record.with_suffix(f".{os.getpid()}")
+        partial.write_text(repr(rate))
+        partial.replace(record)
+    return rate * torch.get_num_threads()
 
 
 def peak(device: torch.device, precision: str, given: float | None) -> tuple[float | None, str]:

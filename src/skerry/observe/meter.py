@@ -3,12 +3,23 @@
 import math
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 if TYPE_CHECKING:
-    from skerry.data.loader import StepBatches
+    from skerry.batch import StepBatches
+
+
+class Interval(NamedTuple):
+    """The steps that one line covers."""
+
+    seconds: float
+    steps: int
+    tokens: int
+    """Of the whole island."""
+    attended: int
+    """Of this rank. Summing them only when a line is due spares each step a collective."""
 
 
 class Meter:
@@ -27,13 +38,13 @@ class Meter:
         self._tokens += batches.tokens
         self._attended += batches.attended
 
-    def take(self, step: int, steps: int) -> tuple[dict[str, Any], float, int]:
-        """The line's fields, and the seconds and the number of steps that it covers."""
+    def take(self, step: int, steps: int) -> tuple[dict[str, Any], Interval]:
+        """The line's fields, but for those of `utilisation`, and what it covers."""
         scalars = torch.stack(self._scalars).tolist()
         now = time.perf_counter()
         losses, norms = scalars[::2], scalars[1::2]
         wall = now - self._since
-        tflops = self._spec.flops(self._tokens, self._attended) / wall / 1e12
+        interval = Interval(wall, len(losses), self._tokens, self._attended)
         self._recent.append((now, step))
         then, earlier = self._recent[0]
         fields = {
@@ -42,18 +53,23 @@ class Meter:
             "perplexity": perplexity(losses[-1]),
             "grad_norm": norms[-1],
             "tokens_per_s": _figures(self._tokens / wall),
-            "tflops": _figures(tflops),
             "remaining_s": round((steps - step) * (now - then) / max(1, step - earlier), 1),
         }
-        if self._peak:
-            fields["mfu"] = _figures(tflops / self._peak)
         if skipped := sum(not math.isfinite(a + b) for a, b in zip(losses, norms, strict=True)):
             fields["skipped"] = skipped
         if self._first:  # The first step compiles and warms caches, so it says little about the rest.
             self._first = False
             self._recent.popleft()
         self._since, self._scalars, self._tokens, self._attended = now, [], 0, 0
-        return fields, wall, len(losses)
+        return fields, interval
+
+    def utilisation(self, interval: Interval, attended: int) -> dict[str, float]:
+        """`attended` counts the whole island's."""
+        tflops = self._spec.flops(interval.tokens, attended) / interval.seconds / 1e12
+        fields = {"tflops": _figures(tflops)}
+        if self._peak:
+            fields["mfu"] = _figures(tflops / self._peak)
+        return fields
 
 
 def scores(loss_sum: float, targets: int, text_bytes: int) -> dict[str, Any]:

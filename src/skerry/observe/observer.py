@@ -26,7 +26,8 @@ from skerry.report.metrics import METRICS, Event, EventFile
 from skerry.report.trackers import Trackers
 
 if TYPE_CHECKING:
-    from skerry.data.loader import Data, StepBatches
+    from skerry.batch import StepBatches
+    from skerry.data.loader import Data
     from skerry.models.build import Model
     from skerry.parallel.world import World
 
@@ -162,9 +163,12 @@ class Observer:
         self._console.advance(step, steps, last)
 
     def _log(self, step: int, steps: int, lr: float, counters: dict[str, Any]) -> None:
-        fields, wall, count = self._meter.take(step, steps)
-        own = ranks.split(self._sections.take_seconds(), wall, count) | ranks.memory(self._world.device)
-        everyone = self._world.host.gather(own)
+        fields, interval = self._meter.take(step, steps)
+        own = ranks.split(self._sections.take_seconds(), interval.seconds, interval.steps)
+        own |= ranks.memory(self._world.device)
+        reports = self._world.host.gather([own, interval.attended])
+        everyone = [measured for measured, _ in reports]
+        fields |= self._meter.utilisation(interval, sum(count for _, count in reports) // self._world.tp.size)
         line = {"step": step, "steps": steps, **fields, "lr": lr, **counters}
         if self._rank_metrics:
             self._write(self._rank_metrics, _event("step", rank=self._world.rank, **line, **own))

@@ -2,93 +2,160 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
+from torch.optim.sgd import sgd
 
 from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
-from skerry.parallel.mesh import Shape
-from skerry.parallel.parts import Region, Route, balance
+from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, whole_product
+from skerry.parallel.device import has_tensor_cores, synchronize
+from skerry.parallel.parts import Region, Route, Transfer, balance
 from skerry.parallel.world import World
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)
 # Elements that an owner works on at once. A CPU is fastest when they stay in its cache.
-WAVE = {"cpu": 1 << 21, "gpu": 1 << 26}
+_CPU_WAVE = 1 << 21
+_GPU_WAVE = 1 << 26
+# An orthogonal matrix's elements have a size of 1/sqrt(its longer side). AdamW's update has about this.
+_UPDATE_SIZE = 0.2
 
 
-def orthogonalise(x: torch.Tensor, steps: int) -> torch.Tensor:
-    """Newton-Schulz on a stack of wide matrices: their singular values end near 1."""
-    a, b, c = _QUINTIC
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(steps):
-        gram = torch.bmm(x, x.mT)
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, factor, x, beta=a)
-    return x
+@dataclass(frozen=True)
+class _Wave:
+    """Matrices that travel together, a few to each owner."""
 
-
-def flops(shape: Shape) -> int:
-    """Of one Newton-Schulz iteration."""
-    short, long = sorted(shape[-2:])
-    return math.prod(shape[:-2]) * (4 * short * short * long + 2 * short**3)
+    route: Route
+    stacks: list[list[int]]
+    """This rank's regions, by their numbers in the route. Those of one shape are orthogonalised together."""
 
 
 class Muon:
     def __init__(self, config: OptimConfig, model: Model, world: World) -> None:
-        self._config, self._dtype, self._device = config, model.dtype, world.device
+        self._config, self._device = config, world.device
+        on_cpu = world.device.type == "cpu"
+        # Directions travel in bf16 for its range. Once normalised they fit fp16, which is as fast and finer.
+        self._travel_dtype = model.dtype
+        self._dtype = torch.float16 if model.dtype == torch.bfloat16 and not on_cpu else model.dtype
+        self._product: SymmetricProduct = whole_product
+        if model.compiled and self._dtype == torch.float16 and has_tensor_cores(world.device):
+            from skerry.kernels.gpu import symmetric_product
+
+            self._product = symmetric_product
+
         found = [(name, box) for name, p in model.parts.items() for box in model.spec.matrices(name, p.shape)]
         self._weights = {name: model.parts[name].tensor for name, _ in found}
         self.momenta = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
-        owners = balance([flops(box.shape) for _, box in found], world.size)
+        owners = balance([self.flops(box.shape) for _, box in found], world.size)
         self.regions = [Region(name, box, owner) for (name, box), owner in zip(found, owners, strict=True)]
-        self.regions.sort(key=lambda region: (-flops(region.box.shape), sorted(region.box.shape[-2:])))
+        self.regions.sort(key=lambda region: (-self.flops(region.box.shape), region.box.shape[-2:]))
+        self._waves = []
+        for regions in _in_waves(self.regions, _CPU_WAVE if on_cpu else _GPU_WAVE):
+            route = Route(world, model.parts, regions)
+            alike = groupby(route.owned, lambda number: regions[number].box.shape[-2:])  # noqa: B023
+            self._waves.append(_Wave(route, [list(numbers) for _, numbers in alike]))
 
-        waves: dict[int, list[Region]] = {}
-        limit, filled = WAVE.get(world.device.type, WAVE["gpu"]), [(0, 0)] * world.size
-        for region in self.regions:
-            wave, size = filled[region.owner]
-            if size and size + region.box.numel > limit:
-                wave, size = wave + 1, 0
-            filled[region.owner] = wave, size + region.box.numel
-            waves.setdefault(wave, []).append(region)
-        self._waves = [(regions, Route(world, model.parts, regions)) for regions in waves.values()]
+    def flops(self, shape: tuple[int, ...]) -> int:
+        return flops(shape, self._config.muon_steps, self._dtype)
 
     def step(self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        """Collective. A skipped step does the same work on zeros, and changes nothing."""
-        config = self._config
-        if not self._weights:
-            return
-        beta, go = 0.9 if config.momentum is None else config.momentum, 1 - skip
-        momenta, own = list(self.momenta.values()), [grads[name] for name in self.momenta]
-        torch._foreach_mul_([grad.nan_to_num_(0, 0, 0) for grad in own], go / divisor)
-        torch._foreach_mul_(momenta, beta * go + skip)
-        torch._foreach_add_(momenta, own)
-        directions: Mapping[str, torch.Tensor] = self.momenta
-        if config.nesterov is not False:
-            torch._foreach_add_(own, momenta, alpha=beta)
-            directions = grads
-        if config.weight_decay:
-            torch._foreach_mul_(list(self._weights.values()), 1 - lr * config.weight_decay * go)
-        for regions, route in self._waves:
-            self._update(regions, route, directions, (-lr * go).to(self._device))
+        """Collective. A skipped step does the same work, and changes nothing.
 
-    def _update(
-        self, regions: list[Region], route: Route, directions: Mapping[str, torch.Tensor], rate: torch.Tensor
-    ) -> None:
-        stacks, views = [], {}
-        for (short, long), group in groupby(route.owned, lambda n: sorted(regions[n].box.shape[-2:])):
-            shapes = {number: regions[number].box.shape for number in group}
-            counts = [math.prod(shape[:-2]) for shape in shapes.values()]
-            stack = torch.empty(sum(counts), short, long, dtype=self._dtype, device=self._device)
-            for (number, shape), slot in zip(shapes.items(), stack.split(counts), strict=True):
-                slot = slot if len(shape) == 3 else slot[0]
-                views[number] = slot if shape[-2] == short else slot.mT
-            stacks.append(stack)
-        route.gather(directions, views, self._dtype)
-        for stack in stacks:
-            # An orthogonal matrix's elements have a size of 1/sqrt(long); AdamW's update has about 0.2.
-            size = 0.2 * math.sqrt(stack.shape[2])
-            torch.mul(orthogonalise(stack, self._config.muon_steps), rate * size, out=stack)
-        for weight, change in route.scatter(views, self._weights, self._dtype):
-            weight.add_(change)
+        The gradients' memory is used again: for the directions, and then for the updates.
+        """
+        scratch = {name: grads[name].contiguous() for name in self._weights}
+        held = [name for name, weight in self._weights.items() if weight.numel()]
+        own = [scratch[name] for name in held]
+        if own:
+            torch._foreach_div_(own, divisor)
+            self._add_momentum(own, [self.momenta[name] for name in held], skip)
+        self._orthogonalise(scratch)
+        if own and own[0].device != self._device:
+            synchronize(self._device)  # Offloaded, the updates are still on their way to the host.
+        if own:
+            # With no momentum, SGD's weight decay is the decoupled one.
+            _sgd([self._weights[name] for name in held], own, skip, lr=lr, weight_decay=self._config.weight_decay)
+
+    def _add_momentum(self, grads: list[torch.Tensor], momenta: list[torch.Tensor], skip: torch.Tensor) -> None:
+        """Updates the momenta, and turns the gradients into the directions to go in."""
+        beta = 0.9 if self._config.momentum is None else self._config.momentum
+        if not beta:
+            return
+        # With the gradients in the weights' place, one pass of SGD sets m = beta m + g and then g = g + beta m,
+        # which is Nesterov's direction.
+        _sgd(grads, grads, skip, lr=-beta, momentum=beta, momenta=momenta)
+        if self._config.nesterov is False:
+            torch._foreach_copy_(grads, momenta)
+
+    def _orthogonalise(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """In place. While the owners work on a wave, the next is on its way to them, and the last on its way back."""
+        if not self._waves:
+            return
+        arriving = self._waves[0].route.gather(tensors, self._travel_dtype)
+        returning: Transfer | None = None
+        for wave, following in zip(self._waves, [*self._waves[1:], None], strict=True):
+            arrived = arriving
+            if following:
+                arriving = following.route.gather(tensors, self._travel_dtype)
+            updates = self._updates(wave, arrived)
+            if returning:
+                returning.copy_into(tensors)
+            returning = wave.route.scatter(updates, self._dtype)
+        assert returning
+        returning.copy_into(tensors)
+
+    def _updates(self, wave: _Wave, directions: Transfer) -> dict[int, torch.Tensor]:
+        """The update of each region that this rank owns."""
+        shapes = [{number: wave.route.regions[number].box.shape for number in numbers} for numbers in wave.stacks]
+        stacks = []
+        slots: dict[int, torch.Tensor] = {}
+        for own in shapes:
+            rows, columns = next(iter(own.values()))[-2:]
+            flat = torch.empty(sum(map(math.prod, own.values())), dtype=self._travel_dtype, device=self._device)
+            stacks.append(flat.view(-1, rows, columns))
+            slots |= _unstacked(stacks[-1], own)
+        directions.copy_into(slots)
+
+        updates: dict[int, torch.Tensor] = {}
+        for stack, own in zip(stacks, shapes, strict=True):
+            scale = _UPDATE_SIZE * math.sqrt(max(stack.shape[1:]))
+            updates |= _unstacked(orthogonalise(stack, self._config.muon_steps, scale, self._dtype, self._product), own)
+        return updates
+
+
+def _in_waves(regions: list[Region], limit: int) -> list[list[Region]]:
+    """Deals each owner's regions out in order. A wave gives an owner at most `limit` elements, or else one region."""
+    waves: dict[int, list[Region]] = {}
+    wave_of: dict[int, int] = {}
+    filled: dict[int, int] = {}
+    for region in regions:
+        owner = region.owner
+        if owner not in filled or filled[owner] + region.box.numel > limit:
+            wave_of[owner] = wave_of.get(owner, -1) + 1
+            filled[owner] = 0
+        filled[owner] += region.box.numel
+        waves.setdefault(wave_of[owner], []).append(region)
+    return list(waves.values())
+
+
+def _unstacked(stack: torch.Tensor, shapes: Mapping[int, tuple[int, ...]]) -> dict[int, torch.Tensor]:
+    """Views of a stack, one for each region. A region of three dimensions takes several matrices."""
+    slices = stack.split([math.prod(shape[:-2]) for shape in shapes.values()])
+    return {number: own.view(shape) for (number, shape), own in zip(shapes.items(), slices, strict=True)}
+
+
+def _sgd(
+    weights: list[torch.Tensor],
+    grads: list[torch.Tensor],
+    skip: torch.Tensor,
+    *,
+    lr: float,
+    weight_decay: float = 0.0,
+    momentum: float = 0.0,
+    momenta: list[torch.Tensor] | None = None,
+) -> None:
+    """torch's fused kernel, which takes many tensors a launch, and does nothing if `skip` is 1."""
+    buffers: list = momenta or [None] * len(weights)
+    options: dict = {"dampening": 0.0, "nesterov": False, "maximize": False, "fused": True, "found_inf": skip}
+    sgd(weights, grads, buffers, lr=lr, weight_decay=weight_decay, momentum=momentum, **options)

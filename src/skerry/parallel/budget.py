@@ -3,14 +3,16 @@
 from skerry.config import Config
 
 
-def memory_choices(config: Config, parameters: int, element: int, memory: int) -> tuple[bool, bool]:
+def memory_choices(config: Config, parameters: int, element: int, memory: int, on_cpu: bool) -> tuple[bool, bool]:
     """Whether to free gathered weights after forward, and whether to keep whole gradients in a step.
 
     Keeping either saves traffic. `auto` keeps what takes less than a tenth of the device's `memory`.
     """
     parallel, count = config.parallel, parameters // config.parallel.tp
     reshard, reduce = parallel.reshard_after_forward, parallel.reduce_every_micro_batch
-    if reshard == "auto":
+    if config.compute.records_graphs and not on_cpu:
+        reshard = False  # Their memory has to stay where it is, so there is nothing to gain.
+    elif reshard == "auto":
         reshard = count * element > memory / 10
     if reduce == "auto":
         reduce = count * 4 > memory / 10

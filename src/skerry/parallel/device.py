@@ -57,7 +57,35 @@ def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.dev
         )
     device = torch.device(kind, indices[local_rank])
     torch.get_device_module(device).set_device(device)
+    if is_nvidia(device):
+        _expand_segments()
     return device
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip  # torch calls ROCm's devices cuda too.
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether this is an NVIDIA GPU from Ampere on, which is what Triton's matmuls are made for."""
+    return is_nvidia(device) and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_float8(device: torch.device) -> bool:
+    if is_nvidia(device):
+        return torch.cuda.get_device_capability(device) >= (8, 9)
+    if device.type != "cuda":
+        return False
+    # ROCm's capabilities only look like CUDA's: an MI250 has 9.0, and no float8.
+    return str(torch.cuda.get_device_properties(device).gcnArchName).startswith(("gfx94", "gfx95", "gfx12"))
+
+
+def _expand_segments() -> None:
+    """Lets the allocator grow its segments in place. With fixed ones, FSDP's buffers leave a third of them in gaps."""
+    given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+    if "expandable_segments" not in given and "backend" not in given:
+        # These settings replace the user's, so theirs are repeated.
+        torch._C._accelerator_setAllocatorSettings(f"{given},expandable_segments:True".lstrip(","))
 
 
 def _thread_share(local_size: int) -> int:

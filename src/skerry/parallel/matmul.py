@@ -1,7 +1,7 @@
-"""Matrix products through the library that suits the device, and projections fused at compute time.
+"""Matrix products through the library that suits the device, and a CPU's projections, fused at compute time.
 
-Weights stay apart, in their canonical form, and are joined only for the length of one product. So nothing
-else (sharding, the optimizer, checkpoints, the wire) has to know about fusing.
+Weights stay apart, in their canonical form, and are joined only for the length of one product. So sharding, the
+optimizer, checkpoints and the wire know nothing of fusing. A GPU joins none: there the copies cost more than they save.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from skerry import kernels
+from skerry.parallel.device import has_tensor_cores
 
 _onednn = False
 
@@ -17,6 +18,13 @@ _onednn = False
 def use_onednn(wanted: bool) -> None:
     global _onednn
     _onednn = wanted
+
+
+def library_in_use() -> str:
+    """For fp32 on a CPU, by its name in `compute.matmul`."""
+    if _onednn:
+        return "onednn"
+    return "native" if kernels.enabled() else "blas"
 
 
 def _by_onednn(a: torch.Tensor) -> bool:
@@ -44,7 +52,7 @@ def add_mm(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, first: bool) -
         kernels.matmul(a, b, total, add=not first)
     elif a.dtype == total.dtype and not _by_onednn(a):
         total.addmm_(a, b, beta=0 if first else 1)
-    elif a.is_cuda and not torch.version.hip:
+    elif has_tensor_cores(a.device):
         torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(mm(a, b))
@@ -115,7 +123,7 @@ class _ProjectGated(torch.autograd.Function):
 
 
 def project_gated(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """(silu(gate) * up) @ weight.T. A CPU forms the left side again in the backward pass, and does not keep it."""
-    if gate.is_cpu and not torch.compiler.is_compiling():  # The compiler does so unasked.
+    """(silu(gate) * up) @ weight.T. It forms the left side again in the backward pass, and does not keep it."""
+    if not torch.compiler.is_compiling():  # The compiler does so unasked.
         return _ProjectGated.apply(gate, up, weight)
     return project(F.silu(gate) * up, weight)[0]

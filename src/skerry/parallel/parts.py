@@ -1,8 +1,11 @@
 """A rank's parts of canonical tensors, and moving whole regions of them to one owner and back."""
 
 import heapq
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -56,17 +59,49 @@ def balance(costs: Sequence[float], ranks: int) -> list[int]:
 
 
 class _Move(NamedTuple):
-    region: int
+    """A piece that two ranks have in common, as one of them sees it."""
+
+    key: str | int
+    """For a holder, the tensor's name. For an owner, the region's number."""
     slices: tuple[slice, ...]
     shape: Shape
     gathered: bool
+    """Several ranks may hold a piece. All get it back, but only the nearest sends it."""
+
+
+def _copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copies each pair's second tensor into its first, in few launches. It does not wait for the device."""
+    # One piece with gaps in it would send the whole list down torch's slow path.
+    dense = [to.is_contiguous() and source.is_contiguous() for to, source in pairs]
+    for wanted in (True, False):
+        if chosen := [pair for pair, is_dense in zip(pairs, dense, strict=True) if is_dense == wanted]:
+            torch._foreach_copy_([to for to, _ in chosen], [source for _, source in chosen], non_blocking=True)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """An all-to-all that is under way. Work that is queued before its pieces are taken runs beside it."""
+
+    moves: list[_Move]
+    pieces: list[torch.Tensor]
+    work: dist.Work | None = None
+
+    def pairs(self, tensors: Mapping[Any, torch.Tensor]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Views of `tensors`, each with the piece that has arrived for it."""
+        if self.work is not None:
+            self.work.wait()
+        return [(tensors[move.key][move.slices], piece) for move, piece in zip(self.moves, self.pieces, strict=True)]
+
+    def copy_into(self, tensors: Mapping[Any, torch.Tensor]) -> None:
+        """Copies from a device to the host may still be under way when it returns."""
+        _copy_all(self.pairs(tensors))
 
 
 class Route:
     """How some regions travel between their holders and their owners: one all-to-all each way."""
 
     def __init__(self, world: World, parts: Mapping[str, Part], regions: Sequence[Region]) -> None:
-        self._world, self._regions = world, regions
+        self._world, self.regions = world, regions
         mesh, me = world.mesh, world.rank
         self.owned = [number for number, region in enumerate(regions) if region.owner == me]
         # What this rank holds for each owner, and what each rank holds of this rank's regions.
@@ -76,52 +111,50 @@ class Route:
             part = parts[name]
             if common := box.overlap(part.box):
                 nearest = mesh.nearest(part.tp_dim, me, owner)
-                self._held[owner].append(_Move(number, common.within(part.box), common.shape, nearest))
-            for rank in range(world.size) if owner == me else ():
+                self._held[owner].append(_Move(name, common.within(part.box), common.shape, nearest))
+            if owner != me:
+                continue
+            for rank in range(world.size):
                 if common := box.overlap(mesh.box(part.shape, part.tp_dim, rank)):
                     nearest = mesh.nearest(part.tp_dim, rank, me)
                     self._theirs[rank].append(_Move(number, common.within(box), common.shape, nearest))
 
-    def _swap(
-        self, outgoing: list[list[torch.Tensor]], incoming: list[list[_Move]], dtype: torch.dtype
-    ) -> list[tuple[_Move, torch.Tensor]]:
-        moves = [move for moves in incoming for move in moves]
-        if self._world.size == 1:
-            return list(zip(moves, outgoing[0], strict=True))
-        pieces = [piece for pieces in outgoing for piece in pieces]
-        sent = torch.empty(sum(piece.numel() for piece in pieces), dtype=dtype, device=self._world.device)
-        for slot, piece in zip(sent.split([piece.numel() for piece in pieces]), pieces, strict=False):
-            slot.view(piece.shape).copy_(piece, non_blocking=True)
-        sizes = [[Box.whole(move.shape).numel for move in moves] for moves in incoming]
-        received = sent.new_empty(sum(map(sum, sizes)))
-        counts = [sum(piece.numel() for piece in pieces) for pieces in outgoing]
-        dist.all_to_all_single(received, sent, list(map(sum, sizes)), counts)
-        slots = received.split([size for own in sizes for size in own])
-        return [(move, slot.view(move.shape)) for move, slot in zip(moves, slots, strict=False)]
-
-    def gather(self, tensors: Mapping[str, torch.Tensor], into: Mapping[int, torch.Tensor], dtype: torch.dtype) -> None:
-        """Fills `into`, a tensor for each owned region, from every rank's `tensors`. Collective.
-
-        Copies from a device to the host may still be under way when it returns.
-        """
-        outgoing = [
-            [tensors[self._regions[move.region].name][move.slices] for move in moves if move.gathered]
-            for moves in self._held
-        ]
+    def gather(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Transfer:
+        """Starts sending every rank's `tensors` to the owners, who take them by region number. Collective."""
+        outgoing = [[move for move in moves if move.gathered] for moves in self._held]
         incoming = [[move for move in moves if move.gathered] for moves in self._theirs]
-        for move, piece in self._swap(outgoing, incoming, dtype):
-            into[move.region][move.slices].copy_(piece, non_blocking=True)
+        return self._swap(tensors, outgoing, incoming, dtype)
 
-    def scatter(
-        self, wholes: Mapping[int, torch.Tensor], tensors: Mapping[str, torch.Tensor], dtype: torch.dtype
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Sends the owners' `wholes` to every holder. Collective.
+    def scatter(self, wholes: Mapping[int, torch.Tensor], dtype: torch.dtype) -> Transfer:
+        """Starts sending the owners' `wholes` to every holder, who takes them by name. Collective."""
+        return self._swap(wholes, self._theirs, self._held, dtype)
 
-        Returns views of this rank's `tensors`, each paired with the values that belong in it.
-        """
-        outgoing = [[wholes[move.region][move.slices] for move in moves] for moves in self._theirs]
-        pairs = []
-        for move, piece in self._swap(outgoing, self._held, dtype):
-            view = tensors[self._regions[move.region].name][move.slices]
-            pairs.append((view, piece.to(view.device, non_blocking=view.device.type != "cpu")))
-        return pairs
+    def _swap(
+        self,
+        tensors: Mapping[Any, torch.Tensor],
+        outgoing: list[list[_Move]],
+        incoming: list[list[_Move]],
+        dtype: torch.dtype,
+    ) -> Transfer:
+        """`outgoing` and `incoming` have a list for each rank."""
+        pieces = [tensors[move.key][move.slices] for move in chain(*outgoing)]
+        if self._world.size == 1:
+            return Transfer(incoming[0], pieces)
+        sent, sent_slots, sent_counts = self._buffer(outgoing, dtype)
+        received, received_slots, received_counts = self._buffer(incoming, dtype)
+        _copy_all(list(zip(sent_slots, pieces, strict=True)))
+        work = dist.all_to_all_single(received, sent, received_counts, sent_counts, async_op=True)
+        return Transfer(list(chain(*incoming)), received_slots, work)
+
+    def _buffer(
+        self, by_rank: list[list[_Move]], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, list[torch.Tensor], list[int]]:
+        """A flat tensor, a view of it for each move, and the number of its elements for each rank."""
+        counts = [sum(math.prod(move.shape) for move in moves) for moves in by_rank]
+        flat = torch.empty(sum(counts), dtype=dtype, device=self._world.device)
+        slots, start = [], 0
+        for move in chain(*by_rank):
+            stop = start + math.prod(move.shape)
+            slots.append(flat[start:stop].view(move.shape))
+            start = stop
+        return flat, slots, counts

@@ -57,6 +57,13 @@ class Channel:
         dist.broadcast(text, 0, self._group)
         return json.loads(text.numpy().tobytes())
 
+    def sum(self, count: int) -> int:
+        if self._group is None:
+            return count
+        total = torch.tensor(count)
+        dist.all_reduce(total, dist.ReduceOp.SUM, self._group)
+        return int(total)
+
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raised it."""
         if self._group is None:
@@ -79,7 +86,6 @@ class World:
     """The training thread's channel."""
     fsdp_mesh: Any = None
     """None when there is nothing for FSDP to do."""
-    tp_group: Any = None
 
     @property
     def size(self) -> int:
@@ -94,16 +100,30 @@ class World:
         return self.mesh.replicate * self.mesh.shard
 
 
-def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel) -> World:
+def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, timeout: timedelta) -> World:
     """A World over the process group that is already up. Collective."""
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
 
-    sizes, names = (mesh.replicate, mesh.shard, mesh.tp), ("replicate", "shard", "tp")
-    grid = init_device_mesh(device.type, sizes, mesh_dim_names=names)
-    rank, group = dist.get_rank(), grid.get_group("tp")
-    tp = TensorParallel(rank % mesh.tp, mesh.tp, str(group.group_name))
-    fsdp = grid["replicate", "shard"] if mesh.replicate > 1 else grid["shard"]
-    return World(rank, local_rank, mesh, device, tp, host, fsdp, group)
+    # `init_device_mesh` would give its groups torch's own timeout.
+    rank, sizes = dist.get_rank(), (mesh.replicate, mesh.shard, mesh.tp)
+    grid = torch.arange(mesh.size).view(sizes)
+
+    def group_along(axis: int) -> Any:
+        if sizes[axis] == mesh.size:
+            return dist.group.WORLD
+        lines = grid.movedim(axis, -1).reshape(-1, sizes[axis]).tolist()
+        return dist.new_subgroups_by_enumeration(lines, timeout=timeout)[0]
+
+    _, _, tp_rank = mesh.place(rank)
+    if mesh.replicate > 1:
+        groups, ranks = [group_along(0), group_along(1)], grid[:, :, tp_rank]
+        fsdp = DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
+    else:
+        fsdp = DeviceMesh.from_group(group_along(1), device.type, mesh_dim_names=("shard",))
+    tp = TensorParallel()
+    if mesh.tp > 1:
+        tp = TensorParallel(tp_rank, mesh.tp, str(group_along(2).group_name))
+    return World(rank, local_rank, mesh, device, tp, host, fsdp)
 
 
 @contextmanager
@@ -122,15 +142,18 @@ def open_world(
     if local_size == size:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    timeout = timedelta(seconds=config.parallel.timeout)
     dist.init_process_group(
         devices.BACKENDS[device.type],
         store=store or dist.HashStore(),
         rank=rank,
         world_size=size,
-        timeout=timedelta(seconds=config.parallel.timeout),
+        timeout=timeout,
+        # Unless it is told, NCCL guesses the device from the rank, which is wrong with `cuda:2,3`.
+        device_id=device if device.type == "cuda" else None,
     )
     try:
-        yield arrange(mesh, device, local_rank, Channel(size))
+        yield arrange(mesh, device, local_rank, Channel(size), timeout)
     except BaseException:
         if size == 1:  # With peers, an orderly shutdown would wait for them; the process ends instead.
             dist.destroy_process_group()

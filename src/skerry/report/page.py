@@ -108,7 +108,8 @@ def _packed(raw: bytes) -> str:
 @functools.cache
 def _shell() -> str:
     plotly = importlib.util.find_spec("plotly")
-    assert plotly
+    if not plotly:
+        raise InputError("the report needs plotly. Run `pip install plotly`, and then `skerry report`.")
     library = Path(plotly.origin or "").parent / "package_data" / "plotly.min.js"
     assets = resources.files("skerry.report")
     page = (assets / "page.html").read_text("utf-8").replace("@SCRIPT@", (assets / "page.js").read_text("utf-8"))
@@ -142,6 +143,6 @@ def write_report_quietly(folder: Path) -> list[History]:
     """For the end of a run, which a failure here must not spoil."""
     try:
         return write_report([folder], folder / "report.html")
-    except InputError as error:
-        log.debug("no report: %s", error)
+    except Exception as error:
+        log.warning("there is no report.html: %s", error)
         return []

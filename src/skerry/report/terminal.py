@@ -1,5 +1,7 @@
 """A run's loss plot and summary, for the terminal."""
 
+import importlib.util
+
 import numpy as np
 
 from skerry.report import text
@@ -31,7 +33,7 @@ def summary(run: History) -> str:
     rows = run.thinned("loss", 240)
     rows = rows[np.isfinite(run.column("loss")[rows])]
     lines = [headline(run)]
-    if len(rows) > 2:
+    if len(rows) > 2 and importlib.util.find_spec("uniplot"):
         from uniplot import plot_to_string
 
         steps, losses = run.column("step")[rows], run.column("loss")[rows]

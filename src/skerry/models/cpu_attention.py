@@ -1,0 +1,80 @@
+"""Causal attention on a CPU, one document at a time, as an operator with a gradient."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from skerry import kernels
+
+
+def _bounds(positions: torch.Tensor) -> torch.Tensor:
+    return F.pad(positions, (0, 1)).eq(0).nonzero().flatten()
+
+
+def _runs(positions: torch.Tensor, *tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """The tensors as [documents, heads, length, ...], for each run of documents of one length."""
+    lengths, counts = _bounds(positions).diff().unique_consecutive(return_counts=True)
+    first = 0
+    for length, count in zip(lengths.tolist(), counts.tolist(), strict=True):
+        yield [t[first : first + length * count].unflatten(0, (count, length)).transpose(1, 2) for t in tensors]
+        first += length * count
+
+
+def _empty_outputs(q: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+def _empty_grads(grad: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(t.new_empty(t.shape) for t in tensors[:3])
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor) -> Any:
+    outputs = _empty_outputs(q)
+    if kernels.take(q):
+        kernels.attention(_bounds(positions), q, k, v, *outputs)
+        return outputs
+    for *inputs, out, lse in _runs(positions, q, k, v, *outputs):
+        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, True)
+        out.copy_(results[0])
+        lse.copy_(results[1])
+    return outputs
+
+
+def _attend_backward(*tensors: torch.Tensor) -> Any:
+    """Takes the output's gradient, q, k, v, the output, its log-sums and the positions."""
+    grads = _empty_grads(*tensors)
+    if kernels.take(tensors[0]):
+        kernels.attention(_bounds(tensors[-1]), *tensors[1:-1], tensors[0], *grads)
+        return grads
+    for run in _runs(tensors[-1], *tensors[:-1], *grads):
+        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*run[:6], 0.0, True)
+        for grad, result in zip(run[6:], results, strict=True):
+            grad.copy_(result)
+    return grads
+
+
+# Operators, so that the loop over documents is hidden from the compiler.
+_library = torch.library.Library("skerry", "FRAGMENT")
+_library.define("attend(Tensor q, Tensor k, Tensor v, Tensor positions) -> (Tensor, Tensor)")
+_library.define(
+    "attend_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor positions)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_library.impl("attend", _attend, "CPU")
+_library.impl("attend", _empty_outputs, "Meta")
+_library.impl("attend_backward", _attend_backward, "CPU")
+_library.impl("attend_backward", _empty_grads, "Meta")
+
+
+class AttendByDocument(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor) -> Any:
+        out, lse = torch.ops.skerry.attend(q, k, v, positions)
+        ctx.save_for_backward(q, k, v, out, lse, positions)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        return *torch.ops.skerry.attend_backward(grads[0].contiguous(), *ctx.saved_tensors), None

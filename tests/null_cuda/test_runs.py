@@ -1,0 +1,64 @@
+"""Whole runs of the `skerry` command, with nothing patched."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.command import TINY, events, flags, skerry
+from tests.null_cuda.device import ON_GPU, on_card
+from tests.ranks import configure
+
+SMALL = TINY | ON_GPU | {"model.dim": 256, "model.ffn_dim": 512, "model.vocab_size": 1024, "data.seq_len": 256}
+
+
+def with_gpus(count):
+    return os.environ | {"NULL_CUDA_GPUS": str(count)}
+
+
+def test_a_compiled_run_trains_validates_resumes_and_exports(corpus, tmp_path):
+    data = {"data.train": corpus, "data.val": corpus, "data.val_tokens": 2048, "data.batch_size": 8}
+    run = flags(SMALL | data | {"compute.compile": True, "run.steps": 6, "run.dir": tmp_path, "checkpoint.every": 2})
+    skerry("train", *run, "--run.stop_after", 3)
+    skerry("train", *run, "--log.diagnostics", '["hash", "stats", "layers"]', "--profile.snapshot_every", 5)
+    skerry("export", tmp_path, "--out", tmp_path / "export")
+    first, second = events(tmp_path, "ready")
+    assert (first["device"], first["compiled"], first["dtypes"]["compute"]) == ("cuda", True, "bf16")
+    assert (first["peak_tflops"], second["step"]) == (989, 3)
+    assert [event["step"] for event in events(tmp_path, "eval")] == [3, 6]
+    assert load_file(tmp_path / "export/model.safetensors")["lm_head.weight"].shape == (1024, 256)
+
+
+def test_two_islands_of_two_ranks_merge(corpus, tmp_path):
+    settings = {"data.train": corpus, "run.steps": 8, "run.dir": tmp_path, "checkpoint.every": 3}
+    settings |= {"diloco.inner_steps": 4, "diloco.fragments": 2, "diloco.delay": 1}
+    skerry("local", 2, *flags(SMALL | settings), env=with_gpus(4))
+    for island in ("island-0", "island-1"):
+        (ready,) = events(tmp_path / island, "ready")
+        assert (ready["device"], ready["mesh"]["shard"]) == ("cuda", 2)
+        rounds = events(tmp_path / island, "round")
+        assert len(rounds) == 2
+        assert all(len(turn["members"]) == 2 for turn in rounds)
+
+
+def nccls_device(world_for):
+    os.environ["NULL_CUDA_GPUS"] = "4"
+    with world_for(configure(ON_GPU, {"compute.device": "cuda:2,3"})) as world:
+        return world.device, torch.distributed.group.WORLD.bound_device_id
+
+
+def test_nccl_is_on_the_device_that_was_named():
+    assert on_card("h100", nccls_device, ranks=2) == (torch.device("cuda:2"),) * 2
+
+
+def segments(world_for, given):
+    os.environ["PYTORCH_ALLOC_CONF"] = given
+    with world_for(configure(ON_GPU)):
+        held = torch.empty(1 << 24, device="cuda")
+        return {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}, held.is_cuda
+
+
+@pytest.mark.parametrize(("given", "expandable"), [("", True), ("expandable_segments:False", False)])
+def test_segments_expand_unless_the_user_says_otherwise(given, expandable):
+    assert on_card("h100", segments, given) == ({expandable}, True)

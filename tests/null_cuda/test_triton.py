@@ -1,0 +1,67 @@
+"""The values of Skerry's Triton kernels, from Triton's interpreter on the CPU. It has fp16, but no bf16."""
+
+import multiprocessing
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from skerry.optim.newton_schulz import orthogonalise
+from tests.optim.references import plain_newton_schulz
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    """Runs a check in a new Python, since Triton decides when it is imported."""
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
+        yield lambda check, *arguments: pool.apply(with_kernels, (check, *arguments))
+
+
+def with_kernels(check, *arguments):
+    from skerry.kernels import gpu
+
+    torch.manual_seed(0)
+    check(gpu, *arguments)
+
+
+def check_symmetric_product(gpu, size, depth, transposed):
+    x = torch.randn(2, depth, size).mT if transposed else torch.randn(2, size, depth)
+    x = (x / depth**0.5).half()
+    gram = gpu.symmetric_product(x, x.mT)
+    expected = (x.double() @ x.double().mT).half()
+    torch.testing.assert_close(gram, expected)
+    gram, exact = expected, expected.double()
+    found = gpu.symmetric_product(gram, gram, gram, alpha=2, beta=-0.5)
+    torch.testing.assert_close(found, (2 * exact @ exact - 0.5 * exact).half())
+
+
+@pytest.mark.parametrize(("size", "depth", "transposed"), [(3, 1, False), (128, 64, True), (385, 70, False)])
+def test_a_symmetric_product_at_any_size_and_layout(interpreted, size, depth, transposed):
+    interpreted(check_symmetric_product, size, depth, transposed)
+
+
+def check_orthogonalise(gpu):
+    stack = torch.randn(1, 400, 130) * torch.logspace(0, -2, 130)
+    found = orthogonalise(stack, 5, 2.0, torch.float16, gpu.symmetric_product)[0]
+    expected = 2 * plain_newton_schulz(stack[0], 5)
+    assert (found - expected).norm() / expected.norm() < 0.01
+
+
+def test_newton_schulz_with_half_of_each_product(interpreted):
+    interpreted(check_orthogonalise)
+
+
+def check_exponentiate(gpu):
+    logits = (4 * torch.randn(3, 9001)).half()
+    top = logits.amax(1).float()
+    expected = (logits.double() - top[:, None]).exp()
+    sums = gpu.exponentiate(logits, top)
+    torch.testing.assert_close(logits, expected.half())
+    torch.testing.assert_close(sums, expected.sum(1).float())
+
+
+def test_exponentiating_in_place(interpreted):
+    interpreted(check_exponentiate)
