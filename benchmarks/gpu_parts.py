@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -68,7 +69,7 @@ class Bench:
                 printed.seek(0)
                 log.write(output := printed.read())
         if status:
-            raise RowError(f"exit {status}: {_last_line(complaints or output)}")
+            raise RowError(f"exit {status}: {_reason(complaints, output)}")
         return _last_line(output)
 
     def skerry(self, settings, *command):
@@ -105,6 +106,12 @@ class Bench:
 
 def _last_line(text):
     return (text.strip().splitlines() or ["nothing was printed"])[-1][:200]
+
+
+def _reason(complaints, output):
+    """Warnings at a process's exit often follow the error that ended it."""
+    errors = re.findall(r"(?:\w*Error|\berror): .*", complaints)
+    return _last_line("\n".join(errors) or output or complaints)
 
 
 def tests(bench):

@@ -1,5 +1,6 @@
 """One island's speed and memory on a CPU. Run it on an idle machine."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -18,14 +19,43 @@ from harness import (
     measured,
     run_parts,
     show,
+    start,
     timed,
     train,
 )
+
+from skerry.launch.island import end_children
 
 
 def reference(args):
     """llama2-70m, 2 rows of 1,024 random tokens, fp32, AdamW"""
     against_peers(REFERENCE_WORKLOAD | {"run.steps": args.steps}, args.repeats)
+
+
+def blas(args):
+    """the same with torch's own kernels, as on every CPU but AMD's"""
+    against_peers(REFERENCE_WORKLOAD | {"run.steps": args.steps, "compute.matmul": "blas"}, args.repeats)
+
+
+def crowded(args):
+    """the loss workload on two threads against one, beside a process that keeps a core busy"""
+    settings = LOSS_WORKLOAD | corpus_settings(args.corpus) | {"run.steps": 14, "data.val": None}
+    settings |= {"compute.compile": False, "optim.warmup_steps": None, "optim.decay_steps": None}
+    busy = start([sys.executable, "-c", "while True: pass"], os.devnull)
+    try:
+        runs = [[measured(settings | {"compute.threads": n}) for n in (1, 2)] for _ in range(args.repeats)]
+    finally:
+        end_children([busy])
+    one, two = (statistics.median(run["tokens_per_s"] for run in own) for own in zip(*runs, strict=True))
+    show([["one thread, tokens/s", "two", "ratio"], [one, two, two / one]])
+
+
+def peak(args):
+    """the peak that each of several starts holds its MFU against, from an empty cache"""
+    settings = REFERENCE_WORKLOAD | {"run.steps": 3, "compute.compile": False}
+    with tempfile.TemporaryDirectory() as cache:
+        runs = [measured(settings, ["env", f"SKERRY_CACHE={cache}"]) for _ in range(args.repeats)]
+    show([["GFLOP/s", "MFU"], *([1000 * run["tflops"] / run["mfu"], run["mfu"]] for run in runs)])
 
 
 def documents(args):
@@ -147,6 +177,5 @@ def overhead(args):
 
 
 if __name__ == "__main__":
-    run_parts(
-        __doc__, [reference, documents, ranks, muon, startup, growth, saving, overhead], corpus=None, repeats=5, steps=6
-    )
+    parts = [reference, blas, documents, ranks, muon, crowded, peak, startup, growth, saving, overhead]
+    run_parts(__doc__, parts, corpus=None, repeats=5, steps=6)

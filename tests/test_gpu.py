@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import skerry
+from skerry.optim.newton_schulz import orthogonalise
 from skerry.parallel.world import open_world
 from tests.command import events
+from tests.optim.references import plain_newton_schulz
 from tests.ranks import assembled, assert_close, configure
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -21,15 +23,41 @@ GPU = {"compute.device": "cuda", "compute.precision": "bf16", "compute.matmul": 
         ({"compute.attention": "varlen"}, 5e-2),
         ({"compute.compile": True, "compute.activation_checkpoint": "selective", "compute.loss_chunk": 100}, 5e-2),
         ({"parallel.cpu_offload": True, "compute.attention": "sdpa"}, 5e-2),
+        ({"model.dim": 80}, 5e-2),
     ],
 )
 def test_gradients(corpus, settings, tolerance):
     results = []
-    for own in (GPU | settings, {}):
+    for own in (GPU | settings, {key: value for key, value in settings.items() if key.startswith("model.")}):
         config = configure(SIZES, {"data.train": corpus}, own)
         with open_world(config) as world, assembled(config, world) as run:
             results.append({n: g.cpu() for n, g in run.stepper.gradients(run.data.batches(np.arange(4)))[1].items()})
     assert_close(*results, tolerance)
+
+
+@pytest.mark.parametrize("shape", [(2, 1000, 3600), (1, 3600, 1000), (3, 640, 640)])
+def test_newton_schulz_with_the_symmetric_kernel(shape):
+    from skerry.kernels.gpu import symmetric_product
+
+    stack = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    found = orthogonalise(stack, 5, 1.0, torch.float16, symmetric_product)
+    expected = [plain_newton_schulz(matrix, 5) for matrix in stack]
+    assert_close(dict(enumerate(found)), dict(enumerate(expected)), 1e-2)
+    assert found.any()
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_muons_updates(offload):
+    updates = []
+    for own in (GPU | {"compute.precision": "fp32", "parallel.cpu_offload": offload}, {}):
+        config = configure(SIZES, own)
+        with open_world(config) as world, assembled(config, world) as run:
+            weights = {name: part.tensor for name, part in run.model.parts.items() if "proj" in name}
+            before = {name: weight.clone() for name, weight in weights.items()}
+            for step in range(2):
+                run.stepper.step(run.data.batches(np.arange(4) + 4 * step), 1e-3, step)
+            updates.append({name: (weight - before[name]).cpu() for name, weight in weights.items()})
+    assert_close(*updates, 1e-2)
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])

@@ -115,6 +115,15 @@ def attended(kernel, documents, tensors, grad):
     st.sampled_from([1, 6]),
 )
 def test_attention_and_its_gradients(lengths, heads, width, sharpness):
+    check_attention(lengths, heads, width, sharpness)
+
+
+def test_torchs_attention_in_strips_of_keys():
+    kernels.enable(False)
+    check_attention([256, 257, 600, 600], (4, 2), 20, 1)
+
+
+def check_attention(lengths, heads, width, sharpness):
     torch.set_num_threads(2)
     positions = torch.cat([torch.arange(length) for length in lengths])
     q, k, v = torch.randn(len(positions), heads[0] + 2 * heads[1], width).split([*heads, heads[1]], dim=1)

@@ -105,6 +105,7 @@ def variables(home):
         # What an autotuner chooses here is chance, and must never reach the caches of a real GPU.
         "TORCHINDUCTOR_CACHE_DIR": str(home / "cache/inductor"),
         "TRITON_CACHE_DIR": str(home / "cache/triton"),
+        "USE_PYTORCH_KERNEL_CACHE": "0",
     }
 
 

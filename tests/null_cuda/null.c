@@ -555,6 +555,23 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     return note("kernel", (const char *)function, 0);
 }
 
+// ---- NVRTC, with which torch compiles its rarer kernels when they are first used.
+
+GIVES_HANDLE(nvrtcCreateProgram)
+
+int nvrtcVersion(int *major, int *minor) {
+    *major = CUDA_VERSION / 1000;
+    *minor = CUDA_VERSION % 1000 / 10;
+    return 0;
+}
+
+int nvrtcGetCUBINSize(void *program, size_t *size) {
+    *size = 1;
+    return 0;
+}
+
+int nvrtcGetPTXSize(void *program, size_t *size) { return nvrtcGetCUBINSize(program, size); }
+
 // ---- cuBLAS. A matmul is recorded with its FLOPs. Its headers come only with the whole library, hence plain types.
 
 GIVES_HANDLE(cublasCreate_v2)

@@ -1,6 +1,8 @@
 import csv
 import json
 import math
+import os
+import sys
 import threading
 import time
 
@@ -15,7 +17,8 @@ from skerry.parallel.parts import Part
 from skerry.report import trackers
 from skerry.report.metrics import SPLIT
 from skerry.step import Stepper
-from tests.command import events
+from tests import command
+from tests.command import TINY, events, flags
 from tests.ranks import configure
 
 
@@ -52,6 +55,38 @@ def test_the_metrics_of_a_run(tmp_path, corpus, capsys):
 )
 def test_an_unknown_device_has_no_peak(name, peak):
     assert flops.listed_peak(name, "bf16") == peak
+
+
+def test_a_cpus_peak_is_the_best_that_one_thread_has_reached_times_the_threads(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKERRY_CACHE", str(tmp_path))
+    assert 1e-4 < flops.measured_peak("fp32") < 10
+    rates = iter([50.0, 30.0, 60.0])
+    monkeypatch.setattr(flops, "_one_threads_rate", lambda precision: next(rates))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert [flops.measured_peak("fp32") for _ in range(3)] == [100, 100, 120]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, 300), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
+)
+def test_waiting_threads_soon_sleep_unless_the_user_says_otherwise(tmp_path, given, spins):
+    plain = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+    words = ["train", *flags(TINY | {"run.steps": 1, "run.dir": tmp_path})]
+    shown = command.skerry(*words, env=plain | given | {"OMP_DISPLAY_ENV": "verbose"}).stderr
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
+
+
+def test_a_run_without_the_plotting_libraries_ends_well_and_says_what_is_missing(tmp_path, monkeypatch, capsys):
+    from skerry.report import page, terminal
+
+    for name in ("plotly", "uniplot"):
+        monkeypatch.setitem(sys.modules, name, None)
+    page._shell.cache_clear()
+    train(tmp_path, {})
+    assert events(tmp_path, "end")[-1]["error"] is None
+    assert "pip install plotly" in "".join(capsys.readouterr())
+    assert terminal.summary(page.read_runs([tmp_path])[0]).startswith("steps 6")
 
 
 def test_the_slowest_rank_is_named():

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
 from skerry import kernels
+
+# torch's kernel takes 512 keys at a time, and so computes much of what the causal mask then drops.
+_STRIP = 256
 
 
 def _bounds(positions: torch.Tensor) -> torch.Tensor:
@@ -48,10 +52,17 @@ def _attend_backward(*tensors: torch.Tensor) -> Any:
     if kernels.take(tensors[0]):
         kernels.attention(_bounds(tensors[-1]), *tensors[1:-1], tensors[0], *grads)
         return grads
-    for run in _runs(tensors[-1], *tensors[:-1], *grads):
-        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*run[:6], 0.0, True)
-        for grad, result in zip(run[6:], results, strict=True):
-            grad.copy_(result)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    for grad, q, k, v, out, lse, grad_q, grad_k, grad_v in _runs(tensors[-1], *tensors[:-1], *grads):
+        for first in range(0, q.shape[2], _STRIP):
+            # A strip of keys is seen by the queries from its first on. The log-sums make the strips add up.
+            keys, queries = np.s_[:, :, first : first + _STRIP], np.s_[:, :, first:]
+            own = backward(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], 0.0, True)
+            if first:
+                grad_q[queries].add_(own[0])
+            else:
+                grad_q.copy_(own[0])
+            grad_k[keys], grad_v[keys] = own[1:]
     return grads
 
 
