@@ -3,6 +3,7 @@
 # transformers 5.17, with no Skerry installed and no network. Its arguments go to the benchmark.
 #
 # It needs root (for the network namespace), the .venv of `start.py test`, and a python3.12 on the PATH or in PYTHON.
+# Before 3.12.3, the compiler's workers can hang for minutes when a run exits.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 home=$PWD/.venv/null-cuda/bare

@@ -58,7 +58,7 @@ def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bo
             saved.fill({saved.weights_key(name): part for name, part in parts.items()})
         else:
             spec.initialise(parts, config.run.seed)
-        model.network.ready(world.device)
+        model.ready(world.device)
         loss = choose_loss(config, spec.vocab_size, world.device, model.compiled)
         totals = summed_loss(model, loss, loaded.val_batches(), world)
         return {"step": saved.step if saved else 0, **scores(*totals, loaded.val_bytes)}

@@ -10,7 +10,7 @@ from skerry.diloco.lanes import lanes_of
 from skerry.diloco.terms import step_limit
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
-from skerry.parallel.budget import chunk_tokens, memory_choices
+from skerry.parallel.budget import chunk_tokens, memory_choices, needs_fsdp
 from skerry.parallel.mesh import Mesh, divisors, mesh_of
 
 _MOMENTS = {"adamw": 2, "adam": 2, "muon": 2}
@@ -61,7 +61,7 @@ def memory(
     rows = min(config.data.micro_batch_size or share, share)
     tokens = rows * config.data.seq_len
     reshard, keeps = memory_choices(config, count, element, device_bytes, on_cpu)
-    fsdp = mesh.size > 1 or element < 4 or config.parallel.cpu_offload
+    fsdp = needs_fsdp(config, mesh, reshard and element < 4)
     keeps = fsdp and keeps and rows < share
 
     logits = spec.vocab_size / mesh.tp
@@ -72,11 +72,15 @@ def memory(
         loss = 4 * head + held * (12 if config.compute.loss == "chunked" else element)
     kept, working = _activations(config, spec, mesh, tokens, element, on_cpu)
     resident = not config.parallel.cpu_offload
+    if fsdp:
+        gathered = element * (root + block * (min(3, spec.layers) if reshard else spec.layers + 1))
+    else:
+        gathered = element * count if element < 4 else 0
     kinds = {
         "weights": 4 * count / ranks * resident,
         "gradients": 4 * count / mesh.tp if keeps else 4 * count / ranks * resident,
         "optimizer": 4 * moments / ranks * resident,
-        "gathered weights": fsdp * element * (root + block * (min(3, spec.layers) if reshard else spec.layers + 1)),
+        "gathered weights": gathered,
         "activations": kept,
         "loss": loss,
     }
@@ -85,7 +89,7 @@ def memory(
     # Last of all, the embedding's and the head's whole gradients are copied to be reduced.
     at_end = (
         kinds["gradients"]
-        + fsdp * root * (element + 4)
+        + (root * (element + 4) if fsdp else gathered)
         + element * head * (rows < share or spec.head == spec.embedding)
     )
     return kinds | {"peak": kinds["weights"] + kinds["optimizer"] + max(at_loss, at_end)}

@@ -49,7 +49,7 @@ class Stepper:
         scale, total = 1 / max(batches.targets, 1), torch.zeros((), device=self._world.device)
         model.begin_pass()
         for number, batch in enumerate(batches, 1):
-            if self._world.fsdp_mesh is not None and model.keeps_gradients:
+            if model.sharded and model.keeps_gradients:
                 network.set_requires_gradient_sync(number == len(batches))
             with section("forward"):
                 objective, loss = network(batch, self._loss)
@@ -120,8 +120,7 @@ class Stepper:
                 saved.fill({saved.weights_key(name): part for name, part in model.parts.items()})
         else:
             model.spec.initialise(model.parts | model.buffers, self._config.run.seed)
-        model.network.ready(self._world.device)
-        model.reshard()
+        model.ready(self._world.device)
 
     def reset(self) -> None:
         """Forgets the optimizer's state and the skipped steps, for weights that have been replaced."""

@@ -101,7 +101,6 @@ def variables(home):
         "LD_LIBRARY_PATH": str(home / "lib"),
         "TRITON_LIBCUDA_PATH": str(home / "lib"),
         "PYTHONDONTWRITEBYTECODE": "",  # uv compiles none, and importing torch from source takes seconds.
-        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",
         # What an autotuner chooses here is chance, and must never reach the caches of a real GPU.
         "TORCHINDUCTOR_CACHE_DIR": str(home / "cache/inductor"),
         "TRITON_CACHE_DIR": str(home / "cache/triton"),

@@ -639,8 +639,8 @@ int cublasLtMatmul(void *handle, void *operation, void *alpha, void *a, Layout *
 
 // ---- cuDNN is not modelled, beyond the version that torch checks. install.py takes that from torch's own needs.
 
-// This one chooses kernels, and 9.17 is too old for torch to send variable-length attention here.
-size_t cudnnGetVersion(void) { return 91700; }
+// By this one torch chooses its kernels, and it sends no attention to a cuDNN as old as 8.9.
+size_t cudnnGetVersion(void) { return 8900; }
 size_t cudnnGetCudartVersion(void) { return CUDA_VERSION; }
 
 int cudnnGetProperty(libraryPropertyType part, int *value) {

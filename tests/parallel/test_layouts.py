@@ -72,6 +72,16 @@ def test_loss_and_every_gradient_equal_those_of_one_process(size, compiled, corp
             assert rank[number][1] == pytest.approx(scalars, rel=1e-5), case
 
 
+def test_a_lone_rank_in_bf16_takes_the_same_steps_with_and_without_fsdp(corpus):
+    common = AWKWARD | {"data.train": corpus, "data.val": corpus, "data.val_tokens": 133, "compute.precision": "bf16"}
+    cases = [common | {"parallel.reshard_after_forward": with_fsdp} | BLOCK for with_fsdp in (False, True)]
+    (((copied, scalars), (sharded, expected_scalars)),) = on_ranks(1, each_layout, cases)
+    assert scalars == pytest.approx(expected_scalars, rel=1e-4)
+    found, expected = joined([copied["gradients"]]), joined([sharded["gradients"]])
+    for name, grad in expected.items():  # Under FSDP a norm's gradient is rounded to bf16 once more.
+        assert_close({name: found[name]}, {name: grad}, 0 if grad.dim() > 1 else 2**-8)
+
+
 def train_in_turn(world_for, cases):
     for settings in cases:
         with world_for(config := configure(settings)) as world:

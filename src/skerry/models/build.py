@@ -10,8 +10,8 @@ from skerry.config import Config
 from skerry.models.network import Network
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
-from skerry.parallel.apply import parallelize
-from skerry.parallel.budget import memory_choices
+from skerry.parallel.apply import parallelize, shard
+from skerry.parallel.budget import memory_choices, needs_fsdp
 from skerry.parallel.compiler import Compilation, choose_compilation
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
@@ -34,10 +34,21 @@ class Model:
     keeps_gradients: bool
     """Whether whole gradients are kept until a step's last micro-batch."""
     parameters: dict[str, nn.Parameter]
+    sharded: bool
+    """Whether FSDP wraps the network. If not, and `dtype` is bf16, the parameters are copies of `parts` in it."""
+
+    def ready(self, device: torch.device) -> None:
+        """Call once the weights are in place. Collective."""
+        self.begin_pass()
+        self.network.ready(device)
+        self.reshard()
 
     def begin_pass(self) -> None:
-        """Call before a step's micro-batches, and before each of validation's. CUDA graphs then reuse their memory."""
-        if self.compiled:
+        """Call before a step's micro-batches, and before each of validation's."""
+        if not self.sharded and self.dtype != torch.float32:
+            copies = [self.parameters[name].detach() for name in self.parts]
+            torch._foreach_copy_(copies, [part.tensor for part in self.parts.values()])
+        if self.compiled:  # CUDA graphs may now use their memory again.
             torch.compiler.cudagraph_mark_step_begin()
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
@@ -56,7 +67,7 @@ class Model:
                 unit.reshard()  # type: ignore[operator]
 
 
-def _allocate(network: Network, device: torch.device) -> None:
+def _allocate(network: Network, device: torch.device, dtype: torch.dtype) -> None:
     """Gives the parameters storage. Unlike `to_empty`, it keeps ties, and the values of buffers."""
     made: dict[int, torch.Tensor] = {}
 
@@ -65,7 +76,7 @@ def _allocate(network: Network, device: torch.device) -> None:
             return tensor
         if hasattr(tensor, "to_local"):
             return torch.empty_like(tensor, device=device)
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
 
     slots = [(m, key, p) for m in network.modules() for key, p in m.named_parameters(recurse=False)]
     first = {id(parameter): (module, key) for module, key, parameter in reversed(slots)}
@@ -84,15 +95,22 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
     on_cpu = world.device.type == "cpu"
     reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory, on_cpu)
     network = spec.network(config, world, dtype, compiled)
-    parallelize(network, network.blocks(), config, world, dtype=dtype, compilation=compilation, reshard=reshard)
-    _allocate(network, torch.device("cpu") if config.parallel.cpu_offload else world.device)
+    sharded = needs_fsdp(config, world.mesh, reshard and dtype != torch.float32)
+    parallelize(network.blocks(), config, world, compilation)
+    if sharded:
+        shard(network, network.blocks(), config, world, dtype, reshard)
+    home = torch.device("cpu") if config.parallel.cpu_offload else world.device
+    _allocate(network, home, torch.float32 if sharded else dtype)
 
     mesh, parameters, parts = world.mesh, dict(network.core.named_parameters()), {}
     for name, shape in spec.shapes().items():
         tp_dim = spec.tp_dim(name) if mesh.tp > 1 else None
         box = mesh.box(shape, tp_dim, world.rank)
         tensor = _local(parameters[name]).view(box.shape)
+        if tensor.dtype != torch.float32:
+            tensor = torch.empty_like(tensor, dtype=torch.float32)
+            parameters[name].grad_dtype = torch.float32  # Micro-batches then add up in fp32, as they do under FSDP.
         parts[name] = Part(tensor, box, shape, tp_dim, mesh.nearest(tp_dim, world.rank))
     stored = network.core.state_dict().keys() if next(network.core.buffers(), None) is not None else ()
     buffers = {n: Part.whole(b, world.rank == 0) for n, b in network.core.named_buffers() if n in stored}
-    return Model(spec, network, parts, buffers, dtype, compiled, keeps_gradients, parameters)
+    return Model(spec, network, parts, buffers, dtype, compiled, keeps_gradients, parameters, sharded)

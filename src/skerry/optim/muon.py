@@ -11,7 +11,7 @@ from torch.optim.sgd import sgd
 from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
 from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, whole_product
-from skerry.parallel.device import has_tensor_cores, synchronize
+from skerry.parallel.device import is_ampere_or_later, synchronize
 from skerry.parallel.parts import Region, Route, Transfer, balance
 from skerry.parallel.world import World
 
@@ -39,7 +39,7 @@ class Muon:
         self._travel_dtype = model.dtype
         self._dtype = torch.float16 if model.dtype == torch.bfloat16 and not on_cpu else model.dtype
         self._product: SymmetricProduct = whole_product
-        if model.compiled and self._dtype == torch.float16 and has_tensor_cores(world.device):
+        if model.compiled and self._dtype == torch.float16 and is_ampere_or_later(world.device):
             from skerry.kernels.gpu import symmetric_product
 
             self._product = symmetric_product

@@ -25,9 +25,10 @@ def _keep_addresses(unit: Any) -> None:
         parameter.free_unsharded_param = lambda: None
 
 
-def _shard(
+def shard(
     root: nn.Module, blocks: list[nn.Module], config: Config, world: World, dtype: torch.dtype, reshard: bool
 ) -> None:
+    """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     reduce = torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else torch.float32
@@ -58,16 +59,7 @@ def _shard(
             unit.set_modules_to_forward_prefetch([following])
 
 
-def parallelize(
-    root: nn.Module,
-    blocks: list[nn.Module],
-    config: Config,
-    world: World,
-    *,
-    dtype: torch.dtype,
-    compilation: Compilation,
-    reshard: bool,
-) -> None:
+def parallelize(blocks: list[nn.Module], config: Config, world: World, compilation: Compilation) -> None:
     """Changes the model in place. Wrapping `forward`, and not the block, keeps the parameters' names."""
     compute = config.compute
     if config.parallel.async_tp and world.device.type != "cuda":
@@ -81,5 +73,3 @@ def parallelize(
         compile_ = compiler(config, world, compilation)
         for block in blocks:
             block.forward = compile_(block.forward)
-    if world.fsdp_mesh is not None:
-        _shard(root, blocks, config, world, dtype, reshard)

@@ -1,6 +1,7 @@
 """What `auto` trades between memory and speed. Training and `skerry plan` both go by these."""
 
 from skerry.config import Config
+from skerry.parallel.mesh import Mesh
 
 
 def memory_choices(config: Config, parameters: int, element: int, memory: int, on_cpu: bool) -> tuple[bool, bool]:
@@ -17,6 +18,14 @@ def memory_choices(config: Config, parameters: int, element: int, memory: int, o
     if reduce == "auto":
         reduce = count * 4 > memory / 10
     return bool(reshard), not reduce
+
+
+def needs_fsdp(config: Config, mesh: Mesh, short_of_memory: bool) -> bool:
+    """A lone rank does without, unless it has no room to keep a bf16 copy of the whole model.
+
+    FSDP's hooks would take its host about as long as the step takes an H100.
+    """
+    return mesh.size > 1 or config.parallel.cpu_offload or short_of_memory
 
 
 def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:

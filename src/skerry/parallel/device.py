@@ -66,8 +66,8 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip  # torch calls ROCm's devices cuda too.
 
 
-def has_tensor_cores(device: torch.device) -> bool:
-    """Whether this is an NVIDIA GPU from Ampere on, which is what Triton's matmuls are made for."""
+def is_ampere_or_later(device: torch.device) -> bool:
+    """Those have bf16 units, and are what Triton's matmuls are made for."""
     return is_nvidia(device) and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from skerry import kernels
-from skerry.parallel.device import has_tensor_cores
+from skerry.parallel.device import is_ampere_or_later
 
 _onednn = False
 
@@ -52,7 +52,7 @@ def add_mm(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, first: bool) -
         kernels.matmul(a, b, total, add=not first)
     elif a.dtype == total.dtype and not _by_onednn(a):
         total.addmm_(a, b, beta=0 if first else 1)
-    elif has_tensor_cores(a.device):
+    elif is_ampere_or_later(a.device):
         torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(mm(a, b))

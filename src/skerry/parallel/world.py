@@ -85,7 +85,7 @@ class World:
     host: Channel = field(default_factory=lambda: Channel(1))
     """The training thread's channel."""
     fsdp_mesh: Any = None
-    """None when there is nothing for FSDP to do."""
+    """None for a lone rank in fp32, which needs no process group."""
 
     @property
     def size(self) -> int:
