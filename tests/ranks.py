@@ -45,6 +45,7 @@ def assembled(config, world=None, initialised=True):
     try:
         yield SimpleNamespace(config=config, model=model, data=data, stepper=stepper, spec=spec, world=world)
     finally:
+        stepper.close()
         data.close()
 
 

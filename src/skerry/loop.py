@@ -47,6 +47,7 @@ def run(config: Config, world: World, watch: Watch) -> int:
         with observer.phase("model"):
             model = build_model(config, spec, world, _expected_steps(config, data))
             stepper = Stepper(config, model, world, observer)
+            stack.callback(stepper.close)
             stepper.begin(saved, global_weights=not config.diloco.coordinator)
         sync: Sync
         if config.diloco.coordinator:

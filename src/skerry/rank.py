@@ -16,7 +16,6 @@ from skerry.launch.island import Island, Outcome, local_commands
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.supervise import Policy, Supervisor
 from skerry.launch.watch import EXIT_INTERRUPTED, Watch, stop_signals
-from skerry.openmp import yield_when_waiting
 from skerry.parallel.mesh import mesh_of
 
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv")
@@ -81,7 +80,6 @@ def status_of(outcome: Outcome) -> int:
 
 
 def train_island(config: Config) -> int:
-    yield_when_waiting()
     watch, place = Watch(config.run.time_limit), find_placement()
     if place and (place.size > 1 or place.launcher == "torchrun"):
         check(config, place.size, read_data=False)

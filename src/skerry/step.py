@@ -17,6 +17,7 @@ from skerry.models.build import Model
 from skerry.models.network import Loss, seed_of
 from skerry.observe import Observer
 from skerry.optim.inner import Optimizer
+from skerry.parallel.crowding import Crowding
 from skerry.parallel.device import LaterValue
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
@@ -41,6 +42,7 @@ class Stepper:
         self._partial = [name for name in model.parts if world.tp.size > 1 and model.spec.tp_partial(name)]
         self._skipped = torch.zeros((), device=world.device)
         self._skipped_before: LaterValue | None = None
+        self._crowding = Crowding(world.device)
 
     def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """This rank's part of the mean loss, and its shards of that loss's gradients."""
@@ -88,6 +90,7 @@ class Stepper:
         self._check(before)
         if step % config.compute.gc_every == 0:
             gc.collect()
+        self._crowding.check()
         return StepResult(loss, norm)
 
     def _check(self, skipped: LaterValue | None) -> int:
@@ -121,6 +124,9 @@ class Stepper:
         else:
             model.spec.initialise(model.parts | model.buffers, self._config.run.seed)
         model.ready(self._world.device)
+
+    def close(self) -> None:
+        self._crowding.close()
 
     def reset(self) -> None:
         """Forgets the optimizer's state and the skipped steps, for weights that have been replaced."""

@@ -1,7 +1,6 @@
 import csv
 import json
 import math
-import os
 import sys
 import threading
 import time
@@ -17,8 +16,7 @@ from skerry.parallel.parts import Part
 from skerry.report import trackers
 from skerry.report.metrics import SPLIT
 from skerry.step import Stepper
-from tests import command
-from tests.command import TINY, events, flags
+from tests.command import events
 from tests.ranks import configure
 
 
@@ -64,17 +62,6 @@ def test_a_cpus_peak_is_the_best_that_one_thread_has_reached_times_the_threads(t
     monkeypatch.setattr(flops, "_one_threads_rate", lambda precision: next(rates))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert [flops.measured_peak("fp32") for _ in range(3)] == [100, 100, 120]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("given", "spins"), [({}, 300), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
-)
-def test_waiting_threads_soon_sleep_unless_the_user_says_otherwise(tmp_path, given, spins):
-    plain = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
-    words = ["train", *flags(TINY | {"run.steps": 1, "run.dir": tmp_path})]
-    shown = command.skerry(*words, env=plain | given | {"OMP_DISPLAY_ENV": "verbose"}).stderr
-    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
 
 
 def test_a_run_without_the_plotting_libraries_ends_well_and_says_what_is_missing(tmp_path, monkeypatch, capsys):

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from skerry import __version__
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
-from skerry.openmp import yield_when_waiting
 
 COMMANDS = {
     "demo": "train a small model on two islands here, on built-in text",
@@ -51,7 +50,6 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    yield_when_waiting()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError) as error:
