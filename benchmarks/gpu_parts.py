@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import SKERRY, chosen_parts, corpus_settings, events, flags, steady
 
 from skerry.launch.island import end_children, start_child
-from skerry.report.text import table
+from skerry.text import table
 
 HERE = Path(__file__).resolve().parent
 STEPS = 12

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from skerry.config import load_config
 from skerry.launch.island import end_children, start_child
-from skerry.report.metrics import read_events
-from skerry.report.text import table
+from skerry.metrics.events import read_events
+from skerry.text import table
 
 SKERRY = [sys.executable, "-m", "skerry"]
 # Four islands share its 32 rows a step.

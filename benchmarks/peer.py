@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from skerry.data.loader import open_data
 from skerry.data.sources import Inputs
-from skerry.models.resolve import model_spec
+from skerry.models.registry import model_spec
 from skerry.parallel.device import available, peak_mib
 from skerry.parallel.world import World
 

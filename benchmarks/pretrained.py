@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from skerry.checkpoint.store import open_checkpoint
 from skerry.data.loader import Batch
 from skerry.models.build import build_model
-from skerry.models.resolve import model_spec
+from skerry.models.registry import model_spec
 from skerry.parallel.world import World
 
 

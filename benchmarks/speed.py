@@ -87,7 +87,7 @@ def muon(args):
     import torch
 
     from skerry.models.build import build_model
-    from skerry.models.resolve import model_spec
+    from skerry.models.registry import model_spec
     from skerry.optim.muon import Muon
     from skerry.parallel.matmul import mm
     from skerry.parallel.parts import balance

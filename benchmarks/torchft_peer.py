@@ -14,11 +14,11 @@ from torchft.local_sgd import DiLoCo
 
 from skerry.data.loader import open_data
 from skerry.data.sources import Inputs
+from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.resolve import model_spec
-from skerry.observe import Observer
+from skerry.models.registry import model_spec
 from skerry.parallel.world import open_world
-from skerry.step import Stepper
+from skerry.training.step import Stepper
 
 settings, host, lighthouse, rounds = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
 os.environ["GLOO_SOCKET_IFNAME"] = "eth0"

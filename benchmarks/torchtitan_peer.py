@@ -16,7 +16,7 @@ from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 
 from skerry.launch.local import free_address
-from skerry.models.resolve import model_spec
+from skerry.models.registry import model_spec
 from skerry.parallel.device import peak_mib, synchronize
 
 config = config_of(json.loads(sys.argv[1]))

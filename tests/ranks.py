@@ -12,17 +12,19 @@ import torch.distributed as dist
 from benchmarks.harness import config_of
 from skerry.data.loader import open_data
 from skerry.data.sources import Inputs
+from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.resolve import model_spec
-from skerry.observe import Observer
+from skerry.models.registry import model_spec
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World, open_world
-from skerry.step import Stepper
+from skerry.training.step import Stepper
 from tests.command import TINY
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["skerry.loop", "skerry.rank", "torch.distributed.fsdp", "torch._dynamo", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["skerry.training.loop", "skerry.training.start", "torch.distributed.fsdp", "torch._dynamo", "pytest"]
+)
 
 
 def configure(*layers):

@@ -4,18 +4,9 @@ import skerry
 skerry.train(skerry.Config(model={"name": "debug"}, run={"steps": 100}))
 """
 
+from skerry.api import train
 from skerry.config import Config
 from skerry.errors import InputError, RunError
+from skerry.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = ["Config", "InputError", "RunError", "train"]
-
-
-def train(config: Config) -> int:
-    """Train one island, as `skerry train` does, and return that command's exit status.
-
-    Raises InputError for bad input and RunError for a run that cannot go on.
-    """
-    from skerry.rank import train_island
-
-    return train_island(config)

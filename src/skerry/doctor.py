@@ -32,7 +32,7 @@ def _torch(config: Config) -> Finding:
 def _devices(config: Config) -> Finding:
     import torch
 
-    from skerry.observe.startup import device_name
+    from skerry.metrics.startup import device_name
     from skerry.parallel import device as devices
 
     kind, indices = devices.available(config.compute.device)
@@ -66,7 +66,7 @@ def _scheduler(config: Config) -> Finding:
 
 def _disk(config: Config) -> Finding:
     from skerry.checkpoint.folder import expected_bytes
-    from skerry.models.resolve import model_spec
+    from skerry.models.registry import model_spec
 
     run_dir = Path(config.run.dir).resolve()
     folder = next(path for path in (run_dir, *run_dir.parents) if path.exists())

@@ -16,12 +16,12 @@ from skerry.data.sources import Inputs
 from skerry.data.tokenizer import load_tokenizer
 from skerry.errors import InputError
 from skerry.losses import choose_loss
+from skerry.metrics.meter import scores
 from skerry.models.build import build_model
-from skerry.models.resolve import model_spec, spec_from
-from skerry.observe.meter import scores
+from skerry.models.registry import model_spec, spec_from
 from skerry.parallel import device as devices
 from skerry.parallel.world import open_world
-from skerry.step import summed_loss
+from skerry.training.step import summed_loss
 
 
 def _checkpoint(where: str) -> Saved | None:
@@ -88,7 +88,7 @@ def generate(
     transformers.logging.disable_progress_bar()
     model: Any
     if saved:
-        from skerry.models.adapter import TransformersSpec
+        from skerry.models.hf.spec import TransformersSpec
 
         settings = hf_settings(saved, trust_remote_code)
         spec = spec_from(saved.meta["model"], trust_remote_code)

@@ -7,7 +7,6 @@ from typing import Any
 from skerry.config import Config
 from skerry.diloco.codecs import make_codec
 from skerry.diloco.lanes import lanes_of
-from skerry.diloco.terms import step_limit
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.parallel.budget import chunk_tokens, memory_choices, needs_fsdp
@@ -143,7 +142,7 @@ def plan(config: Config, spec: ModelSpec, ranks: int, device_bytes: int, islands
     kinds = memory(config, spec, mesh, device_bytes, element, on_cpu)
     tokens = data.batch_size * data.seq_len
     flops = spec.flops(tokens, tokens * (data.seq_len + 1) // 2)
-    steps = step_limit(config) or (config.run.tokens and -(-config.run.tokens // (tokens * islands)))
+    steps = config.run.step_limit or (config.run.tokens and -(-config.run.tokens // (tokens * islands)))
     room = 0.92 * device_bytes  # The rest goes to the driver, the collectives and fragmentation.
     found = {
         "parameters": spec.parameters,

@@ -10,7 +10,7 @@ import skerry
 from skerry.checkpoint import folder, saver
 from skerry.checkpoint.store import open_checkpoint
 from skerry.launch.watch import Watch
-from skerry.loop import run as run_loop
+from skerry.training.loop import run as run_loop
 from tests.command import events, hashes
 from tests.ranks import configure, on_ranks
 

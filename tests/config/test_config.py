@@ -8,7 +8,7 @@ from skerry import InputError
 from skerry.cli import COMMANDS, main
 from skerry.config import dump_config, load_config
 from skerry.config.reference import markdown
-from skerry.models.resolve import model_spec
+from skerry.models.registry import model_spec
 from skerry.parallel.mesh import mesh_of
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ import pytest
 from skerry.cli import main
 from skerry.config.load import validate
 from skerry.convert import ezpz, zeroband
-from skerry.models.resolve import model_spec
+from skerry.models.registry import model_spec
 from tests.command import events, skerry
 from tests.data.test_formats import packed_bits
 

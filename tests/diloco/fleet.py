@@ -99,5 +99,5 @@ def slow_steps(seconds=0.02):
     """For `before`: keeps an endless tiny run from taking a whole core."""
     import time
 
-    step = skerry.step.Stepper.step
-    skerry.step.Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]
+    step = skerry.training.step.Stepper.step
+    skerry.training.step.Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]

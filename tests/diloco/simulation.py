@@ -5,12 +5,12 @@ import itertools
 import random
 from dataclasses import replace
 
-from skerry.data.order import digest
 from skerry.diloco import book
 from skerry.diloco import member as protocol
 from skerry.diloco.member import PATIENCE, Failure, Meeting, Member
 from skerry.diloco.planner import Size
 from skerry.diloco.shared import Card, Offer, Shared
+from skerry.hashing import digest
 
 TIMEOUT = 2.0
 SIZE = Size(1000, 4, 1000)

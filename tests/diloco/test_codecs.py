@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from skerry.diloco.codecs import make_codec
 from skerry.diloco.lanes import lanes_of
 from skerry.diloco.outer import LaneState, Result, Term, encode_update
-from skerry.models.resolve import model_spec
+from skerry.models.registry import model_spec
 from tests.ranks import configure
 
 # Bits a value, and the largest error relative to the values' norm.

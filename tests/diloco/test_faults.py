@@ -82,12 +82,12 @@ def fault_in_exchange(number, method, call):
 
 
 def hang_at(step):
-    real = skerry.step.Stepper.step
-    skerry.step.Stepper.step = lambda self, *a: time.sleep(1e6) if a[2] >= step else real(self, *a)
+    real = skerry.training.step.Stepper.step
+    skerry.training.step.Stepper.step = lambda self, *a: time.sleep(1e6) if a[2] >= step else real(self, *a)
 
 
 def spoil(step, factor):
-    real = skerry.step.Stepper.step
+    real = skerry.training.step.Stepper.step
 
     def spoiled(self, *arguments):
         result = real(self, *arguments)
@@ -95,7 +95,7 @@ def spoil(step, factor):
             self._model.parts["model.layers.0.mlp.up_proj.weight"].tensor.mul_(factor)
         return result
 
-    skerry.step.Stepper.step = spoiled
+    skerry.training.step.Stepper.step = spoiled
 
 
 def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry import kernels
-from skerry.models.attention import Math, Slices
+from skerry.models.native.attention import Math, Slices
 from skerry.parallel.world import open_world
 from tests.command import TINY, flags, hashes, skerry
 from tests.ranks import assembled, assert_close, configure, on_ranks

@@ -4,8 +4,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from skerry import Config, InputError
-from skerry.models.presets import PRESETS, ffn_width, preset_name
-from skerry.models.resolve import model_spec
+from skerry.models.native.presets import PRESETS, ffn_width, preset_name
+from skerry.models.registry import model_spec
 from tests.ranks import assembled, assert_close, configure
 
 MILLIONS = {"llama2-debug": 18.1, "llama2-70m": 53.2, "llama2-150m": 219.7, "llama2-271m": 271.1, "llama2-1b": 1056}

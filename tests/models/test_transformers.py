@@ -6,8 +6,8 @@ import torch
 
 import skerry
 from skerry.cli import main
-from skerry.models.llama_spec import LlamaSpec
-from skerry.models.resolve import model_spec
+from skerry.models.native.spec import LlamaSpec
+from skerry.models.registry import model_spec
 from tests.command import events
 from tests.models.tiny import KINDS, NO_MODEL_KEYS, document_by_document, saved_model
 from tests.ranks import assembled, assert_close, configure, joined, on_ranks

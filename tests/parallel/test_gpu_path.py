@@ -14,17 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import skerry
 from skerry.batch import Batch, StepBatches
 from skerry.launch.watch import Watch
-from skerry.loop import run as run_loop
-from skerry.models import attention
+from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.llama import Block, Products
-from skerry.models.resolve import model_spec
-from skerry.observe import Observer
+from skerry.models.native import attention
+from skerry.models.native.network import Block, Products
+from skerry.models.registry import model_spec
 from skerry.parallel.compiler import Compilation, compiler
 from skerry.parallel.device import LaterValue, has_float8
 from skerry.parallel.mesh import mesh_of
 from skerry.parallel.world import Channel, arrange
-from skerry.step import Stepper
+from skerry.training.loop import run as run_loop
+from skerry.training.step import Stepper
 from tests.command import events
 from tests.models.tiny import NO_MODEL_KEYS
 from tests.ranks import assembled, assert_close, configure, on_ranks

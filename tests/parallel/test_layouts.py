@@ -7,7 +7,7 @@ import torch
 import skerry
 from skerry.checkpoint.store import open_checkpoint
 from skerry.launch.watch import Watch
-from skerry.loop import run as run_loop
+from skerry.training.loop import run as run_loop
 from tests.command import events
 from tests.ranks import assembled, assert_close, configure, joined, on_ranks
 

@@ -13,7 +13,7 @@ from skerry.checkpoint.files import write_tensors
 from skerry.checkpoint.store import Saved
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError, RunError
-from skerry.models.resolve import spec_from
+from skerry.models.registry import spec_from
 
 
 def tokenizer_of(saved: Saved) -> Tokenizer | None:

@@ -12,8 +12,8 @@ from typing import Any
 from skerry.config import Config
 from skerry.config.checkpoint import CheckpointConfig
 from skerry.data.files import hash_stream
-from skerry.data.order import digest
 from skerry.errors import InputError
+from skerry.hashing import digest
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

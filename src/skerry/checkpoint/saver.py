@@ -13,14 +13,15 @@ import torch
 
 from skerry.checkpoint import folder
 from skerry.checkpoint.files import write_parts
+from skerry.checkpoint.manifest import SyncRecord
 from skerry.checkpoint.remote import Remote
 from skerry.checkpoint.resume import together
 from skerry.checkpoint.store import Saved
 from skerry.config import Config, dump_config
 from skerry.data.loader import Data
 from skerry.errors import InputError, RunError
+from skerry.metrics.observer import Observer
 from skerry.models.spec import ModelSpec
-from skerry.observe import Observer
 from skerry.parallel.device import host_buffer, synchronize
 from skerry.parallel.parts import Part
 from skerry.parallel.world import Channel, World
@@ -89,7 +90,7 @@ class Saver:
         by_time = minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
         return by_time or (every > 0 and before // every < step // every)
 
-    def save(self, state: Callable[[], tuple[dict[str, Part], dict[str, Any]]], last: bool) -> None:
+    def save(self, state: Callable[[], tuple[dict[str, Part], SyncRecord]], last: bool) -> None:
         """`state` gives the tensors and the sync's JSON. The `last` save is waited for, and must succeed."""
         if not self._config.enabled:
             return

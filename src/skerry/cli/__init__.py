@@ -8,8 +8,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from skerry import __version__
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
+from skerry.version import __version__
 
 COMMANDS = {
     "demo": "train a small model on two islands here, on built-in text",

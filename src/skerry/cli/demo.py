@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     print(f"\nThe report is {Path(config.run.dir) / 'report.html'}.", flush=True)
     if config.checkpoint.enabled and config.data.train != "random":
         from skerry.inference import generate
-        from skerry.report.text import printable
+        from skerry.text import printable
 
         sample = generate(config.run.dir, _PROMPT, tokens=240, temperature=0.7, device=config.compute.device)
         print("A sample from the model:\n", *map(printable, sample.split("\n")), sep="\n")

@@ -3,7 +3,7 @@
 import json
 
 from skerry.cli.arguments import Parser
-from skerry.report.text import table
+from skerry.text import table
 
 
 def main(argv: list[str]) -> int:

@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
         if not key.startswith(("data.", "compute.")) or key == "data.train":
             raise InputError(f"--{key} has no effect on `skerry eval`, which takes --data.val and how to compute.")
     from skerry.inference import evaluate
-    from skerry.report.text import eval_status
+    from skerry.metrics.lines import eval_status
 
     scores = evaluate(args.dir, [*flags, *([("data.val", args.data)] if args.data else [])], args.trust_remote_code)
     print(json.dumps(scores) if args.json else eval_status(scores))

@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     if not options["temperature"] and (options["top_k"] or options["top_p"] < 1):
         raise InputError("--top-k and --top-p do nothing at --temperature 0. Remove one or the other.")
     from skerry.inference import generate
-    from skerry.report.text import printable
+    from skerry.text import printable
 
     print(*map(printable, generate(options.pop("dir"), **options).split("\n")), sep="\n")
     return 0

@@ -107,7 +107,7 @@ def main(argv: list[str]) -> int:
         return _batch_job(args, config, parser.parse_with_flags(argv)[1])
     if unused := [key for key in _JOB_OPTIONS if getattr(args, key)]:
         raise InputError(f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit.")
-    from skerry.rank import check, gpus, ranks_here
+    from skerry.training.preflight import check, gpus, ranks_here
 
     scheduler, hosts = (None, read_hostfile(args.hostfile)) if args.hostfile else allocation(os.environ)
     launcher = args.launcher or {"slurm": "srun", "pbs": "mpiexec", None: "ssh" if hosts else "local"}[scheduler]

@@ -14,7 +14,7 @@ from skerry.errors import EXIT_BAD_INPUT, InputError
 
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -> int:
     from skerry.launch.local import free_address, run_islands
-    from skerry.rank import check, gpus, ranks_here
+    from skerry.training.preflight import check, gpus, ranks_here
 
     diloco, checkpoint = config.diloco, config.checkpoint
     for key in ("coordinator", "island"):

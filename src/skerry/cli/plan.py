@@ -5,7 +5,7 @@ import re
 
 from skerry.cli.arguments import Parser, amount, positive
 from skerry.errors import InputError
-from skerry.report.text import duration, size, table
+from skerry.text import duration, size, table
 
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
@@ -28,9 +28,9 @@ def main(argv: list[str]) -> int:
     if not given or given[2] not in _UNITS or not args.bandwidth:
         raise InputError("--memory takes a size such as 80GiB or 500MB, and --bandwidth a number above 0.")
     from skerry.data.tokenizer import load_tokenizer
-    from skerry.models.resolve import model_spec
+    from skerry.models.registry import model_spec
     from skerry.plan import plan
-    from skerry.rank import ranks_here
+    from skerry.training.preflight import ranks_here
 
     # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
     spec = model_spec(config, load_tokenizer(name).vocab_size if (name := config.data.tokenizer) else None)

@@ -14,7 +14,8 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if (args.serve and args.out) or (args.port is not None and not args.serve):
         parser.error("--out is for a file, and --port for --serve")
-    from skerry.report import page, serve, terminal, text
+    from skerry import text
+    from skerry.report import page, serve, terminal
 
     if args.serve:
         with serve.ReportServer(args.dirs, args.port or 0) as server:

@@ -8,7 +8,7 @@ from skerry.cli.arguments import Parser
 from skerry.cli.coordinator import DEFAULT_ADDRESS
 from skerry.config.diloco import split_address
 from skerry.report import status
-from skerry.report.text import table
+from skerry.text import table
 
 
 def main(argv: list[str]) -> int:

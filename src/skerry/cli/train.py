@@ -8,6 +8,6 @@ from skerry.cli.arguments import Parser
 
 def main(argv: list[str]) -> int:
     _, config = Parser("train", __doc__, takes_config=True).parse_with_config(argv)
-    from skerry.rank import train_island
+    from skerry.training.start import train_island
 
     return train_island(config)

@@ -1,5 +1,7 @@
 """The `run` section."""
 
+import math
+
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from skerry.config.section import Section
@@ -24,3 +26,17 @@ class RunConfig(Section):
     """Save and exit 0 at this step. The schedule still spans the whole length."""
     time_limit: PositiveFloat | None = None
     """Minutes after which to save and stop, as if preempted."""
+
+    @property
+    def step_limit(self) -> int | None:
+        """None if the run's length is in tokens or epochs alone."""
+        if self.steps is None and not self.tokens and not self.epochs:
+            return DEFAULT_STEPS
+        return self.steps
+
+    def token_limit(self, rows_per_epoch: int | None, seq_len: int) -> int | None:
+        """The shorter of `tokens` and `epochs`. None if neither is set."""
+        limits = [self.tokens] if self.tokens else []
+        if self.epochs and rows_per_epoch:
+            limits.append(math.ceil(self.epochs * rows_per_epoch) * seq_len)
+        return min(limits, default=None)

@@ -7,7 +7,7 @@ from typing import Any
 from skerry.config import dump_config
 from skerry.config.load import validate
 from skerry.errors import InputError
-from skerry.report.text import printable
+from skerry.text import printable
 
 
 class Conversion:

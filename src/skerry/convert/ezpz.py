@@ -5,7 +5,7 @@ from typing import Any
 
 from skerry.convert.conversion import Conversion
 from skerry.errors import InputError
-from skerry.models.presets import PRESETS, preset_name
+from skerry.models.native.presets import PRESETS, preset_name
 
 _SHAPE = {
     "dim": "dim",

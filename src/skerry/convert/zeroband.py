@@ -9,7 +9,7 @@ from typing import Any
 from skerry.config.load import read_toml
 from skerry.convert.conversion import Conversion
 from skerry.errors import InputError
-from skerry.models.presets import PRESETS, preset_name
+from skerry.models.native.presets import PRESETS, preset_name
 
 _OPTIMIZER = {"betas1": 0.9, "betas2": 0.95, "weight_decay": 0.1, "momentum": 0.0, "nesterov": False}
 _SCHEDULE = {

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from skerry.config import Config
-from skerry.data.order import Mixture, digest, key_of
+from skerry.data.order import Mixture
 from skerry.data.rows import Block, RandomRows, ShuffledRows, ValidationRows
 from skerry.data.shards import ShardOpener
 from skerry.data.sources import Inputs, Source
 from skerry.data.store import StoredShard
 from skerry.data.stream import StreamCache, StreamedShard
 from skerry.errors import InputError
+from skerry.hashing import digest, key_of
 
 _STREAM_WINDOW = 1 << 27
 _RANDOM_VAL_ROWS = 16

@@ -17,8 +17,8 @@ from typing import IO, Any, TypeVar
 import xxhash
 
 from skerry.cache import cache_dir
-from skerry.data.order import digest
 from skerry.errors import InputError, RunError
+from skerry.hashing import digest
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -68,7 +68,7 @@ class Data:
         if self._config.pack:
             return rows * self._config.seq_len
         # An integer from each rank costs less than every rank reading every row.
-        return self._world.host.sum(own.targets) // self._world.tp.size
+        return self._world.host.sum(own.targets if self._world.speaks_for_its_rows else 0)
 
     def _prefetch(self) -> None:
         while request := self._requests.get():

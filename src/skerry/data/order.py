@@ -3,25 +3,13 @@
 Checkpoints rely on these values, so they use no library's random generator: those change between versions.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
-import xxhash
 
 _ROUNDS = 6
-
-
-def digest(*parts: object) -> str:
-    """A hash of JSON-able values, as 32 hex digits."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
-
-
-def key_of(*parts: object) -> int:
-    """A 64-bit key for a shuffle."""
-    return int(digest(*parts)[:16], 16)
 
 
 def scramble(values: np.ndarray) -> np.ndarray:

@@ -18,13 +18,13 @@ from filelock import FileLock
 from skerry.config.data import SourceConfig
 from skerry.data import store
 from skerry.data.files import File, download, is_remote, retried, suffix
-from skerry.data.order import digest
 from skerry.data.readers import Reader
 from skerry.data.sources import MANIFEST, TOKENISED, Source
 from skerry.data.store import Chunk, ShardWriter
 from skerry.data.tokenised import TokenisedShard, index_of
 from skerry.data.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
+from skerry.hashing import digest
 
 _UNIT_BYTES = 1 << 24
 _BATCH_CHARS = 1 << 20

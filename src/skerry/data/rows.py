@@ -9,9 +9,10 @@ from typing import Protocol
 
 import numpy as np
 
-from skerry.data.order import key_of, permute, scramble
+from skerry.data.order import permute, scramble
 from skerry.data.tokenfile import TokenFile
 from skerry.errors import InputError
+from skerry.hashing import key_of
 
 _OPEN_FILES = 64
 

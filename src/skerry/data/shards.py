@@ -15,7 +15,7 @@ from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data import store
 from skerry.data.files import File, download, is_remote
-from skerry.data.order import digest, key_of, permute
+from skerry.data.order import permute
 from skerry.data.prepare import Progress, Unit, describe, totals, units_of
 from skerry.data.rows import Sequenced
 from skerry.data.sources import TOKENISED, Source
@@ -24,6 +24,7 @@ from skerry.data.stream import StreamCache, StreamedShard
 from skerry.data.tokenised import TokenisedShard
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError
+from skerry.hashing import digest, key_of
 
 log = logging.getLogger(__name__)
 

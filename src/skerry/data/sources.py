@@ -13,7 +13,7 @@ from skerry.config.data import SourceConfig
 from skerry.data.files import File, format_of, is_remote, retried
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
-from skerry.models.presets import preset_name
+from skerry.models.native.presets import preset_name
 
 Role = Literal["train", "val"]
 MANIFEST = "store.json"
@@ -239,7 +239,7 @@ class Inputs:
         try:
             return load_tokenizer(config.model.name, config.model.revision) if files else None
         except InputError:
-            from skerry.models.resolve import model_spec
+            from skerry.models.registry import model_spec
 
             model_spec(config, None)  # If the model is at fault, its error says more.
             if needed:

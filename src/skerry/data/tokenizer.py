@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from skerry.data.order import digest
 from skerry.errors import InputError
+from skerry.hashing import digest
 
 _SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _BYTES_EOS = "<|endoftext|>"

@@ -21,7 +21,7 @@ from skerry.diloco.meeting import Usher
 from skerry.diloco.member import Failure, Meeting, Member
 from skerry.diloco.shared import Card, Offer, Plan, Shared, from_json
 from skerry.errors import InputError, RunError
-from skerry.observe import Observer
+from skerry.metrics.observer import Observer
 from skerry.parallel.world import Channel
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from skerry.diloco.courier import Flight
 from skerry.diloco.join import Station
 from skerry.diloco.shared import Offer
 from skerry.errors import RunError
+from skerry.metrics.observer import Observer
 from skerry.models.build import Model
-from skerry.observe import Observer
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 

@@ -11,7 +11,6 @@ from typing import Self
 from skerry.config import Config
 from skerry.config.diloco import join_address
 from skerry.data.loader import Data
-from skerry.data.order import digest
 from skerry.diloco.client import Client
 from skerry.diloco.codecs import make_codec
 from skerry.diloco.courier import Courier
@@ -25,8 +24,9 @@ from skerry.diloco.secret import Keys, endpoint, read_secret
 from skerry.diloco.server import Server, Shelf
 from skerry.diloco.shared import Card, Shared
 from skerry.diloco.terms import terms_of, token_limit
+from skerry.hashing import digest
+from skerry.metrics.observer import Observer
 from skerry.models.spec import ModelSpec
-from skerry.observe import Observer
 from skerry.parallel.world import Channel, World
 
 

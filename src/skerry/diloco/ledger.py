@@ -6,7 +6,7 @@ from typing import Any
 
 from skerry.diloco.defaults import inner_steps_to_keep_up
 from skerry.diloco.shared import Plan, Shared
-from skerry.observe import Observer
+from skerry.metrics.observer import Observer
 
 log = logging.getLogger(__name__)
 _SETTINGS = ("fragments", "delay", "outer_lr", "outer_momentum", "outer_embedding_scale")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from skerry.data.order import digest
 from skerry.diloco import book, defaults, links
 from skerry.diloco.shared import Card, Entry, Offer, Plan, Shared, Terms
+from skerry.hashing import digest
 from skerry.optim.schedule import rate
 
 CLIP = 4.0

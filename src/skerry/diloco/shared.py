@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
-from skerry.data.order import digest
 from skerry.diloco.book import Book, Ranges
+from skerry.hashing import digest
 
 PROTOCOL = 1
 T = TypeVar("T")

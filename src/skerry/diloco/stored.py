@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from skerry.data.order import digest
 from skerry.diloco.book import Book
 from skerry.diloco.bridge import Bridge, pieces
 from skerry.diloco.courier import Flight, lane_digests
 from skerry.diloco.join import Station
 from skerry.diloco.shared import Offer, Shared, from_json, to_json
 from skerry.diloco.terms import STRUCTURE
+from skerry.hashing import digest
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 

@@ -69,7 +69,7 @@ def end_children(processes: Sequence[Any], seconds: float = 0.0) -> None:
 
 def rank_command(control: Path, *place: object) -> list[str]:
     """`place` is the rank, the size and the ranks on its machine; left out, the rank's launcher says."""
-    return [sys.executable, "-m", "skerry.rank", str(control), *map(str, place)]
+    return [sys.executable, "-m", "skerry.training.worker", str(control), *map(str, place)]
 
 
 def local_commands(size: int) -> Commands:

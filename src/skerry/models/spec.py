@@ -34,7 +34,7 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
-        """Every trained tensor."""
+        """Every parameter, trained or not."""
 
     @abstractmethod
     def layer_of(self, name: str) -> int | None:
@@ -67,6 +67,13 @@ class ModelSpec(ABC):
     @abstractmethod
     def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
         """Fills the parts with values that depend on the seed and the name alone, or with pretrained ones."""
+
+    def trains(self, name: str) -> bool:
+        """Whether training changes a tensor. One that it does not has no gradient, and is never merged."""
+        return True
+
+    def trained_shapes(self) -> dict[str, Shape]:
+        return {name: shape for name, shape in self.shapes().items() if self.trains(name)}
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
         """The hidden matrices in a tensor, for Muon. A box of three dimensions is a stack of them."""

@@ -47,6 +47,14 @@ class Box(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True))
 
 
+class Place(NamedTuple):
+    """A rank's index along each axis of the mesh."""
+
+    replicate: int
+    shard: int
+    tp: int
+
+
 @dataclass(frozen=True)
 class Mesh:
     """Ranks count through tp first, so that tensor-parallel peers share a machine."""
@@ -59,22 +67,44 @@ class Mesh:
     def size(self) -> int:
         return self.replicate * self.shard * self.tp
 
-    def place(self, rank: int) -> tuple[int, int, int]:
-        """A rank's index along replicate, shard and tp."""
-        return rank // (self.shard * self.tp), rank // self.tp % self.shard, rank % self.tp
+    @property
+    def data_size(self) -> int:
+        """How many ways the rows are split: along `replicate` and `shard`, whose ranks have different rows."""
+        return self.replicate * self.shard
+
+    def place(self, rank: int) -> Place:
+        data_rank, tp = divmod(rank, self.tp)
+        replicate, shard = divmod(data_rank, self.shard)
+        return Place(replicate, shard, tp)
+
+    def data_rank(self, rank: int) -> int:
+        """Which share of the rows a rank has."""
+        place = self.place(rank)
+        return place.replicate * self.shard + place.shard
+
+    def speaks_for_its_rows(self, rank: int) -> bool:
+        """True for just one of the ranks that have the same rows, so that a sum over ranks counts each row once."""
+        return self.place(rank).tp == 0
+
+    def groups(self, axis: str) -> list[list[int]]:
+        """The sets of ranks that differ only along one axis."""
+        groups: dict[Place, list[int]] = {}
+        for rank in range(self.size):
+            groups.setdefault(self.place(rank)._replace(**{axis: 0}), []).append(rank)
+        return list(groups.values())
 
     def box(self, shape: Shape, tp_dim: int | None, rank: int) -> Box:
         """Tensor parallelism cuts along `tp_dim`, if there is one; FSDP then cuts the rows."""
-        _, shard, tp = self.place(rank)
+        place = self.place(rank)
         box = Box.whole(shape)
         if tp_dim is not None:
-            box = box.chunk(tp_dim, tp, self.tp)
-        return box.chunk(0, shard, self.shard) if shape else box
+            box = box.chunk(tp_dim, place.tp, self.tp)
+        return box.chunk(0, place.shard, self.shard) if shape else box
 
     def nearest(self, tp_dim: int | None, rank: int, reader: int = 0) -> bool:
         """Of the ranks that hold the same box, is `rank` the one that `reader` should take it from?"""
-        (replica, _, tp), (reader_replica, _, reader_tp) = self.place(rank), self.place(reader)
-        return replica == reader_replica and (tp_dim is not None or tp == reader_tp)
+        own, readers = self.place(rank), self.place(reader)
+        return own.replicate == readers.replicate and (tp_dim is not None or own.tp == readers.tp)
 
 
 def divisors(number: int) -> list[int]:

@@ -93,36 +93,39 @@ class World:
 
     @property
     def dp_rank(self) -> int:
-        return self.rank // self.mesh.tp
+        return self.mesh.data_rank(self.rank)
 
     @property
     def dp_size(self) -> int:
-        return self.mesh.replicate * self.mesh.shard
+        return self.mesh.data_size
+
+    @property
+    def speaks_for_its_rows(self) -> bool:
+        return self.mesh.speaks_for_its_rows(self.rank)
 
 
 def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, timeout: timedelta) -> World:
     """A World over the process group that is already up. Collective."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    # `init_device_mesh` would give its groups torch's own timeout.
-    rank, sizes = dist.get_rank(), (mesh.replicate, mesh.shard, mesh.tp)
-    grid = torch.arange(mesh.size).view(sizes)
-
-    def group_along(axis: int) -> Any:
-        if sizes[axis] == mesh.size:
+    def group_along(axis: str) -> Any:
+        groups = mesh.groups(axis)
+        if len(groups) == 1:
             return dist.group.WORLD
-        lines = grid.movedim(axis, -1).reshape(-1, sizes[axis]).tolist()
-        return dist.new_subgroups_by_enumeration(lines, timeout=timeout)[0]
+        # `init_device_mesh` would give these torch's own timeout.
+        return dist.new_subgroups_by_enumeration(groups, timeout=timeout)[0]
 
-    _, _, tp_rank = mesh.place(rank)
+    rank = dist.get_rank()
+    place = mesh.place(rank)
     if mesh.replicate > 1:
-        groups, ranks = [group_along(0), group_along(1)], grid[:, :, tp_rank]
-        fsdp = DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
+        axes = ("replicate", "shard")
+        peers = [ranks for ranks in mesh.groups("shard") if mesh.place(ranks[0]).tp == place.tp]
+        fsdp = DeviceMesh.from_group([group_along(axis) for axis in axes], device.type, peers, mesh_dim_names=axes)
     else:
-        fsdp = DeviceMesh.from_group(group_along(1), device.type, mesh_dim_names=("shard",))
+        fsdp = DeviceMesh.from_group(group_along("shard"), device.type, mesh_dim_names=("shard",))
     tp = TensorParallel()
     if mesh.tp > 1:
-        tp = TensorParallel(tp_rank, mesh.tp, str(group_along(2).group_name))
+        tp = TensorParallel(place.tp, mesh.tp, str(group_along("tp").group_name))
     return World(rank, local_rank, mesh, device, tp, host, fsdp)
 
 

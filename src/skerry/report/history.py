@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from skerry.errors import InputError
-from skerry.report.metrics import METRICS, SPLIT, Event, read_events
+from skerry.metrics.events import METRICS, SPLIT, Event, read_events
 
 COLUMNS = [
     "step",

@@ -16,9 +16,10 @@ import numpy as np
 import orjson
 
 from skerry.errors import InputError
-from skerry.report import spans, terminal
+from skerry.metrics import spans
+from skerry.metrics.events import SPLIT
+from skerry.report import terminal
 from skerry.report.history import History, read_history, run_folders
-from skerry.report.metrics import SPLIT
 
 log = logging.getLogger(__name__)
 _POINTS = 16_000
@@ -137,6 +138,12 @@ def write_report(folders: list[Path], out: Path) -> list[History]:
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
     return runs
+
+
+def conclude(folder: Path) -> str:
+    """Writes the report of a run that has just ended, and returns its summary for the terminal."""
+    runs = write_report_quietly(folder)
+    return terminal.summary(runs[0]) if runs else ""
 
 
 def write_report_quietly(folder: Path) -> list[History]:

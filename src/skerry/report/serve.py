@@ -6,9 +6,9 @@ from socketserver import ThreadingMixIn
 from typing import Any
 
 from skerry.errors import InputError
+from skerry.metrics.events import METRICS
 from skerry.report import page
 from skerry.report.history import History, run_folders
-from skerry.report.metrics import METRICS
 
 
 class ReportServer(ThreadingMixIn, HTTPServer):

@@ -4,7 +4,7 @@ import importlib.util
 
 import numpy as np
 
-from skerry.report import text
+from skerry import text
 from skerry.report.history import History
 
 

@@ -9,8 +9,8 @@ from skerry.config import Config
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
 from skerry.models.hub import Source
-from skerry.models.llama_spec import LlamaSpec
-from skerry.models.presets import PRESETS, ffn_width, preset_name
+from skerry.models.native.presets import PRESETS, ffn_width, preset_name
+from skerry.models.native.spec import LlamaSpec
 from skerry.models.spec import ModelSpec
 
 _OVERRIDES = (*PRESETS["debug"], "norm_eps", "tie_embeddings")
@@ -59,7 +59,7 @@ def _from_hub(model: ModelConfig) -> ModelSpec:
         return spec
     if changed:
         raise InputError(f"model.{changed[0]} applies to Llama models only. Edit {name}'s config.json instead.")
-    from skerry.models.adapter import TransformersSpec
+    from skerry.models.hf.spec import TransformersSpec
 
     return TransformersSpec(settings, source, model.pretrained, model.trust_remote_code)
 
@@ -82,7 +82,7 @@ def spec_from(description: dict[str, Any], trust_remote_code: bool = False) -> M
     fields = dict(description)
     if fields.pop("kind") == "llama":
         return LlamaSpec(**fields)
-    from skerry.models.adapter import TransformersSpec
+    from skerry.models.hf.spec import TransformersSpec
 
     source = Source(fields.pop("code_from")) if "code_from" in fields else None
     return TransformersSpec(fields, source, False, trust_remote_code)

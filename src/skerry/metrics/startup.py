@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-import skerry
 from skerry import kernels
 from skerry.config import Config
-from skerry.observe import flops
+from skerry.metrics import flops
+from skerry.metrics.events import FORMAT
 from skerry.parallel.device import cpu_info
-from skerry.report.metrics import FORMAT
+from skerry.version import __version__
 
 if TYPE_CHECKING:
     from skerry.models.build import Model
@@ -36,7 +36,7 @@ def start_fields(config: Config, world: "World") -> dict[str, Any]:
         "island": config.diloco.island,
         "config": config.model_dump(mode="json", exclude_none=True),
         "environment": {
-            "skerry": skerry.__version__,
+            "skerry": __version__,
             "torch": str(torch.__version__),
             "python": platform.python_version(),
             "system": f"{platform.system()} {platform.release()} {platform.machine()}",

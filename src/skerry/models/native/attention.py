@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.cpu_attention import AttendByDocument
+from skerry.models.native.cpu_attention import AttendByDocument
 from skerry.parallel import flash
 from skerry.parallel.device import host_buffer
 

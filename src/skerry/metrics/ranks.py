@@ -6,8 +6,8 @@ from typing import Any
 import psutil
 import torch
 
+from skerry.metrics.events import SPLIT
 from skerry.parallel.device import peak_mib
-from skerry.report.metrics import SPLIT
 
 MIB = 1 << 20
 

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from skerry.config import Config
-from skerry.observe import ranks
-from skerry.observe.sections import Sections
+from skerry.metrics import ranks, spans
+from skerry.metrics.sections import Sections
 from skerry.parallel.world import World
-from skerry.report import spans
 
 
 class Profilers:

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from skerry.config import Config
-from skerry.models.attention import Attention, choose_attention
-from skerry.models.llama_spec import LlamaSpec
+from skerry.models.native.attention import Attention, choose_attention
+from skerry.models.native.spec import LlamaSpec
 from skerry.models.network import Head, Network
 from skerry.parallel.matmul import project, project_gated
 from skerry.parallel.tensor import TensorParallel

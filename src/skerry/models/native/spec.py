@@ -144,7 +144,7 @@ class LlamaSpec(ModelSpec):
         }
 
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
-        from skerry.models.llama import LlamaNetwork
+        from skerry.models.native.network import LlamaNetwork
 
         return LlamaNetwork(self, config, world, dtype, compiled)
 

@@ -13,9 +13,9 @@ from skerry.checkpoint.store import Saved
 from skerry.config import Config
 from skerry.errors import RunError
 from skerry.losses import choose_loss
+from skerry.metrics.observer import Observer
 from skerry.models.build import Model
 from skerry.models.network import Loss, seed_of
-from skerry.observe import Observer
 from skerry.optim.inner import Optimizer
 from skerry.parallel.crowding import Crowding
 from skerry.parallel.device import LaterValue
@@ -75,7 +75,7 @@ class Stepper:
             loss, grads = self.gradients(batches)
         with self._observer.section("optimizer"):
             counted = [grads[name] for name, part in self._model.parts.items() if part.primary]
-            sums = torch.stack([loss * (world.tp.rank == 0), _sum_of_squares(counted).to(world.device)])
+            sums = torch.stack([loss * world.speaks_for_its_rows, _sum_of_squares(counted).to(world.device)])
             if world.size > 1:
                 dist.all_reduce(sums)
             loss, norm = sums[0], sums[1].sqrt()
@@ -145,7 +145,8 @@ def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World
         sums.append(torch.stack([total, (batch.targets >= 0).sum().float()]))
     model.network.train()
     model.reshard()
-    ranks = world.host.gather(torch.stack(sums).cpu().double().sum(0).tolist())[:: world.tp.size]
+    own = torch.stack(sums).cpu().double().sum(0).tolist()
+    ranks = world.host.gather(own if world.speaks_for_its_rows else [0.0, 0.0])
     return sum(total for total, _ in ranks), round(sum(count for _, count in ranks))
 
 

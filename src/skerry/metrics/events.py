@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import orjson
 
@@ -20,6 +20,19 @@ MAX_LINE_BYTES = 1 << 24
 SPLIT = ("data", "forward", "backward", "optimizer", "merge", "checkpoint", "eval", "other")
 
 Event = dict[str, Any]
+
+
+class Counters(TypedDict):
+    """How far a run has come, as a `step` event gives it."""
+
+    tokens: int
+    """Of this island."""
+    run_tokens: int
+    """Of all islands."""
+    position: int
+    """Rows of the data's order that have been trained on."""
+    islands: NotRequired[int]
+    outer_lr: NotRequired[float | None]
 
 
 def parse(line: bytes) -> Event | None:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from skerry.checkpoint import resume
@@ -10,17 +11,17 @@ from skerry.checkpoint.saver import Saver
 from skerry.config import Config
 from skerry.data.loader import Data, open_data
 from skerry.data.sources import Inputs
-from skerry.diloco.sync import Solo, Sync
 from skerry.diloco.terms import step_limit, token_limit
 from skerry.errors import EXIT_PREEMPTED
 from skerry.launch.watch import Watch
+from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.resolve import model_spec
-from skerry.observe import Observer
+from skerry.models.registry import model_spec
 from skerry.optim.schedule import inner_lr
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
-from skerry.step import Stepper
+from skerry.training.step import Stepper
+from skerry.training.sync import Solo, Sync
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def run(config: Config, world: World, watch: Watch) -> int:
     """Trains until the run ends or is told to stop, and returns the exit status. Collective."""
     with ExitStack() as stack:
         resume.claim_folder(config, world, stack, bool(watch.failed_at))
-        observer = stack.enter_context(Observer(config, world))
+        observer = stack.enter_context(Observer(config, world, _conclude))
         with observer.phase("resume"):
             saved = resume.find_resume(config, world, bool(watch.failed_at))
         with observer.phase("data"):
@@ -68,6 +69,12 @@ def run(config: Config, world: World, watch: Watch) -> int:
             stack.callback(gc.unfreeze)
         observer.start(model, data, int(sync.progress), sync.steps, watch.failed_at)
         return _train(config, world, watch, data, stepper, sync, saver, observer)
+
+
+def _conclude(folder: Path) -> str:
+    from skerry.report.page import conclude  # Only rank 0 needs it, and only at the end.
+
+    return conclude(folder)
 
 
 def _expected_steps(config: Config, data: Data) -> int:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -14,16 +14,16 @@ import torch
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.observe import ranks, startup
-from skerry.observe.console import Console
-from skerry.observe.diagnostics import Diagnostics
-from skerry.observe.meter import Meter, scores
-from skerry.observe.profilers import Profilers
-from skerry.observe.sections import Sections, marker
+from skerry.metrics import ranks, startup
+from skerry.metrics.console import Console
+from skerry.metrics.diagnostics import Diagnostics
+from skerry.metrics.events import METRICS, Counters, Event, EventFile
+from skerry.metrics.lines import eval_status, startup_summary
+from skerry.metrics.meter import Meter, scores
+from skerry.metrics.profilers import Profilers
+from skerry.metrics.sections import Sections, marker
+from skerry.metrics.trackers import Trackers
 from skerry.parallel.device import synchronize
-from skerry.report import text
-from skerry.report.metrics import METRICS, Event, EventFile
-from skerry.report.trackers import Trackers
 
 if TYPE_CHECKING:
     from skerry.batch import StepBatches
@@ -35,10 +35,11 @@ log = logging.getLogger(__name__)
 
 
 class Observer:
-    """A context manager, entered on every rank. Rank 0 writes `metrics.jsonl` and, at the end, the report."""
+    """A context manager, entered on every rank. Rank 0 writes `metrics.jsonl`."""
 
-    def __init__(self, config: Config, world: "World") -> None:
-        self._config, self._world = config, world
+    def __init__(self, config: Config, world: "World", conclude: Callable[[Path], str] | None = None) -> None:
+        """`conclude` is called on rank 0 with the folder of a run that has trained, and gives a summary to show."""
+        self._config, self._world, self._summarise = config, world, conclude
         self._dir = Path(config.run.dir)
         spans = config.profile.sections and (world.rank == 0 or config.profile.all_ranks)
         settle = partial(synchronize, world.device) if spans else None
@@ -76,11 +77,11 @@ class Observer:
         self._stack.__exit__(kind, error, traceback)
 
     def _conclude(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        from skerry.report import page, terminal
-
-        runs = [] if self._step is None else page.write_report_quietly(self._dir)
-        if runs and not error and self._console.shows_progress:
-            self._console.say(terminal.summary(runs[0]))
+        if self._step is None or self._summarise is None:
+            return
+        summary = self._summarise(self._dir)
+        if not error:
+            self._console.say(summary)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -120,7 +121,7 @@ class Observer:
         if step or failed_at:
             ready["restart_s"] = round(time.time() - failed_at if failed_at else sum(self._phases.values()), 3)
         self.event("ready", **ready)
-        self._console.say(text.startup_summary(ready))
+        self._console.say(startup_summary(ready))
         self._data, self._hosts = data, ready["hosts"]
         self._step, self._first = step, True
         self._sections.take_seconds()
@@ -146,7 +147,7 @@ class Observer:
         grad_norm: torch.Tensor,
         lr: float,
         batches: "StepBatches",
-        counters: dict[str, Any],
+        counters: Counters,
         last: bool,
     ) -> None:
         """Call after every step. Collective, and waits for the device, only when it logs."""
@@ -162,13 +163,13 @@ class Observer:
         self._profilers.step(before, step)
         self._console.advance(step, steps, last)
 
-    def _log(self, step: int, steps: int, lr: float, counters: dict[str, Any]) -> None:
+    def _log(self, step: int, steps: int, lr: float, counters: Counters) -> None:
         fields, interval = self._meter.take(step, steps)
         own = ranks.split(self._sections.take_seconds(), interval.seconds, interval.steps)
         own |= ranks.memory(self._world.device)
-        reports = self._world.host.gather([own, interval.attended])
+        reports = self._world.host.gather([own, interval.attended if self._world.speaks_for_its_rows else 0])
         everyone = [measured for measured, _ in reports]
-        fields |= self._meter.utilisation(interval, sum(count for _, count in reports) // self._world.tp.size)
+        fields |= self._meter.utilisation(interval, sum(count for _, count in reports))
         line = {"step": step, "steps": steps, **fields, "lr": lr, **counters}
         if self._rank_metrics:
             self._write(self._rank_metrics, _event("step", rank=self._world.rank, **line, **own))
@@ -183,7 +184,7 @@ class Observer:
         """Records a validation, given its summed loss and its count of targets."""
         line = {"step": step, **scores(*totals, self._data.val_bytes)}
         self.event("eval", **line)
-        self._console.say(text.eval_status(line))
+        self._console.say(eval_status(line))
 
 
 def _event(name: str, /, **fields: Any) -> Event:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from skerry.config import Config, dump_config
 from skerry.errors import InputError
-from skerry.report.metrics import Event
+from skerry.metrics.events import Event
 
 log = logging.getLogger(__name__)
 _BACKLOG = 10_000

@@ -13,7 +13,7 @@ from torch import nn
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.adapter_network import STYLES, TransformersNetwork
+from skerry.models.hf.network import STYLES, TransformersNetwork
 from skerry.models.hub import Source
 from skerry.models.network import Network, seed_of
 from skerry.models.spec import ModelSpec

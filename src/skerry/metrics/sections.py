@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from skerry.report.spans import Span
+from skerry.metrics.spans import Span
 
 
 class HostMark:

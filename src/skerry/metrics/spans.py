@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skerry.report.text import duration
+from skerry.text import duration
 
 MAX_FRAMES = 200
 

@@ -7,9 +7,10 @@ import time
 from contextlib import suppress
 from typing import Any, TextIO
 
+from skerry import text
 from skerry.config.log import LogConfig
-from skerry.report import text
-from skerry.report.metrics import Event
+from skerry.metrics.events import Event
+from skerry.metrics.lines import step_status
 
 REDRAW_SECONDS = 1.0
 
@@ -71,7 +72,7 @@ class Console(logging.Handler):
 
     def logged(self, line: Event) -> None:
         """Shows a `step` line."""
-        self._status = text.step_status(line, brief=self._bar is not None)
+        self._status = step_status(line, brief=self._bar is not None)
         if self._bar is None:
             self.say(f"step {line['step']}/{line['steps']}  {self._status}")
 

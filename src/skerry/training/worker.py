@@ -1,6 +1,5 @@
-"""Where training starts: in this process, or in ranks that are started here. A rank runs this as its main module."""
+"""One rank's entry. Under Skerry's own launcher a rank runs this as its main module."""
 
-import glob
 import json
 import logging
 import os
@@ -12,57 +11,17 @@ from typing import NoReturn
 
 from skerry.config import Config, load_config
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
-from skerry.launch.island import Island, Outcome, local_commands
 from skerry.launch.placement import Placement, find_placement
-from skerry.launch.supervise import Policy, Supervisor
 from skerry.launch.watch import EXIT_INTERRUPTED, Watch, stop_signals
-from skerry.parallel.mesh import mesh_of
 
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv")
 
 
-def gpus(config: Config) -> tuple[str, list[int]]:
-    """The kind of device, and the indices of those to use. Imports torch only where there may be some."""
-    device = config.compute.device
-    if device == "cpu" or (
-        device == "auto" and not any(map(glob.glob, ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")))
-    ):
-        return "cpu", []
-    from skerry.parallel.device import available
-
-    return available(device)
-
-
-def ranks_here(config: Config, devices: int) -> int:
-    parallel = config.parallel
-    by_mesh = parallel.replicate * (parallel.shard or 1) * parallel.tp
-    return parallel.nproc or (by_mesh if parallel.shard else max(by_mesh, devices))
-
-
-def check(config: Config, ranks: int, read_data: bool) -> None:
-    """Raises all the InputErrors that can be known before a rank starts. With `read_data` it tokenises too."""
-    from skerry.data.corpus import Corpus
-    from skerry.data.sources import Inputs
-    from skerry.diloco.terms import check_islands
-    from skerry.models.resolve import model_spec
-    from skerry.report.trackers import require_trackers
-
-    if config.log.eval_every and config.data.val is None:
-        raise InputError("log.eval_every has nothing to validate on. Set data.val, or remove it.")
-    require_trackers(config)
-    inputs = Inputs(config)
-    spec = model_spec(config, inputs.vocab_size)
-    mesh_of(config, ranks)
-    check_islands(config, spec)
-    if read_data and not any(source.streamed for source in inputs.train):
-        Corpus(config, inputs, spec.vocab_size, {}).close()
-
-
-def _run_rank(config: Config, place: Placement, note: Path | None, watch: Watch) -> int:
+def run_rank(config: Config, place: Placement, note: Path | None, watch: Watch) -> int:
     with stop_signals(watch.stop, lambda: os._exit(EXIT_INTERRUPTED)):
-        from skerry.loop import run
         from skerry.parallel.rendezvous import meet
         from skerry.parallel.world import open_world
+        from skerry.training.loop import run
 
         store, local_rank, local_size = None, 0, 1
         if place.size > 1:
@@ -71,28 +30,6 @@ def _run_rank(config: Config, place: Placement, note: Path | None, watch: Watch)
             )
         with open_world(config, place.rank, place.size, local_rank, local_size, store) as world:
             return run(config, world, watch)
-
-
-def status_of(outcome: Outcome) -> int:
-    if outcome.error:
-        raise (InputError if outcome.status == EXIT_BAD_INPUT else RunError)(outcome.error)
-    return outcome.status
-
-
-def train_island(config: Config) -> int:
-    watch, place = Watch(config.run.time_limit), find_placement()
-    if place and (place.size > 1 or place.launcher == "torchrun"):
-        check(config, place.size, read_data=False)
-        named = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
-        return _run_rank(config, place, None if named else Path(config.run.dir) / f".meet-{place.job}.json", watch)
-    ranks = ranks_here(config, len(gpus(config)[1]))
-    check(config, ranks, read_data=ranks > 1)
-    if ranks == 1:
-        return _run_rank(config, Placement("", 0, 1, True, ""), None, watch)
-    policy = Policy(retries=0, minutes=config.run.time_limit)
-    return status_of(
-        Supervisor(lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir).run()
-    )
 
 
 def _bind(local_rank: int, local_size: int) -> None:
@@ -124,7 +61,7 @@ def main(control: Path, *given: str) -> NoReturn:
     assert place, "the launcher gave this process no rank"
     watch.report_to(control, place.rank, 0.2 if place.size <= 16 else 3.0, not notes["direct"])
     try:
-        status = _run_rank(load_config(control / "config.toml"), place, control / "meet.json", watch)
+        status = run_rank(load_config(control / "config.toml"), place, control / "meet.json", watch)
         watch.finish(status)
     except (InputError, RunError) as error:
         status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED

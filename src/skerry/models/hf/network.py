@@ -20,7 +20,7 @@ from skerry.parallel.world import World
 
 if TYPE_CHECKING:
     from skerry.batch import Batch
-    from skerry.models.adapter import TransformersSpec
+    from skerry.models.hf.spec import TransformersSpec
 
 log = logging.getLogger(__name__)
 # The styles of transformers' published plans, and the dimension of the weight that each one cuts.

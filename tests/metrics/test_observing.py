@@ -9,13 +9,12 @@ import pytest
 import torch
 
 import skerry
-from skerry.observe import flops, ranks
-from skerry.observe.diagnostics import _hash
+from skerry.metrics import flops, ranks, trackers
+from skerry.metrics.diagnostics import _hash
+from skerry.metrics.events import SPLIT
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
-from skerry.report import trackers
-from skerry.report.metrics import SPLIT
-from skerry.step import Stepper
+from skerry.training.step import Stepper
 from tests.command import events
 from tests.ranks import configure
 

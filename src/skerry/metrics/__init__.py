@@ -1,0 +1,1 @@
+"""Measuring a run from inside: the metrics file, messages, diagnostics, trackers and profilers."""

@@ -1,0 +1,1 @@
+"""Any other causal model, through `transformers`."""

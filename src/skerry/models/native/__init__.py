@@ -1,0 +1,1 @@
+"""The families that Skerry implements itself."""

@@ -1,0 +1,1 @@
+"""Training one island. Read `loop.py` first."""

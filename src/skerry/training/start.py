@@ -1,0 +1,39 @@
+"""Starting an island: as one rank of another launcher's job, in this process, or as ranks that are started here."""
+
+import os
+from pathlib import Path
+
+from skerry.config import Config
+from skerry.errors import EXIT_BAD_INPUT, InputError, RunError
+from skerry.launch.island import Island, Outcome, local_commands
+from skerry.launch.placement import Placement, find_placement
+from skerry.launch.supervise import Policy, Supervisor
+from skerry.launch.watch import Watch
+from skerry.training.preflight import check, gpus, ranks_here
+from skerry.training.worker import run_rank
+
+
+def status_of(outcome: Outcome) -> int:
+    if outcome.error:
+        raise (InputError if outcome.status == EXIT_BAD_INPUT else RunError)(outcome.error)
+    return outcome.status
+
+
+def train_island(config: Config) -> int:
+    """Returns the exit status."""
+    watch = Watch(config.run.time_limit)
+    place = find_placement()
+    if place and (place.size > 1 or place.launcher == "torchrun"):
+        check(config, place.size, read_data=False)
+        has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
+        note = None if has_address else Path(config.run.dir) / f".meet-{place.job}.json"
+        return run_rank(config, place, note, watch)
+
+    _, devices = gpus(config)
+    ranks = ranks_here(config, len(devices))
+    check(config, ranks, read_data=ranks > 1)
+    if ranks == 1:
+        return run_rank(config, Placement("", 0, 1, True, ""), None, watch)
+    policy = Policy(retries=0, minutes=config.run.time_limit)
+    supervisor = Supervisor(lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir)
+    return status_of(supervisor.run())
