@@ -10,8 +10,10 @@ import numpy as np
 from harness import LOSS_WORKLOAD, events, finish, run_parts, show, timed
 from network import Network
 
-from skerry.diloco.codecs import make_codec
-from skerry.diloco.outer import LaneState, Result, Term, encode_update
+from skerry.config.diloco import DilocoConfig
+from skerry.diloco.merge.codecs import make_codec
+from skerry.diloco.merge.outer import LaneState, Result, Summand, encode_update
+from skerry.diloco.plan.messages import OuterStep
 
 HERE = Path(__file__).parent
 INNER = 40
@@ -109,13 +111,13 @@ def codecs(args):
         np.random.default_rng(0).standard_normal(count, np.float32),
         LaneState(np.zeros((2, count), np.float32)),
     )
-    recipe = {"kind": "nesterov", "lr": 0.9, "momentum": 0.5, "beta2": 0, "weight_decay": 0}
+    recipe = OuterStep(kind="nesterov", lr=0.9, momentum=0.5, beta2=0, weight_decay=0)
     for name in ("none", "bf16", "int8", "int4", "topk"):
-        codec, error = make_codec(name), None if name == "none" else np.ones(count, np.float32)
+        codec, error = make_codec(DilocoConfig(codec=name)), None if name == "none" else np.ones(count, np.float32)
 
         def turn(codec=codec, error=error):
             payload = encode_update(codec, state.values[0], own, error).payload
-            state.apply(Result(recipe, [Term.of(codec, 0, count, 1.0, payload)]))
+            state.apply(Result(recipe, [Summand.of(codec, 0, count, 1.0, payload)]))
 
         rows.append([name, (seconds := timed(turn)) * 1e8 / count, seconds / timed(own.copy)])
     show([["codec", "seconds for 100M", "copies"], *rows])

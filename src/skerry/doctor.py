@@ -80,8 +80,8 @@ def _disk(config: Config) -> Finding:
 
 
 def _coordinator(config: Config) -> Finding:
-    from skerry.diloco.lighthouse import require_torchft
-    from skerry.diloco.secret import endpoint
+    from skerry.diloco.direct.lighthouse import require_torchft
+    from skerry.diloco.direct.secret import endpoint
     from skerry.report.status import from_coordinator
 
     if not config.diloco.coordinator:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from skerry.config import Config
-from skerry.diloco.codecs import make_codec
-from skerry.diloco.lanes import lanes_of
+from skerry.diloco.merge.codecs import make_codec
+from skerry.diloco.merge.lanes import lanes_of
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.parallel.budget import chunk_tokens, memory_choices, needs_fsdp
@@ -108,7 +108,7 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh) -> dict[str, float]
 
 
 def traffic(config: Config, spec: ModelSpec, islands: int, mbit: float) -> dict[str, float]:
-    codec = make_codec(config.diloco.codec, config.diloco.topk)
+    codec = make_codec(config.diloco)
     update = sum(codec.size(lane.length) for lane in lanes_of(spec))
     sent = update * (islands - 1) * (1 if config.diloco.codec == "topk" else 2 / islands)
     return {"islands": islands, "mbit": mbit, "bytes_sent": sent, "seconds": sent * 8 / (mbit * 1e6)}

@@ -1,22 +1,28 @@
-"""A seeded model of the lighthouse, the network and the training thread, around the real Member."""
+"""A seeded model of the lighthouse, the network and the training thread, around the real protocol.
+
+Its clock is its own, so it gets through a thousand schedules of faults. `memory.py` runs the real threads, on a few.
+"""
 
 import heapq
 import itertools
 import random
 from dataclasses import replace
+from typing import ClassVar
 
-from skerry.diloco import book
-from skerry.diloco import member as protocol
-from skerry.diloco.member import PATIENCE, Failure, Meeting, Member
-from skerry.diloco.planner import Size
-from skerry.diloco.shared import Card, Offer, Shared
+from skerry.diloco.direct import effects
+from skerry.diloco.direct.effects import Failure, Quorum
+from skerry.diloco.direct.protocol import PATIENCE, Member
+from skerry.diloco.plan import leases
+from skerry.diloco.plan.messages import Header, Link, Offer, Status
+from skerry.diloco.plan.planner import ModelSize
 from skerry.hashing import digest
 
 TIMEOUT = 2.0
-SIZE = Size(1000, 4, 1000)
+SIZE = ModelSize(1000, 4, 1000)
+FAST = Link(1e9, 0.0)
 
 
-def terms(steps=40, inner=4, **diloco):
+def settings(steps=40, inner=4, **diloco):
     outer = {
         "beta2": 0.95,
         "weight_decay": 0.0,
@@ -30,27 +36,10 @@ def terms(steps=40, inner=4, **diloco):
     return {"run.steps": steps, "run.tokens": None, "run.epochs": None} | {f"diloco.{k}": v for k, v in keys.items()}
 
 
-def card(name, **fields):
-    identity = {"id": name, "name": name, "started": 0.0, "terms": terms(), "addresses": [name], "data": "data"}
+def status(name, **fields):
+    identity = {"id": name, "name": name, "started": 0.0, "settings": settings(), "addresses": [name], "data": "data"}
     identity |= {"batch": 2, "seq_len": 8, "token_limit": None, "min_islands": 2, "carry_on": True}
-    return Card(**identity | fields)
-
-
-class SharedMeeting(Meeting):
-    """Every member works out the same verdict and plan, so here that is done once."""
-
-    def __init__(self, cards, time, disturbed, cache):
-        super().__init__(cards, time, disturbed)
-        self.cache = cache
-        if "verdict" not in cache:
-            cache["verdict"] = self.verdict
-        self.verdict = cache["verdict"]
-
-    def plan(self, shared, size):
-        key = shared.run, shared.digest
-        if key not in self.cache:
-            self.cache[key] = super().plan(shared, size)
-        return self.cache[key]
+    return Status(**identity | fields)
 
 
 class Process:
@@ -58,9 +47,9 @@ class Process:
 
     def __init__(self, world, name, shared):
         self.world, self.name, self.id = world, name, f"{name}#{next(world.counter)}"
-        links = dict.fromkeys(world.names, (1e9, 0.0)) if len(world.names) > 8 else {}
-        identity = card(
-            name, id=self.id, started=world.now, terms=world.terms, batch=world.random.randint(1, 3), links=links
+        links = dict.fromkeys(world.names, FAST) if len(world.names) > 8 else {}
+        identity = status(
+            name, id=self.id, started=world.now, settings=world.settings, batch=world.random.randint(1, 3), links=links
         )
         self.member = Member(identity, shared, SIZE, TIMEOUT)
         self.alive, self.finished, self.disturbed = True, False, False
@@ -72,23 +61,24 @@ class Process:
         world, member = self.world, self.member
         yield from member.settle(None)
         while not member.done:
-            member.outdated = False
             # With a delay, rows are taken from the lease of an earlier landing.
-            landed, step = [(member.shared, 0)], member.shared.step
-            while not member.done and not member.outdated:
-                due = member.shared.due(member.shared.turn)
+            landed, step = [(member.header, 0)], member.header.step
+            while not member.done:
+                due = member.header.due(member.header.turn)
                 count = (due - step) * member.identity.batch
-                lease = landed[0][0].book.lease(self.name, "data")
-                rows = book.split(book.split(lease, sum(used for _, used in landed[1:]))[1], count)[0]
-                assert book.count(rows) == count, "a lease ran out"
+                lease = landed[0][0].leases.rows_of(self.name, "data")
+                rows = leases.split(leases.split(lease, sum(used for _, used in landed[1:]))[1], count)[0]
+                assert leases.count(rows) == count, "a lease ran out"
                 # Nobody can heal an island that comes back long after the end, so harsh faults end first.
-                last = world.harsh and due == member.shared.steps
+                last = world.harsh and due == member.header.steps
                 yield max((due - step) * world.random.uniform(0.2, 0.3), (world.calm - world.now) * last)
                 norm = None if world.random.random() < 0.01 else 1.0
                 offer = Offer(f"offer-{next(world.counter)}", due, count, count * 8, due - step, norm)
                 world.trained[offer.id] = [row for span in rows for row in range(*span)]
                 yield from member.settle(offer)
-                landed, step = [*landed, (member.shared, count)][-1 - world.lag :], due
+                landed, step = [*landed, (member.header, count)][-1 - world.lag :], due
+                if member.outdated:
+                    break
         yield from member.linger()
 
     def later(self, seconds, action):
@@ -108,30 +98,34 @@ class Process:
             return self.world.end(self)
         if isinstance(effect, float):
             return self.later(effect, self.resume)
-        if isinstance(effect, protocol.Meet):
-            self.asking = effect.card
+        if isinstance(effect, effects.JoinQuorum):
+            self.asking = effect.status
             return self.world.ask(self)
-        if isinstance(effect, protocol.Exchange):
+        if isinstance(effect, effects.AllReduce):
             self.entered.add(effect.plan.id)
-        seconds = 0.5 if isinstance(effect, protocol.Pause) else self.world.random.uniform(0.1, 0.4)
-        self.later(seconds, lambda: self.answer(getattr(self, type(effect).__name__.lower())(*effect)))
+            first = self.world.plans.setdefault(effect.plan.id, effect.plan)
+            assert effect.plan == first, "two members made different plans from one quorum"
+        seconds = 0.5 if isinstance(effect, effects.Pause) else self.world.random.uniform(0.1, 0.4)
+        self.later(seconds, lambda: self.answer(self.handlers[type(effect)](self, *effect)))
 
     def answer(self, outcome):
         silence = TIMEOUT if isinstance(outcome, Failure) and outcome.silent else 0
         self.later(silence, lambda: self.resume(outcome))
 
-    def silent(self, cards):
-        return [c.id for c in cards if c.id != self.id and not self.world.reaches(self, self.world.processes[c.id])]
+    def silent(self, statuses):
+        return [c.id for c in statuses if c.id != self.id and not self.world.reaches(self, self.world.processes[c.id])]
 
     def exchange(self, plan, peers):
-        sources = [card for card in peers if card.name in plan.entries]
-        summers = [self.world.processes[card.id] for card in peers if card.name in plan.shares and plan.entries]
+        sources = [status for status in peers if status.name in plan.contributions]
+        summers = [
+            self.world.processes[status.id] for status in peers if status.name in plan.shares and plan.contributions
+        ]
         silent = self.silent(sources) + [p.id for p in summers if plan.id not in p.entered]
         lacking = [p.id for p in summers if plan.id in p.failed]
         if silent or lacking:
             self.failed.add(plan.id)
             return Failure(silent[:1], lacking)
-        self.held = plan, {card.offer.id for card in sources}
+        self.held = plan, {status.offer.id for status in sources}
 
     def fetch(self, result, holders):
         held = self.world.processes[holders[0].id].held
@@ -145,8 +139,8 @@ class Process:
     def commit(self, plan):
         held, offers = self.held
         assert held.id == plan.id, "committed a result that it does not hold"
-        assert offers == {entry.offer for entry in plan.entries.values()}, "a partial average"
-        before, key = self.member.shared, plan.id
+        assert offers == {entry.offer for entry in plan.contributions.values()}, "a partial average"
+        before, key = self.member.header, plan.id
         if key not in self.world.commits:
             self.world.commits[key] = before, plan, replace(plan.after, lanes=[digest(before.lanes, sorted(offers))])
         assert self.world.commits[key][0].digest == before.digest, "a result was applied to another state"
@@ -155,16 +149,24 @@ class Process:
     def heal(self, donors):
         if silent := self.silent(donors):
             return Failure(silent[:1], [])
-        return self.world.processes[donors[0].id].member.shared if self.world.random.random() < 0.7 else None
+        return self.world.processes[donors[0].id].member.header if self.world.random.random() < 0.7 else None
 
     def measure(self, peers):
         if silent := self.silent(peers):
             return Failure(silent[:1], [])
-        identity = self.member.identity
-        self.member.identity = replace(identity, links=identity.links | {card.name: (1e9, 0.0) for card in peers})
+        self.member.measured_links(self.member.identity.links | {status.name: FAST for status in peers})
 
     def pause(self, why):
         pass
+
+    handlers: ClassVar = {
+        effects.AllReduce: exchange,
+        effects.FetchResult: fetch,
+        effects.Commit: commit,
+        effects.CatchUp: heal,
+        effects.MeasureLinks: measure,
+        effects.Pause: pause,
+    }
 
 
 class World:
@@ -174,7 +176,7 @@ class World:
         self.random, self.harsh, self.counter = random.Random(seed), harsh, itertools.count()
         fragments, delay = self.random.choice([(1, 0), (1, 4), (2, 2), (4, 4)])
         self.lag = delay * fragments // 4
-        self.terms = terms(
+        self.settings = settings(
             steps=24 if islands <= 8 else 8,
             fragments=fragments,
             delay=delay,
@@ -184,7 +186,7 @@ class World:
         self.now, self.events, self.processes, self.current = 0.0, [], {}, {}
         self.trained, self.commits, self.cut, self.unreachable = {}, {}, set(), set()
         self.up, self.beats, self.requests, self.previous, self.quorum_id = True, {}, {}, set(), 0
-        self.restarted = set()
+        self.plans = {}
         for name in self.names:
             self.at(
                 self.random.uniform(0, 1) if self.random.random() < 0.8 or len(self.names) < 3 else 3.0,
@@ -209,7 +211,7 @@ class World:
     def start(self, name, shared=None):
         if self.done():
             return
-        process = self.current[name] = Process(self, name, shared or Shared([f"seed {self.random.randint(0, 1)}"]))
+        process = self.current[name] = Process(self, name, shared or Header([f"seed {self.random.randint(0, 1)}"]))
         self.processes[process.id] = process
         self.connect(process)
         process.resume()
@@ -248,20 +250,18 @@ class World:
         here = healthy & self.requests.keys()
         if not self.up or not here or not (here == healthy or (self.previous and self.previous <= here)):
             return
-        cards, cache = [self.requests[id] for id in sorted(here)], {}
+        statuses = [self.requests[id] for id in sorted(here)]
         self.previous, self.requests = here, {id: c for id, c in self.requests.items() if id not in here}
-        for own in cards:
+        for own in statuses:
             process = self.processes[own.id]
-            self.at(
-                self.now + self.random.uniform(0, 0.1), lambda p=process, own=own: self.deliver(p, own, cards, cache)
-            )
+            self.at(self.now + self.random.uniform(0, 0.1), lambda p=process, own=own: self.deliver(p, own, statuses))
 
-    def deliver(self, process, own, cards, cache):
+    def deliver(self, process, own, statuses):
         def receive():
             if process.asking is own:
                 disturbed, process.disturbed, process.asking = process.disturbed, False, None
                 self.requests.pop(process.id, None)
-                process.resume(SharedMeeting(cards, self.now, disturbed, cache))
+                process.resume(Quorum(statuses, self.now, disturbed))
 
         if self.up and process.name not in self.unreachable:
             process.later(0, receive)
@@ -281,13 +281,13 @@ class World:
             self.at(self.now + length, kind(self.random.choice(alive), length))
 
     def checkpoint(self, process):
-        shared = process.member.shared
+        shared = process.member.header
         return self.commits[shared.via][0] if self.harsh and shared.via and self.random.random() < 0.5 else shared
 
     def crash(self, process, length):
         self.end(process)
         others = any(
-            p.alive and p.member.shared.commits >= process.member.shared.commits for p in self.current.values()
+            p.alive and p.member.header.commits >= process.member.header.commits for p in self.current.values()
         )
         shared = None if others and not self.harsh and self.random.random() < 0.5 else self.checkpoint(process)
         return lambda: self.start(process.name, shared)

@@ -6,12 +6,12 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.diloco import book, defaults, links
-from skerry.diloco.book import Book
-from skerry.diloco.planner import Size, plan_turn
-from skerry.diloco.shared import Offer, Shared
-from skerry.diloco.verdict import decide
-from tests.diloco.simulation import SIZE, card, terms
+from skerry.diloco.direct.decision import Action, decide
+from skerry.diloco.plan import defaults, leases, links
+from skerry.diloco.plan.leases import Demand, Leases
+from skerry.diloco.plan.messages import Header, Link, Offer
+from skerry.diloco.plan.planner import ModelSize, plan_turn
+from tests.diloco.simulation import SIZE, settings, status
 
 TRAINED = {"run": "run", "founded": True, "live": True, "ready": True, "tokens": 100, "digest": "z"}
 
@@ -24,14 +24,15 @@ def rows(ranges):
     st.lists(st.dictionaries(st.sampled_from("abcd"), st.tuples(st.integers(0, 9), st.integers(0, 12))), max_size=12)
 )
 def test_every_row_is_committed_leased_or_handed_back_exactly_once(turns):
-    ledger, committed = Book(), []
+    ledger, committed = Leases(), []
     for members in turns:
-        used = {name: book.split(ledger.lease(name, "data"), count)[0] for name, (count, _) in members.items()}
+        used = {name: leases.split(ledger.rows_of(name, "data"), count)[0] for name, (count, _) in members.items()}
         committed += [row for ranges in used.values() for row in rows(ranges)]
-        ledger = ledger.dealt(
-            {name: book.count(r) for name, r in used.items()}, {n: ("data", size) for n, (_, size) in members.items()}
+        ledger = ledger.renewed(
+            {name: leases.count(r) for name, r in used.items()},
+            {n: Demand("data", size) for n, (_, size) in members.items()},
         )
-        leased = [row for name in members for row in rows(ledger.lease(name, "data"))]
+        leased = [row for name in members for row in rows(ledger.rows_of(name, "data"))]
         assert len(leased) == sum(size for _, size in members.values())
         assert sorted(committed + leased + rows(ledger.returned.get("data", []))) == list(
             range(ledger.cursors.get("data", 0))
@@ -39,34 +40,34 @@ def test_every_row_is_committed_leased_or_handed_back_exactly_once(turns):
 
 
 def test_trained_state_beats_any_number_of_fresh_ones_in_any_order():
-    cards = [card("a"), card("b"), card("c", **TRAINED | {"live": False})]
-    assert {decide(order).winner.name for order in itertools.permutations(cards)} == {"c"}
+    statuses = [status("a"), status("b"), status("c", **TRAINED | {"live": False})]
+    assert {decide(order).winner.name for order in itertools.permutations(statuses)} == {"c"}
 
 
 def test_another_run_and_other_settings_are_refused_by_name():
-    other_run = card("b", **TRAINED | {"run": "other", "live": False, "tokens": 10**9})
-    verdict = decide([card("a", **TRAINED), other_run, card("c", terms=terms(codec="int8"))])
-    assert "run other" in verdict.refused["b"]
-    assert "diloco.codec is 'int8' here, but 'int4'" in verdict.refused["c"]
-    assert (verdict.action, [member.name for member in verdict.active]) == ("go", ["a"])
+    other_run = status("b", **TRAINED | {"run": "other", "live": False, "tokens": 10**9})
+    decision = decide([status("a", **TRAINED), other_run, status("c", settings=settings(codec="int8"))])
+    assert "run other" in decision.refused["b"]
+    assert "diloco.codec is 'int8' here, but 'int4'" in decision.refused["c"]
+    assert (decision.action, [member.name for member in decision.active]) == (Action.TRAIN, ["a"])
 
 
 def test_an_island_left_alone_carries_on_or_waits():
-    assert decide([card("a")]).action == "wait"
-    assert decide([card("a", **TRAINED)]).action == "go"
-    assert decide([card("a", **TRAINED, carry_on=False)]).action == "wait"
-    assert decide([card("a", **TRAINED, awaits=["a", "b"])]).why == "b"
+    assert decide([status("a")]).action is Action.WAIT
+    assert decide([status("a", **TRAINED)]).action is Action.TRAIN
+    assert decide([status("a", **TRAINED, carry_on=False)]).action is Action.WAIT
+    assert decide([status("a", **TRAINED, awaits=["a", "b"])]).waiting_for == "b"
 
 
-def founded(cards, size=SIZE):
-    return plan_turn(Shared(["0:"]), cards, size).after
+def founded(statuses, size=SIZE):
+    return plan_turn(Header(["0:"]), statuses, size).after
 
 
 def test_updates_are_weighted_by_tokens_clipped_and_left_out():
     offers = {"a": (10, 1.0), "b": (30, 1.2), "c": (40, 1000.0), "d": (20, None)}
-    cards = [card(name, offer=Offer(name, 4, 8, targets, 4, norm)) for name, (targets, norm) in offers.items()]
-    plan = plan_turn(founded([replace(c, offer=None) for c in cards]), cards, SIZE)
-    assert {name: (e.weight, e.clip) for name, e in plan.entries.items()} == {
+    statuses = [status(name, offer=Offer(name, 4, 8, targets, 4, norm)) for name, (targets, norm) in offers.items()]
+    plan = plan_turn(founded([replace(c, offer=None) for c in statuses]), statuses, SIZE)
+    assert {name: (e.weight, e.clip) for name, e in plan.contributions.items()} == {
         "a": (0.125, 1),
         "b": (0.375, 1),
         "c": (0.5, 0.004),
@@ -75,8 +76,8 @@ def test_updates_are_weighted_by_tokens_clipped_and_left_out():
 
 
 def test_an_island_with_other_data_walks_its_own_order():
-    ledger = founded([card("a"), card("b"), card("c", data="other")]).book
-    assert [ledger.lease(*key) for key in (("a", "data"), ("b", "data"), ("c", "other"))] == [
+    ledger = founded([status("a"), status("b"), status("c", data="other")]).leases
+    assert [ledger.rows_of(*key) for key in (("a", "data"), ("b", "data"), ("c", "other"))] == [
         [(0, 16)],
         [(16, 32)],
         [(0, 16)],
@@ -94,17 +95,17 @@ def test_shares_and_relays_avoid_a_slow_link():
 def test_defaults_follow_the_link_and_the_length():
     def chosen(rate, steps):
         fields = {
-            "terms": terms(steps, 50),
+            "settings": settings(steps, 50),
             "step_seconds": 1.0,
-            "links": dict.fromkeys("abcd", (rate, 0.1 * (rate < 1e9))),
+            "links": dict.fromkeys("abcd", Link(rate, 0.1 * (rate < 1e9))),
         }
-        return founded([card(name, **fields) for name in "abcd"], Size(10**6, 8, 10**7)).chosen
+        return founded([status(name, **fields) for name in "abcd"], ModelSize(10**6, 8, 10**7)).chosen
 
     quick, slow, hopeless = chosen(1e9, 1000), chosen(3e5, 100_000), chosen(1e4, 1000)
-    assert (quick["fragments"], quick["delay"], quick["outer_momentum"]) == (1, 0, 0.5)
-    assert slow["fragments"] == 4
-    assert slow["exchange_s"] < slow["delay"] < 2 * slow["exchange_s"]
-    assert (slow["outer_lr"], slow["outer_embedding_scale"]) == (0.7, 1)
-    assert slow["outer_momentum"] == round(0.9 * (1 - 0.2 * slow["delay"] / 50), 2)
+    assert (quick.fragments, quick.delay, quick.outer_momentum) == (1, 0, 0.5)
+    assert slow.fragments == 4
+    assert slow.exchange_s < slow.delay < 2 * slow.exchange_s
+    assert (slow.outer_lr, slow.outer_embedding_scale) == (0.7, 1)
+    assert slow.outer_momentum == round(0.9 * (1 - 0.2 * slow.delay / 50), 2)
     assert defaults.inner_steps_to_keep_up(slow, 50) is None
     assert defaults.inner_steps_to_keep_up(hopeless, 50) > 500

@@ -74,11 +74,11 @@ def test_islands_of_every_layout_survive_every_fault(tmp_path):
 
 
 def fault_in_exchange(number, method, call):
-    from skerry.diloco.keeper import Keeper
+    from skerry.diloco.direct.replica import Replica
 
     slow_steps()
-    real, calls = getattr(Keeper, method), iter(range(1, 10**9))
-    setattr(Keeper, method, lambda *a: (next(calls) == call and os.kill(os.getpid(), number), real(*a))[1])
+    real, calls = getattr(Replica, method), iter(range(1, 10**9))
+    setattr(Replica, method, lambda *a: (next(calls) == call and os.kill(os.getpid(), number), real(*a))[1])
 
 
 def hang_at(step):
@@ -98,15 +98,16 @@ def spoil(step, factor):
     skerry.training.step.Stepper.step = spoiled
 
 
-def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(tmp_path):
+def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(corpus, tmp_path):
     faults = {
-        "killed": partial(fault_in_exchange, signal.SIGKILL, "_gather", 2),
+        "killed": partial(fault_in_exchange, signal.SIGKILL, "reduce", 3),
         "frozen": partial(fault_in_exchange, signal.SIGSTOP, "_hold", 5),
         "hung": partial(hang_at, 13),
         "nan": partial(spoil, 16, float("nan")),
         "good": partial(spoil, 24, 1e4),
     }
     settings = ENDLESS | {"run.steps": 40, "diloco.min_islands": 5, "checkpoint.enabled": False}
+    settings |= {"data.train": corpus, "optim.lr": 1e-2}
     with Fleet(tmp_path, settings) as fleet:
         for name, fault in faults.items():
             fleet.start(name, {"diloco.step_timeout": 8} if name == "hung" else {}, before=fault)
@@ -118,7 +119,10 @@ def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(t
     assert "nan" in [e["island"] for e in events(tmp_path / "good", "member") if e["change"] == "left out"]
     assert rounds[6]["members"]["good"]["clip"] < 0.01
     assert max(event["update_norm"] for event in rounds) < 10
-    assert events(tmp_path / "nan", "step")[-1]["loss"] < 6
+    # An untrained model's loss is 5.7. The island that was reset learns as well as the one that was not.
+    good, reset = (events(tmp_path / name, "step")[-1]["loss"] for name in ("good", "nan"))
+    assert reset < 4.5
+    assert reset == pytest.approx(good, rel=0.15)
 
 
 def test_strangers_are_turned_away_and_the_run_goes_on(tmp_path):
@@ -147,9 +151,9 @@ def test_strangers_are_turned_away_and_the_run_goes_on(tmp_path):
 
 
 def other_protocol():
-    import skerry.diloco.meeting
+    from skerry.diloco.direct import membership
 
-    skerry.diloco.meeting.PROTOCOL = 0
+    membership.PROTOCOL = 0
 
 
 def test_without_a_coordinator_islands_save_and_later_lose_no_step(tmp_path):
@@ -172,10 +176,10 @@ def test_without_a_coordinator_islands_save_and_later_lose_no_step(tmp_path):
 
 
 def slow_downloads():
-    from skerry.diloco.healer import Healer
+    from skerry.diloco.direct.catch_up import Download
 
-    real = Healer._download
-    Healer._download = lambda *arguments: (real(*arguments), time.sleep(2))[0]
+    real = Download._download
+    Download._download = lambda *arguments: (real(*arguments), time.sleep(2))[0]
 
 
 def test_a_slow_joiner_catches_up_and_a_late_one_gets_the_final_weights(tmp_path):

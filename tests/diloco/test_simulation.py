@@ -8,7 +8,7 @@ def check(seed):
     world = World(seed, islands, harsh=seed % 3 == 0)
     world.run()
     survivors = [process for process in world.current.values() if process.alive or process.finished]
-    finished = [process.member.shared for process in survivors if process.finished]
+    finished = [process.member.header for process in survivors if process.finished]
     assert finished, "no progress after the faults stopped"
     # Whoever is left over has nobody to meet: it came after the end, or was away until then.
     assert all(not p.member.live or p.finished for p in survivors), "a member hangs"
@@ -17,13 +17,13 @@ def check(seed):
     rows, tokens, via = [], 0, final.via
     while via:
         before, plan, _ = world.commits[via]
-        for entry in plan.entries.values():
+        for entry in plan.contributions.values():
             own = [row for span in entry.rows for row in range(*span)]
             assert own == world.trained[entry.offer], "the ledger names other rows than were trained on"
             rows, tokens = rows + own, tokens + entry.tokens
         via = before.via
     assert len(rows) == len(set(rows)), "a row was committed twice"
-    assert tokens == final.tokens == 8 * len(rows) == 8 * final.book.committed("data")
+    assert tokens == final.tokens == 8 * len(rows) == 8 * final.leases.merged("data")
 
     states = {
         (after.run, after.turn, after.digest) for _, plan, after in world.commits.values() if plan.fragment is not None

@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
         raise InputError(f"--bind {args.bind!r} is not valid: {error}.") from None
     if args.heartbeat_timeout < 1:
         raise InputError("--heartbeat-timeout under 1 s would drop healthy islands, which beat twice a second.")
-    from skerry.diloco import lighthouse, secret
+    from skerry.diloco.direct import lighthouse, secret
 
     if not secret.is_loopback(host) and not secret.read_secret(None) and not args.insecure:
         raise InputError(

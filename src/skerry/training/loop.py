@@ -4,14 +4,15 @@ import gc
 import logging
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from skerry.checkpoint import resume
+from skerry.checkpoint.manifest import SyncRecord
 from skerry.checkpoint.saver import Saver
 from skerry.config import Config
 from skerry.data.loader import Data, open_data
 from skerry.data.sources import Inputs
-from skerry.diloco.terms import step_limit, token_limit
 from skerry.errors import EXIT_PREEMPTED
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
@@ -28,11 +29,12 @@ log = logging.getLogger(__name__)
 
 def run(config: Config, world: World, watch: Watch) -> int:
     """Trains until the run ends or is told to stop, and returns the exit status. Collective."""
+    restarted = bool(watch.failed_at)
     with ExitStack() as stack:
-        resume.claim_folder(config, world, stack, bool(watch.failed_at))
+        resume.claim_folder(config, world, stack, restarted)
         observer = stack.enter_context(Observer(config, world, _conclude))
         with observer.phase("resume"):
-            saved = resume.find_resume(config, world, bool(watch.failed_at))
+            saved = resume.find_resume(config, world, restarted)
         with observer.phase("data"):
             inputs = Inputs(config)
             spec = model_spec(config, inputs.vocab_size)
@@ -47,20 +49,19 @@ def run(config: Config, world: World, watch: Watch) -> int:
         stack.callback(saver.wait)
         with observer.phase("model"):
             model = build_model(config, spec, world, _expected_steps(config, data))
-            stepper = Stepper(config, model, world, observer)
-            stack.callback(stepper.close)
+            stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
             stepper.begin(saved, global_weights=not config.diloco.coordinator)
         sync: Sync
         if config.diloco.coordinator:
-            from skerry.diloco.islands import Islands
+            from skerry.diloco.sync import DilocoSync  # A plain run does without the whole package.
 
             if model.compiled:  # Compiling after joining would hold up the other islands.
                 with observer.phase("compile"):
-                    stepper.gradients(data.batches(Solo(config, data, None).rows()))
+                    stepper.gradients(data.batches(np.arange(config.data.batch_size)))
             with observer.phase("join"):
-                sync = Islands(config, model, world, data, observer, saved, watch.should_stop, stepper.reset)
+                sync = DilocoSync(config, model, world, data, observer, saved, watch.should_stop, stepper.reset)
         else:
-            sync = Solo(config, data, saved.meta["sync"] if saved else None)
+            sync = Solo(config, data.rows_per_epoch, saved.meta["sync"] if saved else None)
         stack.callback(sync.close)
         if gc.isenabled():  # The stepper collects instead, at the same step on all ranks.
             gc.disable()
@@ -78,9 +79,8 @@ def _conclude(folder: Path) -> str:
 
 
 def _expected_steps(config: Config, data: Data) -> int:
-    tokens = token_limit(config, data.rows_per_epoch)
-    by_tokens = tokens and tokens // (config.data.batch_size * config.data.seq_len)
-    return min(limit for limit in (step_limit(config), by_tokens) if limit is not None)
+    """As one island alone would take them, from the start."""
+    return Solo(config, data.rows_per_epoch, None).steps
 
 
 def _train(
@@ -93,16 +93,17 @@ def _train(
     saver: Saver,
     observer: Observer,
 ) -> int:
-    def state() -> tuple[dict[str, Part], dict[str, Any]]:
-        parts, meta = sync.state()
-        return stepper.state() | parts, meta | {"done": sync.done}
+    def state() -> tuple[dict[str, Part], SyncRecord]:
+        parts, record = sync.state()
+        return stepper.state() | parts, record
 
     def validate() -> None:
         with sync.global_weights():
             observer.evaluated(step, stepper.evaluate(data.val_batches()))
 
     step = int(sync.progress)
-    stop_after, eval_every = config.run.stop_after or float("inf"), config.log.eval_every
+    stop_after = config.run.stop_after or float("inf")
+    eval_every = config.log.eval_every if data.has_val else 0
     (stopped,) = world.host.any(watch.should_stop())
     last = stopped or sync.done or step >= stop_after
     while not last:
@@ -112,11 +113,12 @@ def _train(
         result = stepper.step(batches, lr, step)
         with observer.section("merge"):
             sync.advance(batches.targets)
-        before, step = step, int(sync.progress)
+        before = step
+        step = int(sync.progress)
         stopped, save = world.host.any(watch.should_stop(step) or bool(sync.failure), saver.due(before, step))
         last = stopped or sync.done or step >= stop_after
         observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
-        if data.has_val and eval_every and before // eval_every < step // eval_every and not last:
+        if eval_every and before // eval_every < step // eval_every and not last:
             validate()
         if save and not last and stepper.healthy():
             saver.save(state, last=False)

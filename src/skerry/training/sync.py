@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from skerry.arithmetic import ceil_div
+from skerry.checkpoint.manifest import SyncRecord
 from skerry.config import Config
-from skerry.data.loader import Data
-from skerry.diloco.terms import step_limit, token_limit
+from skerry.metrics.events import Counters
 from skerry.parallel.parts import Part
 
 
 class Sync(Protocol):
-    """Its methods are collective, but for `rows`."""
+    """`Solo`, or `diloco.sync.DilocoSync`. Its methods are collective, but for `rows`."""
 
     @property
     def progress(self) -> float:
@@ -35,13 +36,13 @@ class Sync(Protocol):
     def advance(self, targets: int) -> None:
         """Call after each step, with its count of targets. It may change the model's weights."""
 
-    def counters(self) -> dict[str, Any]:
-        """`tokens` of this island, `run_tokens` of all, and the `position` reached in the data."""
+    def counters(self) -> Counters: ...
 
     def global_weights(self) -> AbstractContextManager[None]:
         """While this is open, the model has the global weights."""
 
-    def state(self) -> tuple[dict[str, Part], dict[str, Any]]: ...
+    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+        """What a checkpoint needs beside the model and the optimizer."""
 
     def close(self) -> None: ...
 
@@ -51,15 +52,17 @@ class Solo:
 
     failure = None
 
-    def __init__(self, config: Config, data: Data, saved: dict[str, Any] | None) -> None:
-        self._batch, self._seq_len = config.data.batch_size, config.data.seq_len
-        saved = saved or {"step": 0, "position": 0, "run_tokens": 0}
-        self.progress: float = saved["step"]
-        self._position, self._tokens = saved["position"], saved["run_tokens"]
-        limits = [step_limit(config)]
-        if tokens := token_limit(config, data.rows_per_epoch):
-            limits.append(saved["step"] - (self._tokens - tokens) // (self._batch * self._seq_len))
-        self.steps: int = min(limit for limit in limits if limit is not None)
+    def __init__(self, config: Config, rows_per_epoch: int | None, saved: SyncRecord | None) -> None:
+        self._batch = config.data.batch_size
+        self._tokens_a_step = config.data.batch_size * config.data.seq_len
+        self.progress = saved["step"] if saved else 0
+        self._position = saved["position"] if saved else 0
+        self._tokens = saved["run_tokens"] if saved else 0
+
+        limits = [config.run.step_limit]
+        if token_limit := config.run.token_limit(rows_per_epoch, config.data.seq_len):
+            limits.append(self.progress + ceil_div(token_limit - self._tokens, self._tokens_a_step))
+        self.steps = min(limit for limit in limits if limit is not None)
 
     @property
     def done(self) -> bool:
@@ -71,17 +74,19 @@ class Solo:
     def advance(self, targets: int) -> None:
         self.progress += 1
         self._position += self._batch
-        self._tokens += self._batch * self._seq_len
+        self._tokens += self._tokens_a_step
 
-    def counters(self) -> dict[str, Any]:
-        return {"tokens": self._tokens, "run_tokens": self._tokens, "position": self._position}
+    def counters(self) -> Counters:
+        return Counters(tokens=self._tokens, run_tokens=self._tokens, position=self._position)
 
     @contextmanager
     def global_weights(self) -> Iterator[None]:
         yield
 
-    def state(self) -> tuple[dict[str, Part], dict[str, Any]]:
-        return {}, {"step": int(self.progress), **self.counters()}
+    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+        return {}, SyncRecord(
+            step=self.progress, tokens=self._tokens, run_tokens=self._tokens, position=self._position, done=self.done
+        )
 
     def close(self) -> None:
         pass

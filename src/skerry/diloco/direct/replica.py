@@ -1,0 +1,118 @@
+"""One rank's copy of the shared state as the others see it: the update that it offers, and the result that it holds."""
+
+from collections import deque
+from collections.abc import Mapping
+
+from skerry.diloco.direct import blobs
+from skerry.diloco.direct.all_reduce import Reduced, Traffic, all_reduce
+from skerry.diloco.direct.network import JSON_LIMIT, FetchError, Network, Request, address_of, fetch_one
+from skerry.diloco.merge.codecs.interface import Codec
+from skerry.diloco.merge.lanes import Lane
+from skerry.diloco.merge.outer import LaneState, Result, Update
+from skerry.diloco.merge.state import GlobalState
+from skerry.diloco.plan.messages import Header, Plan, Status, from_json, to_json
+
+KEPT_RESULTS = 3
+"""Rounds of results that a member keeps, for those who catch up."""
+_RESULT_HEAD_LIMIT = 1 << 17
+
+
+def result_limit(codec: Codec, lane: Lane, islands: int) -> int:
+    """The most bytes that a lane's result takes: an update from each island, or else shares that add up to one."""
+    return _RESULT_HEAD_LIMIT + max(2, islands) * codec.size(lane.length)
+
+
+class Replica:
+    """For the exchange thread. The server's threads see only what it puts in the blob table."""
+
+    def __init__(self, name: str, state: GlobalState, network: Network) -> None:
+        self._name = name
+        self._state = state
+        self._network = network
+        self._offer = ""
+        self._updates: Mapping[int, Update] = {}
+        self._held: Reduced | None = None
+        self._history: deque[str] = deque()  # The groups of the results that are kept, oldest first.
+
+    def publish(self, header: Header) -> None:
+        """Serves the present state to those who catch up."""
+        for index, state in self._state.states.items():
+            self._network.blobs.put(blobs.lane_key(index), state.to_bytes)
+        self._network.blobs.put(blobs.HEADER_KEY, lambda: to_json(header).encode())
+
+    def offer(self, id: str, updates: Mapping[int, Update]) -> None:
+        self._offer = id
+        self._updates = updates
+        for index, update in updates.items():
+            self._network.blobs.put(blobs.update_key(id, index), update.payload)
+
+    def reduce(self, plan: Plan, peers: list[Status]) -> dict[str, Traffic]:
+        """Works out the plan's result, and holds it. Raises FetchError."""
+        reduced = all_reduce(plan, self._name, peers, self._updates, self._state, self._network)
+        self._hold(reduced)
+        return reduced.traffic
+
+    def fetch_result(self, id: str, holders: list[Status]) -> Plan:
+        """Takes a result from the members that hold it. Raises FetchError."""
+        fetcher, codec = self._network.fetcher, self._state.codec
+        address = holders[0].addresses[0]
+        try:
+            plan = from_json(Plan, fetch_one(fetcher, Request(address, blobs.plan_key(id), JSON_LIMIT)).tobytes())
+            lanes = self._state.fragment(plan.fragment, plan.after.fragments) if plan.weights else []
+            requests = {}
+            for lane in lanes:
+                holder = holders[lane.index % len(holders)]
+                limit = result_limit(codec, lane, len(plan.members))
+                requests[Request(address_of(holder, lane), blobs.result_key(id, lane.index), limit)] = lane
+            reduced = Reduced(plan)
+            for request, raw in fetcher.fetch(list(requests)):
+                address = request.address
+                lane = requests[request]
+                reduced.results[lane.index] = Result.from_bytes(codec, raw, lane.length)
+        except ValueError as error:
+            raise FetchError(address, f"its result is bad: {error}") from None
+        self._hold(reduced)
+        return plan
+
+    def _hold(self, reduced: Reduced) -> None:
+        self._held = reduced
+        plan = reduced.plan
+        for index, result in reduced.results.items():
+            self._network.blobs.put(blobs.result_key(plan.id, index), result.to_bytes)
+        self._network.blobs.put(blobs.plan_key(plan.id), lambda: to_json(plan).encode())
+
+    def commit(self, plan: Plan) -> float:
+        """Takes the outer step with the result that is held. Returns the mean update's squared norm."""
+        held = self._held
+        assert held
+        assert held.plan.id == plan.id
+        squared_norm = 0.0
+        for index, result in held.results.items():
+            state = self._state.states[index]
+            # Served before it is applied, so that no one sees the new version without the way there.
+            key = blobs.history_key(index, state.digest)
+            self._network.blobs.put(key, result.to_bytes)
+            self._history.append(blobs.group_of(key))
+            squared_norm += state.apply(result)
+        while len(self._history) > KEPT_RESULTS * len(self._state.lanes):
+            self._history.popleft()
+
+        own = plan.contributions.get(self._name)
+        if own and own.offer == self._offer and own.weight:
+            self._state.keep_errors(self._updates, own, held.roundings)
+        if self._name in plan.left_out:
+            self._state.forget_errors()
+        self._end_turn()
+        return squared_norm
+
+    def adopt(self, states: Mapping[int, LaneState]) -> None:
+        """Takes the state that catching up has fetched."""
+        self._state.adopt(states)
+        self._history.clear()
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        self._held = None
+        self._offer = ""
+        self._updates = {}
+        self._network.blobs.drop_all_but({*blobs.LASTING_GROUPS, *self._history})

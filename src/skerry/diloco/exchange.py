@@ -1,0 +1,80 @@
+"""The interface between an island and the way that islands meet. `direct/` is one such way."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from skerry.config.diloco import DilocoConfig
+from skerry.diloco.merge.outer import Update
+from skerry.diloco.merge.state import GlobalState
+from skerry.diloco.plan.messages import Header, Offer
+from skerry.diloco.plan.planner import ModelSize
+from skerry.diloco.plan.settings import Settings
+from skerry.diloco.round_log import RoundEvent
+from skerry.metrics.observer import Observer
+from skerry.parallel.world import Channel
+
+
+class Cancelled(Exception):
+    """The island was told to stop while an exchange was waiting."""
+
+
+@dataclass(frozen=True)
+class Island:
+    """All that an exchange is given to work with, on one rank."""
+
+    name: str
+    config: DilocoConfig
+    settings: Settings
+    size: ModelSize
+    data: str
+    """The fingerprint of its data order."""
+    batch: int
+    seq_len: int
+    token_limit: int | None
+    rank: int
+    ranks: int
+    channel: Channel
+    """To the island's other ranks, for the exchange thread alone."""
+    state: GlobalState
+    observer: Observer
+    cancelled: threading.Event
+    """Set by the training thread when waiting should end."""
+    healthy: Callable[[], bool]
+    """False once the training thread has hung, when the others should go on without this island."""
+
+
+class Exchange(Protocol):
+    """Moves `Island.state` on. Its methods are collective, and block. They are for the exchange thread, but for
+    `bytes_sent` and `close`.
+
+    They raise Cancelled, InputError if the run turns this island away, and RunError if it cannot be reached.
+    """
+
+    @property
+    def header(self) -> Header:
+        """Of the state that `Island.state` holds."""
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has ended, at the length that this island asks for."""
+
+    @property
+    def outdated(self) -> bool:
+        """Whether the last call left the island's own weights no longer following from the shared state."""
+
+    @property
+    def bytes_sent(self) -> int:
+        """By this rank, so far."""
+
+    def catch_up(self) -> RoundEvent | None:
+        """Returns once the island has the run's latest state, and rows to train on. See `settle`."""
+
+    def settle(self, offer: Offer, updates: Mapping[int, Update], step_seconds: float | None) -> RoundEvent | None:
+        """Returns once the offer is merged, or the island is outdated. If that ended a round, returns its event."""
+
+    def leave(self) -> None:
+        """Call once the run is done. Returns when no other island needs this one."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The arithmetic of merging, on one rank's lanes. It knows nothing of how islands meet."""

@@ -1,0 +1,207 @@
+"""From the header and the members' statuses to a turn's plan. Every member makes it, and all get the same."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from skerry.arithmetic import ceil_div
+from skerry.diloco.plan import defaults, leases, links
+from skerry.diloco.plan.leases import Demand, lease_size
+from skerry.diloco.plan.messages import Chosen, Contribution, Header, Offer, OuterStep, Participant, Plan, Status
+from skerry.diloco.plan.settings import LENGTH, MergeSettings, Settings
+from skerry.hashing import digest
+from skerry.optim.schedule import rate
+
+CLIP = 4.0
+"""An update may be this many times the size of the others' median."""
+_CODEC_SECONDS_A_PARAMETER = 1e-8
+
+
+class ModelSize(NamedTuple):
+    """What the planner has to know of the model."""
+
+    parameters: int
+    layers: int
+    update_bytes: int
+
+
+class _Routing(NamedTuple):
+    shares: dict[str, tuple[int, int]]
+    relays: dict[str, dict[str, str]]
+    transfer_seconds: float
+    """For the whole model's bytes."""
+    latency: float
+
+
+def plan_turn(header: Header, members: Sequence[Status], size: ModelSize) -> Plan:
+    """`members` are those that take part, in the order of their names."""
+    settings = dict(header.settings)
+    for member in members:
+        settings |= member.settings
+    given = MergeSettings.of(settings)
+
+    offered_at = [member.offer.step for member in members if member.offer]
+    step = max([header.step, *offered_at])
+    contributions = _contributions(header, members)
+    new_tokens = sum(own.tokens for own in contributions.values())
+    steps = _length(header, settings, members, step, new_tokens)
+    summers = [name for name, own in contributions.items() if own.weight]
+    routing = _routing(given, members, summers, size.update_bytes)
+    chosen = _choose(header, given, members, size, steps, routing)
+
+    merged_at = list(header.merged_at) or [step] * chosen.fragments
+    fragment = None
+    if offered_at:
+        fragment = header.turn % len(merged_at)
+        merged_at[fragment] = step
+
+    used = {name: leases.count(own.rows) for name, own in contributions.items()}
+    demands = {own.name: Demand(own.data, lease_size(given.inner_steps, steps - step, own.batch)) for own in members}
+    # An island is remembered for two rounds after it was last here, so that the run's end can wait for it.
+    last_seen = header.lost | dict.fromkeys(header.leases.by_island, step)
+    lost = {name: at for name, at in last_seen.items() if name not in demands and at + 2 * given.inner_steps >= step}
+
+    id = digest([(member.id, member.number) for member in members])[:16]
+    after = replace(
+        header,
+        run=header.run or id,
+        tokens=header.tokens + new_tokens,
+        leases=header.leases.renewed(used, demands),
+        turn=header.turn if fragment is None else header.turn + 1,
+        merged_at=merged_at,
+        steps=steps,
+        commits=header.commits + 1,
+        via=id,
+        settings=settings,
+        chosen=chosen,
+        lost=lost,
+    )
+    return Plan(
+        id=id,
+        fragment=fragment,
+        contributions=contributions,
+        left_out=[member.name for member in members if member.offer and member.name not in contributions],
+        shares=routing.shares,
+        relays=routing.relays,
+        outer_step=None if fragment is None else _outer_step(header, given, chosen, steps),
+        members={member.name: _participant(member) for member in members},
+        after=after,
+    )
+
+
+def _participant(member: Status) -> Participant:
+    return Participant(len(member.addresses), member.batch, member.seq_len, member.data, member.step_seconds)
+
+
+def _contributions(header: Header, members: Sequence[Status]) -> dict[str, Contribution]:
+    """Of each update that is finite, weighted by its targets."""
+    finite = [(member, member.offer) for member in members if member.offer and member.offer.norm is not None]
+    offers = [offer for _, offer in finite]
+    targets = sum(offer.targets for offer in offers)
+    return {
+        member.name: Contribution(
+            offer=offer.id,
+            tokens=offer.rows * member.seq_len,
+            rows=leases.first(header.leases.rows_of(member.name, member.data), offer.rows),
+            norm=offer.norm or 0.0,
+            clip=_clip(offer, offers),
+            weight=offer.targets / max(1, targets),
+        )
+        for member, offer in finite
+    }
+
+
+def _clip(offer: Offer, offers: list[Offer]) -> float:
+    """The factor that brings an update within CLIP times the others' median."""
+    # An island that took more steps than another may have moved that much further.
+    norms = sorted(
+        other.norm * max(1, offer.steps / max(1, other.steps)) for other in offers if other.norm and other is not offer
+    )
+    if not norms or not offer.norm:
+        return 1.0
+    median = norms[(len(norms) - 1) // 2]
+    return min(1.0, CLIP * median / offer.norm)
+
+
+def _length(header: Header, settings: Settings, members: Sequence[Status], step: int, new_tokens: int) -> int:
+    """The run's length in steps. One set in tokens follows the members, until two rounds before its end."""
+    given = MergeSettings.of(settings)
+    most_steps = given.steps or math.inf
+    token_limit = min((member.token_limit for member in members if member.token_limit), default=None)
+    if token_limit is None:
+        return max(step, int(most_steps))
+
+    going_on = header.founded and all(header.settings.get(key) == settings[key] for key in LENGTH)
+    # Islands may already have sent the turns up to here, so the end cannot come sooner.
+    soonest = step + 2 * given.inner_steps
+    if going_on and header.steps <= soonest:
+        return header.steps
+    if new_tokens and step > header.step:
+        tokens_a_step = max(1, new_tokens // (step - header.step))
+    else:
+        tokens_a_step = sum(member.batch * member.seq_len for member in members)
+    tokens_left = token_limit - header.tokens - new_tokens
+    steps = step + max(0, ceil_div(tokens_left, tokens_a_step))
+    if going_on:
+        steps = max(steps, soonest)
+    return int(max(step, min(most_steps, steps)))
+
+
+def _routing(given: MergeSettings, members: Sequence[Status], summers: list[str], size: int) -> _Routing:
+    rates, round_trip = links.measured(members)
+    # Shares save nothing between two islands, and a sparse update cannot be cut into ranges of bytes.
+    if len(members) <= 2 or given.codec == "topk":
+        slowest = min(rates.values(), default=math.inf)
+        return _Routing({}, {}, size / slowest, 3 * round_trip)
+    shares = links.share_out(summers or [member.name for member in members], rates, size, given.follow_links)
+    relays = links.relays(shares, rates, size) if given.follow_links else {}
+    return _Routing(links.as_ranges(shares), relays, links.seconds_a_byte(shares, rates) * size, 4 * round_trip)
+
+
+def _choose(
+    header: Header, given: MergeSettings, members: Sequence[Status], size: ModelSize, steps: int, routing: _Routing
+) -> Chosen:
+    """The fragments and the count of islands are fixed when the run is founded. The delay follows the links."""
+    before = header.chosen
+    fragments = header.fragments or defaults.fragments(given, size.layers, routing.transfer_seconds, routing.latency)
+    islands = before.islands if before else len(members)
+
+    fewest_ranks = min(len(member.addresses) for member in members)
+    codec_seconds = _CODEC_SECONDS_A_PARAMETER * size.parameters / fewest_ranks
+    turn_seconds = (routing.transfer_seconds + codec_seconds) / fragments + routing.latency
+    measured_steps = [member.step_seconds for member in members if member.step_seconds]
+    step_seconds = min(measured_steps, default=before.step_s if before else None)
+    delay = defaults.delay(given, fragments, turn_seconds, step_seconds, before.delay if before else 0)
+
+    outer = defaults.outer(given, islands, rounds=steps / given.inner_steps, lateness=delay / given.inner_steps)
+    return Chosen(
+        fragments=fragments,
+        delay=delay,
+        outer_lr=outer.lr,
+        outer_momentum=outer.momentum,
+        outer_embedding_scale=outer.embedding_scale,
+        islands=islands,
+        exchange_s=round(turn_seconds, 3),
+        step_s=step_seconds,
+    )
+
+
+def _outer_step(header: Header, given: MergeSettings, chosen: Chosen, steps: int) -> OuterStep:
+    lr = rate(
+        chosen.outer_lr,
+        given.outer_end_lr,
+        header.round_of(header.turn) - 1,
+        header.round_at(steps),
+        given.outer_warmup_rounds,
+        given.outer_decay_rounds,
+        given.outer_decay,
+    )
+    return OuterStep(
+        kind=given.outer,
+        lr=lr,
+        embedding_scale=chosen.outer_embedding_scale,
+        momentum=chosen.outer_momentum,
+        beta2=given.outer_beta2,
+        weight_decay=given.outer_weight_decay,
+    )

@@ -1,0 +1,210 @@
+"""An island's DiLoCo state in a checkpoint. Lanes are stored as boxes of canonical tensors, for any layout."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, astuple
+from typing import Any, NamedTuple, TypedDict, cast
+
+import numpy as np
+from pydantic import JsonValue
+
+from skerry.checkpoint.manifest import SyncRecord
+from skerry.checkpoint.store import Saved
+from skerry.diloco.background import Outcome
+from skerry.diloco.exchange import Island
+from skerry.diloco.merge.gather import LaneValues, LocalWeights, views_of
+from skerry.diloco.merge.outer import version_of
+from skerry.diloco.plan.leases import Leases
+from skerry.diloco.plan.messages import Header, Offer, from_json, to_json
+from skerry.diloco.plan.settings import STRUCTURE
+from skerry.diloco.progress import PendingTurn, Progress, Work
+from skerry.diloco.round_log import RoundEvent
+from skerry.hashing import digest
+from skerry.parallel.mesh import Shape
+from skerry.parallel.parts import Part
+from skerry.parallel.world import Channel
+
+log = logging.getLogger(__name__)
+_ROWS = ("global", "moment", "second_moment")
+
+
+# In JSON these two are lists, so the order of their fields is part of the format.
+class _StoredProgress(NamedTuple):
+    step: float
+    next_turn: int
+    unsent_rows: int
+    fragments: list[tuple[int, ...]]
+
+
+class _StoredTurn(NamedTuple):
+    offer: Mapping[str, Any]
+    fragment: int
+    lands_at: int
+    header: str | None
+    """None if the turn was still on its way."""
+    round: RoundEvent | None
+
+
+class _Record(TypedDict):
+    """`SyncRecord.diloco`. Headers are JSON text."""
+
+    island: str
+    data: str
+    errors: bool
+    landed: str
+    latest: str
+    own: _StoredProgress
+    flights: list[_StoredTurn]
+
+
+class Checkpointing:
+    """For the training thread, while the exchange thread is idle. `restore` is collective."""
+
+    def __init__(self, island: Island, shapes: Mapping[str, Shape], local: LocalWeights, channel: Channel) -> None:
+        self._island = island
+        self._state = island.state
+        self._lanes = {lane.index: lane for lane in island.state.lanes}
+        self._shapes = shapes
+        self._local = local
+        self._channel = channel
+        self._has_bases = island.config.delay_rule == "zeroband"
+
+    def snapshot(self, own: Progress, latest: Header, done: bool) -> tuple[dict[str, Part], SyncRecord]:
+        """`latest` is the exchange's header, which may be ahead of the last landing."""
+        parts = self._state_parts(errors=True)
+        turns = []
+        for turn in own.pending:
+            parts |= self._turn_parts(turn)
+            outcome = turn.outcome.result() if turn.outcome.done() else Outcome(None)
+            header = to_json(outcome.header) if outcome.header else None
+            turns.append(_StoredTurn(asdict(turn.offer), turn.fragment, turn.lands_at, header, outcome.round))
+        record = _Record(
+            island=self._island.name,
+            data=self._island.data,
+            errors=bool(self._state.codec.memory),
+            landed=to_json(own.header),
+            latest=to_json(latest),
+            own=_StoredProgress(own.step, own.next_turn, own.unsent_rows, [astuple(work) for work in own.fragments]),
+            flights=turns,
+        )
+        return parts, SyncRecord(
+            step=int(own.step),
+            position=latest.leases.cursors.get(self._island.data, 0),
+            run_tokens=latest.tokens,
+            tokens=own.tokens,
+            diloco=cast(JsonValue, record),
+            done=done,
+        )
+
+    def restore(self, saved: Saved | None) -> tuple[Progress, Header]:
+        """Fills the global state. Returns where the island stands, and that state's header."""
+        if saved is None:
+            header = Header(self._found_on_local_weights())
+            return Progress.at(header, 0), header
+        sync = saved.meta["sync"]
+        if "diloco" not in sync:
+            header = self._after_plain_training(sync)
+            return Progress.at(header, sync["tokens"]), header
+
+        record = cast(_Record, sync["diloco"])
+        latest = from_json(Header, record["latest"])
+        if not self._has_same_rounds(latest):
+            header = self._with_new_rounds(saved, latest)
+            return Progress.at(header, sync["tokens"]), header
+
+        saved.fill(self._state_parts(record["errors"]))
+        for index, state in self._state.states.items():
+            state.seal(version_of(latest.lanes[index]))
+        if record["island"] != self._island.name or record["data"] != self._island.data:
+            # The work since the last merge is another island's, or is on rows that this one does not have.
+            self._local.write(self._state.weights())
+            return Progress.at(latest, sync["tokens"]), latest
+        return self._own_progress(saved, record, sync["tokens"]), latest
+
+    def _own_progress(self, saved: Saved, record: _Record, tokens: int) -> Progress:
+        stored = _StoredProgress(*record["own"])
+        fragments = [Work(*work) for work in stored.fragments]
+        landed = from_json(Header, record["landed"])
+        own = Progress(landed, stored.step, stored.next_turn, tokens, stored.unsent_rows, fragments)
+        for offer, fragment, lands_at, header, round in record["flights"]:
+            lanes = self._state.fragment(fragment, len(fragments))
+            sent = base = {lane.index: np.zeros(lane.length, np.float32) for lane in lanes}
+            if self._has_bases:
+                base = {index: np.zeros_like(values) for index, values in sent.items()}
+            turn = PendingTurn(Offer(**offer), fragment, lands_at, sent, base)
+            saved.fill(self._turn_parts(turn))
+            if header:
+                turn.outcome.set_result(Outcome(from_json(Header, header), round))
+            own.pending.append(turn)
+        return own
+
+    # ---- States that are yet to be founded
+
+    def _has_same_rounds(self, header: Header) -> bool:
+        if not header.founded:
+            return False
+        before = header.settings | {"diloco.fragments": header.fragments}
+        return all(self._island.settings.get(key, before[key]) == before[key] for key in STRUCTURE)
+
+    def _found_on_local_weights(self) -> list[str]:
+        """Makes the island's weights the global ones, and returns the lanes' digests."""
+        weights = self._state.weights()
+        for index, own in self._local.read().items():
+            weights[index][:] = own
+        return self._sealed()
+
+    def _sealed(self) -> list[str]:
+        for state in self._state.states.values():
+            state.seal()
+        return self._state.digests(self._channel)
+
+    def _after_plain_training(self, sync: SyncRecord) -> Header:
+        lanes = self._found_on_local_weights()
+        return Header(
+            lanes,
+            run=digest(lanes)[:16],  # Islands that start from one checkpoint then agree on it.
+            tokens=sync["run_tokens"],
+            leases=Leases({self._island.data: sync["position"]}),
+            first_step=sync["step"],
+        )
+
+    def _with_new_rounds(self, saved: Saved, before: Header) -> Header:
+        """Keeps the global weights, the counts and the rows dealt. The outer momentum and unmerged work are lost."""
+        log.warning(
+            "the rounds' settings have changed, so they start afresh from the global weights of step %d.", before.step
+        )
+        saved.fill(self._parts("global", self._state.weights()))
+        self._local.write(self._state.weights())
+        has_merged = before.founded and before.turn > 0
+        return Header(
+            self._sealed(),
+            run=before.run,
+            tokens=before.tokens,
+            leases=before.leases.renewed({}, {}),
+            first_step=before.step,
+            first_round=before.round_of(before.turn - 1) if has_merged else before.first_round,
+        )
+
+    # ---- Lanes as a checkpoint's tensors
+
+    def _parts(self, kind: str, values: LaneValues) -> dict[str, Part]:
+        parts = {}
+        for index, own in values.items():
+            lane = self._lanes[index]
+            for (name, box), view in zip(lane.pieces, views_of(lane, own), strict=True):
+                first_row = box.offset[0] if box.offset else 0
+                parts[f"diloco/{kind}/{name}@{first_row}"] = Part(view, box, self._shapes[name])
+        return parts
+
+    def _state_parts(self, errors: bool) -> dict[str, Part]:
+        parts = self._parts("error", self._state.errors) if errors else {}
+        for index, state in self._state.states.items():
+            for kind, row in zip(_ROWS, state.values, strict=False):
+                parts |= self._parts(kind, {index: row})
+        return parts
+
+    def _turn_parts(self, turn: PendingTurn) -> dict[str, Part]:
+        parts = self._parts("sent", turn.sent)
+        if self._has_bases:
+            parts |= self._parts("base", turn.base)
+        return parts

@@ -1,0 +1,331 @@
+"""The training thread's side of DiLoCo: it sends a fragment when it falls due, and lands the result when that does.
+
+Where a result lands depends on the step alone, never on when it arrived, so a run repeats exactly.
+"""
+
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+
+from skerry.checkpoint.manifest import SyncRecord
+from skerry.checkpoint.store import Saved
+from skerry.config import Config
+from skerry.data.loader import Data
+from skerry.diloco.background import ExchangeThread, Outcome, Submission
+from skerry.diloco.connect import island_name, open_exchange
+from skerry.diloco.exchange import Exchange, Island
+from skerry.diloco.merge.codecs import make_codec
+from skerry.diloco.merge.gather import LocalWeights
+from skerry.diloco.merge.lanes import lanes_of
+from skerry.diloco.merge.state import GlobalState
+from skerry.diloco.plan import leases
+from skerry.diloco.plan.messages import Header, Offer
+from skerry.diloco.plan.planner import ModelSize
+from skerry.diloco.plan.settings import settings_of
+from skerry.diloco.progress import PendingTurn, Progress, Work
+from skerry.diloco.resume import Checkpointing
+from skerry.diloco.round_log import RoundEvent
+from skerry.errors import RunError
+from skerry.metrics.events import Counters
+from skerry.metrics.observer import Observer
+from skerry.models.build import Model
+from skerry.parallel.parts import Part
+from skerry.parallel.world import Channel, World
+
+_PACING_SLACK = 1.1
+"""An island is not paced unless it is this many times slower than the fastest."""
+_POLL_SECONDS = 0.05
+
+
+class DilocoSync:
+    """A `training.sync.Sync`. All of it is the training thread's, but for `_healthy`."""
+
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        world: World,
+        data: Data,
+        observer: Observer,
+        saved: Saved | None,
+        should_stop: Callable[[], bool],
+        reset_optimizer: Callable[[], None],
+        connect: Callable[[Island, Header], Exchange] = open_exchange,
+    ) -> None:
+        """Waits until the island is part of the run, or `should_stop()`."""
+        self._world = world
+        self._should_stop = should_stop
+        self._reset_optimizer = reset_optimizer
+        self._last_alive = time.monotonic()
+        self._step_began = self._last_alive
+        self._recent_steps: deque[float] = deque(maxlen=9)
+        self._step_seconds: float | None = None
+        self._blocked_seconds = 0.0  # Since the last round was logged.
+        self._bytes_logged = 0
+        self._generation = 0  # Of the exchange thread's `Standing`, when the island last had the global weights.
+        self._interrupted = False  # The exchange thread has ended before the run.
+
+        spec = model.spec
+        lanes = lanes_of(spec)
+        codec = make_codec(config.diloco)
+        owned = [lane for lane in lanes if lane.owner(world.size) == world.rank]
+        self._island = Island(
+            name=world.host.broadcast(island_name(config)),
+            config=config.diloco,
+            settings=settings_of(config, spec.describe(), data.tokenizer.fingerprint if data.tokenizer else None),
+            size=ModelSize(
+                parameters=sum(lane.filled for lane in lanes),
+                layers=spec.layers,
+                update_bytes=sum(codec.size(lane.length) for lane in lanes),
+            ),
+            data=data.fingerprint,
+            batch=config.data.batch_size,
+            seq_len=config.data.seq_len,
+            token_limit=config.run.token_limit(data.rows_per_epoch, config.data.seq_len),
+            rank=world.rank,
+            ranks=world.size,
+            channel=Channel(world.size),
+            state=GlobalState(owned, codec, config.diloco.outer),
+            observer=observer,
+            cancelled=threading.Event(),
+            healthy=self._healthy,
+        )
+        self._local = LocalWeights(lanes, model.parts, world)
+        self._checkpointing = Checkpointing(self._island, spec.shapes(), self._local, world.host)
+        self._own, header = self._checkpointing.restore(saved)
+        with ExitStack() as unless_joined:
+            self._exchange = unless_joined.enter_context(closing(connect(self._island, header)))
+            self._thread = ExchangeThread(self._exchange, self._island)
+            self._join()
+            unless_joined.pop_all()
+
+    # ---- The Sync interface
+
+    @property
+    def progress(self) -> float:
+        return self._own.step
+
+    @property
+    def steps(self) -> int:
+        return self._own.header.steps
+
+    @property
+    def done(self) -> bool:
+        return self._own.header.done and self._thread.standing.done
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._thread.failure if self._interrupted else None
+
+    def rows(self, ahead: int = 0) -> np.ndarray:
+        island = self._island
+        lease = self._own.header.leases.rows_of(island.name, island.data)
+        unused = leases.after(lease, self._own.unmerged_rows + ahead * island.batch)
+        return np.array([row for span in leases.first(unused, island.batch) for row in range(*span)], np.int64)
+
+    def advance(self, targets: int) -> None:
+        own = self._own
+        self._last_alive = time.monotonic()
+        self._recent_steps.append(self._last_alive - self._step_began)
+        own.unsent_rows += self._island.batch
+        own.tokens += self._island.batch * self._island.seq_len
+        for work in own.fragments:
+            work.targets += targets
+            work.steps += 1
+
+        stride = self._stride()
+        own.step = min(own.step + stride, self.steps)
+        due = own.header.due(own.next_turn)
+        if own.step < due < own.step + stride / 2:  # Stopping here is nearer to the others than one more step.
+            own.step = due
+        self._send_and_land()
+        self._step_began = time.monotonic()
+
+    def counters(self) -> Counters:
+        own, header = self._own, self._own.header
+        return Counters(
+            tokens=own.tokens,
+            run_tokens=header.tokens + own.unmerged_rows * self._island.seq_len,
+            position=header.leases.merged(self._island.data) + own.unmerged_rows,
+            islands=len(header.members),
+            outer_lr=header.chosen.outer_lr if header.chosen else None,
+        )
+
+    @contextmanager
+    def global_weights(self) -> Iterator[None]:
+        self._drain()
+        if self.done:  # The last landing has left the island with them.
+            yield
+            return
+        own = self._local.read()
+        self._local.write(self._island.state.weights())
+        yield
+        self._local.write(own)
+
+    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+        self._drain()
+        return self._checkpointing.snapshot(self._own, self._thread.standing.header, self.done)
+
+    def close(self) -> None:
+        if not self.done:
+            self._island.cancelled.set()
+        self._thread.finish()
+        while self.done and not self._thread.ended.wait(_POLL_SECONDS):  # A late island may need the final weights.
+            self._while_waiting()
+        self._exchange.close()
+
+    # ---- Joining
+
+    def _join(self) -> None:
+        own = self._own
+        if self._thread.standing.done and not own.pending:
+            return
+        # Turns that a checkpoint caught on their way are offered again, and that is asking to be let in too.
+        unsettled = [turn for turn in own.pending if not turn.outcome.done()]
+        for turn in unsettled:
+            turn.outcome = self._thread.submit(Submission(turn.offer, self._generation, turn.sent))
+        last = unsettled[-1].outcome if unsettled else self._thread.submit(Submission(None, self._generation))
+
+        if not self._wait(last):
+            self._interrupted = True
+        elif self._outdated:
+            self._restart()
+        elif not unsettled:
+            self._take_lease(self._thread.standing.header)
+        if self.failure:
+            raise self.failure
+        self._send_and_land()
+        self._blocked_seconds = 0.0
+        self._step_began = time.monotonic()
+
+    def _take_lease(self, header: Header) -> None:
+        """Being let in may have renewed the island's lease, without a turn. It counts from the last landing on."""
+        own = self._own
+        if own.pending:
+            last = own.pending[-1]
+            last.outcome = PendingTurn.settled(Outcome(header, last.outcome.result().round))
+            return
+        own.header = header
+        if not own.fragments:
+            own.fragments = [Work() for _ in header.merged_at]
+
+    # ---- Sending and landing
+
+    def _stride(self) -> float:
+        """How many of the fastest island's steps one of this island's stands for."""
+        fastest = self._own.header.in_force.step_s
+        if not self._island.config.pacing or not self._step_seconds or not fastest:
+            return 1
+        slower = self._step_seconds / fastest
+        return slower if slower > _PACING_SLACK else 1
+
+    def _send_and_land(self) -> None:
+        """Does all that is due at this step, in the order of the steps at which it fell due."""
+        while not self._interrupted and not self.done:
+            own = self._own
+            due = own.header.due(own.next_turn)
+            if own.pending and own.pending[0].lands_at <= min(own.step, due):
+                self._land(own.pending[0])
+            elif due <= own.step:
+                self._send(due)
+            else:
+                return
+
+    def _send(self, step: int) -> None:
+        own = self._own
+        fragments = len(own.fragments)
+        fragment = own.next_turn % fragments
+        sent = base = self._local.read(fragment, fragments)
+        if self._island.config.delay_rule == "zeroband":  # It trains on from the global weights, and not its own.
+            global_weights = self._island.state.weights()
+            base = {index: global_weights[index].copy() for index in sent}
+            self._local.write(base, fragment, fragments)
+        if self._recent_steps:
+            self._step_seconds = self._world.host.broadcast(round(statistics.median(self._recent_steps), 5))
+
+        work = own.fragments[fragment]
+        offer = Offer(id="", step=step, rows=own.unsent_rows, targets=work.targets, steps=work.steps, norm=None)
+        lands_at = min(step + own.header.in_force.delay, self.steps)
+        outcome = self._thread.submit(Submission(offer, self._generation, sent, self._step_seconds))
+        own.pending.append(PendingTurn(offer, fragment, lands_at, sent, base, outcome))
+        own.unsent_rows = 0
+        own.fragments[fragment] = Work()
+        own.next_turn += 1
+
+    def _land(self, turn: PendingTurn) -> None:
+        if not self._wait(turn.outcome):
+            self._interrupted = True
+            return
+        # A turn that was sent after the run's last has no outcome.
+        outcome = turn.outcome.result() if turn.outcome.done() else Outcome(None)
+        if outcome.header is None:
+            self._log_round(outcome.round)
+            self._restart()
+            return
+
+        own = self._own
+        global_weights = self._island.state.weights()
+        if own.fragments[turn.fragment].steps:  # The steps taken since it was sent are kept.
+            self._local.add_difference(global_weights, turn.base, turn.fragment, len(own.fragments))
+        else:
+            self._local.write(global_weights, turn.fragment, len(own.fragments))
+        own.header = outcome.header
+        own.pending.popleft()
+        self._log_round(outcome.round)
+
+    def _log_round(self, event: RoundEvent | None) -> None:
+        if event is None:
+            return
+        sent = self._world.host.sum(self._exchange.bytes_sent)
+        self._island.observer.event(
+            "round", **event, bytes_sent=sent - self._bytes_logged, blocked_s=round(self._blocked_seconds, 4)
+        )
+        self._bytes_logged = sent
+        self._blocked_seconds = 0.0
+
+    @property
+    def _outdated(self) -> bool:
+        return self._thread.standing.generation != self._generation
+
+    def _restart(self) -> None:
+        """Goes on from the shared state. The work since the island's last merge is lost, and its rows dealt again."""
+        standing = self._thread.standing
+        self._local.write(self._island.state.weights())
+        self._reset_optimizer()
+        self._own = Progress.at(standing.header, self._own.tokens)
+        self._generation = standing.generation
+
+    # ---- Waiting for the exchange thread
+
+    def _drain(self) -> None:
+        """Waits until the exchange thread is idle. What it brought back still lands on its own step."""
+        if self._own.pending and not self._interrupted:
+            self._interrupted = not self._wait(self._own.pending[-1].outcome)
+        if self._outdated:
+            self._restart()
+
+    def _wait(self, outcome: Future[Outcome]) -> bool:
+        """False if the exchange thread ended first, before the run did."""
+        started = time.monotonic()
+        while wait([outcome], _POLL_SECONDS).not_done and not self._thread.ended.is_set():
+            self._while_waiting()
+        self._blocked_seconds += time.monotonic() - started
+        failure = self._thread.failure
+        if failure and not isinstance(failure, RunError):  # After a RunError the loop still saves.
+            raise failure
+        return outcome.done() or self._thread.standing.done
+
+    def _while_waiting(self) -> None:
+        self._last_alive = time.monotonic()
+        if self._should_stop():
+            self._island.cancelled.set()
+
+    def _healthy(self) -> bool:
+        """For any thread."""
+        return time.monotonic() - self._last_alive < self._island.config.step_timeout

@@ -1,0 +1,209 @@
+"""The real code between islands, against a plain loop and against runs with no fault."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from skerry.diloco.direct import driver
+from skerry.diloco.direct.network import FetchError
+from skerry.diloco.merge.lanes import lanes_of
+from skerry.diloco.plan.messages import Header, Link, from_json, to_json
+from tests.command import wait_for
+from tests.diloco.memory import SPEC, Hub, drawn, train_on
+
+
+def as_lane(weights, lane):
+    values = np.concatenate([weights[name].ravel() for name, _ in lane.pieces])
+    return np.pad(values, (0, lane.length - len(values)))
+
+
+def add_to_lane(weights, lane, change):
+    for name, box in lane.pieces:
+        weights[name] += change[: box.numel].reshape(box.shape)
+        change = change[box.numel :]
+
+
+def int4(values):
+    """Whole multiples of a seventh of each block's largest value, which is rounded up to 8 bits."""
+    blocks = values.reshape(-1, 64)
+    fraction, exponent = np.frexp(np.maximum(np.abs(blocks).max(1, keepdims=True) / 7, 1e-30))
+    step = np.ldexp(np.ceil(fraction * 256) / 256, exponent)
+    return (np.rint(blocks * (1 / step)) * step).ravel()
+
+
+def plain_diloco(islands, quantise, fragments, delay):
+    """The global weights by lane, after 12 steps in rounds of 4, on the rows that `islands` trained on."""
+    lanes = lanes_of(SPEC)
+    local = {name: drawn(0) for name in islands}
+    shared = [as_lane(drawn(0), lane) for lane in lanes]
+    momenta = [np.zeros_like(values) for values in shared]
+    errors = {name: [np.zeros_like(values) for values in shared] for name in islands}
+    batches = {name: len(island.steps[0]) for name, island in islands.items()}
+    shares = {name: np.float32(batch / sum(batches.values())) for name, batch in batches.items()}
+    landings = []
+
+    def merge(lane, step):
+        sent = {name: as_lane(local[name], lane) for name in islands}
+        mean = 0
+        for name in islands:
+            update = shared[lane.index] - sent[name] + errors[name][lane.index]
+            errors[name][lane.index] = update - quantise(update)
+            mean = mean + quantise(update) * shares[name]
+        if len(islands) > 2:  # Each island rounds an equal part of the mean again, and keeps what that loses.
+            cuts = [lane.length // 64 * round(4096 * n / len(islands)) // 4096 * 64 for n in range(len(islands) + 1)]
+            for name, start, stop in zip(islands, cuts, cuts[1:], strict=False):
+                errors[name][lane.index][start:stop] += (mean - quantise(mean))[start:stop] / shares[name]
+            mean = quantise(mean)
+        momenta[lane.index] = np.float32(0.6) * momenta[lane.index] + mean
+        shared[lane.index] = shared[lane.index] - np.float32(0.7) * (mean + np.float32(0.6) * momenta[lane.index])
+        landings.append((min(step + delay, 12), lane, sent))
+
+    def land(step):
+        while landings and landings[0][0] <= step:
+            _, lane, sent = landings.pop(0)
+            for name in islands:
+                add_to_lane(local[name], lane, shared[lane.index] - sent[name])
+
+    for step in range(1, 13):
+        for name, island in islands.items():
+            train_on(local[name], island.steps[step - 1])
+        land(step)
+        for lane in lanes:
+            due_within_round = (lane.slot % fragments + 1) * 4 // fragments
+            if step % 4 == due_within_round % 4 or step == 12:  # At the end, every fragment is sent once more.
+                merge(lane, step)
+        land(step)
+    return np.concatenate(shared)
+
+
+def distance(island, expected):
+    found = np.concatenate([as_lane(island.weights, lane) for lane in lanes_of(SPEC)])
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def exact(values):
+    return values
+
+
+def digests(island):
+    return [event["digest"] for event in island.rounds]
+
+
+@pytest.mark.parametrize(("names", "fragments", "delay"), [("ab", 1, 0), ("abc", 1, 2), ("abc", 2, 1), ("abcd", 2, 3)])
+def test_the_default_codec_matches_a_plain_loop_with_error_feedback(names, fragments, delay):
+    with Hub({"diloco.fragments": fragments, "diloco.delay": delay, "diloco.follow_links": False}) as hub:
+        islands = hub.run(names)
+    expected = plain_diloco(islands, int4, fragments, delay)
+    for island in islands.values():
+        assert distance(island, expected) < 1e-3
+        assert digests(island) == digests(islands["a"])
+    # The tolerance tells the codec from none.
+    assert distance(islands["a"], plain_diloco(islands, exact, fragments, delay)) > 1e-2
+
+
+def test_shares_go_round_a_slow_link_and_the_mean_is_the_same(monkeypatch):
+    def link(fetcher, address, most_bytes):
+        slow = {fetcher.name, address.partition(":")[0]} == {"a", "b"}
+        return Link(5e5 if slow else 1e8, 0.0)
+
+    monkeypatch.setattr(driver, "probe", link)
+    monkeypatch.setattr(driver, "revised", lambda link, traffic: link)
+    with Hub({"diloco.codec": "none", "diloco.fragments": 1}) as hub:
+        islands = hub.run("abcd")
+    share_fetches = [(asker, server) for asker, server, key in hub.fetched if key.startswith("+")]
+    assert not {("a", "b"), ("b", "a")} & set(share_fetches)
+    assert share_fetches.count(("a", "d")) == 2 * share_fetches.count(("a", "c")) > 0
+    for island in islands.values():
+        assert distance(island, plain_diloco(islands, exact, 1, 0)) < 1e-6
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    with Hub({"diloco.codec": "none"}) as hub:
+        return digests(hub.run("abc")["a"])
+
+
+def test_an_island_that_lacks_the_result_at_the_vote_fetches_it(unbroken):
+    with Hub({"diloco.codec": "none"}) as hub:
+        chances = [True]
+
+        def refuse_one_share(name, request):
+            if name == "b" and request.key.startswith("+") and chances and chances.pop():
+                raise FetchError(request.address, "it does not have that", lacking=True)
+
+        hub.before_fetch = refuse_one_share
+        islands = hub.run("abc")
+    assert [asker for asker, _, key in hub.fetched if key.endswith("/plan")] == ["b"]
+    assert [digests(island) for island in islands.values()] == [unbroken] * 3
+
+
+def test_an_island_that_misses_the_vote_commits_late_and_loses_nothing(unbroken):
+    with Hub({"diloco.codec": "none"}) as hub:
+        chances = [True]
+        hub.loses_answer = lambda name, own: (
+            name == "b" and own["offer"] and own["result"] and chances and chances.pop()
+        )
+        islands = hub.run("abc")
+    assert not chances
+    assert not [key for _, _, key in hub.fetched if key.startswith(("state", "from"))]
+    assert [digests(island) for island in islands.values()] == [unbroken] * 3
+
+
+def merged_rows(rounds):
+    spans = [span for event in rounds for own in event["members"].values() for span in own.get("rows", [])]
+    return [row for span in spans for row in range(*span)]
+
+
+def test_other_inner_steps_on_resume_start_the_rounds_afresh_from_the_global_weights(tmp_path):
+    with Hub({"run.steps": 20}) as hub:
+        before = hub.run("ab", folder=tmp_path, stop_at=8)
+        hub.run("ab", folder=tmp_path, stop_at=10)  # These two steps are never merged.
+    with Hub({"run.steps": 20, "diloco.inner_steps": 6}) as hub:
+        after = hub.run("ab", folder=tmp_path)
+    for name, values in before["a"].weights.items():
+        assert np.array_equal(after["b"].joined_with[name], values)
+    rounds = before["a"].rounds + after["a"].rounds
+    assert [(event["round"], event["step"]) for event in rounds] == [(1, 4), (2, 8), (3, 14), (4, 20)]
+    assert len(set(merged_rows(rounds))) == len(merged_rows(rounds)) == 20 * 3
+    assert rounds[-1]["run_tokens"] == 20 * 3 * 16
+    assert digests(after["a"]) == digests(after["b"])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_islands_that_die_and_join_at_any_step_share_one_history(seed):
+    chance = random.Random(seed)
+    fragments, delay = chance.choice([(1, 0), (2, 1), (2, 4)])
+    dies_at, joins_at = chance.randint(1, 20), chance.randint(1, 20)
+    with Hub({"run.steps": 40, "diloco.fragments": fragments, "diloco.delay": delay}) as hub:
+        joiners = []
+
+        def start_joiner(step):
+            if step >= joins_at and not joiners:
+                joiners.append(hub.start("d"))
+                wait_for(lambda: any(other.name == "d" for other in hub.live), timeout=60)
+
+        three = {"diloco.min_islands": 3}
+        started = [hub.start("a", three, after_step=start_joiner), hub.start("b", three)]
+        hub.start("c", three, stop_at=dies_at).result(60)
+        islands = [island.result(60) for island in started]
+        islands.append(joiners[0].result(60))
+    history = {event["round"]: event["digest"] for event in islands[0].rounds}
+    assert list(history) == list(range(1, 11))
+    for island in islands:
+        assert {event["round"]: event["digest"] for event in island.rounds}.items() <= history.items()
+        assert all(np.array_equal(values, islands[0].weights[name]) for name, values in island.weights.items())
+    assert any(event.get("change") == "healed" for event in islands[-1].events)
+    assert len(set(merged_rows(islands[0].rounds))) == len(merged_rows(islands[0].rounds))
+
+
+def test_a_stored_header_is_written_again_as_it_was():
+    manifest = Path(__file__).parents[1] / "stored/format-1/run/checkpoints/step-5/checkpoint.json"
+    ((*_, stored, round),) = json.loads(manifest.read_text())["sync"]["diloco"]["flights"]
+    header = from_json(Header, stored)
+    assert to_json(header) == stored
+    assert header.digest == round["digest"]
+    assert from_json(Header, to_json(Header(["0:"]))) == Header(["0:"])
+    assert json.loads(to_json(Header(["0:"])))["chosen"] == {}
