@@ -6,18 +6,40 @@ import os
 import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 import xxhash
 
+from skerry.arithmetic import round_up
+from skerry.checkpoint.manifest import FileFacts
 from skerry.parallel.mesh import Shape
 from skerry.parallel.parts import Part
 
 SHARDING = "DCP_SHARDING_INFO"
 """The header key under which torch.distributed.checkpoint looks for each tensor's place in the whole."""
-_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "float64": "F64", "int64": "I64"}
-_DTYPES |= {"int32": "I32", "uint8": "U8", "bool": "BOOL"}
+_DTYPES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float64: "F64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def _header(layout: Mapping[str, tuple[Shape, torch.dtype]], metadata: dict[str, str]) -> bytes:
+    """All that comes before the first tensor: the length of some JSON, and that JSON."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    start = 0
+    for name, (shape, dtype) in layout.items():
+        end = start + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries).encode()
+    text = text.ljust(round_up(len(text), 8))  # So that the tensors start aligned.
+    return struct.pack("<Q", len(text)) + text
 
 
 def write_tensors(
@@ -25,33 +47,26 @@ def write_tensors(
     layout: Mapping[str, tuple[Shape, torch.dtype]],
     tensors: Iterable[torch.Tensor],
     metadata: dict[str, str],
-) -> dict[str, Any]:
+) -> FileFacts:
     """`tensors` come in the order of `layout`. Returns the file's size and hash, once it is on the disk."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
-    for name, (shape, dtype) in layout.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {
-            "dtype": _DTYPES[str(dtype).removeprefix("torch.")],
-            "shape": shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    header = _header(layout, metadata)
+    tensor_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
     hasher = xxhash.xxh3_128()
     with open(path, "wb") as file:
-        file.write(head := struct.pack("<Q", len(text)) + text)
-        hasher.update(head)
+        file.write(header)
+        hasher.update(header)
         for tensor in tensors:
-            raw = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            flat = tensor.cpu().contiguous().view(-1)
+            raw = flat.view(torch.uint8).numpy().data  # As bytes, since NumPy has no bfloat16.
             file.write(raw)
             hasher.update(raw)
         file.flush()
         os.fsync(file.fileno())
-    return {"bytes": len(head) + end, "xxh3": hasher.hexdigest()}
+    return FileFacts(bytes=len(header) + tensor_bytes, xxh3=hasher.hexdigest())
 
 
-def write_parts(path: Path, parts: Mapping[str, Part]) -> dict[str, Any]:
+def write_parts(path: Path, parts: Mapping[str, Part]) -> FileFacts:
+    """One rank's parts, as a file of torch.distributed.checkpoint's sharded safetensors."""
     places = {name: {"saved_offsets": part.box.offset} for name, part in parts.items()}
     layout = {name: (part.box.shape, part.tensor.dtype) for name, part in parts.items()}
     metadata = {SHARDING: json.dumps(places), "DCP_VERSION": "1.0"}

@@ -1,5 +1,6 @@
 """A run's `checkpoints` folder: what is in it, whether it is whole, and publishing and pruning atomically."""
 
+import itertools
 import json
 import os
 import re
@@ -7,8 +8,8 @@ import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from skerry.checkpoint.manifest import FileFacts, Manifest, Snapshot
 from skerry.config import Config
 from skerry.config.checkpoint import CheckpointConfig
 from skerry.data.files import hash_stream
@@ -24,8 +25,10 @@ class Damaged(Exception):
 
 
 def expected_bytes(config: Config, parameters: int) -> int:
-    copies = {"muon": 2, "sgd": 1}.get(config.optim.name, 3) + 3 * bool(config.diloco.coordinator)
-    return 4 * copies * parameters
+    """About how large a checkpoint is: some fp32 copies of the model."""
+    optimizer_copies = {"muon": 1, "sgd": 0}.get(config.optim.name, 2)
+    diloco_copies = 3 if config.diloco.coordinator else 0
+    return 4 * parameters * (1 + optimizer_copies + diloco_copies)
 
 
 def step_of(name: str) -> int | None:
@@ -39,10 +42,12 @@ def steps_in(folder: Path) -> list[int]:
     return sorted((step for step in map(step_of, names) if step is not None), reverse=True)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
+    """Raises Damaged unless it is as it was written. The files that it lists are left to `verify`."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        version, checksum = manifest["format"], manifest.pop("checksum", None)
+        version = manifest["format"]
+        checksum = manifest.pop("checksum", None)
     except FileNotFoundError:
         raise Damaged(f"it has no {MANIFEST}, so it was never finished") from None
     except (OSError, ValueError, KeyError, TypeError):
@@ -56,14 +61,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def describe_file(path: Path) -> dict[str, Any]:
+def describe_file(path: Path) -> FileFacts:
     with open(path, "rb") as file:
-        return {"bytes": os.fstat(file.fileno()).st_size, "xxh3": hash_stream(file)}
+        return FileFacts(bytes=os.fstat(file.fileno()).st_size, xxh3=hash_stream(file))
 
 
-def verify(path: Path, manifest: dict[str, Any], part: int = 0, parts: int = 1) -> None:
-    """Checks one of `parts` shares of the files against their sizes and hashes."""
-    for name, expected in list(manifest["files"].items())[part::parts]:
+def verify(path: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> None:
+    """Checks one rank's share of the files against their sizes and hashes."""
+    files = list(manifest["files"].items())
+    for name, expected in files[rank::ranks]:
         try:
             found = describe_file(path / name)
         except OSError as error:
@@ -75,6 +81,7 @@ def verify(path: Path, manifest: dict[str, Any], part: int = 0, parts: int = 1) 
 
 
 def flush(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -82,13 +89,19 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(partial: Path, path: Path, manifest: dict[str, Any]) -> None:
+def publish(partial: Path, path: Path, snapshot: Snapshot, files: dict[str, FileFacts]) -> None:
     """Gives a folder its manifest, and then its name. Until that last step no reader takes it for a checkpoint."""
-    manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))
-    (partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": digest(manifest)}, indent=1))
+    manifest: Manifest = {"format": FORMAT, **snapshot, "files": files}
+    # The checksum is of what a reader will parse: JSON turns keys into strings, which sort differently.
+    parsed = json.loads(json.dumps(manifest))
+    parsed["checksum"] = digest(parsed)
+    (partial / MANIFEST).write_text(json.dumps(parsed, indent=1))
     flush(partial / MANIFEST)
     flush(partial)
-    replaced = path.rename(path.with_name(f".{path.name}.old")) if path.exists() else None
+
+    replaced = None
+    if path.exists():
+        replaced = path.rename(path.with_name(f".{path.name}.old"))
     partial.rename(path)
     flush(path.parent)
     if replaced:
@@ -96,21 +109,28 @@ def publish(partial: Path, path: Path, manifest: dict[str, Any]) -> None:
 
 
 def expendable(steps: Iterable[int], config: CheckpointConfig) -> list[int]:
+    """All but the newest `keep`, and the first at or after each multiple of `keep_every`."""
     steps = sorted(steps)
-    period = config.keep_every or float("inf")
-    for_good = {step for before, step in zip([0, *steps], steps, strict=False) if step // period > before // period}
-    return [step for step in steps[: -config.keep] if step not in for_good]
+    permanent = set()
+    if config.keep_every:
+        for before, step in itertools.pairwise([0, *steps]):
+            if step // config.keep_every > before // config.keep_every:
+                permanent.add(step)
+    return [step for step in steps[: -config.keep] if step not in permanent]
 
 
 def prune(folder: Path, config: CheckpointConfig) -> None:
     for step in expendable(steps_in(folder), config):
-        shutil.rmtree((folder / f"step-{step}").rename(folder / f".step-{step}.old"), ignore_errors=True)
+        # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+        doomed = (folder / f"step-{step}").rename(folder / f".step-{step}.old")
+        shutil.rmtree(doomed, ignore_errors=True)
 
 
 def set_aside(run_dir: Path, paths: list[Path]) -> Path:
     """Moves things of an abandoned history to a new folder in the run's, where nothing prunes them."""
     aside = run_dir / "set-aside" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     for path in paths:
-        (target := aside / path.relative_to(run_dir)).parent.mkdir(parents=True, exist_ok=True)
+        target = aside / path.relative_to(run_dir)
+        target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
     return aside

@@ -13,16 +13,19 @@ T = TypeVar("T")
 
 
 class Remote:
+    """A folder of `step-N` folders at a URL. Only one that has its manifest counts as a checkpoint."""
+
     def __init__(self, url: str, retries: int) -> None:
         import fsspec
 
-        self.url, self._retries = url.rstrip("/"), retries
+        self.url = url.rstrip("/")
+        self._retries = retries
         try:
             self._storage, self._root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True)
         except (ValueError, ImportError) as error:
             raise InputError(f"cannot use {url} for checkpoints: {error}.") from None
 
-    def _do(self, action: Callable[[], T]) -> T:
+    def _retried(self, action: Callable[[], T]) -> T:
         return retried(action, self.url, self._retries)
 
     def check_writable(self) -> None:
@@ -35,22 +38,28 @@ class Remote:
 
     def steps(self) -> list[int]:
         self._storage.invalidate_cache()
-        paths = self._do(lambda: self._storage.glob(f"{self._root}/step-*/{folder.MANIFEST}"))
-        return [step for path in paths if (step := folder.step_of(path.split("/")[-2])) is not None]
+        manifests = self._retried(lambda: self._storage.glob(f"{self._root}/step-*/{folder.MANIFEST}"))
+        steps = [folder.step_of(manifest.split("/")[-2]) for manifest in manifests]
+        return [step for step in steps if step is not None]
 
     def upload(self, path: Path, names: Iterable[str]) -> None:
+        """Copies these files of the checkpoint at `path`."""
         for name in names:
-            target = f"{self._root}/{path.name}/{name}"
-            self._do(lambda: self._storage.makedirs(target.rpartition("/")[0], exist_ok=True))  # noqa: B023
-            self._do(lambda: self._storage.put_file(str(path / name), target))  # noqa: B023
+            self._put(path / name, f"{self._root}/{path.name}/{name}")
+
+    def _put(self, source: Path, target: str) -> None:
+        parent = target.rpartition("/")[0]
+        self._retried(lambda: self._storage.makedirs(parent, exist_ok=True))
+        self._retried(lambda: self._storage.put_file(str(source), target))
 
     def download(self, name: str, path: Path) -> None:
         """Fetches a checkpoint into `path`. Raises Damaged if it is not all there."""
 
         def fetch(file: str) -> None:
-            (path / file).parent.mkdir(parents=True, exist_ok=True)
+            target = path / file
+            target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._do(lambda: self._storage.get_file(f"{self._root}/{name}/{file}", str(path / file)))
+                self._retried(lambda: self._storage.get_file(f"{self._root}/{name}/{file}", str(target)))
             except InputError:
                 raise folder.Damaged(f"{file} cannot be fetched") from None
 
@@ -60,6 +69,10 @@ class Remote:
 
     def prune(self, config: CheckpointConfig, newest: int) -> None:
         """Later steps than `newest` are of a history that was abandoned, and are left alone."""
-        for step in folder.expendable([step for step in self.steps() if step <= newest], config):
-            self._do(lambda: self._storage.rm(f"{self._root}/step-{step}/{folder.MANIFEST}"))  # noqa: B023
-            self._do(lambda: self._storage.rm(f"{self._root}/step-{step}", recursive=True))  # noqa: B023
+        steps = [step for step in self.steps() if step <= newest]
+        for step in folder.expendable(steps, config):
+            self._remove(f"{self._root}/step-{step}")
+
+    def _remove(self, checkpoint: str) -> None:
+        self._retried(lambda: self._storage.rm(f"{checkpoint}/{folder.MANIFEST}"))
+        self._retried(lambda: self._storage.rm(checkpoint, recursive=True))

@@ -4,13 +4,14 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 
 from skerry.checkpoint import folder
 from skerry.checkpoint.files import SHARDING
+from skerry.checkpoint.manifest import Manifest
 from skerry.errors import InputError
 from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
@@ -18,63 +19,110 @@ from skerry.parallel.parts import Part
 log = logging.getLogger(__name__)
 
 
-class Saved:
-    """A checkpoint that has been verified. In a key, `@` and what follows only keep boxes of one tensor apart."""
+class _Piece(NamedTuple):
+    """One box of a tensor, and where it is stored."""
 
-    def __init__(self, path: Path, meta: dict[str, Any]) -> None:
-        self.path, self.meta = path, meta
-        self.step: int = meta["step"]
-        self._boxes: dict[str, list[tuple[Path, str, Box]]] = {}
-        for name in (name for name in meta["files"] if name.endswith(".safetensors")):
-            with safe_open(path / name, "pt") as file:
-                for key, place in json.loads(file.metadata()[SHARDING]).items():
-                    box = Box(tuple(place["saved_offsets"]), tuple(file.get_slice(key).get_shape()))
-                    self._boxes.setdefault(key.partition("@")[0], []).append((path / name, key, box))
+    file: Path
+    key: str
+    box: Box
+
+
+def _tensor_name(key: str) -> str:
+    """In a key, `@` and what follows only keep boxes of one tensor apart."""
+    return key.partition("@")[0]
+
+
+def _pieces_in(path: Path) -> list[_Piece]:
+    pieces = []
+    with safe_open(path, "pt") as file:
+        places = json.loads(file.metadata()[SHARDING])
+        for key, place in places.items():
+            offset = tuple(place["saved_offsets"])
+            shape = tuple(file.get_slice(key).get_shape())
+            pieces.append(_Piece(path, key, Box(offset, shape)))
+    return pieces
+
+
+class Saved:
+    """A checkpoint that has been verified."""
+
+    def __init__(self, path: Path, meta: Manifest) -> None:
+        self.path = path
+        self.meta = meta
+        self.step = meta["step"]
+        self._pieces: dict[str, list[_Piece]] = {}
+        for name in meta["files"]:
+            if name.endswith(".safetensors"):
+                for piece in _pieces_in(path / name):
+                    self._pieces.setdefault(_tensor_name(piece.key), []).append(piece)
 
     def names(self, prefix: str) -> list[str]:
-        return [name.removeprefix(prefix) for name in self._boxes if name.startswith(prefix)]
+        """The tensors under a prefix, without it."""
+        return [name.removeprefix(prefix) for name in self._pieces if name.startswith(prefix)]
 
     def shape(self, name: str) -> Shape:
-        ends = ([a + n for a, n in zip(*box, strict=True)] for _, _, box in self._boxes[name])
-        return tuple(map(max, zip(*ends, strict=True)))
+        """A whole tensor's shape: how far its pieces reach along each dimension."""
+        corners = []
+        for piece in self._pieces[name]:
+            corners.append([start + length for start, length in zip(piece.box.offset, piece.box.shape, strict=True)])
+        return tuple(max(ends) for ends in zip(*corners, strict=True))
 
     def fill(self, parts: Mapping[str, Part]) -> None:
-        """Reads only what overlaps each part."""
-        wanted: dict[Path, list[tuple[Part, str, Box]]] = {}
+        """Reads only what overlaps each part, and opens each file once."""
+        reads_by_file: dict[Path, list[tuple[Part, _Piece]]] = {}
         for key, part in parts.items():
-            stored = self._boxes.get(key.partition("@")[0], [])
-            common = [(entry, part.box.overlap(entry[2])) for entry in stored]
-            if sum(box.numel for _, box in common if box) != part.box.numel:
-                raise InputError(f"{self.path} lacks {key}, or has it in another shape.")
-            for (path, stored_key, box), overlap in common:
-                if overlap:
-                    wanted.setdefault(path, []).append((part, stored_key, box))
-        for path, reads in wanted.items():
+            for piece in self._covering(key, part.box):
+                reads_by_file.setdefault(piece.file, []).append((part, piece))
+
+        for path, reads in reads_by_file.items():
             with safe_open(path, "pt") as file:
-                for part, key, box in reads:
-                    part.fill_from(file.get_slice(key) if box.shape else file.get_tensor(key), box)
+                for part, piece in reads:
+                    # A scalar cannot be sliced.
+                    stored = file.get_slice(piece.key) if piece.box.shape else file.get_tensor(piece.key)
+                    part.fill_from(stored, piece.box)
+
+    def _covering(self, key: str, box: Box) -> list[_Piece]:
+        """The pieces that together hold a box of a tensor."""
+        pieces = []
+        covered = 0
+        for piece in self._pieces.get(_tensor_name(key), []):
+            if overlap := box.overlap(piece.box):
+                pieces.append(piece)
+                covered += overlap.numel
+        if covered != box.numel:
+            raise InputError(f"{self.path} lacks {key}, or has it in another shape.")
+        return pieces
 
     def weights_key(self, name: str) -> str:
         """Where a tensor of the model is: among the global weights, for a DiLoCo run."""
-        return f"diloco/global/{name}" if f"diloco/global/{name}" in self._boxes else f"model/{name}"
+        global_key = f"diloco/global/{name}"
+        return global_key if global_key in self._pieces else f"model/{name}"
 
     def weights(self, name: str) -> torch.Tensor:
+        """A whole tensor of the model, on the CPU."""
         key = self.weights_key(name)
-        self.fill({key: (part := Part.whole(torch.empty(self.shape(key))))})
+        part = Part.whole(torch.empty(self.shape(key)))
+        self.fill({key: part})
         return part.tensor
+
+
+def _candidates(where: Path) -> list[Path]:
+    """The checkpoints that a path may mean, newest first."""
+    if (where / folder.MANIFEST).exists() or folder.step_of(where.name) is not None:
+        return [where]
+    homes = [where, where / "checkpoints", *sorted(where.glob("*/checkpoints"))]
+    steps = {home / f"step-{step}": step for home in homes for step in folder.steps_in(home)}
+    return sorted(steps, key=lambda path: -steps[path])
 
 
 def open_checkpoint(where: str | Path) -> Saved:
     """A checkpoint's folder; or the newest whole one of a run's, or of a folder of islands."""
     where = Path(where).expanduser()
-    paths = [where]
-    if not (where / folder.MANIFEST).exists() and folder.step_of(where.name) is None:
-        homes = [where, where / "checkpoints", *sorted(where.glob("*/checkpoints"))]
-        found = [(step, home / f"step-{step}") for home in homes for step in folder.steps_in(home)]
-        paths = [path for _, path in sorted(found, key=lambda entry: -entry[0])]
+    paths = _candidates(where)
     for path in paths:
         try:
-            folder.verify(path, manifest := folder.read_manifest(path))
+            manifest = folder.read_manifest(path)
+            folder.verify(path, manifest)
             return Saved(path, manifest)
         except folder.Damaged as reason:
             if path is paths[-1]:
