@@ -23,7 +23,7 @@ from skerry.hashing import digest
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_PACKED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".py"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
@@ -38,11 +38,13 @@ _FORMATS = {
 def suffix(path: str) -> str:
     """A file's extension in lower case, behind any that only says it is compressed."""
     stem, last = os.path.splitext(path.lower())
-    return os.path.splitext(stem)[1] if last in _PACKED else last
+    return os.path.splitext(stem)[1] if last in _COMPRESSED else last
 
 
 def format_of(path: str) -> str | None:
-    return "mnist" if re.search(r"idx3[-.]ubyte(\.\w+)?$", path.lower()) else _FORMATS.get(suffix(path))
+    if re.search(r"idx3[-.]ubyte(\.\w+)?$", path.lower()):
+        return "mnist"
+    return _FORMATS.get(suffix(path))
 
 
 def is_remote(path: str) -> bool:
@@ -86,10 +88,13 @@ class File:
         stamp = (os.path.realpath(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         note = cache_dir() / "hashes" / digest(*stamp)
         # A change within the clock's resolution would leave the stamp the same.
-        remember = status.st_size > 1 << 24 and time.time() - status.st_ctime > 2
-        with suppress(OSError):
-            if remember and len(known := note.read_text()) == 32:
-                return known
+        settled = time.time() - status.st_ctime > 2
+        remember = settled and status.st_size > 1 << 24
+        if remember:
+            with suppress(OSError):
+                known = note.read_text()
+                if len(known) == 32:  # Otherwise another process is still writing it.
+                    return known
         with readable(self.path) as file:
             hashed = hash_stream(file)
         if remember:
@@ -123,7 +128,7 @@ def download(url: str, target: Path, retries: int) -> None:
 
 
 @contextmanager
-def unpacked(path: str, name: str) -> Iterator[Any]:
+def unpacked(path: str, name: str) -> Iterator[io.BufferedReader]:
     """A local file's bytes, decompressed if its first ones say that it is compressed."""
     import zlib
 
@@ -134,7 +139,7 @@ def unpacked(path: str, name: str) -> Iterator[Any]:
         file: Any = raw
         if head.startswith(b"\x1f\x8b"):
             file = gzip.open(raw)  # noqa: SIM115
-        elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+        elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":  # A frame, or a skippable one.
             file = _Zstd(raw, zstandard.ZstdDecompressor(max_window_size=1 << 31))
         elif re.match(rb"BZh[1-9](1AY&SY|\x17rE8P)", head):
             file = bz2.open(raw)  # noqa: SIM115
@@ -150,24 +155,31 @@ class _Zstd(io.RawIOBase):
     """zstandard's own reader takes a cut file for a whole one."""
 
     def __init__(self, raw: IO[bytes], decompressor: Any) -> None:
-        self._raw, self._decompressor = raw, decompressor
+        self._raw = raw
+        self._decompressor = decompressor
         self._frame: Any = None
         self._left = memoryview(b"")
+        """Decompressed, and not yet read."""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         while not self._left:
-            ended = self._frame is None or self._frame.eof
-            data = (self._frame.unused_data if self._frame and ended else b"") or self._raw.read(1 << 13)
+            between_frames = self._frame is None or self._frame.eof
+            data = b""
+            if between_frames and self._frame is not None:
+                data = self._frame.unused_data
             if not data:
-                if ended:
+                data = self._raw.read(1 << 13)
+            if not data:
+                if between_frames:
                     return 0
                 raise EOFError("it ends inside a frame")
-            if ended:
+            if between_frames:
                 self._frame = self._decompressor.decompressobj()
             self._left = memoryview(self._frame.decompress(data))
         count = min(len(buffer), len(self._left))
-        buffer[:count], self._left = self._left[:count], self._left[count:]
+        buffer[:count] = self._left[:count]
+        self._left = self._left[count:]
         return count

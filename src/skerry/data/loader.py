@@ -7,11 +7,12 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
+from skerry.arithmetic import ceil_div
 from skerry.batch import Batch, StepBatches
 from skerry.config import Config
 from skerry.data.corpus import Corpus
@@ -26,20 +27,42 @@ log = logging.getLogger(__name__)
 MASKED = -100
 
 
+class _Request(NamedTuple):
+    """Rows for the prefetch thread to read."""
+
+    positions: np.ndarray
+    future: Future[StepBatches]
+
+
 class Data:
-    """The run's data, as one rank sees it. It has no cursor: a position says everything."""
+    """The run's data, as one rank sees it. It has no cursor: a position says everything.
+
+    The training thread calls every public method, and alone writes the fields. The prefetch thread takes requests
+    from the queue and answers through their futures. Both read training rows, under `_reading`.
+    """
 
     def __init__(self, config: Config, world: World, inputs: Inputs, corpus: Corpus) -> None:
-        self._config, self._world, self._corpus = config.data, world, corpus
-        self.tokenizer, self.fingerprint = inputs.tokenizer, corpus.fingerprint
+        self._config = config.data
+        self._world = world
+        self._corpus = corpus
+        self._masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
+
+        self.tokenizer = inputs.tokenizer
+        self.fingerprint = corpus.fingerprint
         self.shard_sizes = corpus.stream.sizes
-        self.rows_per_epoch, self.val_bytes = corpus.rows_per_epoch, corpus.val_bytes
+        self.rows_per_epoch = corpus.rows_per_epoch
         self.has_val = corpus.val is not None
-        self._masked = config.data.doc_mask and config.data.pack and not corpus.synthetic
+        self.val_bytes = corpus.val_bytes
+
         meant_to_repeat = config.run.epochs is not None and len(corpus.names) == 1
-        self._unwarned = set() if meant_to_repeat or world.rank else set(corpus.names)
-        self._ahead: tuple[np.ndarray, Future[StepBatches]] | None = None
-        self._requests: queue.SimpleQueue[tuple[np.ndarray, Future[StepBatches]] | None] = queue.SimpleQueue()
+        self._unwarned: set[str] = set()
+        """The sources to warn of when their rows start to repeat."""
+        if world.rank == 0 and not meant_to_repeat:
+            self._unwarned.update(corpus.names)
+
+        self._ahead: _Request | None = None
+        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        """None ends the prefetch thread."""
         self._reading = threading.Lock()
         # A daemon, where an executor would hold up the exit for as long as a download lasts.
         self._thread = threading.Thread(target=self._prefetch, name="skerry-data", daemon=True)
@@ -50,17 +73,21 @@ class Data:
 
         `prefetch` is the likely next call's positions. A wrong guess costs only time.
         """
-        ahead, self._ahead = self._ahead, None
-        guessed = ahead[1] if ahead and np.array_equal(ahead[0], positions) else None
-        own = guessed.result() if guessed else self._read(np.asarray(positions))
+        ahead = self._ahead
+        self._ahead = None
+        if ahead is not None and np.array_equal(ahead.positions, positions):
+            own = ahead.future.result()
+        else:
+            own = self._read(np.asarray(positions))
         targets = self._island_targets(own, len(positions))
         if self._unwarned and len(positions):
             self._warn_of_repeats(int(np.max(positions)) + 1)
         batches = [batch.to(self._world.device) for batch in own.batches]
         if prefetch is not None:
-            self._ahead = (np.array(prefetch), Future())
+            self._ahead = _Request(np.array(prefetch), Future())
             self._requests.put(self._ahead)
-        return StepBatches(batches, targets, len(positions) * self._config.seq_len, own.attended)
+        tokens = len(positions) * self._config.seq_len
+        return StepBatches(batches, targets, tokens, own.attended)
 
     def _island_targets(self, own: StepBatches, rows: int) -> int:
         if self._world.dp_size == 1:
@@ -72,69 +99,96 @@ class Data:
 
     def _prefetch(self) -> None:
         while request := self._requests.get():
-            positions, future = request
             try:
-                future.set_result(self._read(positions))
+                request.future.set_result(self._read(request.positions))
             except Exception as error:
-                future.set_exception(error)
+                request.future.set_exception(error)
 
-    def _share(self, rows: int) -> tuple[slice, int]:
-        """This rank's slice of some rows, and the length that every rank pads its slice to."""
-        rank, size = self._world.dp_rank, self._world.dp_size
-        return slice(rows * rank // size, rows * (rank + 1) // size), -(-rows // size)
+    def _share(self, rows: int) -> slice:
+        """This rank's slice of some rows."""
+        rank = self._world.dp_rank
+        ranks = self._world.dp_size
+        return slice(rows * rank // ranks, rows * (rank + 1) // ranks)
+
+    def _block_for(self, rows: int) -> Block:
+        """Room for the largest share of some rows. Every rank pads to it, so that all run the same micro-batches."""
+        return Block(ceil_div(rows, self._world.dp_size), self._config.seq_len)
 
     def _read(self, positions: np.ndarray) -> StepBatches:
-        share, padded = self._share(len(positions))
-        own = positions[share].tolist()
-        block = Block(padded, self._config.seq_len)
+        """This rank's share, on the host and with its own counts. Either thread calls it."""
+        own = positions[self._share(len(positions))].tolist()
+        block = self._block_for(len(positions))
         with self._reading:
             self._corpus.fill(own, block)
         return self._cut(block, len(own))
 
-    def _cut(self, block: Block, real: int) -> StepBatches:
-        """A block as micro-batches on the host, with the counts of its first `real` rows."""
-        rows, length = len(block.ids), self._config.seq_len
+    def _segment_bounds(self, block: Block) -> np.ndarray:
+        """0, then the end of each segment of the rows laid end to end. No token attends outside its segment."""
+        length = self._config.seq_len
+        if not self._masks_documents:
+            return np.arange(len(block.ids) + 1) * length
+        block.ends[:, length - 1] = True  # A row's last input ends a segment, wherever its document does.
+        return np.concatenate([[0], np.flatnonzero(block.ends[:, :-1]) + 1])
+
+    def _cut(self, block: Block, real_rows: int) -> StepBatches:
+        """A block as micro-batches on the host, with the counts of its first `real_rows`. The rest are padding."""
+        rows = len(block.ids)
+        length = self._config.seq_len
         columns = np.arange(length)
         pinned = self._world.device.type != "cpu"
         host = torch.empty((3, rows, length), dtype=torch.int64, pin_memory=pinned)
         inputs, targets, positions = host.numpy()
-        inputs[:], targets[:] = block.ids[:, :-1], block.ids[:, 1:]
+
+        inputs[:] = block.ids[:, :-1]
+        targets[:] = block.ids[:, 1:]
         if (block.lengths <= length).any():
             targets[columns >= block.lengths[:, None] - 1] = MASKED
-        bounds = np.arange(rows + 1) * length
-        if self._masked:
-            block.ends[:, length - 1] = True
-            bounds = np.concatenate([[0], np.flatnonzero(block.ends[:, :-1]) + 1])
+
+        bounds = self._segment_bounds(block)
         sizes = np.diff(bounds)
         if len(sizes) == rows:
             positions[:] = columns
         else:
-            np.subtract(np.arange(rows * length), np.repeat(bounds[:-1], sizes), out=positions.reshape(-1))
+            segment_starts = np.repeat(bounds[:-1], sizes)
+            np.subtract(np.arange(rows * length), segment_starts, out=positions.reshape(-1))
 
+        real_tokens = real_rows * length
+        real_targets = int(np.maximum(block.lengths - 1, 0).sum())
+        real_sizes = sizes[: bounds.searchsorted(real_tokens)]
+        attended = int((real_sizes * (real_sizes + 1) // 2).sum())
+        return StepBatches(self._micro_batches(host, bounds), real_targets, real_tokens, attended)
+
+    def _micro_batches(self, host: torch.Tensor, bounds: np.ndarray) -> list[Batch]:
+        """Views of `host`, which is [3, rows, seq_len]: the inputs, the targets and the positions."""
+        _, rows, length = host.shape
+        size = self._config.micro_batch_size or max(rows, 1)
         batches = []
-        for first in range(0, rows, size := self._config.micro_batch_size or max(rows, 1)):
+        for first in range(0, rows, size):
             stop = min(first + size, rows)
             low, high = bounds.searchsorted([first * length, stop * length])
-            own = torch.from_numpy((bounds[low : high + 1] - first * length).astype(np.int32))
-            own_inputs, own_targets, own_positions = host[:, first:stop]
-            batches.append(Batch(own_inputs, own_targets, own_positions, own if high - low > stop - first else None))
-        sizes = sizes[: bounds.searchsorted(real * length)]
-        real_targets = int(np.maximum(block.lengths - 1, 0).sum())
-        return StepBatches(batches, real_targets, real * length, int((sizes * (sizes + 1) // 2).sum()))
+            own_bounds = None
+            if high - low > stop - first:  # Some row has several segments.
+                from_zero = bounds[low : high + 1] - first * length
+                own_bounds = torch.from_numpy(from_zero.astype(np.int32))
+            inputs, targets, positions = host[:, first:stop]
+            batches.append(Batch(inputs, targets, positions, own_bounds))
+        return batches
 
     def val_batches(self) -> Iterator[Batch]:
         """This rank's share of the validation rows. Every rank gets the same number of batches."""
         if self._corpus.val is None:
             return
-        ranks, total = self._world.dp_size, self._corpus.val_rows
-        each = -(-self._config.batch_size // ranks)
-        stride = min(self._config.micro_batch_size or each, each) * ranks
+        ranks = self._world.dp_size
+        total = self._corpus.val_rows
+        rank_rows = ceil_div(self._config.batch_size, ranks)
+        micro_batch_rows = min(self._config.micro_batch_size or rank_rows, rank_rows)
+        stride = micro_batch_rows * ranks
         for first in range(0, total, stride):
             indices = range(first, min(first + stride, total))
-            share, padded = self._share(len(indices))
-            block = Block(padded, self._config.seq_len)
-            self._corpus.val.fill(indices[share], block, range(len(indices[share])))
-            for batch in self._cut(block, len(indices[share])):
+            own = indices[self._share(len(indices))]
+            block = self._block_for(len(indices))
+            self._corpus.val.fill(own, block, range(len(own)))
+            for batch in self._cut(block, len(own)):
                 yield batch.to(self._world.device)
 
     def epochs(self, position: int) -> dict[str, float]:
@@ -153,25 +207,38 @@ class Data:
         self._thread.join(timeout=2)
 
 
+class _Report(TypedDict, total=False):
+    """What a rank tells the others of opening its corpus. It is empty before that rank's turn."""
+
+    fingerprint: str
+    error: str
+    is_input_error: bool
+
+
 def open_data(config: Config, world: World, inputs: Inputs, vocab_size: int, shard_sizes: dict[str, list[int]]) -> Data:
     """Tokenise what is not in the cache yet, and open it. Collective; one rank's error is raised on all.
 
     One rank on each machine goes first, since machines may not share the cache.
     """
     corpus = None
-    for turn in (world.local_rank == 0, world.local_rank != 0):
-        problem = None
-        if turn:
+    goes_first = world.local_rank == 0
+    for own_turn in (goes_first, not goes_first):
+        own = _Report()
+        if own_turn:
             try:
                 corpus = Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0)
             except (InputError, RunError) as error:
-                problem = [isinstance(error, InputError), str(error)]
-        reports = world.host.gather([problem, corpus and corpus.fingerprint])
-        for problem, _ in reports:
-            if problem:
-                raise (InputError if problem[0] else RunError)(problem[1])
+                own = _Report(error=str(error), is_input_error=isinstance(error, InputError))
+        if corpus:
+            own["fingerprint"] = corpus.fingerprint
+        reports: list[_Report] = world.host.gather(own)
+        for report in reports:
+            if "error" in report:
+                kind = InputError if report["is_input_error"] else RunError
+                raise kind(report["error"])
+
     assert corpus
-    for rank, (_, fingerprint) in enumerate(reports):
-        if fingerprint != reports[0][1]:
+    for rank, report in enumerate(reports):
+        if report["fingerprint"] != reports[0]["fingerprint"]:
             raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")
     return Data(config, world, inputs, corpus)

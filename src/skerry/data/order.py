@@ -32,7 +32,9 @@ def permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
     while len(pending):
         left, right = np.divmod(values[pending], side)
         for round_key in keys:
-            left, right = right, (left + scramble(right ^ round_key) % side) % side
+            mixed = (left + scramble(right ^ round_key) % side) % side
+            left = right
+            right = mixed
         values[pending] = left * side + right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
@@ -47,32 +49,41 @@ class Mixture:
     """
 
     def __init__(self, weights: Sequence[float]) -> None:
+        # By way of its decimal spelling, so that 0.1 is exactly a tenth.
         shares = [Fraction(str(weight)) for weight in weights]
         scale = math.lcm(*(share.denominator for share in shares))
         self.weights = [int(share * scale) for share in shares]
         self._sums = [sum(self.weights[:i]) for i in range(len(weights) + 1)]
 
     def _left(self, count: int, low: int, middle: int, high: int) -> int:
-        part, whole = self._sums[middle] - self._sums[low], self._sums[high] - self._sums[low]
-        return (2 * count * part + whole) // (2 * whole)
+        """Of `count` positions that reach the fork of sources [low, high), how many go to [low, middle)."""
+        part = self._sums[middle] - self._sums[low]
+        whole = self._sums[high] - self._sums[low]
+        return (2 * count * part + whole) // (2 * whole)  # count * part / whole, with halves rounded up.
 
     def place(self, position: int) -> tuple[int, int]:
         """The source that a position falls to, and how many earlier positions fell to it."""
-        low, high = 0, len(self.weights)
+        low = 0
+        high = len(self.weights)
         while high - low > 1:
             middle = (low + high) // 2
-            left = self._left(position, low, middle, high)
-            if self._left(position + 1, low, middle, high) > left:
-                position, high = left, middle
+            went_left = self._left(position, low, middle, high)
+            goes_left = self._left(position + 1, low, middle, high) > went_left
+            if goes_left:
+                position = went_left
+                high = middle
             else:
-                position, low = position - left, middle
+                position -= went_left
+                low = middle
         return low, position
 
-    def counts(self, positions: int, low: int = 0, high: int | None = None) -> list[int]:
+    def counts(self, positions: int) -> list[int]:
         """How many of the first `positions` fall to each source."""
-        high = len(self.weights) if high is None else high
+        return self._counts(positions, 0, len(self.weights))
+
+    def _counts(self, positions: int, low: int, high: int) -> list[int]:
         if high - low == 1:
             return [positions]
         middle = (low + high) // 2
         left = self._left(positions, low, middle, high)
-        return self.counts(left, low, middle) + self.counts(positions - left, middle, high)
+        return self._counts(left, low, middle) + self._counts(positions - left, middle, high)

@@ -5,62 +5,86 @@ import shutil
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from skerry.config.data import SourceConfig
 from skerry.data import store
 from skerry.data.files import File, download, is_remote, retried, suffix
-from skerry.data.readers import Reader
-from skerry.data.sources import MANIFEST, TOKENISED, Source
-from skerry.data.store import Chunk, ShardWriter
+from skerry.data.readers import DocumentReader
+from skerry.data.sources import TOKENISED, Source
+from skerry.data.store import MANIFEST, Chunk, ListedShard, ShardCounts, ShardWriter, StoreManifest, Totals
 from skerry.data.tokenised import TokenisedShard, index_of
 from skerry.data.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
 
 _UNIT_BYTES = 1 << 24
+"""Small files share a shard until they hold this much."""
 _BATCH_CHARS = 1 << 20
 _PLACE_KEYS = {"path", "weight", "name", "hf_config", "split", "limit", "stream", "format"}
+"""A source's keys that only choose its files, so that a shard's key can leave them out."""
 
 
 class Progress:
     """Counts on stderr, once tokenising has taken long enough to wonder about."""
 
-    def __init__(self, units: int, quiet: bool = False) -> None:
-        self.units, self.done, self._quiet = units, 0, quiet
-        self._documents = self._tokens = 0
-        self._started = self._shown = time.monotonic()
-        self._open = False
+    def __init__(self, shards: int, quiet: bool = False) -> None:
+        self._shards = shards
+        self._quiet = quiet
+        self._shards_done = 0
+        self._documents = 0
+        self._tokens = 0
+        self._started_at = time.monotonic()
+        self._shown_at = self._started_at
+        self._line_is_open = False
 
     def add(self, chunk: Chunk) -> Chunk:
+        """Counts a chunk, and passes it on."""
         self._documents += len(chunk.ends)
         self._tokens += len(chunk.ids)
-        now, terminal = time.monotonic(), sys.stderr.isatty()
-        if not self._quiet and now - self._shown > (0.5 if terminal else 5):
-            self._shown, self._open = now, terminal
-            line = (
-                f"tokenising shard {self.done + 1} of {self.units}: {self._documents:,} documents, "
-                f"{self._tokens:,} tokens, {self._tokens / (now - self._started):,.0f} tokens/s"
-            )
-            print(
-                f"\r{line}\x1b[K" if terminal else line,
-                end="" if terminal else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
+        if not self._quiet:
+            self._show_if_due()
         return chunk
 
+    def finish_shard(self) -> None:
+        self._shards_done += 1
+
+    def _show_if_due(self) -> None:
+        now = time.monotonic()
+        terminal = sys.stderr.isatty()
+        interval = 0.5 if terminal else 5
+        if now - self._shown_at <= interval:
+            return
+        self._shown_at = now
+        self._line_is_open = terminal
+        rate = self._tokens / (now - self._started_at)
+        line = (
+            f"tokenising shard {self._shards_done + 1} of {self._shards}: {self._documents:,} documents, "
+            f"{self._tokens:,} tokens, {rate:,.0f} tokens/s"
+        )
+        if terminal:
+            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+        else:
+            print(line, file=sys.stderr, flush=True)
+
     def close(self) -> None:
-        if self._open:
+        if self._line_is_open:
             print(file=sys.stderr)
+
+
+def eos_id_of(settings: SourceConfig, tokenizer: Tokenizer | None) -> int | None:
+    """The id that ends a document in a source's token files, if anything says."""
+    if settings.eos_id is None and tokenizer:
+        return tokenizer.eos_id
+    return settings.eos_id
 
 
 @dataclass
@@ -77,30 +101,34 @@ class Unit:
         """Changes with anything that could change the shard."""
         files = [(file.fingerprint(), file.format, suffix(file.path)) for file in self.files]
         reading = self.settings.model_dump(exclude=_PLACE_KEYS, exclude_none=True)
-        return digest(store.FORMAT, files, reading, self.tokenizer and self.tokenizer.fingerprint)
+        tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
+        return digest(store.FORMAT, files, reading, tokenizer)
 
-    @property
-    def eos_id(self) -> int | None:
-        given = self.settings.eos_id
-        return self.tokenizer.eos_id if given is None and self.tokenizer else given
-
-    def build(self, prefix: Path, progress: Progress) -> dict[str, Any]:
+    def build(self, prefix: Path, progress: Progress) -> ShardCounts:
         """The shard's counts, after writing it unless it is there. Other processes wait for their turn."""
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(prefix.with_suffix(".lock")):
             if counts := store.finished(prefix):
                 return counts
-            tokenizer, skipped = self.tokenizer, Counter[str]()
+
+            tokenizer = self.tokenizer
             bits = 16 if tokenizer and tokenizer.vocab_size <= 1 << 16 else 32
+            skipped: Counter[str] = Counter()
             if self.files[0].format in TOKENISED:
-                return ShardWriter(prefix, bits, None, False).write(map(progress.add, self._ids(prefix)), skipped)
-            assert tokenizer
-            writer = ShardWriter(prefix, bits, None if tokenizer.bos_id == tokenizer.eos_id else tokenizer.eos_id, True)
-            documents = itertools.islice(self._documents(prefix, skipped), writer.counts["documents"], None)
-            return writer.write(map(progress.add, _encoded(documents, tokenizer)), skipped)
+                writer = ShardWriter(prefix, bits, eos_id=None, resume=False)
+                chunks = self._ids(prefix)
+            else:
+                assert tokenizer
+                # An id that also starts documents cannot say where they end.
+                eos_id = None if tokenizer.bos_id == tokenizer.eos_id else tokenizer.eos_id
+                writer = ShardWriter(prefix, bits, eos_id, resume=True)
+                documents = itertools.islice(self._documents(prefix, skipped), writer.documents_kept, None)
+                chunks = _encoded(documents, tokenizer)
+            return writer.write(map(progress.add, chunks), skipped)
 
     @contextmanager
-    def _here(self, file: File, prefix: Path) -> Iterator[str]:
+    def _local_path(self, file: File, prefix: Path) -> Iterator[str]:
+        """A local path to a file. A remote one is downloaded beside the shard, and deleted afterwards."""
         if not is_remote(file.path):
             yield file.path
             return
@@ -114,17 +142,19 @@ class Unit:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _documents(self, prefix: Path, skipped: Counter[str]) -> Iterator[Any]:
+    def _documents(self, prefix: Path, skipped: Counter[str]) -> Iterator[str | bytes]:
         for file in self.files:
             if file.format == "mnist" and not isinstance(self.tokenizer, ByteTokenizer):
                 raise InputError(f"{file.path} holds pixels, which are bytes. Set data.tokenizer = 'bytes'.")
-            with self._here(file, prefix) as path:
-                yield from Reader(path, file.path, self.settings, skipped).documents(file.format)
+            with self._local_path(file, prefix) as path:
+                yield from DocumentReader(path, file.path, self.settings, skipped).documents(file.format)
 
     def _ids(self, prefix: Path) -> Iterator[Chunk]:
+        eos_id = eos_id_of(self.settings, self.tokenizer)
         for file in self.files:
-            with self._here(file, prefix) as path:
-                for ids, ends in TokenisedShard(path, file.format, self.settings, self.eos_id).chunks():
+            with self._local_path(file, prefix) as path:
+                shard = TokenisedShard(path, file.format, self.settings, eos_id)
+                for ids, ends in shard.chunks():
                     if self.tokenizer and ids.max() >= self.tokenizer.vocab_size:
                         raise InputError(
                             f"{file.path} has id {ids.max()}, but the tokenizer has {self.tokenizer.vocab_size} "
@@ -140,32 +170,48 @@ def _exists(url: str, retries: int) -> bool:
     return retried(lambda: filesystem.exists(path), url, retries)
 
 
-def _encoded(documents: Iterable[Any], tokenizer: Tokenizer) -> Iterator[Chunk]:
+def _utf8_bytes(text: str | bytes) -> int:
+    if isinstance(text, bytes) or text.isascii():
+        return len(text)
+    return len(text.encode())
+
+
+def _batched(documents: Iterable[str | bytes]) -> Iterator[list[str | bytes]]:
+    batch = []
+    chars = 0
+    for document in documents:
+        batch.append(document)
+        chars += len(document) + 64  # Even the shortest document costs memory.
+        if chars >= _BATCH_CHARS:
+            yield batch
+            batch = []
+            chars = 0
+    if batch:
+        yield batch
+
+
+def _encoded(documents: Iterable[str | bytes], tokenizer: Tokenizer) -> Iterator[Chunk]:
     """The tokenizer spreads each batch over the cores. Two at a time keep them busy while Python reads."""
 
-    def encode(texts: list[Any]) -> Chunk:
-        size = sum(len(text) if text.isascii() or type(text) is bytes else len(text.encode()) for text in texts)
-        return Chunk(*tokenizer.encode_documents(texts), size)
+    def encode(texts: list[str | bytes]) -> Chunk:
+        text_bytes = sum(map(_utf8_bytes, texts))
+        ids, ends = tokenizer.encode_documents(texts)
+        return Chunk(ids, ends, text_bytes)
 
     pending: deque[Future[Chunk]] = deque()
-    batch: list[Any] = []
-    chars = 0
     with ThreadPoolExecutor(2) as pool:
-        for document in documents:
-            batch.append(document)
-            chars += len(document) + 64
-            if chars >= _BATCH_CHARS:
-                pending.append(pool.submit(encode, batch))
-                batch, chars = [], 0
-                if len(pending) > 2:
-                    yield pending.popleft().result()
-        pending.extend([pool.submit(encode, batch)] if batch else [])
-        yield from (future.result() for future in pending)
+        for batch in _batched(documents):
+            pending.append(pool.submit(encode, batch))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
 
 
 def units_of(source: Source, files: list[File], tokenizer: Tokenizer | None, retries: int) -> list[Unit]:
+    """Token files and streamed files make a shard each. Others share one while they fit."""
     groups: list[list[File]] = []
-    room = -1
+    room = -1  # Bytes that the last group can still take. At -1, not even an empty file joins it.
     for file in files:
         alone = file.format in TOKENISED or source.streamed
         if alone or file.size > room:
@@ -176,47 +222,77 @@ def units_of(source: Source, files: list[File], tokenizer: Tokenizer | None, ret
     return [Unit(group, source.settings, tokenizer, retries) for group in groups]
 
 
-def totals(shards: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    shards = list(shards)
-    counts: dict[str, Any] = {key: sum(s[key] for s in shards) for key in ("documents", "tokens", "text_bytes")}
-    return counts | {"skipped": dict(sum((Counter(shard["skipped"]) for shard in shards), Counter()))}
+def totals(shards: Sequence[ShardCounts]) -> Totals:
+    skipped: Counter[str] = Counter()
+    for shard in shards:
+        skipped += Counter(shard["skipped"])
+    return Totals(
+        documents=sum(shard["documents"] for shard in shards),
+        tokens=sum(shard["tokens"] for shard in shards),
+        text_bytes=sum(shard["text_bytes"] for shard in shards),
+        skipped=dict(skipped),
+    )
 
 
-def describe(counts: dict[str, Any]) -> str:
+def describe(counts: Totals) -> str:
     skipped = ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts["skipped"].items()))
     return f"{counts['documents']:,} documents, {counts['tokens']:,} tokens; skipped {skipped or 'none'}"
 
 
-def prepare_folder(
-    units: list[Unit], tokenizer: Tokenizer, out: Path, part: tuple[int, int]
-) -> tuple[dict[str, Any], int]:
-    """Writes part `part[0]` of `part[1]`. Returns its totals, and how many shards the folder still lacks."""
+class Prepared(NamedTuple):
+    totals: Totals
+    """Of this part's shards."""
+    lacking: int
+    """How many shards the folder still lacks."""
+
+
+def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tuple[int, int]) -> Prepared:
+    """Writes one part of a store: `part` is its index, and the number of parts. The last to end finishes the store."""
+    index, parts = part
     names = [f"shard-{number:05}-{unit.key[:16]}" for number, unit in enumerate(units)]
+    _claim_folder(out, names)
+
+    own = list(zip(units, names, strict=True))[index::parts]
+    progress = Progress(len(own))
+    written = []
+    for unit, name in own:
+        written.append(unit.build(out / name, progress))
+        progress.finish_shard()
+    progress.close()
+
+    with FileLock(out / ".lock"):
+        shards: list[ListedShard] = []
+        for name in names:
+            if counts := store.finished(out / name):
+                shards.append({**counts, "name": name})
+        if len(shards) == len(names):
+            _finish_folder(out, shards, tokenizer)
+    return Prepared(totals(written), lacking=len(names) - len(shards))
+
+
+def _claim_folder(out: Path, names: list[str]) -> None:
+    """`plan.json` marks the folder as a store that is not finished yet."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".lock"):
-            ours = (out / MANIFEST).exists() or (out / "plan.json").exists()
-            if not ours and any(not path.name.startswith(".") for path in out.iterdir()):
+            is_store = (out / MANIFEST).exists() or (out / "plan.json").exists()
+            if not is_store and any(not path.name.startswith(".") for path in out.iterdir()):
                 raise InputError(f"{out} holds other files. Choose an empty folder for --out.")
             store.write_json(out / "plan.json", names)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
-    mine = list(zip(units, names, strict=True))[part[0] :: part[1]]
-    progress, written = Progress(len(mine)), []
-    for progress.done, (unit, name) in enumerate(mine):
-        written.append(unit.build(out / name, progress))
-    progress.close()
 
-    with FileLock(out / ".lock"):
-        shards = [counts | {"name": name} for name in names if (counts := store.finished(out / name))]
-        if len(shards) == len(names):
-            if not totals(shards)["tokens"]:
-                raise InputError("the sources hold no documents. Check the paths, and --text-column.")
-            tokenizer.save(out / "tokenizer")
-            listed = {"format": store.FORMAT, "tokenizer": tokenizer.fingerprint, **totals(shards)}
-            store.write_json(out / MANIFEST, listed | {"shards": shards})
-            (out / "plan.json").unlink(missing_ok=True)
-            for path in out.glob("shard-*"):  # What an earlier source or tokenizer left.
-                if path.stem not in names or path.suffix == ".lock":
-                    path.unlink(missing_ok=True)
-    return totals(written), len(names) - len(shards)
+
+def _finish_folder(out: Path, shards: list[ListedShard], tokenizer: Tokenizer) -> None:
+    sums = totals(shards)
+    if not sums["tokens"]:
+        raise InputError("the sources hold no documents. Check the paths, and --text-column.")
+    tokenizer.save(out / "tokenizer")
+    manifest: StoreManifest = {"format": store.FORMAT, "tokenizer": tokenizer.fingerprint, **sums, "shards": shards}
+    store.write_json(out / MANIFEST, manifest)
+    (out / "plan.json").unlink(missing_ok=True)
+
+    names = {shard["name"] for shard in shards}
+    for path in out.glob("shard-*"):  # What an earlier source or tokenizer left.
+        if path.stem not in names or path.suffix == ".lock":
+            path.unlink(missing_ok=True)

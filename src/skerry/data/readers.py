@@ -9,7 +9,7 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import orjson
 
@@ -18,8 +18,14 @@ from skerry.data.files import suffix, unpacked
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_BOMS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+# UTF-32 goes first, as its little-endian mark starts with UTF-16's.
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_IDX_IMAGES_MAGIC = 0x803
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -31,14 +37,24 @@ def _as_windows(error: Any) -> tuple[str, int]:
 codecs.register_error("skerry-windows", _as_windows)
 
 
-class Reader:
+class _CsvHeader(NamedTuple):
+    names: list[str]
+    delimiter: str
+
+
+class DocumentReader:
     """Reads one local file. `name` is what errors call it; `skipped` counts what is left out, by reason."""
 
     def __init__(self, path: str, name: str, settings: SourceConfig, skipped: Counter[str]) -> None:
-        self._path, self._name, self._settings, self._skipped = path, name, settings, skipped
+        self._path = path
+        self._name = name
+        self._settings = settings
+        self._skipped = skipped
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
+        self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
         self._column = settings.text_column or "text"
         self._line = 0
+        """The line, or a table's row, that errors name."""
 
     def documents(self, format: str) -> Iterator[str | bytes]:
         with unpacked(self._path, self._name) as file:
@@ -48,7 +64,8 @@ class Reader:
             if format in ("parquet", "arrow"):
                 values = self._table(file, format)
             else:
-                values = {"text": self._plain, "json": self._json, "csv": self._csv}[format](self._text(file))
+                parsers = {"text": self._plain, "json": self._json, "csv": self._csv}
+                values = parsers[format](self._decoded(file))
             try:
                 yield from self._checked(values)
             except UnicodeError as error:
@@ -57,7 +74,8 @@ class Reader:
     def _checked(self, values: Iterable[Any]) -> Iterator[str]:
         for value in values:
             if type(value) in (int, float):
-                value = str(value) if value == value else None
+                is_nan = value != value
+                value = None if is_nan else str(value)
             if value is None or value == "" or (type(value) is str and value.isspace()):
                 self._skipped["empty"] += 1
             elif type(value) is not str:
@@ -78,28 +96,41 @@ class Reader:
         fix = "Split it (in plain text, data.text_unit does), raise data.max_document_chars"
         self._broken(f"a document is over the limit of {self._limit:,} characters", "too long", fix)
 
-    def _named(self, names: Iterable[Any]) -> Any:
-        """The name that means the text column, whatever its letter case."""
+    def _text_column(self, names: Iterable[Any]) -> Any:
+        """The name that means the text column, whatever its letter case. None if there is none."""
         names = list(names)
+        if self._column in names:
+            return self._column
         wanted = self._column.strip().lower()
-        alike = (name for name in names if str(name).strip().lower() == wanted)
-        return self._column if self._column in names else next(alike, None)
+        return next((name for name in names if str(name).strip().lower() == wanted), None)
 
     def _missing(self, names: Iterable[Any]) -> InputError:
         there = ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 30)) or "none"
         return InputError(f"{self._name} has no column {self._column!r}. Set data.text_column. It has: {there}.")
 
-    def _text(self, file: Any) -> TextIO:
-        head = file.peek(4096)[:4096]
-        encoding = self._settings.encoding or next((v for k, v in _BOMS.items() if head.startswith(k)), None)
-        if encoding is None and b"\0" in head:
-            even, odd = head[::2].count(0), head[1::2].count(0)
-            if min(even, odd) * 4 > max(even, odd) or max(even, odd) * 16 < len(head):
-                raise InputError(f"{self._name} is not text. Set data.format, or data.encoding if it is.")
-            encoding = "utf-16-le" if odd > even else "utf-16-be"
-        if encoding and codecs.lookup(encoding).name != "utf-8":
-            return io.TextIOWrapper(file, encoding)
-        return io.TextIOWrapper(file, "utf-8-sig", "strict" if encoding else "skerry-windows")
+    def _decoded(self, file: io.BufferedReader) -> TextIO:
+        encoding = self._settings.encoding or self._wide_encoding(file.peek(4096)[:4096])
+        if encoding is None:
+            return io.TextIOWrapper(file, "utf-8-sig", "skerry-windows")
+        if codecs.lookup(encoding).name == "utf-8":
+            return io.TextIOWrapper(file, "utf-8-sig", "strict")
+        return io.TextIOWrapper(file, encoding)
+
+    def _wide_encoding(self, head: bytes) -> str | None:
+        """UTF-16 or UTF-32, if a file's first bytes show it."""
+        for mark, encoding in _BOMS.items():
+            if head.startswith(mark):
+                return encoding
+        if b"\0" not in head:
+            return None
+        # UTF-16 has many zero bytes, nearly all on the same side of their pairs.
+        even = head[::2].count(0)
+        odd = head[1::2].count(0)
+        on_both_sides = min(even, odd) * 4 > max(even, odd)
+        too_few = max(even, odd) * 16 < len(head)
+        if on_both_sides or too_few:
+            raise InputError(f"{self._name} is not text. Set data.format, or data.encoding if it is.")
+        return "utf-16-le" if odd > even else "utf-16-be"
 
     def _lines(self, text: TextIO, longest: int) -> Iterator[str]:
         """Lines, counted. One that is too long is never held whole."""
@@ -115,41 +146,54 @@ class Reader:
     def _plain(self, text: TextIO) -> Iterator[str]:
         unit = self._settings.text_unit or "file"
         if unit == "file":
-            self._line, whole = 1, text.read(self._limit + 4096)
-            yield whole if len(whole) == self._limit + 4096 else whole.strip("\n")
+            self._line = 1
+            most = self._limit + 4096
+            whole = text.read(most)
+            # A file that goes on is left unstripped, so that it stays over the limit.
+            yield whole if len(whole) == most else whole.strip("\n")
             return
         for blank, lines in itertools.groupby(self._lines(text, self._limit + 2), str.isspace):
-            if not blank and unit == "line":
+            if blank:
+                continue
+            if unit == "line":
                 yield from (line.rstrip("\n") for line in lines)
-            elif not blank:
-                paragraph = io.StringIO()
-                for line in lines:
-                    paragraph.write(line)
-                    if paragraph.tell() > self._limit + 1:
-                        break
-                yield paragraph.getvalue().rstrip("\n")
+            else:
+                yield self._paragraph(lines)
+
+    def _paragraph(self, lines: Iterable[str]) -> str:
+        """The lines joined, or only enough of them to be over the limit."""
+        paragraph = io.StringIO()
+        for line in lines:
+            paragraph.write(line)
+            if paragraph.tell() > self._limit + 1:
+                break
+        return paragraph.getvalue().rstrip("\n")
 
     def _json(self, text: TextIO) -> Iterator[Any]:
+        """Each object's text column. A row that is no object is itself the value."""
         head = text.buffer.peek(4096)[:4096].decode(text.encoding, "ignore").lstrip()  # type: ignore[attr-defined]
-        spread = head.startswith("[") or re.match(r"\{\s*[\r\n]", head)
-        seen: dict[str, None] = {}
-        found, key = False, self._column
-        for number, row in enumerate(self._json_values(text) if spread else self._json_lines(text)):
-            if type(row) is dict:
-                if key not in row:
-                    key = self._named(row) or key
-                found = found or key in row
-                if not found:
-                    seen |= dict.fromkeys(row)
-                    if number >= 1000:
-                        break
-                row = row.get(key)
-            yield row
-        if seen and not found:
-            raise self._missing(seen)
+        spans_lines = head.startswith("[") or re.match(r"\{\s*[\r\n]", head)
+        rows = self._json_values(text) if spans_lines else self._json_lines(text)
+        key = self._column
+        found = False
+        other_keys: dict[str, None] = {}  # In order, for the error.
+        for number, row in enumerate(rows):
+            if type(row) is not dict:
+                yield row
+                continue
+            if key not in row:
+                key = self._text_column(row) or key
+            found = found or key in row
+            if not found:
+                other_keys |= dict.fromkeys(row)
+                if number >= 1000:
+                    break
+            yield row.get(key)
+        if other_keys and not found:
+            raise self._missing(other_keys)
 
     def _json_lines(self, text: TextIO) -> Iterator[Any]:
-        for line in self._lines(text, 6 * self._limit + (1 << 20)):
+        for line in self._lines(text, self._longest_json):
             try:
                 yield orjson.loads(line)
             except orjson.JSONDecodeError:  # It is strict about NaN, huge integers and lone surrogates.
@@ -161,98 +205,114 @@ class Reader:
 
     def _json_values(self, text: TextIO) -> Iterator[Any]:
         """An array's items, or objects that each span lines, without holding the file."""
-        decode, longest = json.JSONDecoder(strict=False).raw_decode, 6 * self._limit + (1 << 20)
-        buffer, at, ended, inside = "", 0, False, False
+        decode = json.JSONDecoder(strict=False).raw_decode
+        buffer = ""
+        at = 0
+        file_ended = False
+        in_array = False
         self._line = 1
         while True:
             start = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
             self._line += buffer.count("\n", at, start)
             at = start
-            if buffer[at : at + 1] == "]["[not inside]:
-                at, inside = at + 1, not inside
+            bracket = "]" if in_array else "["
+            if buffer.startswith(bracket, at):
+                at += 1
+                in_array = not in_array
                 continue
             try:
                 value, end = decode(buffer, at)
-                if end < len(buffer) or ended:
+                if end < len(buffer) or file_ended:  # A number at the buffer's end may have more digits to come.
                     yield _mended(value)
                     self._line += buffer.count("\n", at, end)
                     at = end
                     continue
             except (ValueError, RecursionError) as error:
-                if ended and at == len(buffer) and not inside:
+                if file_ended and at == len(buffer) and not in_array:
                     return
-                cut = getattr(error, "pos", 0) > len(buffer) - 8 or str(error).startswith("Unterminated")
-                if ended or not cut or len(buffer) - at > longest:
-                    why = "is too long" if cut and not ended else "is not valid JSON"
+                at_buffer_end = getattr(error, "pos", 0) > len(buffer) - 8 or str(error).startswith("Unterminated")
+                needs_more = at_buffer_end and not file_ended
+                if not needs_more or len(buffer) - at > self._longest_json:
+                    why = "is too long" if needs_more else "is not valid JSON"
                     raise InputError(
                         f"{self._name}, line {self._line}: this value {why}, and nothing after it can be "
                         "read. Mend it, or save the file as JSONL, whose rows can be skipped one by one."
                     ) from None
+            # The buffer at least doubles, so that a long value is not parsed again for each piece of it.
             more = text.read(max(1 << 20, len(buffer) - at))
-            buffer, at, ended = buffer[at:] + more, 0, not more
+            buffer = buffer[at:] + more
+            at = 0
+            file_ended = not more
 
     def _csv(self, text: TextIO) -> Iterator[str | None]:
         csv.field_size_limit(self._limit + (1 << 20))
         lines = self._lines(text, 2 * self._limit + (1 << 20))
-        header, delimiter = self._header(lines)
-        if not header:
+        header = self._csv_header(lines)
+        if header is None:
             return
-        column, above = header.index(self._named(header)), self._line
+        names, delimiter = header
+        column = names.index(self._text_column(names))
+        header_line = self._line
+
         sample = list(itertools.islice(lines, 200))
         quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(sample) else csv.QUOTE_MINIMAL
-        spaced = {name[:1] for name in header[1:]} == {" "}  # As in "id, text": the spaces are part of the separator.
+        spaced = {name[:1] for name in names[1:]} == {" "}  # As in "id, text": the spaces are part of the separator.
         rows = csv.reader(
             itertools.chain(sample, lines), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
         )
         while True:
-            first = above + rows.line_num + 1
+            # Reading a row counts all its lines, and an error should name its first.
+            first_line = header_line + rows.line_num + 1
             try:
                 row = next(rows, None)
             except csv.Error as error:
-                self._line = first
-                self._too_long() if "limit" in str(error) else self._broken(f"its quotes do not pair ({error})")
+                self._line = first_line
+                if "limit" in str(error):
+                    self._too_long()
+                else:
+                    self._broken(f"its quotes do not pair ({error})")
                 continue
-            self._line = first
+            self._line = first_line
             if row is None:
                 return
-            if any(row[len(header) :]) or (len(row) <= column and "".join(row).strip()):
-                self._broken(f"it has {len(row)} columns, and the header has {len(header)}")
-            elif len(row) > column:
+            has_column = len(row) > column
+            too_many = any(row[len(names) :])
+            too_few = not has_column and "".join(row).strip()  # A blank line is not an error.
+            if too_many or too_few:
+                self._broken(f"it has {len(row)} columns, and the header has {len(names)}")
+            elif has_column:
                 yield row[column]
 
-    def _header(self, lines: Iterator[str]) -> tuple[list[str], str]:
-        """The first line that names the text column, and its delimiter. Titles may stand above it."""
-        given, widest = self._settings.delimiter, list[str]()
+    def _csv_header(self, lines: Iterator[str]) -> _CsvHeader | None:
+        """The first line that names the text column. Titles may stand above it. None for an empty file."""
+        widest: list[str] = []
         for line in itertools.islice(lines, 50):
-            splits = {d: next(csv.reader([line[:65536]], delimiter=d), []) for d in given or ",\t;|"}
-            delimiter = max(splits, key=lambda d: (self._named(splits[d]) is not None, len(splits[d])))
-            names = splits[delimiter]
-            if self._named(names) is not None:
-                tabbed = suffix(self._name) != ".csv"
-                return names, delimiter if len(names) > 1 or given else "\t" if tabbed else "\x1f"
-            widest = max(widest, names, key=len)
+            header = self._best_split(line[:65536])
+            if self._text_column(header.names) is None:
+                widest = max(widest, header.names, key=len)
+            elif len(header.names) > 1 or self._settings.delimiter:
+                return header
+            else:
+                # A lone column shows no delimiter. The commas in its rows are text, so choose one that they lack.
+                return _CsvHeader(header.names, "\x1f" if suffix(self._name) == ".csv" else "\t")
         if widest:
             raise self._missing(widest)
-        return [], ","
+        return None
 
-    def _table(self, file: Any, format: str) -> Iterator[Any]:
+    def _best_split(self, line: str) -> _CsvHeader:
+        """By a delimiter that brings out the text column, if one does; and then by the one that gives most columns."""
+        splits = []
+        for delimiter in self._settings.delimiter or ",\t;|":
+            names = next(csv.reader([line], delimiter=delimiter), [])
+            splits.append(_CsvHeader(names, delimiter))
+        return max(splits, key=lambda split: (self._text_column(split.names) is not None, len(split.names)))
+
+    def _table(self, file: io.BufferedReader, format: str) -> Iterator[Any]:
         import pyarrow
-        import pyarrow.parquet
 
         try:
-            if format == "parquet" or file.peek(6).startswith(b"ARROW1"):
-                file = file if isinstance(file.raw, io.FileIO) else pyarrow.BufferReader(file.read())
-                table = pyarrow.parquet.ParquetFile(file) if format == "parquet" else pyarrow.ipc.open_file(file)
-            else:
-                table = pyarrow.ipc.open_stream(file)
-            names = (table.schema_arrow if format == "parquet" else table.schema).names
-            if (column := self._named(names)) is None:
-                raise self._missing(names)
-            if format == "parquet":
-                table = table.iter_batches(256, columns=[column], use_threads=False)
-            elif hasattr(table, "get_batch"):
-                table = map(table.get_batch, range(table.num_record_batches))
-            for batch in table:
+            column, batches = self._record_batches(file, format)
+            for batch in batches:
                 for first in range(0, len(batch), 256):
                     for value in batch[column].slice(first, 256).to_pylist():
                         self._line += 1
@@ -260,14 +320,46 @@ class Reader:
         except pyarrow.ArrowException as error:
             raise InputError(f"{self._name} does not read as {format}: {error}. Check data.format.") from None
 
-    def _images(self, file: Any) -> Iterator[bytes]:
+    def _record_batches(self, file: io.BufferedReader, format: str) -> tuple[str, Iterable[Any]]:
+        """The text column's name, and the batches of a Parquet file, an Arrow file or an Arrow stream."""
+        import pyarrow.ipc
+        import pyarrow.parquet
+
+        if format == "parquet":
+            table = pyarrow.parquet.ParquetFile(_seekable(file))
+            column = self._require_column(table.schema_arrow.names)
+            return column, table.iter_batches(256, columns=[column], use_threads=False)
+        if file.peek(6).startswith(b"ARROW1"):
+            table = pyarrow.ipc.open_file(_seekable(file))
+            return self._require_column(table.schema.names), map(table.get_batch, range(table.num_record_batches))
+        stream = pyarrow.ipc.open_stream(file)
+        return self._require_column(stream.schema.names), stream
+
+    def _require_column(self, names: list[str]) -> str:
+        column = self._text_column(names)
+        if column is None:
+            raise self._missing(names)
+        return column
+
+    def _images(self, file: io.BufferedReader) -> Iterator[bytes]:
         magic, count, height, width = struct.unpack(">4I", file.read(16).ljust(16, b"\0"))
-        if magic != 0x803 or not 0 < height * width <= self._limit:
+        pixels = height * width
+        if magic != _IDX_IMAGES_MAGIC or not 0 < pixels <= self._limit:
             raise InputError(f"{self._name} is not an IDX file of images, as train-images-idx3-ubyte is.")
         for _ in range(count):
-            if len(image := file.read(height * width)) < height * width:
+            image = file.read(pixels)
+            if len(image) < pixels:
                 raise EOFError(f"it holds fewer than its {count} images")
             yield image
+
+
+def _seekable(file: io.BufferedReader) -> Any:
+    """The file itself if it is read straight from the disk. One that is being decompressed is read into memory."""
+    import pyarrow
+
+    if isinstance(file.raw, io.FileIO):
+        return file
+    return pyarrow.BufferReader(file.read())
 
 
 def _has_bare_quotes(lines: list[str]) -> bool:
@@ -283,4 +375,6 @@ def _mended(row: Any) -> Any:
     """A JSON row with no lone surrogates, which a tokenizer would refuse."""
     if type(row) is dict:
         return {key: _mended(value) if type(value) is str else value for key, value in row.items()}
-    return row.encode("utf-16", "surrogatepass").decode("utf-16", "replace") if type(row) is str else row
+    if type(row) is str:
+        return row.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return row

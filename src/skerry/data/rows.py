@@ -1,14 +1,16 @@
 """A source's endless shuffled order of rows, as a pure function of the seed and an index."""
 
 import bisect
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from skerry.arithmetic import ceil_div
 from skerry.data.order import permute, scramble
 from skerry.data.tokenfile import TokenFile
 from skerry.errors import InputError
@@ -29,6 +31,9 @@ class Shard(Protocol):
     def open(self, packed: bool) -> TokenFile:
         """Its ids; with `ends` unless `packed`."""
 
+    def fingerprint(self) -> str:
+        """Changes with its content."""
+
 
 class Block:
     """Rows as they are read: `seq_len + 1` ids each, how many are real, and which end a document."""
@@ -39,35 +44,64 @@ class Block:
         self.lengths = np.zeros(rows, np.int64)
 
 
-class Sequenced:
-    """Shards end to end in one order. Their sizes are asked for only as far as a reader gets."""
+class Place(NamedTuple):
+    shard: Shard
+    offset: int
+    """In units, from the shard's start."""
+
+
+class ShardChain:
+    """Shards end to end, measured in units: tokens if `packed`, and else documents.
+
+    Their sizes are asked for only as far as a reader gets. Any thread may call it: `_starts` only grows.
+    """
 
     def __init__(self, shards: Sequence[Shard], packed: bool) -> None:
-        self.shards, self.packed = shards, packed
-        self.starts = [0]
+        self.shards = shards
+        self.packed = packed
+        self._starts = [0]
+        """The first unit of each shard whose size is known, and the end of the last of them."""
         self._lock = threading.Lock()
 
+    @property
+    def known_units(self) -> int:
+        """The units in the shards that have been reached."""
+        return self._starts[-1]
+
+    def known(self) -> tuple[int, int]:
+        """How many shards have been reached, and the units in just those, whatever other threads add meanwhile."""
+        shards = len(self._starts) - 1
+        return shards, self._starts[shards]
+
     def reach(self, units: float) -> int:
-        """`units` tokens (or documents), or all that there are if that is fewer."""
-        while self.starts[-1] < units and (count := len(self.starts)) <= len(self.shards):
-            size = self.shards[count - 1].size(self.packed)
+        """`units`, or all that there are if that is fewer."""
+        while self._starts[-1] < units:
+            reached = len(self._starts) - 1
+            if reached == len(self.shards):
+                break
+            size = self.shards[reached].size(self.packed)  # Outside the lock, as it may be a download.
             with self._lock:
-                if len(self.starts) == count:
-                    self.starts.append(self.starts[-1] + size)
-        return int(min(units, self.starts[-1]))
+                if len(self._starts) - 1 == reached:  # Otherwise another thread has added it.
+                    self._starts.append(self._starts[-1] + size)
+        return int(min(units, self._starts[-1]))
 
-    def find(self, unit: int) -> tuple[Shard, int]:
+    def has(self, unit: int) -> bool:
+        return self.reach(unit + 1) > unit
+
+    def find(self, unit: int) -> Place:
         self.reach(unit + 1)
-        index = bisect.bisect_right(self.starts, unit) - 1
-        return self.shards[index], unit - self.starts[index]
+        index = bisect.bisect_right(self._starts, unit) - 1
+        return Place(self.shards[index], unit - self._starts[index])
 
 
-class Reader:
+class RowReader:
     """Copies rows out of shards, keeping the latest files open. For one thread at a time."""
 
     def __init__(self, packed: bool, vocab_size: int | None) -> None:
-        self._packed, self._vocab_size = packed, vocab_size
+        self._packed = packed
+        self._vocab_size = vocab_size
         self._files: OrderedDict[int, TokenFile] = OrderedDict()
+        """By the `id` of a shard, with the least recently used first."""
 
     def _open(self, shard: Shard) -> TokenFile:
         if id(shard) not in self._files:
@@ -90,27 +124,37 @@ class Reader:
             )
         return ids
 
-    def tokens(self, order: Sequenced, start: int, count: int, block: Block, row: int) -> None:
+    def tokens(self, chain: ShardChain, start: int, count: int, block: Block, row: int) -> None:
         """`count` tokens from `start` into a row. Past the end, they go on from the beginning."""
         filled = 0
         while filled < count:
-            if order.reach(start + 1) <= start:
+            if not chain.has(start):
                 start = 0
-            shard, first = order.find(start)
+            shard, first = chain.find(start)
             file = self._open(shard)
             ids = self._read(shard, first, min(first + count - filled, file.tokens))
-            block.ids[row, filled : filled + len(ids)] = ids
-            file.mark_ends(first, ids, block.ends[row, filled : filled + len(ids)])
-            filled, start = filled + len(ids), start + len(ids)
+            columns = slice(filled, filled + len(ids))
+            block.ids[row, columns] = ids
+            file.mark_ends(first, ids, block.ends[row, columns])
+            filled += len(ids)
+            start += len(ids)
         block.lengths[row] = count
 
-    def document(self, order: Sequenced, index: int, block: Block, row: int) -> None:
+    def document(self, chain: ShardChain, index: int, block: Block, row: int) -> None:
         """One document into a row, cut if it is longer."""
-        shard, within = order.find(index)
+        shard, within = chain.find(index)
         start, stop = self._open(shard).document(within)
         ids = self._read(shard, start, min(stop, start + block.ids.shape[1]))
         block.ids[row, : len(ids)] = ids
         block.lengths[row] = len(ids)
+
+
+class _Window(NamedTuple):
+    """Consecutive rows of an epoch that are shuffled among themselves."""
+
+    epoch: int
+    first: int
+    size: int
 
 
 class ShuffledRows:
@@ -118,6 +162,9 @@ class ShuffledRows:
 
     With no window all rows are shuffled at once, and how the documents lie in shards makes no difference.
     An epoch's last row is filled from its beginning, so that no tail is dropped and no row is padded.
+
+    One thread at a time may call `fill`. For a stream it starts a look-ahead thread, which brings shards into the
+    cache and extends the chains, but never touches the reader.
     """
 
     def __init__(
@@ -132,88 +179,111 @@ class ShuffledRows:
         streamed: bool = False,
         vocab_size: int | None = None,
     ) -> None:
-        self._shards, self._packed, self._key, self._streamed = shards, packed, key, streamed
-        self._stride = seq_len if packed else 1
-        self._window = max(1, window // seq_len) if window else None
-        self._reader = Reader(packed, vocab_size)
-        self._orders: dict[int, Sequenced] = {}
-        self._first = self._order(0)
-        self._current: tuple[int, int] | None = None
-        self._ahead: threading.Thread | None = None
+        """`window` is in tokens."""
+        self._shards = shards
+        self._packed = packed
+        self._key = key
+        self._streamed = streamed
+        self._row_units = seq_len if packed else 1
+        self._window_rows = max(1, window // seq_len) if window else None
+        self._reader = RowReader(packed, vocab_size)
+        self._chains: dict[int, ShardChain] = {}
+        """By epoch."""
+        self._first_chain = self._chain(0)
+        """Epochs are all of one length, so this one measures them."""
+        self._current: _Window | None = None
+        self._look_ahead: threading.Thread | None = None
         self._closed = False
-        if not self._first.reach(1):
+        if not self._first_chain.has(0):
             raise InputError(f"{name} holds no documents. Check the path, and data.text_column.")
-        self.rows_per_epoch = None if streamed else self._rows(float("inf"))
+        self.rows_per_epoch = None if streamed else self._rows_up_to(math.inf)
 
-    def _order(self, epoch: int) -> Sequenced:
-        epoch = epoch if self._window else 0
-        order = self._orders.get(epoch)
-        if order is None:
-            places = np.arange(len(self._shards))
-            if self._window:
-                places = permute(places, len(places), key_of(self._key, "shards", epoch))
-            order = Sequenced([self._shards[i] for i in places.tolist()], self._packed)
-            self._orders = {e: o for e, o in self._orders.items() if e == 0 or abs(e - epoch) == 1}
-            self._orders[epoch] = order
-        return order
+    def _chain(self, epoch: int) -> ShardChain:
+        """An epoch's order of shards. With no window they are not shuffled, so one order serves all epochs."""
+        if not self._window_rows:
+            epoch = 0
+        chain = self._chains.get(epoch)
+        if chain is None:
+            order = np.arange(len(self._shards))
+            if self._window_rows:
+                order = permute(order, len(order), key_of(self._key, "shards", epoch))
+            chain = ShardChain([self._shards[index] for index in order.tolist()], self._packed)
+            # Only the first and the neighbours are kept. Another can be made again.
+            self._chains = {
+                other: kept for other, kept in self._chains.items() if other == 0 or abs(other - epoch) == 1
+            }
+            self._chains[epoch] = chain
+        return chain
 
-    def _rows(self, limit: float) -> int:
+    def _rows_up_to(self, limit: float) -> int:
         """`limit`, or the rows in an epoch if they are fewer."""
-        return -(-self._first.reach(limit * self._stride) // self._stride)
+        units = self._first_chain.reach(limit * self._row_units)
+        return ceil_div(units, self._row_units)
 
-    def _locate(self, index: int) -> tuple[int, int, int, int]:
-        """The epoch of an index, its window's first row and size, and its place in that window."""
-        epoch, row = divmod(index, self.rows_per_epoch or self._rows(index + 1))
-        if not self._window:
-            return epoch, 0, self.rows_per_epoch or self._rows(float("inf")), row
-        first = row - row % self._window
-        return epoch, first, self._rows(first + self._window) - first, row - first
+    def _locate(self, index: int) -> tuple[_Window, int]:
+        """The window of an index, and its place in that window before the shuffle."""
+        # A stream is measured only as far as the index: if it reaches that far, this is its first epoch.
+        epoch_rows = self.rows_per_epoch or self._rows_up_to(index + 1)
+        epoch, row = divmod(index, epoch_rows)
+        if not self._window_rows:
+            return _Window(epoch, 0, self.rows_per_epoch or self._rows_up_to(math.inf)), row
+        place = row % self._window_rows
+        first = row - place
+        size = self._rows_up_to(first + self._window_rows) - first
+        return _Window(epoch, first, size), place
 
     def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
         """Put the rows at these indices of the order into those rows of the block."""
-        windows: dict[tuple[int, int, int], list[tuple[int, int]]] = {}
+        places_by_window: dict[_Window, dict[int, int]] = {}
         for index, row in zip(indices, rows, strict=True):
-            epoch, first, size, place = self._locate(index)
-            windows.setdefault((epoch, first, size), []).append((place, row))
-        for (epoch, first, size), wanted in windows.items():
-            if self._streamed and self._current != (epoch, first):
-                self._enter(epoch, first, size)
-            order = self._order(epoch)
-            places = permute(np.array([place for place, _ in wanted]), size, key_of(self._key, epoch, first))
-            for place, (_, row) in zip(places.tolist(), wanted, strict=True):
+            window, place = self._locate(index)
+            places_by_window.setdefault(window, {})[row] = place
+
+        for window, place_by_row in places_by_window.items():
+            if self._streamed and window != self._current:
+                self._enter(window)
+            chain = self._chain(window.epoch)
+            key = key_of(self._key, window.epoch, window.first)
+            shuffled = permute(np.array(list(place_by_row.values())), window.size, key)
+            for row, place in zip(place_by_row, shuffled.tolist(), strict=True):
+                start = (window.first + place) * self._row_units
                 if self._packed:
-                    self._reader.tokens(order, (first + place) * self._stride, self._stride + 1, block, row)
+                    self._reader.tokens(chain, start, self._row_units + 1, block, row)
                 else:
-                    self._reader.document(order, first + place, block, row)
+                    self._reader.document(chain, start, block, row)
 
-    def _enter(self, epoch: int, first: int, size: int) -> None:
-        self._current = (epoch, first)
+    def _enter(self, window: _Window) -> None:
+        self._current = window
         self._reader.release()
-        if self._ahead is None or not self._ahead.is_alive():
-            self._ahead = threading.Thread(target=self._fetch_next, args=(epoch, first + size), daemon=True)
-            self._ahead.start()
+        if self._look_ahead is None or not self._look_ahead.is_alive():
+            self._look_ahead = threading.Thread(target=self._fetch_after, args=(window,), daemon=True)
+            self._look_ahead.start()
 
-    def _fetch_next(self, epoch: int, first: int) -> None:
-        """Bring in the next window's shards while this one is trained on."""
-        assert self._window
+    def _fetch_after(self, window: _Window) -> None:
+        """Bring in the next window's shards while this one is trained on. It runs on the look-ahead thread."""
+        assert self._window_rows
+        epoch = window.epoch
+        first = window.first + window.size
         with suppress(Exception):  # The read that needs the shard tries again, and reports what fails.
-            if self._rows(first + 1) <= first:
-                epoch, first = epoch + 1, 0
-            order, unit = self._order(epoch), first * self._stride
-            while not self._closed and unit <= (first + self._window) * self._stride:
-                if order.reach(unit + 1) <= unit:
-                    break
-                shard, within = order.find(unit)
+            if self._rows_up_to(first + 1) <= first:
+                epoch += 1
+                first = 0
+            chain = self._chain(epoch)
+            unit = first * self._row_units
+            last_unit = (first + self._window_rows) * self._row_units
+            while not self._closed and unit <= last_unit and chain.has(unit):
+                shard, within = chain.find(unit)
                 shard.open(self._packed)
                 unit += shard.size(self._packed) - within
 
     def epochs(self, rows: int) -> float:
         """How many passes `rows` rows make. Until a stream has been seen whole, its bytes give the length."""
-        seen = len(self._first.starts) - 1
-        if seen == len(self._shards):
-            return rows / self._rows(float("inf"))
-        sizes = [shard.bytes for shard in self._first.shards]
-        return rows * self._stride / self._first.starts[seen] * sum(sizes[:seen]) / sum(sizes)
+        shards_seen, units_seen = self._first_chain.known()
+        if shards_seen == len(self._shards):
+            return rows / self._rows_up_to(math.inf)
+        sizes = [shard.bytes for shard in self._first_chain.shards]
+        passes_over_seen = rows * self._row_units / units_seen
+        return passes_over_seen * sum(sizes[:shards_seen]) / sum(sizes)
 
     def close(self) -> None:
         self._closed = True
@@ -225,7 +295,8 @@ class RandomRows:
     rows_per_epoch = None
 
     def __init__(self, vocab_size: int, key: int) -> None:
-        self._vocab_size, self._key = np.uint64(vocab_size), np.uint64(key)
+        self._vocab_size = np.uint64(vocab_size)
+        self._key = np.uint64(key)
 
     def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
         seeds = scramble(np.array(indices, np.uint64) ^ self._key)
@@ -246,24 +317,28 @@ class ValidationRows:
     def __init__(
         self, shards: Sequence[Shard], seq_len: int, packed: bool, cap: int | None, vocab_size: int | None
     ) -> None:
-        self._order, self._seq_len = Sequenced(shards, packed), seq_len
-        self._reader = Reader(packed, vocab_size)
-        limit = float("inf") if cap is None else cap
+        """`cap` is the most targets to take. `whole` says that every token of the shards is taken."""
+        self._chain = ShardChain(shards, packed)
+        self._seq_len = seq_len
+        self._reader = RowReader(packed, vocab_size)
+        limit = math.inf if cap is None else cap
         if packed:
-            self.targets = self._order.reach(limit + 1) - 1
-            self.rows = -(-self.targets // seq_len)
-            self.whole = self._order.reach(limit + 2) - 1 == self.targets
+            self.targets = self._chain.reach(limit + 1) - 1
+            self.rows = ceil_div(self.targets, seq_len)
+            self.whole = self._chain.reach(limit + 2) - 1 == self.targets
         else:
-            self.rows = self._order.reach(limit if cap is None else max(1, cap // seq_len))
-            self.targets, self.whole = int(min(limit, self.rows * seq_len)), False
+            most_rows = math.inf if cap is None else max(1, cap // seq_len)
+            self.rows = self._chain.reach(most_rows)
+            self.targets = int(min(limit, self.rows * seq_len))
+            self.whole = False  # A long document is cut.
         if self.targets < 1:
             raise InputError("data.val holds no documents. Check the path, and data.text_column.")
 
     def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
         for index, row in zip(indices, rows, strict=True):
             count = min(self._seq_len, self.targets - index * self._seq_len) + 1
-            if self._order.packed:
-                self._reader.tokens(self._order, index * self._seq_len, count, block, row)
+            if self._chain.packed:
+                self._reader.tokens(self._chain, index * self._seq_len, count, block, row)
             else:
-                self._reader.document(self._order, index, block, row)
+                self._reader.document(self._chain, index, block, row)
                 block.lengths[row] = min(block.lengths[row], count)

@@ -2,11 +2,11 @@
 
 import itertools
 import logging
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -16,10 +16,10 @@ from skerry.config import Config
 from skerry.data import store
 from skerry.data.files import File, download, is_remote
 from skerry.data.order import permute
-from skerry.data.prepare import Progress, Unit, describe, totals, units_of
-from skerry.data.rows import Sequenced
+from skerry.data.prepare import Progress, describe, eos_id_of, totals, units_of
+from skerry.data.rows import Shard, ShardChain
 from skerry.data.sources import TOKENISED, Source
-from skerry.data.store import Chunk, ShardWriter, StoredShard
+from skerry.data.store import Chunk, ShardCounts, ShardWriter, StoredShard
 from skerry.data.stream import StreamCache, StreamedShard
 from skerry.data.tokenised import TokenisedShard
 from skerry.data.tokenizer import Tokenizer
@@ -30,27 +30,39 @@ log = logging.getLogger(__name__)
 
 
 class ShardOpener:
+    """Opens sources, tokenising those that are neither cached nor streamed."""
+
     def __init__(
         self, config: Config, tokenizer: Tokenizer | None, vocab_size: int, stream: StreamCache, quiet: bool
     ) -> None:
-        self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
-        self._stream, self._quiet, self._retries = stream, quiet, config.data.retries
+        self._data = config.data
+        self._seed = config.run.seed
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._stream = stream
+        self._quiet = quiet
 
-    def open(self, source: Source) -> list[Any]:
-        shards: list[Any] = []
+    def open(self, source: Source) -> list[Shard]:
+        """A source's shards, in the order of its files."""
+        shards: list[Shard] = []
         for in_place, files in itertools.groupby(source.files, _in_place):
-            if in_place:
-                shards += [shard for file in files for shard in self._as_they_are(source, file)]
-            else:
-                shards += self._tokenised(source, list(files))
-        return [self._sample(source, shards)] if source.settings.limit else shards
+            if not in_place:
+                shards += self._converted(source, list(files))
+                continue
+            for file in files:
+                if file.format == "store":
+                    shards += self._prepared(file)
+                else:
+                    shards.append(self._token_file(source, file))
+        if source.settings.limit:
+            return [self._sample(shards, source.settings.limit, source.streamed)]
+        return shards
 
-    def _as_they_are(self, source: Source, file: File) -> list[Any]:
-        if file.format == "store":
-            return self._prepared(source, file)
-        eos_id = Unit([], source.settings, self._tokenizer, 0).eos_id
-        shard, data = TokenisedShard(file.path, file.format, source.settings, eos_id), self._config.data
-        if not shard.knows_documents and (data.doc_mask or not data.pack):
+    def _token_file(self, source: Source, file: File) -> TokenisedShard:
+        eos_id = eos_id_of(source.settings, self._tokenizer)
+        shard = TokenisedShard(file.path, file.format, source.settings, eos_id)
+        needs_documents = self._data.doc_mask or not self._data.pack
+        if needs_documents and not shard.knows_documents:
             raise InputError(
                 f"which id ends a document in {file.path}? Set data.eos_id (2 for Llama 2, 128001 for "
                 "Llama 3, 50256 for GPT-2) or data.tokenizer, or train with data.doc_mask = false."
@@ -60,10 +72,12 @@ class ShardOpener:
                 f"{file.path} has id {largest}, but the model's vocabulary is {self._vocab_size}. "
                 "Raise model.vocab_size, or check data.token_bits and data.byte_order."
             )
-        return [shard]
+        return shard
 
-    def _prepared(self, source: Source, manifest: File) -> list[Any]:
-        listed, base = store.read_manifest(manifest, self._retries), manifest.path.rpartition("/")[0]
+    def _prepared(self, manifest: File) -> Sequence[Shard]:
+        """The shards of a folder that `skerry prepare` wrote. A remote one's are streamed."""
+        listed = store.read_manifest(manifest, self._data.retries)
+        base = manifest.path.rpartition("/")[0]
         if self._tokenizer and listed["tokenizer"] != self._tokenizer.fingerprint:
             raise InputError(
                 f"{base} was prepared with another tokenizer than this run's. "
@@ -74,59 +88,79 @@ class ShardOpener:
         shards = []
         for counts in listed["shards"]:
             url = f"{base}/{counts['name']}"
-            self._stream.sizes[counts["hash"]] = [counts["tokens"], counts["documents"]]
-            fetch = partial(_copy_shard, url, counts, self._retries)
+            self._stream.record_size(counts["hash"], counts)
+            fetch = partial(_copy_shard, url, counts, self._data.retries)
             shards.append(StreamedShard(url, counts["tokens"], counts["hash"], fetch, self._stream))
         return shards
 
-    def _tokenised(self, source: Source, files: list[File]) -> list[Any]:
-        units = units_of(source, files, self._tokenizer, self._retries)
-        progress = Progress(len(units), self._quiet or source.streamed)
+    def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
+        """Files that must be written in the store's format first: now, or for a stream when rows need them."""
+        units = units_of(source, files, self._tokenizer, self._data.retries)
+        progress = Progress(len(units), quiet=self._quiet or source.streamed)
         if source.streamed:
-            builds = [partial(unit.build, progress=progress) for unit in units]
-            return [
-                StreamedShard(unit.files[0].path, unit.files[0].size, unit.key, build, self._stream)
-                for unit, build in zip(units, builds, strict=True)
-            ]
-        shards, fresh = [], False
-        for progress.done, unit in enumerate(units):
+            streamed = []
+            for unit in units:
+                file = unit.files[0]  # A streamed unit has only one.
+                build = partial(unit.build, progress=progress)
+                streamed.append(StreamedShard(file.path, file.size, unit.key, build, self._stream))
+            return streamed
+
+        shards = []
+        built_any = False
+        for unit in units:
             prefix = cache_dir() / "tokens" / unit.key
             counts = store.finished(prefix)
-            fresh = fresh or counts is None
-            shards.append(StoredShard(prefix, counts or unit.build(prefix, progress)))
+            if counts is None:
+                counts = unit.build(prefix, progress)
+                built_any = True
+            shards.append(StoredShard(prefix, counts))
+            progress.finish_shard()
         progress.close()
-        counts = totals(shard.counts for shard in shards)
-        if (fresh or counts["skipped"]) and not self._quiet:
-            log.info("%s: %s", source.name, describe(counts))
+
+        sums = totals([shard.counts for shard in shards])
+        if (built_any or sums["skipped"]) and not self._quiet:
+            log.info("%s: %s", source.name, describe(sums))
         return shards
 
-    def _sample(self, source: Source, shards: list[Any]) -> StoredShard:
+    def _sample(self, shards: list[Shard], limit: int, streamed: bool) -> StoredShard:
         """`limit` documents drawn by the seed: from all shards, or from as few streamed ones as hold enough."""
-        limit, key = source.settings.limit or 0, key_of(self._config.run.seed, "sample")
-        prefix = cache_dir() / "tokens" / digest(store.FORMAT, [s.fingerprint() for s in shards], limit, key)
+        key = key_of(self._seed, "sample")
+        fingerprints = [shard.fingerprint() for shard in shards]
+        prefix = cache_dir() / "tokens" / digest(store.FORMAT, fingerprints, limit, key)
         prefix.parent.mkdir(exist_ok=True)
-        order = Sequenced([shards[i] for i in permute(np.arange(len(shards)), len(shards), key)], packed=False)
+        shuffled = permute(np.arange(len(shards)), len(shards), key)
+        chain = ShardChain([shards[index] for index in shuffled], packed=False)
 
         def chunks() -> Iterator[Chunk]:
-            order.reach(limit if source.streamed else float("inf"))
-            pool = order.starts[-1]
-            chosen = np.sort(permute(np.arange(min(limit, pool)), pool, key)) if pool else np.zeros(0, np.int64)
-            for shard, places in itertools.groupby(map(order.find, chosen.tolist()), lambda place: place[0]):
-                file = shard.open(False)
-                for _, index in places:
-                    ids = file.read(*file.document(index))
-                    yield Chunk(ids, np.array([len(ids)]))
+            chain.reach(limit if streamed else math.inf)
+            pool = chain.known_units
+            if not pool:
+                return
+            # Sorted, so that each shard is opened once.
+            chosen = np.sort(permute(np.arange(min(limit, pool)), pool, key))
+            places = map(chain.find, chosen.tolist())
+            for shard, in_shard in itertools.groupby(places, lambda place: place.shard):
+                file = shard.open(packed=False)
+                for place in in_shard:
+                    start, stop = file.document(place.offset)
+                    ids = file.read(start, stop)
+                    yield Chunk(ids, ends=np.array([len(ids)]))
 
         with FileLock(prefix.with_suffix(".lock")):
-            counts = store.finished(prefix) or ShardWriter(prefix, 32, None, False).write(chunks(), Counter())
+            counts = store.finished(prefix)
+            if counts is None:
+                writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)
+                counts = writer.write(chunks(), Counter())
         return StoredShard(prefix, counts)
 
 
 def _in_place(file: File) -> bool:
+    """Whether rows can be read from a file's own format."""
     return file.format == "store" or (file.format in TOKENISED and not is_remote(file.path))
 
 
-def _copy_shard(url: str, counts: dict[str, Any], retries: int, prefix: Path) -> dict[str, Any]:
+def _copy_shard(url: str, counts: ShardCounts, retries: int, prefix: Path) -> ShardCounts:
+    """Downloads a shard of a remote store, unless it is there. Its counts go last, as they mark it whole."""
     prefix.parent.mkdir(exist_ok=True)
     with FileLock(prefix.with_suffix(".lock")):
         if not store.finished(prefix):

@@ -6,19 +6,22 @@ import re
 import sysconfig
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from skerry.config import Config
 from skerry.config.data import SourceConfig
 from skerry.data.files import File, format_of, is_remote, retried
-from skerry.data.tokenizer import Tokenizer, load_tokenizer
+from skerry.data.store import MANIFEST, tokenizer_folder
+from skerry.data.tokenizer import HUB_ID, Tokenizer, load_tokenizer
 from skerry.errors import InputError
 from skerry.models.native.presets import preset_name
 
 Role = Literal["train", "val"]
-MANIFEST = "store.json"
 TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "store")
 _STREAM_BYTES = 4e9
+"""A source with more remote data than this is streamed, unless `data.stream` says."""
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime", "updated", "created")
+"""What remote stores call a fact that changes with a file's content, best first."""
 _SPLITS = {
     "train": "train|training",
     "validation": "val|valid|validation|dev|eval",
@@ -53,72 +56,97 @@ class Source:
     files: list[File]
 
     @property
+    def is_random(self) -> bool:
+        return not self.files
+
+    @property
     def streamed(self) -> bool:
-        remote = sum(file.size for file in self.files if is_remote(file.path))
-        return remote > _STREAM_BYTES if self.settings.stream is None else self.settings.stream
+        if self.settings.stream is not None:
+            return self.settings.stream
+        remote_bytes = sum(file.size for file in self.files if is_remote(file.path))
+        return remote_bytes > _STREAM_BYTES
 
 
-def _listing(path: str, retries: int) -> tuple[list[File], str | None]:
-    """The files that a path, glob or folder names, and the folder if it is one. Formats are left empty."""
-    if not is_remote(path):
-        path = os.path.expanduser(path)
-        named = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-        found = [name for name in named if not os.path.isdir(name)]
-        for folder in set(named) - set(found):
-            found += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True))
-        if not named and os.path.exists(path + ".idx"):  # Megatron names a data set by its prefix.
-            found = glob.glob(glob.escape(path) + ".bin")
-        for name in found:
-            if not os.path.isfile(name):
-                raise InputError(f"{name} is not a regular file. Data is read more than once, so save it first.")
-        files = [File(name, os.path.getsize(name), "") for name in sorted(set(found))]
-        return files, path if os.path.isdir(path) else None
+class _Listing(NamedTuple):
+    """What a path, glob or folder names."""
 
-    def ask() -> tuple[list[File], str | None]:
-        import fsspec
+    files: list[File]
+    """With their formats left empty."""
+    folder: str | None
+    """The folder, if it is one."""
 
-        try:
-            filesystem, inner = fsspec.core.url_to_fs(path)
-        except ValueError as error:
-            raise InputError(f"cannot read {path}: {error}.") from None
-        web = path.startswith("http")
-        if glob.has_magic(inner) and not (web and "*" not in inner):
-            entries, folder = filesystem.glob(inner, detail=True), None
-        elif (info := filesystem.info(inner))["type"] == "directory":
-            entries, folder = filesystem.find(inner, detail=True), filesystem.unstrip_protocol(inner)
-        else:
-            entries, folder = {inner: info}, None
-        keys = ("ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime", "updated", "created")
-        return [
-            File(
-                filesystem.unstrip_protocol(name),
-                info["size"] or 0,
-                "",
-                str(next(filter(None, map(info.get, keys)), "")),
-            )
-            for name, info in sorted(entries.items())
-            if info["type"] == "file"
-        ], folder
 
-    return retried(ask, path, retries)
+def _listing(path: str, retries: int) -> _Listing:
+    if is_remote(path):
+        return retried(lambda: _remote_listing(path), path, retries)
+    return _local_listing(os.path.expanduser(path))
+
+
+def _local_listing(path: str) -> _Listing:
+    named = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+    found = [name for name in named if not os.path.isdir(name)]
+    for folder in set(named) - set(found):
+        inside = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
+        found += filter(os.path.isfile, inside)
+    if not named and os.path.exists(path + ".idx"):  # Megatron names a data set by its prefix.
+        found = glob.glob(glob.escape(path) + ".bin")
+    for name in found:
+        if not os.path.isfile(name):
+            raise InputError(f"{name} is not a regular file. Data is read more than once, so save it first.")
+    files = [File(name, os.path.getsize(name), format="") for name in sorted(set(found))]
+    return _Listing(files, path if os.path.isdir(path) else None)
+
+
+def _remote_listing(url: str) -> _Listing:
+    import fsspec
+
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url)
+    except ValueError as error:
+        raise InputError(f"cannot read {url}: {error}.") from None
+
+    # In a web address a `?` starts a query, so only `*` makes it a glob.
+    is_glob = "*" in path if url.startswith("http") else glob.has_magic(path)
+    folder = None
+    if is_glob:
+        entries = filesystem.glob(path, detail=True)
+    else:
+        entries = {path: filesystem.info(path)}
+        if entries[path]["type"] == "directory":
+            entries = filesystem.find(path, detail=True)
+            folder = filesystem.unstrip_protocol(path)
+
+    files = []
+    for name, info in sorted(entries.items()):
+        if info["type"] == "file":
+            version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
+            files.append(File(filesystem.unstrip_protocol(name), info["size"] or 0, format="", version=str(version)))
+    return _Listing(files, folder)
 
 
 def _in_split(files: list[File], folder: str, split: str) -> list[File]:
-    words = re.compile(rf"(?<![a-z])({_SPLITS.get(split, re.escape(split))})(?![a-z])", re.IGNORECASE)
-    return [f for f in files if words.search(f.path.removeprefix(folder).replace("t10k", "test"))]
+    """The files whose paths within the folder have a word for the split. MNIST calls its test split `t10k`."""
+    spellings = _SPLITS.get(split, re.escape(split))
+    word = re.compile(rf"(?<![a-z])({spellings})(?![a-z])", re.IGNORECASE)
+    return [file for file in files if word.search(file.path.removeprefix(folder).replace("t10k", "test"))]
+
+
+def _data_files(files: list[File], settings: SourceConfig) -> list[File]:
+    """Without what lies beside data: licences, metadata, labels, indexes, a tokenizer's files and unknown formats."""
+    paths = [PurePosixPath(file.path) for file in files]
+    tokenizer_folders = {path.parent for path in paths if path.name == "tokenizer_config.json"}
+    kept = []
+    for file, path in zip(files, paths, strict=True):
+        has_format = settings.format or format_of(file.path)
+        of_tokenizer = path.parent in tokenizer_folders and re.search("token|vocab|merges|config", path.name)
+        if has_format and not of_tokenizer and not _NOT_DATA.fullmatch(path.name):
+            kept.append(file)
+    return kept
 
 
 def _data_in(files: list[File], folder: str, settings: SourceConfig, role: Role) -> list[File]:
     """A folder's data files. Where their names tell splits apart, those of the right one."""
-    paths = [PurePosixPath(file.path) for file in files]
-    tokenizers = {path.parent for path in paths if path.name == "tokenizer_config.json"}
-    files = [
-        file
-        for file, path in zip(files, paths, strict=True)
-        if (settings.format or format_of(file.path))
-        and not _NOT_DATA.fullmatch(path.name)
-        and not (path.parent in tokenizers and re.search("token|vocab|merges|config", path.name))
-    ]
+    files = _data_files(files, settings)
     if settings.split:
         if chosen := _in_split(files, folder, settings.split):
             return chosen
@@ -127,7 +155,9 @@ def _data_in(files: list[File], folder: str, settings: SourceConfig, role: Role)
     held_out = _in_split(files, folder, "validation") or _in_split(files, folder, "test")
     if role == "val":
         return held_out or files
-    return (held_out and _in_split(files, folder, "train")) or files
+    if held_out:
+        return _in_split(files, folder, "train") or files
+    return files
 
 
 def _data_set(name: str, settings: SourceConfig, role: Role, retries: int) -> tuple[list[File], SourceConfig]:
@@ -143,12 +173,13 @@ def _data_set(name: str, settings: SourceConfig, role: Role, retries: int) -> tu
             "Check the path; a private or gated data set needs HF_TOKEN."
         ) from None
     splits = {str(split): urls for split, urls in builder.config.data_files.items()}
-    wanted = [settings.split] if settings.split else ["train"] if role == "train" else ["validation", "test"]
+    usual = ["train"] if role == "train" else ["validation", "test"]
+    wanted = [settings.split] if settings.split else usual
     split = next((split for split in wanted if split in splits), None)
     if split is None:
         key = "data.split" if role == "train" else "data.val_split"
         raise InputError(f"{name} has no split {wanted[0]!r}. Set {key} to one of: {', '.join(splits)}.")
-    files = [file for url in splits[split] for file in _listing(str(url), retries)[0]]
+    files = [file for url in splits[split] for file in _listing(str(url), retries).files]
     if builder.name == "text" and not settings.text_unit:
         settings = settings.model_copy(update={"text_unit": "line"})
     return files, settings
@@ -157,46 +188,67 @@ def _data_set(name: str, settings: SourceConfig, role: Role, retries: int) -> tu
 def _builtin(role: Role) -> list[File]:
     """The modules at the top of Python's standard library, with every twentieth held out."""
     paths = sorted(Path(sysconfig.get_paths()["stdlib"]).glob("[a-z]*.py"))
-    chosen = [path for number, path in enumerate(paths) if (number % 20 == 10) == (role == "val")]
+    held_out = paths[10::20]
+    chosen = held_out if role == "val" else [path for path in paths if path not in held_out]
     return [File(str(path), path.stat().st_size, "text") for path in chosen]
 
 
 def _has_configs(folder: str) -> bool:
+    """Whether a folder has a Hugging Face data set's card, which says which files make each split."""
     readme = Path(folder) / "README.md"
     return readme.is_file() and bool(re.match(rb"---\s.*?^configs:", readme.read_bytes(), re.S | re.M))
 
 
+def _mnist(role: Role) -> str:
+    """A local copy if there is one in a usual place, and else the URL."""
+    for folder in ("mnist", "data/MNIST"):
+        if os.path.isdir(folder):
+            return folder
+    split = "train" if role == "train" else "t10k"
+    return f"{_MNIST}/{split}-images-idx3-ubyte.gz"
+
+
+def _files_at(path: str, settings: SourceConfig, role: Role, retries: int) -> tuple[list[File], SourceConfig]:
+    """One path's files with their formats, and the settings to read them with, which a data set may add to."""
+    if path == "builtin":
+        return _builtin(role), settings
+    if path == "mnist":
+        path = _mnist(role)
+    found, folder = _listing(path, retries)
+
+    manifests = [file for file in found if file.path.endswith("/" + MANIFEST)]
+    if manifests:
+        return [replace(file, format="store") for file in manifests], settings
+
+    is_hub_id = not found and not folder and HUB_ID.fullmatch(path) and not format_of(path)
+    is_data_set_folder = folder and (settings.hf_config or _has_configs(folder))
+    if is_hub_id or is_data_set_folder:
+        found, settings = _data_set(folder or path, settings, role, retries)
+    elif folder:
+        if any(file.path.endswith("/plan.json") for file in found):
+            raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
+        found = _data_in(found, folder, settings, role)
+    elif settings.hf_config or settings.split:
+        key = "hf_config" if settings.hf_config else "split"
+        raise InputError(f"data.{key} is for a data set or a folder, and {path} is neither. Remove it.")
+
+    found = [file for file in found if not file.path.endswith(".idx")]
+    if not found:
+        raise InputError(f"data.{role} = {path!r} names no data file. Check the path, or set data.format.")
+    files = [replace(file, format=settings.format or format_of(file.path) or "text") for file in found]
+    return files, settings
+
+
 def locate(settings: SourceConfig, role: Role, retries: int) -> Source:
+    """Lists a source's files, and reads none."""
     paths = [settings.path] if isinstance(settings.path, str) else settings.path
     name = settings.name or ", ".join(paths)
     if paths == ["random"]:
         return Source(name, settings, [])
     files: list[File] = []
     for path in paths:
-        if path == "builtin":
-            files += _builtin(role)
-            continue
-        if path == "mnist":
-            remote = f"{_MNIST}/{'train' if role == 'train' else 't10k'}-images-idx3-ubyte.gz"
-            path = next(filter(os.path.isdir, ("mnist", "data/MNIST")), remote)
-        found, folder = _listing(path, retries)
-        hub_id = not found and not folder and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path) and not format_of(path)
-        if store := [file for file in found if file.path.endswith("/" + MANIFEST)]:
-            files += [replace(file, format="store") for file in store]
-            continue
-        if hub_id or (folder and (settings.hf_config or _has_configs(folder))):
-            found, settings = _data_set(folder or path, settings, role, retries)
-        elif folder:
-            if any(file.path.endswith("/plan.json") for file in found):
-                raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
-            found = _data_in(found, folder, settings, role)
-        elif settings.hf_config or settings.split:
-            key = "hf_config" if settings.hf_config else "split"
-            raise InputError(f"data.{key} is for a data set or a folder, and {path} is neither. Remove it.")
-        found = [file for file in found if not file.path.endswith(".idx")]
-        if not found:
-            raise InputError(f"data.{role} = {path!r} names no data file. Check the path, or set data.format.")
-        files += [replace(file, format=settings.format or format_of(file.path) or "text") for file in found]
+        found, settings = _files_at(path, settings, role, retries)
+        files += found
     return Source(name, settings, files)
 
 
@@ -207,7 +259,7 @@ def check_keys(sources: list[Source]) -> None:
         if having and not any(file.format in formats for source in having for file in source.files):
             raise InputError(f"data.{key} is for {', '.join(formats)} files, and {having[0].name} has none. Remove it.")
     for source in sources:
-        if not source.files and (source.settings.limit or source.settings.stream or source.settings.format):
+        if source.is_random and (source.settings.limit or source.settings.stream or source.settings.format):
             raise InputError("`random` data is endless and has no files. Remove data.limit, stream and format.")
 
 
@@ -225,19 +277,22 @@ class Inputs:
         self.vocab_size = self.tokenizer.vocab_size if self.tokenizer else None
 
     def _tokenizer(self, config: Config) -> Tokenizer | None:
-        from skerry.data.store import tokenizer_folder
-
-        files = [file for source in self.train + self.val for file in source.files]
-        stores = [file for file in files if file.format == "store"]
-        needed = any(file.format not in TOKENISED for file in files)
+        """The one that the config names; else a prepared store's; else the model's, which for a preset is bytes."""
         if config.data.tokenizer:
             return load_tokenizer(config.data.tokenizer)
+
+        files = [file for source in self.train + self.val for file in source.files]
+        if not files:
+            return None
+        stores = [file for file in files if file.format == "store"]
         if stores:
             return load_tokenizer(tokenizer_folder(stores[0], config.data.retries))
-        if preset_name(config.model.name) or (files and all(file.format == "mnist" for file in files)):
+
+        needed = any(file.format not in TOKENISED for file in files)
+        if preset_name(config.model.name) or all(file.format == "mnist" for file in files):
             return load_tokenizer("bytes") if needed else None
         try:
-            return load_tokenizer(config.model.name, config.model.revision) if files else None
+            return load_tokenizer(config.model.name, config.model.revision)
         except InputError:
             from skerry.models.registry import model_spec
 

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from skerry.data.tokenfile import Layout, TokenFile
 from skerry.errors import InputError, RunError
 
 FORMAT = 1
+MANIFEST = "store.json"
 _NOTE_SECONDS = 2.0
 
 
@@ -33,7 +34,53 @@ class Chunk(NamedTuple):
     text_bytes: int = 0
 
 
-def write_json(path: Path, value: Any) -> None:
+class Written(TypedDict):
+    """How much of a shard has been written. NAME.progress holds it until the shard is whole."""
+
+    bits: int
+    eos_id: int | None
+    """The id that ends every document and stands nowhere else. With None, only NAME.idx tells documents apart."""
+    tokens: int
+    documents: int
+    text_bytes: int
+    """The UTF-8 bytes of its text; 0 if they are not known."""
+
+
+class ShardCounts(Written):
+    """What NAME.json holds."""
+
+    hash: str
+    """Of NAME.bin."""
+    skipped: dict[str, int]
+    """Documents left out, by reason."""
+    format: int
+
+
+class ListedShard(ShardCounts):
+    """A shard as `store.json` lists it."""
+
+    name: str
+
+
+class Totals(TypedDict):
+    """Sums over some shards."""
+
+    documents: int
+    tokens: int
+    text_bytes: int
+    skipped: dict[str, int]
+
+
+class StoreManifest(Totals):
+    """What `store.json` holds."""
+
+    format: int
+    tokenizer: str
+    """The tokenizer's fingerprint."""
+    shards: list[ListedShard]
+
+
+def write_json(path: Path, value: object) -> None:
     """Atomically, so that a reader sees all of it or the version before."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}")
     temporary.write_text(json.dumps(value))
@@ -51,68 +98,98 @@ class ShardWriter:
     """Appends to a shard, noting its progress so that a killed writer's successor carries on from there."""
 
     def __init__(self, prefix: Path, bits: int, eos_id: int | None, resume: bool) -> None:
-        self._prefix, self._note = prefix, prefix.with_suffix(".progress")
-        self.counts = {"bits": bits, "eos_id": eos_id, "tokens": 0, "documents": 0, "text_bytes": 0}
-        noted = read_json(self._note) if resume else None
-        if noted and _has_room(prefix, noted):
-            self.counts = noted
+        self._prefix = prefix
+        self._note = prefix.with_suffix(".progress")
+        self._start = Written(bits=bits, eos_id=eos_id, tokens=0, documents=0, text_bytes=0)
+        noted: Written | None = read_json(self._note) if resume else None
+        if noted and _files_hold(prefix, noted):
+            self._start = noted
 
-    def write(self, chunks: Iterable[Chunk], skipped: Counter[str]) -> dict[str, Any]:
-        prefix, counts = self._prefix, dict[str, Any](self.counts)
+    @property
+    def documents_kept(self) -> int:
+        """How many documents an earlier writer left. The chunks given to `write` must start after them."""
+        return self._start["documents"]
+
+    def write(self, chunks: Iterable[Chunk], skipped: Counter[str]) -> ShardCounts:
+        """`skipped` is read at the end, so whatever yields the chunks may still add to it."""
+        prefix = self._prefix
         try:
-            with (
-                open(prefix.with_suffix(".bin"), "a+b") as ids,
-                open(prefix.with_suffix(".idx"), "ab") as ends,
-            ):
-                ids.truncate(counts["tokens"] * counts["bits"] // 8)
-                ends.truncate(counts["documents"] * 8)
-                noted = time.monotonic()
-                for chunk in chunks:
-                    ids.write(chunk.ids.astype(f"<u{counts['bits'] // 8}").data)
-                    ends.write((chunk.ends + counts["tokens"]).astype("<i8").data)
-                    counts["tokens"] += len(chunk.ids)
-                    counts["documents"] += len(chunk.ends)
-                    counts["text_bytes"] += chunk.text_bytes
-                    if time.monotonic() - noted > _NOTE_SECONDS:
-                        ids.flush()
-                        ends.flush()
-                        write_json(self._note, counts)
-                        noted = time.monotonic()
-                ids.seek(0)
-                counts |= {"hash": hash_stream(ids), "skipped": dict(skipped), "format": FORMAT}
+            written, ids_hash = self._append(chunks)
+            counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(skipped), "format": FORMAT}
             write_json(prefix.with_suffix(".json"), counts)
         except OSError as error:
             raise RunError(f"cannot write {prefix.parent}: {error.strerror}. Make room, and run again.") from None
         self._note.unlink(missing_ok=True)
         return counts
 
+    def _append(self, chunks: Iterable[Chunk]) -> tuple[Written, str]:
+        """Returns what the files then hold, and the hash of all their ids."""
+        written = self._start.copy()
+        id_dtype = f"<u{written['bits'] // 8}"
+        with (
+            open(self._prefix.with_suffix(".bin"), "a+b") as ids,
+            open(self._prefix.with_suffix(".idx"), "ab") as ends,
+        ):
+            # A killed writer may have got further than its last note.
+            ids.truncate(_bin_bytes(written))
+            ends.truncate(_idx_bytes(written))
+            noted_at = time.monotonic()
+            for chunk in chunks:
+                ids.write(chunk.ids.astype(id_dtype).data)
+                ends.write((chunk.ends + written["tokens"]).astype("<i8").data)
+                written["tokens"] += len(chunk.ids)
+                written["documents"] += len(chunk.ends)
+                written["text_bytes"] += chunk.text_bytes
+                if time.monotonic() - noted_at > _NOTE_SECONDS:
+                    ids.flush()
+                    ends.flush()
+                    write_json(self._note, written)
+                    noted_at = time.monotonic()
+            ids.seek(0)
+            return written, hash_stream(ids)
 
-def _has_room(prefix: Path, counts: dict[str, Any]) -> bool:
-    sizes = {".bin": counts["tokens"] * counts["bits"] // 8, ".idx": counts["documents"] * 8}
+
+def _bin_bytes(written: Written) -> int:
+    return written["tokens"] * written["bits"] // 8
+
+
+def _idx_bytes(written: Written) -> int:
+    return written["documents"] * 8
+
+
+def _files_hold(prefix: Path, written: Written) -> bool:
+    """Whether a shard's files are long enough for its counts."""
+    sizes = {".bin": _bin_bytes(written), ".idx": _idx_bytes(written)}
     try:
         return all(prefix.with_suffix(suffix).stat().st_size >= size for suffix, size in sizes.items())
     except FileNotFoundError:
         return False
 
 
-def finished(prefix: Path) -> dict[str, Any] | None:
+def finished(prefix: Path) -> ShardCounts | None:
     """A shard's counts, if all of it is there."""
-    counts = read_json(prefix.with_suffix(".json"))
-    return counts if counts and _has_room(prefix, counts) else None
+    counts: ShardCounts | None = read_json(prefix.with_suffix(".json"))
+    return counts if counts and _files_hold(prefix, counts) else None
 
 
 class StoredShard:
-    def __init__(self, prefix: Path, counts: dict[str, Any]) -> None:
-        self._prefix, self.counts = prefix, counts
-        self.name, self.bytes = f"{prefix}.bin", counts["tokens"] * counts["bits"] // 8
+    """A whole shard on the local disk, as a `rows.Shard`."""
+
+    def __init__(self, prefix: Path, counts: ShardCounts) -> None:
+        self._prefix = prefix
+        self.counts = counts
+        self.name = f"{prefix}.bin"
+        self.bytes = _bin_bytes(counts)
 
     def size(self, packed: bool) -> int:
-        return self.counts["tokens" if packed else "documents"]
+        return self.counts["tokens"] if packed else self.counts["documents"]
 
     def open(self, packed: bool) -> TokenFile:
-        counts, ends = self.counts, None
+        counts = self.counts
+        needs_index = not packed or counts["eos_id"] is None
+        ends = None
         try:
-            if counts["documents"] and not (packed and counts["eos_id"] is not None):
+            if needs_index and counts["documents"]:  # An empty file cannot be mapped.
                 ends = np.memmap(self._prefix.with_suffix(".idx"), "<i8", "r", shape=counts["documents"])
             return TokenFile(self.name, Layout(counts["bits"]), counts["tokens"], counts["eos_id"], ends)
         except (OSError, ValueError) as error:
@@ -129,21 +206,24 @@ def _local_copy(manifest: File, names: Iterable[str], retries: int) -> Path:
         return Path(base)
     folder = cache_dir() / "stores" / manifest.fingerprint()
     for name in names:
-        if not (target := folder / name).exists():
+        target = folder / name
+        if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            download(f"{base}/{name}", partial := target.with_name(f".{target.name}.{os.getpid()}"), retries)
+            partial = target.with_name(f".{target.name}.{os.getpid()}")
+            download(f"{base}/{name}", partial, retries)
             partial.replace(target)
     return folder
 
 
 def tokenizer_folder(manifest: File, retries: int) -> Path:
-    return _local_copy(manifest, ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"), retries) / "tokenizer"
+    names = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
+    return _local_copy(manifest, names, retries) / "tokenizer"
 
 
-def read_manifest(manifest: File, retries: int) -> dict[str, Any]:
-    listed = read_json(_local_copy(manifest, ["store.json"], retries) / "store.json")
+def read_manifest(manifest: File, retries: int) -> StoreManifest:
+    listed = read_json(_local_copy(manifest, [MANIFEST], retries) / MANIFEST)
     if not isinstance(listed, dict) or "format" not in listed:
         raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
     if listed["format"] != FORMAT:
         raise InputError(f"{manifest.path} has format {listed['format']}; this Skerry reads {FORMAT}. Upgrade it.")
-    return listed
+    return cast(StoreManifest, listed)

@@ -4,57 +4,89 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from skerry.cache import cache_dir
 from skerry.data import store
-from skerry.data.store import StoredShard
+from skerry.data.store import ShardCounts, StoredShard
 from skerry.data.tokenfile import TokenFile
 
 
-class StreamCache:
-    """`sizes` has the tokens and documents of each shard seen so far, by key.
+class ShardSize(NamedTuple):
+    tokens: int
+    documents: int
 
-    They place every later shard in the order. Checkpoints keep them, so a resume fetches nothing twice.
+
+class _Cached(NamedTuple):
+    """A shard in the cache. They sort with the least recently used first."""
+
+    used_at_ns: int
+    bytes: int
+    path: Path
+
+
+class StreamCache:
+    """The folder of streamed shards, and the sizes of all that were ever in it.
+
+    `sizes` has `[tokens, documents]` by a shard's key. They place every later shard in the order. Checkpoints keep
+    them, so a resume fetches nothing twice. Any thread that reads rows may add an entry, and none ever changes.
     """
 
     def __init__(self, gigabytes: float, sizes: dict[str, list[int]]) -> None:
-        self.folder, self._room, self.sizes = cache_dir() / "streamed", gigabytes * 1e9, sizes
+        self.folder = cache_dir() / "streamed"
+        self.sizes = sizes
+        self._room = gigabytes * 1e9
+
+    def size_of(self, key: str) -> ShardSize | None:
+        return ShardSize(*self.sizes[key]) if key in self.sizes else None
+
+    def record_size(self, key: str, counts: ShardCounts) -> ShardSize:
+        size = ShardSize(counts["tokens"], counts["documents"])
+        self.sizes[key] = list(size)
+        return size
 
     def evict(self, keep: Path) -> None:
         """Drops the least recently used shards until the rest fit. Their counts stay."""
         shards = []
         for path in self.folder.glob("*.bin"):
-            with suppress(FileNotFoundError):
-                ids, ends = path.stat(), path.with_suffix(".idx").stat()
-                shards.append((ids.st_mtime_ns, ids.st_size + ends.st_size, path))
-        used = sum(size for _, size, _ in shards)
-        for _, size, path in sorted(shards):
-            if used > self._room and path.stem != keep.stem:
-                with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):
-                    path.unlink(missing_ok=True)
-                    path.with_suffix(".idx").unlink(missing_ok=True)
-                    used -= size
+            with suppress(FileNotFoundError):  # Another process is evicting too.
+                ids = path.stat()
+                ends = path.with_suffix(".idx").stat()
+                shards.append(_Cached(ids.st_mtime_ns, ids.st_size + ends.st_size, path))
+
+        used = sum(shard.bytes for shard in shards)
+        for shard in sorted(shards):
+            if used > self._room and shard.path.stem != keep.stem:
+                # One that is locked is being written or opened, and is passed over.
+                with suppress(Timeout), FileLock(shard.path.with_suffix(".lock"), timeout=0):
+                    shard.path.unlink(missing_ok=True)
+                    shard.path.with_suffix(".idx").unlink(missing_ok=True)
+                    used -= shard.bytes
 
 
 class StreamedShard:
-    """`build` writes the shard at a prefix, unless it is there, and returns its counts."""
+    """A `rows.Shard` that is made on demand. `build` writes it at a prefix unless it is there, and gives its counts."""
 
     def __init__(
-        self, name: str, size: int, key: str, build: Callable[[Path], dict[str, Any]], cache: StreamCache
+        self, name: str, size: int, key: str, build: Callable[[Path], ShardCounts], cache: StreamCache
     ) -> None:
-        self.name, self.bytes, self._key, self._build, self._cache = name, size, key, build, cache
+        self.name = name
+        self.bytes = size
+        self._key = key
+        self._build = build
+        self._cache = cache
         self._prefix = cache.folder / key
 
     def size(self, packed: bool) -> int:
-        if self._key not in self._cache.sizes:
+        size = self._cache.size_of(self._key)
+        if size is None:
             counts = store.read_json(self._prefix.with_suffix(".json")) or self._fetch()
-            self._cache.sizes[self._key] = [counts["tokens"], counts["documents"]]
-        return self._cache.sizes[self._key][not packed]
+            size = self._cache.record_size(self._key, counts)
+        return size.tokens if packed else size.documents
 
-    def _fetch(self) -> dict[str, Any]:
+    def _fetch(self) -> ShardCounts:
         counts = self._build(self._prefix)
         self._cache.evict(keep=self._prefix)
         return counts
@@ -64,7 +96,7 @@ class StreamedShard:
             self._fetch()
             with FileLock(self._prefix.with_suffix(".lock")):
                 if counts := store.finished(self._prefix):
-                    os.utime(self._prefix.with_suffix(".bin"))
+                    os.utime(self._prefix.with_suffix(".bin"))  # Eviction goes by this time.
                     return StoredShard(self._prefix, counts).open(packed)
 
     def fingerprint(self) -> str:

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from skerry.arithmetic import ceil_div
 from skerry.errors import InputError
 
 
@@ -28,16 +29,20 @@ class Layout:
     def span(self, start: int, stop: int) -> tuple[int, int]:
         """The first byte and the number of bytes that hold tokens [start, stop)."""
         first = start * self.bits // 8
-        return self.offset + first, -(-stop * self.bits // 8) - first
+        end = ceil_div(stop * self.bits, 8)
+        return self.offset + first, end - first
 
     def decode(self, raw: bytes, start: int, count: int) -> np.ndarray:
         """Tokens [start, start + count), from the bytes that `span` names."""
         if self.bits in (8, 16, 32, 64):
-            return np.frombuffer(raw, f"{'<' if self.order == 'little' else '>'}u{self.bits // 8}", count)
+            endian = "<" if self.order == "little" else ">"
+            return np.frombuffer(raw, f"{endian}u{self.bits // 8}", count)
         # Each token lies inside the 64-bit word that starts at its first byte.
-        bit = np.arange(count, dtype=np.int64) * self.bits + start * self.bits % 8
-        words = np.ndarray(len(raw) + 1, ">i8", raw + bytes(8), strides=(1,))[bit >> 3]
-        return (words >> (64 - self.bits - (bit & 7))) & ((1 << self.bits) - 1)
+        first_bits = np.arange(count, dtype=np.int64) * self.bits + start * self.bits % 8
+        word_at_each_byte = np.ndarray(len(raw) + 1, ">i8", raw + bytes(8), strides=(1,))
+        words = word_at_each_byte[first_bits >> 3]
+        bits_after = 64 - self.bits - (first_bits & 7)
+        return (words >> bits_after) & ((1 << self.bits) - 1)
 
 
 class TokenFile:
@@ -49,7 +54,11 @@ class TokenFile:
     def __init__(
         self, path: str, layout: Layout, tokens: int, eos_id: int | None, ends: np.ndarray | None = None
     ) -> None:
-        self.path, self.layout, self.tokens, self.eos_id, self.ends = path, layout, tokens, eos_id, ends
+        self.path = path
+        self.layout = layout
+        self.tokens = tokens
+        self.eos_id = eos_id
+        self.ends = ends
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
@@ -63,7 +72,8 @@ class TokenFile:
     def document(self, index: int) -> tuple[int, int]:
         """The first token of a document, and the one after its last."""
         assert self.ends is not None
-        return int(self.ends[index - 1]) if index else 0, int(self.ends[index])
+        start = int(self.ends[index - 1]) if index else 0
+        return start, int(self.ends[index])
 
     def mark_ends(self, start: int, ids: np.ndarray, marks: np.ndarray) -> None:
         """Set `marks` where `ids`, read from `start`, are the last of a document."""
@@ -72,5 +82,5 @@ class TokenFile:
         elif self.ends is not None:
             low, high = self.ends.searchsorted([start, start + len(ids)], side="right")
             marks[self.ends[low:high] - start - 1] = True
-        if start + len(ids) == self.tokens:
+        if start + len(ids) == self.tokens:  # No document runs on into another file.
             marks[-1] = True
