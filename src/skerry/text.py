@@ -32,20 +32,40 @@ def count(value: float) -> str:
 def size(mib: float) -> str:
     if mib >= 1024:
         return f"{mib / 1024:.1f} GiB"
-    return f"{mib:.0f} MiB" if mib >= 10 else f"{mib:.1f} MiB" if mib >= 1 else f"{mib * 1024:.0f} KiB"
+    if mib >= 10:
+        return f"{mib:.0f} MiB"
+    if mib >= 1:
+        return f"{mib:.1f} MiB"
+    return f"{mib * 1024:.0f} KiB"
 
 
 def duration(seconds: float) -> str:
+    # Each bound is where rounding would carry into the next form.
+    if seconds < 0.995:
+        return f"{seconds:.2f} s"
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
     if seconds < 59.5:
-        return f"{seconds:.2f} s" if seconds < 0.995 else f"{seconds:.{int(seconds < 9.95)}f} s"
+        return f"{seconds:.0f} s"
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     if hours >= 48:
         return f"{hours // 24} d {hours % 24} h"
-    return f"{hours} h {minute:02} min" if hours else f"{minute} min {second:02} s"
+    if hours:
+        return f"{hours} h {minute:02} min"
+    return f"{minute} min {second:02} s"
 
 
 def table(rows: list[list[Any]]) -> str:
-    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    """Columns aligned to the left, with a dash for None."""
+    cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    lines = []
+    for row in cells:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))

@@ -24,10 +24,8 @@ def main(argv: list[str]) -> int:
     out = args.out or args.dirs[0] / "report.html"
     runs = page.write_report(args.dirs, out)
     for run in runs:
-        print(
-            text.printable(run.label),
-            terminal.summary(run) if len(runs) == 1 else terminal.headline(run),
-            sep="\n",
-        )
+        figures = terminal.summary(run) if len(runs) == 1 else terminal.headline(run)
+        print(text.printable(run.label))
+        print(figures)
     print(f"Wrote {out}.")
     return 0

@@ -1,7 +1,6 @@
 """Show a run's members, their rounds and their speeds, from its folder or from its coordinator."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 
 from skerry.cli.arguments import Parser
@@ -9,6 +8,15 @@ from skerry.cli.coordinator import DEFAULT_ADDRESS
 from skerry.config.diloco import split_address
 from skerry.report import status
 from skerry.text import table
+
+
+def _is_address(where: str) -> bool:
+    """A folder wins over an address of the same name."""
+    try:
+        split_address(where)
+        return not Path(where).exists()
+    except ValueError:
+        return False
 
 
 def main(argv: list[str]) -> int:
@@ -19,18 +27,18 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.where and args.coordinator:
         parser.error("give a folder or a coordinator, not both")
-    where, is_address = args.where or args.coordinator or DEFAULT_ADDRESS, False
-    with suppress(ValueError):
-        is_address = bool(split_address(where)) and not Path(where).exists()
-    facts = status.from_coordinator(where) if is_address else status.from_ledger([Path(where)])
+    where = args.where or args.coordinator or DEFAULT_ADDRESS
+    facts: status.CoordinatorStatus | status.LedgerStatus
+    facts = status.from_coordinator(where) if _is_address(where) else status.from_ledger([Path(where)])
     if args.json:
         print(json.dumps(facts, indent=2))
         return 0
-    members = facts.pop("members")
-    print("  ".join(f"{name} {value}" for name, value in facts.items()))
-    print(
-        table([list(members[0]), *(list(member.values()) for member in members)])
-        if members
-        else "No island has met here yet."
-    )
+    print("  ".join(f"{name} {value}" for name, value in facts.items() if name != "members"))
+    members = facts["members"]
+    if members:
+        header = list(members[0])
+        rows = [list(member.values()) for member in members]
+        print(table([header, *rows]))
+    else:
+        print("No island has met here yet.")
     return 0

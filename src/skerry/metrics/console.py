@@ -9,14 +9,27 @@ from typing import Any, TextIO
 
 from skerry import text
 from skerry.config.log import LogConfig
-from skerry.metrics.events import Event
+from skerry.metrics.fields import StepFields
 from skerry.metrics.lines import step_status
 
 REDRAW_SECONDS = 1.0
 
 
+def _prefix(island: str | None, rank: int, all_ranks: bool) -> str:
+    """Says whose line it is, where several processes share a terminal."""
+    names = []
+    if island:
+        names.append(island)
+    if rank or all_ranks:
+        names.append(f"rank {rank}")
+    return text.printable(f"[{' '.join(names)}] ") if names else ""
+
+
 class Console(logging.Handler):
-    """Shows the `skerry` loggers' messages on stderr, and rank 0's progress on stdout."""
+    """Shows the `skerry` loggers' messages on stderr, and rank 0's progress on stdout.
+
+    Messages come from any thread. Progress comes from the training thread alone.
+    """
 
     def __init__(self, config: LogConfig, rank: int, island: str | None) -> None:
         super().__init__()
@@ -26,15 +39,15 @@ class Console(logging.Handler):
             level = max(level, logging.WARNING)
         self.setLevel(level)
         self.shows_progress = rank == 0 and level <= logging.INFO
-        names = [island] * bool(island) + [f"rank {rank}"] * bool(rank or config.all_ranks)
-        self._prefix = text.printable(f"[{' '.join(map(str, names))}] ") if names else ""
-        self._bar: Any = None
-        self._drawn = 0.0
+        self._prefix = _prefix(island, rank, config.all_ranks)
+        self._bar: Any = None  # A `rich.progress.Progress`. Only a terminal pays for that import.
+        self._drawn_at = 0.0
         self._status = ""
         if self.shows_progress and mode != "plain" and sys.stdout.isatty():
             self._make_bar()
         self._logger = logging.getLogger("skerry")
-        self._before = (self._logger.level, self._logger.propagate)
+        self._earlier_level = self._logger.level
+        self._earlier_propagate = self._logger.propagate
         self._logger.setLevel(level)
         self._logger.propagate = False
         self._logger.addHandler(self)
@@ -70,18 +83,24 @@ class Console(logging.Handler):
         if self.shows_progress:
             self._write(sys.stdout, message)
 
-    def logged(self, line: Event) -> None:
+    def logged(self, line: StepFields) -> None:
         """Shows a `step` line."""
         self._status = step_status(line, brief=self._bar is not None)
         if self._bar is None:
             self.say(f"step {line['step']}/{line['steps']}  {self._status}")
 
     def advance(self, step: int, steps: int, last: bool) -> None:
-        if self._bar is not None and (last or time.monotonic() - self._drawn >= REDRAW_SECONDS):
-            self._drawn = time.monotonic()
-            self._bar.update(self._task, completed=step, total=steps, description=self._status)
-            with suppress(OSError):
-                self._bar.refresh() if self._bar.live.is_started else self._bar.start()
+        if self._bar is None:
+            return
+        if not last and time.monotonic() - self._drawn_at < REDRAW_SECONDS:
+            return
+        self._drawn_at = time.monotonic()
+        self._bar.update(self._task, completed=step, total=steps, description=self._status)
+        with suppress(OSError):
+            if self._bar.live.is_started:
+                self._bar.refresh()
+            else:
+                self._bar.start()
 
     def end_bar(self) -> None:
         if self._bar is not None and self._bar.live.is_started:
@@ -92,6 +111,6 @@ class Console(logging.Handler):
         self.end_bar()
         if self in self._logger.handlers:
             self._logger.removeHandler(self)
-            self._logger.setLevel(self._before[0])
-            self._logger.propagate = self._before[1]
+            self._logger.setLevel(self._earlier_level)
+            self._logger.propagate = self._earlier_propagate
         super().close()

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -16,10 +16,12 @@ from skerry.errors import InputError
 FORMAT = 1
 METRICS = "metrics.jsonl"
 MAX_LINE_BYTES = 1 << 24
+_MENDED_TAIL_BYTES = 1 << 20
 # The kinds of work that a step line splits its time into, each as a field NAME_s.
 SPLIT = ("data", "forward", "backward", "optimizer", "merge", "checkpoint", "eval", "other")
 
 Event = dict[str, Any]
+"""A line as it is read, which may hold anything. `fields.py` has the types of what is written."""
 
 
 class Counters(TypedDict):
@@ -44,7 +46,9 @@ def parse(line: bytes) -> Event | None:
             event = json.loads(line.decode("utf-8-sig", errors="replace"))
         except (ValueError, RecursionError):
             return None
-    return event if type(event) is dict and type(event.get("event")) is str else None
+    if type(event) is dict and type(event.get("event")) is str:
+        return event
+    return None
 
 
 def read_lines(path: Path) -> Iterator[Event]:
@@ -86,7 +90,9 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):  # An array or a tensor.
+        return _plain(value.tolist())
+    return str(value)
 
 
 class EventFile:
@@ -101,17 +107,20 @@ class EventFile:
     def _mend(self) -> None:
         """Drops a last line that a crash or a full disk cut, so that every line of the file parses."""
         size = self._file.seek(0, os.SEEK_END)
-        self._file.seek(max(0, size - (1 << 20)))
+        self._file.seek(max(0, size - _MENDED_TAIL_BYTES))
         tail = self._file.readall().rpartition(b"\n")[2]
         if tail.startswith(b"{") and not parse(tail):
             self._file.truncate(size - len(tail))
         elif tail:
             self._file.write(b"\n")
 
-    def write(self, *events: Event) -> None:
+    def write(self, *events: Mapping[str, object]) -> None:
         lines = "".join(json.dumps(_plain(event), separators=(",", ":")) + "\n" for event in events).encode()
         with self._lock:
-            if not self._file.closed and self._file.write(lines) != len(lines):
+            if self._file.closed:
+                return
+            written = self._file.write(lines)
+            if written != len(lines):
                 self._mend()
                 raise OSError("the disk is full")
 

@@ -5,6 +5,7 @@ import re
 import time
 import timeit
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -13,6 +14,13 @@ from skerry.cache import cache_dir
 from skerry.errors import InputError
 from skerry.parallel.device import cpu_info
 from skerry.parallel.matmul import library_in_use, mm
+
+
+class Peak(NamedTuple):
+    tflops: float | None
+    """Of one rank."""
+    source: str
+
 
 # Makers' dense peaks in TFLOP/s for one rank: (pattern, bf16, fp32 without TF32). The first match wins.
 # Patterns match whole words, so that an A1000 is not taken for an A100, nor an L40 for an L4.
@@ -95,14 +103,14 @@ def measured_peak(precision: str) -> float:
     return rate * torch.get_num_threads()
 
 
-def peak(device: torch.device, precision: str, given: float | None) -> tuple[float | None, str]:
-    """One rank's peak in TFLOP/s, and where it came from."""
+def peak(device: torch.device, precision: str, given: float | None) -> Peak:
     if given:
-        return given, "log.peak_tflops"
+        return Peak(given, "log.peak_tflops")
     if device.type == "cpu":
-        return measured_peak(precision), "measured"
+        return Peak(measured_peak(precision), "measured")
     properties = torch.get_device_module(device).get_device_properties(device)
     listed = listed_peak(properties.name, precision, getattr(properties, "max_compute_units", None))
-    if listed is None or (precision == "fp32" and torch.get_float32_matmul_precision() != "highest"):
-        return None, "unknown"
-    return listed, "listed"
+    may_use_tf32 = precision == "fp32" and torch.get_float32_matmul_precision() != "highest"
+    if listed is None or may_use_tf32:
+        return Peak(None, "unknown")
+    return Peak(listed, "listed")

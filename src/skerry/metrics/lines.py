@@ -1,13 +1,20 @@
 """Events as the lines that a terminal shows."""
 
 from skerry.metrics.events import Event
+from skerry.metrics.fields import EvalFields, ReadyFields, StepFields
 from skerry.text import count, duration, fixed, size
 
+# The slowest rank is named only when its lag exceeds both of these, since ranks always differ a little.
+_NOTABLE_LAG_SECONDS = 0.01
+_NOTABLE_LAG_SHARE = 0.15
 
-def step_status(line: Event, brief: bool) -> str:
+
+def step_status(line: StepFields, brief: bool) -> str:
+    """A `brief` status fits beside a progress bar."""
     parts = [f"loss {fixed(line['loss'])}"]
     if not brief:
-        parts += [f"grad {fixed(line['grad_norm'], 3)}", f"lr {line['lr']:.2e}"]
+        parts.append(f"grad {fixed(line['grad_norm'], 3)}")
+        parts.append(f"lr {line['lr']:.2e}")
     parts.append(f"{count(line['tokens_per_s'])} tokens/s")
     if "mfu" in line:
         parts.append(f"MFU {line['mfu']:.0%}")
@@ -15,32 +22,42 @@ def step_status(line: Event, brief: bool) -> str:
         parts.append(size(line["peak_mib"]))
     if line.get("skipped"):
         parts.append(f"{line['skipped']} skipped")
-    if line.get("slowest_lag_s", 0) > max(0.01, 0.15 * line["step_s"]):
+    notable_lag = max(_NOTABLE_LAG_SECONDS, _NOTABLE_LAG_SHARE * line["step_s"])
+    if line.get("slowest_lag_s", 0) > notable_lag:
         parts.append(f"slowest: rank {line['slowest_rank']} on {line['slowest_host']}")
     if line["remaining_s"]:
         parts.append(f"{duration(line['remaining_s'])} left")
     return "  ".join(parts)
 
 
-def eval_status(line: Event) -> str:
-    status = f"step {line['step']}  validation loss {fixed(line['val_loss'])}"
-    status += f"  perplexity {fixed(line['val_perplexity'], 2)}"
-    return status + (f"  {fixed(line['bits_per_byte'], 3)} bits/byte" if "bits_per_byte" in line else "")
+def eval_status(line: EvalFields | Event) -> str:
+    parts = [
+        f"step {line['step']}",
+        f"validation loss {fixed(line['val_loss'])}",
+        f"perplexity {fixed(line['val_perplexity'], 2)}",
+    ]
+    if "bits_per_byte" in line:
+        parts.append(f"{fixed(line['bits_per_byte'], 3)} bits/byte")
+    return "  ".join(parts)
 
 
-def startup_summary(ready: Event) -> str:
-    mesh = " x ".join(f"{name} {ranks}" for name, ranks in ready["mesh"].items())
+def startup_summary(ready: ReadyFields) -> str:
+    mesh = " x ".join(f"{axis} {ranks}" for axis, ranks in ready["mesh"].items())
     ranks = len(ready["hosts"])
+    noun = "ranks" if ranks > 1 else "rank"
     dtypes = ", ".join(f"{dtype} {use}" for use, dtype in ready["dtypes"].items())
-    peak = "unknown for this device, so no MFU; set log.peak_tflops"
+    mode = "compiled" if ready["compiled"] else "eager"
+    if ready["native_kernels"]:
+        mode += ", native kernels"
     if ready["peak_tflops"]:
         peak = f"{ready['peak_tflops']:.4g} TFLOP/s ({ready['peak_source']})"
-    native = ", native kernels" if ready.get("native_kernels") else ""
+    else:
+        peak = "unknown for this device, so no MFU; set log.peak_tflops"
     phases = ", ".join(f"{name} {duration(seconds)}" for name, seconds in ready["phases"].items())
     return (
         f"model     {ready['model']}, {count(ready['parameters'])} parameters\n"
-        f"mesh      {ranks} {ready['device']} rank{'s' * (ranks > 1)}: {mesh}\n"
-        f"dtypes    {dtypes}; {'compiled' if ready['compiled'] else 'eager'}{native}\n"
+        f"mesh      {ranks} {ready['device']} {noun}: {mesh}\n"
+        f"dtypes    {dtypes}; {mode}\n"
         f"peak      {peak}\n"
         f"start-up  {phases}"
     )

@@ -3,55 +3,61 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from types import TracebackType
+from typing import Any, Self
 
 import psutil
 import torch
 
+from skerry.batch import StepBatches
 from skerry.config import Config
+from skerry.data.loader import Data
 from skerry.errors import InputError
 from skerry.metrics import ranks, startup
 from skerry.metrics.console import Console
 from skerry.metrics.diagnostics import Diagnostics
 from skerry.metrics.events import METRICS, Counters, Event, EventFile
+from skerry.metrics.fields import EvalFields, RankMeasures, ReadyFields, StepFields, Training
 from skerry.metrics.lines import eval_status, startup_summary
 from skerry.metrics.meter import Meter, scores
 from skerry.metrics.profilers import Profilers
 from skerry.metrics.sections import Sections, marker
 from skerry.metrics.trackers import Trackers
+from skerry.models.build import Model
 from skerry.parallel.device import synchronize
-
-if TYPE_CHECKING:
-    from skerry.batch import StepBatches
-    from skerry.data.loader import Data
-    from skerry.models.build import Model
-    from skerry.parallel.world import World
+from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
 
 
 class Observer:
-    """A context manager, entered on every rank. Rank 0 writes `metrics.jsonl`."""
+    """A context manager, entered on every rank. Rank 0 writes `metrics.jsonl`.
 
-    def __init__(self, config: Config, world: "World", conclude: Callable[[Path], str] | None = None) -> None:
+    Any thread may call `section` and `event`. The other methods are the training thread's.
+    """
+
+    def __init__(self, config: Config, world: World, conclude: Callable[[Path], str] | None = None) -> None:
         """`conclude` is called on rank 0 with the folder of a run that has trained, and gives a summary to show."""
-        self._config, self._world, self._summarise = config, world, conclude
+        self._config = config
+        self._world = world
+        self._summarise = conclude
         self._dir = Path(config.run.dir)
-        spans = config.profile.sections and (world.rank == 0 or config.profile.all_ranks)
-        settle = partial(synchronize, world.device) if spans else None
+        keeps_spans = config.profile.sections and (world.rank == 0 or config.profile.all_ranks)
+        settle = partial(synchronize, world.device) if keeps_spans else None
         self._sections = Sections(marker(world.device), settle, annotate=config.profile.torch)
-        self._phases = {"import": round(max(0.0, time.time() - psutil.Process().create_time()), 3)}
-        self._metrics: EventFile | None = None
-        self._rank_metrics: EventFile | None = None
-        self._lock = threading.Lock()
-        self._write_failed = False
-        self._step: int | None = None
+        process_age = max(0.0, time.time() - psutil.Process().create_time())
+        self._phases = {"import": round(process_age, 3)}
+        self._metrics: EventFile | None = None  # On rank 0 only, as are the trackers.
         self._trackers: Trackers | None = None
+        self._rank_metrics: EventFile | None = None
         self._diagnostics: Diagnostics | None = None
+        self._lock = threading.Lock()  # Keeps events in the order of their times, and guards `_unwritten`.
+        self._write_failed = False
+        self._step: int | None = None  # None until start-up has ended.
 
     def __enter__(self) -> Self:
         config, world = self._config, self._world
@@ -61,19 +67,23 @@ class Observer:
             self._unwritten = [_event("start", **startup.start_fields(config, world))]
             if world.rank == 0:
                 self._metrics = stack.enter_context(closing(_open(self._dir / METRICS)))
-                stack.push(self._conclude)
+                stack.push(self._conclude)  # It runs once the profilers have written what the report reads.
                 self._trackers = stack.enter_context(closing(Trackers(config)))
-            self._profilers = stack.enter_context(closing(Profilers(config, world, self._sections, self._console.say)))
+            profilers = Profilers(config.profile, self._dir, world, self._sections, self._console.say)
+            self._profilers = stack.enter_context(closing(profilers))
             if "ranks" in config.log.diagnostics:
                 path = self._dir / "ranks" / f"rank-{world.rank}.jsonl"
                 self._rank_metrics = stack.enter_context(closing(_open(path)))
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         self._console.end_bar()
         if self._metrics and not self._unwritten:
-            self.event("end", step=self._step, error=error and f"{type(error).__name__}: {error}")
+            reason = f"{type(error).__name__}: {error}" if error else None
+            self.event("end", step=self._step, error=reason)
         self._stack.__exit__(kind, error, traceback)
 
     def _conclude(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -106,7 +116,7 @@ class Observer:
             if self._trackers:
                 self._trackers.send(event)
 
-    def _write(self, file: EventFile, *events: Event) -> None:
+    def _write(self, file: EventFile, *events: Mapping[str, object]) -> None:
         try:
             file.write(*events)
         except OSError as error:
@@ -114,17 +124,21 @@ class Observer:
                 log.warning("cannot write metrics in %s: %s. Training goes on.", self._dir, error)
             self._write_failed = True
 
-    def start(self, model: "Model", data: "Data", step: int, steps: int, failed_at: float | None = None) -> None:
+    def start(self, model: Model, data: Data, step: int, steps: int, failed_at: float | None = None) -> None:
         """Ends start-up, with `step` steps done already, and perhaps after a failure. Collective."""
-        ready = startup.ready_fields(self._config, self._world, model)
-        ready |= {"step": step, "steps": steps, "phases": self._phases}
-        if step or failed_at:
-            ready["restart_s"] = round(time.time() - failed_at if failed_at else sum(self._phases.values()), 3)
+        setup = startup.setup_fields(self._config, self._world, model)
+        ready: ReadyFields = {**setup, "step": step, "steps": steps, "phases": self._phases}
+        if failed_at:
+            ready["restart_s"] = round(time.time() - failed_at, 3)
+        elif step:
+            ready["restart_s"] = round(sum(self._phases.values()), 3)
         self.event("ready", **ready)
         self._console.say(startup_summary(ready))
-        self._data, self._hosts = data, ready["hosts"]
-        self._step, self._first = step, True
-        self._sections.take_seconds()
+        self._data = data
+        self._hosts = ready["hosts"]
+        self._step = step
+        self._first_step = True
+        self._sections.take_seconds()  # Start-up is no part of the first step's time split.
         self._meter = Meter(model.spec, ready["peak_tflops"], step)
         if set(self._config.log.diagnostics) - {"ranks"}:
             self._diagnostics = Diagnostics(self._config.log, model, self._world, self.event)
@@ -146,17 +160,20 @@ class Observer:
         loss: torch.Tensor,
         grad_norm: torch.Tensor,
         lr: float,
-        batches: "StepBatches",
+        batches: StepBatches,
         counters: Counters,
         last: bool,
     ) -> None:
         """Call after every step. Collective, and waits for the device, only when it logs."""
         assert self._step is not None, "start() comes first"
-        before, self._step = self._step, step
-        every = self._config.log.every
+        before = self._step
+        self._step = step
         self._meter.add(loss, grad_norm, batches)
-        if self._first or last or before // every < step // every:
-            self._first = False
+        # Between islands the count can jump, so a line is due on passing a multiple, and not only on meeting one.
+        every = self._config.log.every
+        due = before // every < step // every
+        if self._first_step or last or due:
+            self._first_step = False
             self._log(step, steps, lr, counters)
         if self._diagnostics:
             self._diagnostics.stepped(step, batches)
@@ -164,25 +181,28 @@ class Observer:
         self._console.advance(step, steps, last)
 
     def _log(self, step: int, steps: int, lr: float, counters: Counters) -> None:
-        fields, interval = self._meter.take(step, steps)
-        own = ranks.split(self._sections.take_seconds(), interval.seconds, interval.steps)
-        own |= ranks.memory(self._world.device)
-        reports = self._world.host.gather([own, interval.attended if self._world.speaks_for_its_rows else 0])
-        everyone = [measured for measured, _ in reports]
-        fields |= self._meter.utilisation(interval, sum(count for _, count in reports))
-        line = {"step": step, "steps": steps, **fields, "lr": lr, **counters}
+        progress, interval = self._meter.take(step, steps)
+        split = ranks.split(self._sections.take_seconds(), interval.seconds, interval.steps)
+        own: RankMeasures = {**split, **ranks.memory(self._world.device)}
+        attended = interval.attended if self._world.speaks_for_its_rows else 0
+        reports = self._world.host.gather({"measures": own, "attended": attended})
+        utilisation = self._meter.utilisation(interval, sum(report["attended"] for report in reports))
+        training: Training = {"step": step, "steps": steps, **progress, **utilisation, "lr": lr, **counters}
         if self._rank_metrics:
-            self._write(self._rank_metrics, _event("step", rank=self._world.rank, **line, **own))
-        if self._metrics:
-            line |= ranks.combine(everyone, self._hosts)
-            if "position" in counters and (epochs := self._data.epochs(counters["position"])):
-                line["epochs"] = {source: round(count, 5) for source, count in epochs.items()}
-            self.event("step", **line)
-            self._console.logged(line)
+            self._write(self._rank_metrics, _event("step", rank=self._world.rank, **training, **own))
+        if not self._metrics:
+            return
+        island = ranks.combine([report["measures"] for report in reports], self._hosts)
+        line: StepFields = {**training, **island}
+        if "position" in counters and (epochs := self._data.epochs(counters["position"])):
+            line["epochs"] = {source: round(count, 5) for source, count in epochs.items()}
+        self.event("step", **line)
+        self._console.logged(line)
 
     def evaluated(self, step: int, totals: tuple[float, int]) -> None:
         """Records a validation, given its summed loss and its count of targets."""
-        line = {"step": step, **scores(*totals, self._data.val_bytes)}
+        loss_sum, targets = totals
+        line: EvalFields = {"step": step, **scores(loss_sum, targets, self._data.val_bytes)}
         self.event("eval", **line)
         self._console.say(eval_status(line))
 

@@ -7,58 +7,75 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from skerry.config import Config
+from skerry.config.log import ProfileConfig
 from skerry.metrics import ranks, spans
 from skerry.metrics.sections import Sections
 from skerry.parallel.world import World
 
 
 class Profilers:
-    def __init__(self, config: Config, world: World, sections: Sections, say: Callable[[str], None]) -> None:
-        self._config, self._world, self._sections, self._say = config.profile, world, sections, say
-        self._on = bool(config.profile.changed()) and (world.rank == 0 or config.profile.all_ranks)
-        self._folder = Path(config.run.dir) / "profile"
+    """Those that the config asks for on this rank. They belong to the training thread."""
+
+    def __init__(
+        self, config: ProfileConfig, run_dir: Path, world: World, sections: Sections, say: Callable[[str], None]
+    ) -> None:
+        self._config = config
+        self._world = world
+        self._sections = sections
+        self._say = say
+        self._on = bool(config.changed()) and (world.rank == 0 or config.all_ranks)
+        self._folder = run_dir / "profile"
         self._stack = ExitStack()
-        self._torch: Any = None
+        self._torch: torch.profiler.profile | None = None
         self._tree = spans.Tree()
 
     def start(self) -> None:
-        config, device = self._config, self._world.device
         if not self._on:
             return
         self._folder.mkdir(exist_ok=True)
-        if config.torch:
-            activities = [torch.profiler.ProfilerActivity.CPU]
-            activities += [getattr(torch.profiler.ProfilerActivity, device.type.upper())] * (device.type != "cpu")
-            cycle = {key: getattr(config, key) for key in ("wait", "warmup", "active", "repeat")}
-            options = {
-                key: getattr(config, key) for key in ("record_shapes", "with_stack", "with_flops", "with_modules")
-            }
-            profiler = torch.profiler.profile(
-                activities=activities,
-                schedule=torch.profiler.schedule(**cycle),
-                on_trace_ready=self._write_trace,
-                profile_memory=config.memory,
-                **options,
-            )
-            self._torch = self._stack.enter_context(profiler)
-        if config.pyinstrument:
-            import pyinstrument
-
-            sampler = pyinstrument.Profiler(async_mode="disabled")
-            self._stack.callback(lambda: sampler.write_html(self._path("pyinstrument", ".html")))
-            self._stack.enter_context(sampler)
-        if config.snapshot_every and device.type != "cpu":
+        if self._config.torch:
+            self._torch = self._stack.enter_context(self._torch_profiler())
+        if self._config.pyinstrument:
+            self._start_pyinstrument()
+        device = self._world.device
+        if self._config.snapshot_every and device.type != "cpu":
             torch.get_device_module(device).memory._record_memory_history(max_entries=100_000)
+
+    def _torch_profiler(self) -> torch.profiler.profile:
+        config = self._config
+        device = self._world.device
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if device.type != "cpu":
+            activities.append(getattr(torch.profiler.ProfilerActivity, device.type.upper()))
+        cycle = torch.profiler.schedule(
+            wait=config.wait, warmup=config.warmup, active=config.active, repeat=config.repeat
+        )
+        return torch.profiler.profile(
+            activities=activities,
+            schedule=cycle,
+            on_trace_ready=self._write_trace,
+            profile_memory=config.memory,
+            record_shapes=config.record_shapes,
+            with_stack=config.with_stack,
+            with_flops=config.with_flops,
+            with_modules=config.with_modules,
+        )
+
+    def _start_pyinstrument(self) -> None:
+        import pyinstrument
+
+        sampler = pyinstrument.Profiler(async_mode="disabled")
+        # The stack unwinds backwards, so the page is written after the sampler has stopped.
+        self._stack.callback(lambda: sampler.write_html(self._path("pyinstrument", ".html")))
+        self._stack.enter_context(sampler)
 
     def _path(self, name: str, suffix: str, folder: Path | None = None) -> Path:
         return (folder or self._folder) / f"{name}-rank-{self._world.rank}{suffix}"
 
-    def _write_trace(self, profiler: Any) -> None:
+    def _write_trace(self, profiler: torch.profiler.profile) -> None:
         name = f"torch-step-{profiler.step_num}"
         profiler.export_chrome_trace(str(self._path(name, ".json")))
         order = "self_cpu_time_total" if self._world.device.type == "cpu" else "self_device_time_total"
@@ -68,27 +85,25 @@ class Profilers:
     def step(self, before: int, step: int) -> None:
         if not self._on:
             return
-        if self._config.torch:
+        if self._torch is not None:
             self._torch.step()
-        if (every := self._config.snapshot_every) and before // every < step // every:
+        every = self._config.snapshot_every
+        if every and before // every < step // every:
             self._snapshot(step)
         self._write_spans()
 
     def _snapshot(self, step: int) -> None:
-        device, folder = self._world.device, Path(self._config.snapshot_dir or self._folder)
+        device = self._world.device
+        folder = Path(self._config.snapshot_dir or self._folder)
         folder.mkdir(parents=True, exist_ok=True)
-        if device.type != "cpu":
-            path = self._path(f"memory-step-{step}", ".pickle", folder)
-            return torch.get_device_module(device).memory._dump_snapshot(str(path))
-        # A CPU has no allocator to ask, so the tensors that Python holds are listed.
-        gc.unfreeze()
-        with warnings.catch_warnings(action="ignore"):
-            tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter) and t.is_cpu]
-        sizes = Counter[str]()
-        for tensor in {tensor.untyped_storage(): tensor for tensor in tensors}.values():
-            sizes[f"{tensor.dtype} {list(tensor.shape)}"] += tensor.untyped_storage().nbytes()
-        snapshot = ranks.memory(device) | {"tensor_bytes": dict(sizes.most_common())}
-        self._path(f"memory-step-{step}", ".json", folder).write_text(json.dumps(snapshot, indent=1))
+        name = f"memory-step-{step}"
+        if device.type == "cpu":
+            tensor_bytes = _tensor_bytes()
+            snapshot = {**ranks.memory(device), "tensor_bytes": tensor_bytes}
+            self._path(name, ".json", folder).write_text(json.dumps(snapshot, indent=1))
+        else:
+            path = self._path(name, ".pickle", folder)
+            torch.get_device_module(device).memory._dump_snapshot(str(path))
 
     def _write_spans(self) -> None:
         if self._config.sections and self._folder.exists():
@@ -101,3 +116,17 @@ class Profilers:
         if self._on and self._config.sections:
             self._write_spans()
             self._say(self._tree.text())
+
+
+def _tensor_bytes() -> dict[str, int]:
+    """The CPU tensors that Python holds, by dtype and shape, largest first. A CPU has no allocator to ask."""
+    gc.unfreeze()  # Frozen objects are not listed.
+    with warnings.catch_warnings(action="ignore"):
+        tensors = [
+            held for held in gc.get_objects() if type(held) in (torch.Tensor, torch.nn.Parameter) and held.is_cpu
+        ]
+    by_storage = {tensor.untyped_storage(): tensor for tensor in tensors}  # So that views count once.
+    sizes = Counter[str]()
+    for storage, tensor in by_storage.items():
+        sizes[f"{tensor.dtype} {list(tensor.shape)}"] += storage.nbytes()
+    return dict(sizes.most_common())

@@ -5,12 +5,16 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
+from skerry.arithmetic import ceil_div
 from skerry.text import duration
 
 MAX_FRAMES = 200
+_MAX_BARS = 2000
+"""In one frame."""
 
 
 class Span(NamedTuple):
@@ -31,75 +35,132 @@ def read(run_dir: Path) -> dict[str, list[Span]]:
     """By rank."""
     ranks: dict[str, list[Span]] = {}
     for path in sorted(run_dir.glob("profile/sections-rank-*.jsonl")):
-        own = ranks[path.stem.removeprefix("sections-")] = []
+        own = []
         for line in path.read_text().splitlines():
-            with suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError):  # A crash may have cut the line.
                 own.append(Span(*json.loads(line)))
+        ranks[path.stem.removeprefix("sections-")] = own
     return ranks
+
+
+@dataclass
+class _Total:
+    seconds: float = 0.0
+    calls: int = 0
 
 
 class Tree:
     """Each section's total time and count."""
 
     def __init__(self) -> None:
-        self._totals: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0])
+        # A key is the thread, then the sections from the outermost inwards.
+        self._totals: defaultdict[tuple[str, ...], _Total] = defaultdict(_Total)
 
     def add(self, spans: Iterable[Span]) -> None:
         for span in spans:
             total = self._totals[(span.thread, *span.path.split("/"))]
-            total[0], total[1] = total[0] + span.seconds, total[1] + 1
+            total.seconds += span.seconds
+            total.calls += 1
 
     def text(self) -> str:
-        def lines(parent: tuple[str, ...]) -> list[str]:
-            children = sorted((k for k in self._totals if k[:-1] == parent), key=lambda k: -self._totals[k][0])
-            whole = self._totals[parent][0] if parent in self._totals else sum(self._totals[k][0] for k in children)
-            found = []
-            for key in children:
-                seconds, count = self._totals[key]
-                name = "  " * (len(key) - 1) + key[-1]
-                found += [
-                    f"{name:<28}{duration(seconds):>12}{seconds / (whole or 1):>6.0%}{count:>8} calls",
-                    *lines(key),
-                ]
-            return found
+        threads = {thread for thread, *_ in self._totals}
+        lines = []
+        for thread in sorted(threads, key=lambda thread: thread != "training"):
+            lines.append(thread)
+            lines += self._lines_under((thread,))
+        return "\n".join(lines)
 
-        threads = sorted({key[0] for key in self._totals}, key=lambda thread: thread != "training")
-        return "\n".join(line for thread in threads for line in [thread, *lines((thread,))])
+    def _lines_under(self, parent: tuple[str, ...]) -> list[str]:
+        """Longest first, each with its share of the parent."""
+        children = [key for key in self._totals if key[:-1] == parent]
+        children.sort(key=lambda key: -self._totals[key].seconds)
+        if parent in self._totals:
+            whole = self._totals[parent].seconds
+        else:
+            whole = sum(self._totals[key].seconds for key in children)
+        lines = []
+        for key in children:
+            total = self._totals[key]
+            name = "  " * len(parent) + key[-1]
+            share = total.seconds / (whole or 1)
+            lines.append(f"{name:<28}{duration(total.seconds):>12}{share:>6.0%}{total.calls:>8} calls")
+            lines += self._lines_under(key)
+        return lines
 
 
-def trace(processes: Mapping[str, list[Span]]) -> dict[str, Any]:
+class TraceEvent(TypedDict):
+    """An event of Chrome's trace format. Its times are in microseconds."""
+
+    ph: Literal["M", "X"]
+    """M names a process or a thread, and X is a span."""
+    name: str
+    pid: int
+    tid: NotRequired[int]
+    args: NotRequired[dict[str, str]]
+    ts: NotRequired[float]
+    dur: NotRequired[float]
+
+
+class Trace(TypedDict):
+    traceEvents: list[TraceEvent]
+    displayTimeUnit: str
+    otherData: dict[str, float]
+
+
+def trace(processes: Mapping[str, list[Span]]) -> Trace:
     """Chrome's trace format, which Perfetto opens. Each machine's wall clock is taken as it is."""
     origin = min(span.start for spans in processes.values() for span in spans)
-    events: list[dict[str, Any]] = []
+    events = []
     for pid, (process, spans) in enumerate(processes.items(), 1):
-        threads = {name: tid for tid, name in enumerate(sorted({span.thread for span in spans}), 1)}
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process}})
-        events += [
-            {"ph": "M", "name": "thread_name", "pid": pid, "tid": t, "args": {"name": n}} for n, t in threads.items()
-        ]
-        events += [
-            {"ph": "X", "name": span.path.rpartition("/")[2], "pid": pid, "tid": threads[span.thread]}
-            | {"ts": round((span.start - origin) * 1e6, 1), "dur": round(span.seconds * 1e6, 1)}
-            for span in spans
-        ]
-    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"origin_unix_s": origin}}
+        events.append(TraceEvent(ph="M", name="process_name", pid=pid, args={"name": process}))
+        threads = sorted({span.thread for span in spans})
+        tids = {thread: tid for tid, thread in enumerate(threads, 1)}
+        for thread, tid in tids.items():
+            events.append(TraceEvent(ph="M", name="thread_name", pid=pid, tid=tid, args={"name": thread}))
+        for span in spans:
+            event = TraceEvent(
+                ph="X",
+                name=span.path.rpartition("/")[2],
+                pid=pid,
+                tid=tids[span.thread],
+                ts=round((span.start - origin) * 1e6, 1),
+                dur=round(span.seconds * 1e6, 1),
+            )
+            events.append(event)
+    return Trace(traceEvents=events, displayTimeUnit="ms", otherData={"origin_unix_s": origin})
 
 
-def frames(processes: Mapping[str, list[Span]], ends: list[tuple[int, float]]) -> list[dict[str, Any]]:
-    """For each round, given with the time it ended, its outermost spans as [track, name, start, seconds]."""
-    times, found = [time for _, time in ends], defaultdict(list)
+class RoundEnd(NamedTuple):
+    round: int
+    time: float
+
+
+class Frame(TypedDict):
+    """One round of the report's animation."""
+
+    round: int
+    spans: list[tuple[str, str, float, float]]
+    """As `page.js` reads them: track, name, seconds into the round, and length in seconds."""
+
+
+def frames(processes: Mapping[str, list[Span]], ends: list[RoundEnd]) -> list[Frame]:
+    """The outermost spans of each round that has any, for at most MAX_FRAMES evenly spaced rounds."""
+    times = [end.time for end in ends]
+    by_round: defaultdict[int, list[tuple[str, Span]]] = defaultdict(list)
     for process, spans in processes.items():
         for span in spans:
-            if "/" not in span.path and not span.path.startswith("start-up"):
-                found[bisect.bisect_left(times, span.start)].append((f"{process} {span.thread}", span))
-    chosen = [number for number in range(len(ends)) if found[number]]
-    return [
-        {
-            "round": ends[number][0],
-            "spans": [
-                [track, s.path, round(s.start - start, 4), round(s.seconds, 4)] for track, s in found[number][:2000]
-            ],
-        }
-        for number in chosen[:: -(-len(chosen) // MAX_FRAMES) or 1]
-        for start in [min(span.start for _, span in found[number])]
+            if "/" in span.path or span.path.startswith("start-up"):
+                continue
+            index = bisect.bisect_left(times, span.start)
+            by_round[index].append((f"{process} {span.thread}", span))
+    recorded = [index for index in range(len(ends)) if by_round[index]]
+    stride = max(1, ceil_div(len(recorded), MAX_FRAMES))
+    return [_frame(ends[index].round, by_round[index]) for index in recorded[::stride]]
+
+
+def _frame(number: int, tracked: list[tuple[str, Span]]) -> Frame:
+    origin = min(span.start for _, span in tracked)
+    bars = [
+        (track, span.path, round(span.start - origin, 4), round(span.seconds, 4)) for track, span in tracked[:_MAX_BARS]
     ]
+    return Frame(round=number, spans=bars)

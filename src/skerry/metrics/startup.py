@@ -4,7 +4,6 @@ import platform
 import socket
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -13,12 +12,11 @@ from skerry import kernels
 from skerry.config import Config
 from skerry.metrics import flops
 from skerry.metrics.events import FORMAT
+from skerry.metrics.fields import Setup, StartFields
+from skerry.models.build import Model
 from skerry.parallel.device import cpu_info
+from skerry.parallel.world import World
 from skerry.version import __version__
-
-if TYPE_CHECKING:
-    from skerry.models.build import Model
-    from skerry.parallel.world import World
 
 
 def device_name(device: torch.device) -> str:
@@ -27,8 +25,7 @@ def device_name(device: torch.device) -> str:
     return cpu_info().get("model name") or platform.processor() or platform.machine()
 
 
-def start_fields(config: Config, world: "World") -> dict[str, Any]:
-    """The `start` event: all that is known before the slow part of start-up."""
+def start_fields(config: Config, world: World) -> StartFields:
     return {
         "format": FORMAT,
         "project": config.log.project,
@@ -49,22 +46,22 @@ def start_fields(config: Config, world: "World") -> dict[str, Any]:
     }
 
 
-def ready_fields(config: Config, world: "World", model: "Model") -> dict[str, Any]:
+def setup_fields(config: Config, world: World, model: Model) -> Setup:
     """The model, mesh, dtypes and peak, for the `ready` event. Collective."""
     precision = "bf16" if model.dtype == torch.bfloat16 else "fp32"
-    peak, source = flops.peak(world.device, precision, config.log.peak_tflops)
-    ranks = world.host.gather([socket.gethostname(), peak])
-    peaks = [peak for _, peak in ranks]
+    peak = flops.peak(world.device, precision, config.log.peak_tflops)
+    ranks = world.host.gather({"host": socket.gethostname(), "peak": peak.tflops})
+    peaks = [rank["peak"] for rank in ranks]
     return {
         "model": config.model.name,
         "shape": model.spec.describe(),
         "parameters": model.spec.parameters,
         "mesh": asdict(world.mesh),
-        "hosts": [host for host, _ in ranks],
+        "hosts": [rank["host"] for rank in ranks],
         "device": world.device.type,
         "dtypes": {"compute": precision, "weights": "fp32", "reduction": config.parallel.reduce_dtype},
         "compiled": bool(model.compiled),
         "native_kernels": kernels.enabled(),
         "peak_tflops": sum(peaks) if all(peaks) else None,
-        "peak_source": source,
+        "peak_source": peak.source,
     }

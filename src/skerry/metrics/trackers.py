@@ -6,13 +6,14 @@ import json
 import logging
 import os
 import queue
+import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from skerry.config import Config, dump_config
 from skerry.errors import InputError
@@ -20,18 +21,23 @@ from skerry.metrics.events import Event
 
 log = logging.getLogger(__name__)
 _BACKLOG = 10_000
+"""The most events that wait for one tracker. Later ones are dropped."""
 _PREFIXES = {"step": "", "eval": "", "round": "round/", "diagnostics": "", "save": "checkpoint/"}
+"""The events that trackers get, and what goes before the names of their fields."""
 
 
 class Tracker(Protocol):
-    """Made from the config, with which it opens its run or goes on with the one that the run folder names."""
+    """Made from the config, with which it opens its run or goes on with the one that the run folder names.
+
+    One thread of its own makes it and calls it, so it may block or raise.
+    """
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
 
     def close(self) -> None: ...
 
 
-def _flat(values: dict[str, Any], prefix: str = "", joint: str = "/") -> Iterator[tuple[str, Any]]:
+def _flat(values: Mapping[str, object], prefix: str = "", joint: str = "/") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}{joint}", joint)
@@ -53,20 +59,25 @@ class Csv:
             self._columns = next(csv.reader(file), self._columns)
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        if new := [key for key in values if key not in self._columns]:
-            self._columns += new
-            self._path.touch()
-            partial = self._path.with_suffix(".partial")
-            with (
-                open(self._path, newline="", encoding="utf-8") as old,
-                open(partial, "w", newline="", encoding="utf-8") as file,
-            ):
-                writer = csv.DictWriter(file, self._columns)
-                writer.writeheader()
-                writer.writerows(csv.DictReader(old))
-            partial.replace(self._path)
+        new = [key for key in values if key not in self._columns]
+        if new:
+            self._add_columns(new)
         with open(self._path, "a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, self._columns).writerow({"step": step, **values})
+
+    def _add_columns(self, new: list[str]) -> None:
+        """The header grows, so the whole file is written again."""
+        self._columns += new
+        self._path.touch()
+        partial = self._path.with_suffix(".partial")
+        with (
+            open(self._path, newline="", encoding="utf-8") as old,
+            open(partial, "w", newline="", encoding="utf-8") as file,
+        ):
+            writer = csv.DictWriter(file, self._columns)
+            writer.writeheader()
+            writer.writerows(csv.DictReader(old))
+        partial.replace(self._path)
 
     def close(self) -> None:
         pass
@@ -78,7 +89,8 @@ class TensorBoard:
         from tensorboard.plugins.text.summary_v2 import text_pb
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
+        self._event = event_pb2.Event
+        self._summary = summary_pb2.Summary
         names = [part.replace(os.sep, "_").strip(".") or "_" for part in (config.log.project, _name(config))]
         self._writer = EventFileWriter(str(Path(config.run.dir, "tensorboard", *names)), flush_secs=10)
         indented = "".join(f"    {line}\n" for line in dump_config(config).splitlines())
@@ -93,7 +105,7 @@ class TensorBoard:
         self._writer.close()
 
 
-def _remembered(config: Config, tracker: str, make: Any) -> str:
+def _remembered(config: Config, tracker: str, make: Callable[[], str]) -> str:
     """The tracker's id for this run, made the first time."""
     path = Path(config.run.dir) / f".{tracker}-id"
     if not path.exists():
@@ -125,58 +137,80 @@ class Wandb:
         self._run.finish()
 
 
+def _mlflow_name(key: str) -> str:
+    """MLflow limits a name's characters and its length."""
+    parts = [re.sub(r"\W", "_", part) or "_" for part in key.split("/")]
+    return "/".join(parts)[:250]
+
+
 class Mlflow:
     def __init__(self, config: Config) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         from mlflow import MlflowClient, entities
 
-        folder, given = Path(config.run.dir).resolve(), os.environ.get("MLFLOW_TRACKING_URI")
-        self._client = client = MlflowClient(given or f"sqlite:///{folder / 'mlflow.db'}")
+        folder = Path(config.run.dir).resolve()
+        given_uri = os.environ.get("MLFLOW_TRACKING_URI")
+        client = MlflowClient(given_uri or f"sqlite:///{folder / 'mlflow.db'}")
+        self._client = client
         self._metric = entities.Metric
 
         def create() -> str:
             known = client.get_experiment_by_name(config.log.project)
-            artifacts = None if given else (folder / "mlflow").as_uri()
+            artifacts = None if given_uri else (folder / "mlflow").as_uri()
             experiment = known.experiment_id if known else client.create_experiment(config.log.project, artifacts)
-            id = client.create_run(experiment, run_name=_name(config)).info.run_id
+            run_id = client.create_run(experiment, run_name=_name(config)).info.run_id
             settings = _flat(config.model_dump(mode="json", exclude_none=True), joint=".")
-            client.log_batch(id, params=[entities.Param(key, json.dumps(value)[:500]) for key, value in settings])
-            return id
+            params = [entities.Param(key, json.dumps(value)[:500]) for key, value in settings]
+            client.log_batch(run_id, params=params)
+            return run_id
 
         self._id = _remembered(config, "mlflow", create)
         client.update_run(self._id, status="RUNNING")
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        now = int(time.time() * 1000)
-        names = [
-            "/".join("".join(c if c.isalnum() else "_" for c in part) or "_" for part in key.split("/"))
-            for key in values
-        ]
-        self._client.log_batch(
-            self._id,
-            [self._metric(n[:250], v, now, step) for n, v in zip(names, values.values(), strict=True)],
-        )
+        now_ms = int(time.time() * 1000)
+        metrics = [self._metric(_mlflow_name(key), value, now_ms, step) for key, value in values.items()]
+        self._client.log_batch(self._id, metrics)
 
     def close(self) -> None:
         self._client.set_terminated(self._id)
 
 
-KINDS: dict[str, Any] = {"csv": Csv, "tensorboard": TensorBoard, "wandb": Wandb, "mlflow": Mlflow}
+KINDS: dict[str, Callable[[Config], Tracker]] = {
+    "csv": Csv,
+    "tensorboard": TensorBoard,
+    "wandb": Wandb,
+    "mlflow": Mlflow,
+}
 
 
 def require_trackers(config: Config) -> None:
-    needed = [(f"log.trackers has {name!r}", name) for name in config.log.trackers if name not in ("jsonl", "csv")]
-    for why, module in needed + [("profile.pyinstrument is on", "pyinstrument")] * config.profile.pyinstrument:
-        if not importlib.util.find_spec(module):
-            raise InputError(f"{why}, but {module} is not installed. Run `pip install {module}`.")
+    for name in config.log.trackers:
+        if name not in ("jsonl", "csv"):
+            _require(name, f"log.trackers has {name!r}")
+    if config.profile.pyinstrument:
+        _require("pyinstrument", "profile.pyinstrument is on")
+
+
+def _require(module: str, why: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise InputError(f"{why}, but {module} is not installed. Run `pip install {module}`.")
+
+
+class _Entry(NamedTuple):
+    step: int
+    values: dict[str, float]
 
 
 class _Worker:
+    """One tracker's thread, which alone touches the tracker. Other threads reach it through the queue."""
+
     def __init__(self, name: str, config: Config) -> None:
-        self._name, self._timeout = name, config.log.tracker_timeout
-        self._queue: queue.Queue[tuple[int, dict[str, float]] | None] = queue.Queue()
-        self._busy_since: float | None = time.monotonic()
+        self._name = name
+        self._timeout = config.log.tracker_timeout
+        self._queue: queue.Queue[_Entry | None] = queue.Queue()  # None asks the thread to close the tracker.
+        self._busy_since: float | None = time.monotonic()  # Set by the thread; None while it waits for work.
         self._warned = False
         self._thread = threading.Thread(target=self._run, args=(config,), daemon=True, name=f"skerry-{name}")
         self._thread.start()
@@ -188,12 +222,12 @@ class _Worker:
 
     def _run(self, config: Config) -> None:
         try:
-            tracker: Tracker = KINDS[self._name](config)
+            tracker = KINDS[self._name](config)
             self._busy_since = None
-            while item := self._queue.get():
+            while (entry := self._queue.get()) is not None:
                 self._busy_since = time.monotonic()
                 try:
-                    tracker.log(*item)
+                    tracker.log(entry.step, entry.values)
                 except Exception as error:  # It may recover, as a server does.
                     self._warn(f"failed: {error}")
                 self._busy_since = None
@@ -201,11 +235,12 @@ class _Worker:
         except Exception as error:
             self._warn(f"failed: {error}")
 
-    def send(self, item: tuple[int, dict[str, float]]) -> None:
-        if (since := self._busy_since) and time.monotonic() - since > self._timeout:
+    def send(self, entry: _Entry) -> None:
+        since = self._busy_since
+        if since and time.monotonic() - since > self._timeout:
             self._warn(f"has been stalled for {self._timeout:g} s")
         if self._queue.qsize() < _BACKLOG and self._thread.is_alive():
-            self._queue.put(item)
+            self._queue.put(entry)
 
     def close(self, deadline: float) -> None:
         self._queue.put(None)
@@ -221,11 +256,13 @@ class Trackers:
 
     def send(self, event: Event) -> None:
         """Never waits."""
-        if self._workers and (prefix := _PREFIXES.get(event["event"])) is not None:
-            fields = {key: value for key, value in event.items() if key not in ("step", "time")}
-            values = {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)}
-            for worker in self._workers:
-                worker.send((event["step"], values))
+        prefix = _PREFIXES.get(event["event"])
+        if prefix is None or not self._workers:
+            return
+        fields = {key: value for key, value in event.items() if key not in ("step", "time")}
+        numbers = {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)}
+        for worker in self._workers:
+            worker.send(_Entry(event["step"], numbers))
 
     def close(self) -> None:
         deadline = time.monotonic() + self._timeout

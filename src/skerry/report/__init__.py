@@ -1,1 +1,1 @@
-"""From a run's `metrics.jsonl` to pages, terminal summaries and trackers. Nothing here imports torch."""
+"""From a run's `metrics.jsonl` to pages and terminal summaries. Nothing here imports torch."""

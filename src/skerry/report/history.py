@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from skerry.arithmetic import ceil_div
 from skerry.errors import InputError
 from skerry.metrics.events import METRICS, SPLIT, Event, read_events
 
@@ -22,9 +23,25 @@ COLUMNS = [
     "lr",
     "tokens_per_s",
     "mfu",
+    "peak_mib",
+    "host_mib",
+    *(f"{name}_s" for name in SPLIT),
 ]
-COLUMNS += ["peak_mib", "host_mib", *(f"{name}_s" for name in SPLIT)]
+_STEP = COLUMNS.index("step")
 _NAN = float("nan")
+_REPLAYED = {"eval": "step", "round": "round", "diagnostics": "step", "histograms": "step"}
+"""The other events that a resumed run writes again, and the field that orders each."""
+
+
+@dataclass(slots=True)
+class Stretch:
+    """The life of one process, from its `start` event to its last. Times are in Unix seconds."""
+
+    start: float
+    """NaN if the event has no time."""
+    end: float | None = None
+    ending: str | None = None
+    """Its error, or "ended". None if it never said: it was killed, or is still running."""
 
 
 @dataclass
@@ -34,24 +51,33 @@ class History:
     table: np.ndarray
     """A row for each logged step, and a column for each of COLUMNS. What is missing is NaN."""
     events: dict[str, list[Event]] = field(default_factory=dict)
-    stretches: list[list[Any]] = field(default_factory=list)
-    """For each start: its time, the time of its last event, and how it ended (None if it never said)."""
+    """By kind, for all kinds but `step`."""
+    stretches: list[Stretch] = field(default_factory=list)
 
     def column(self, name: str) -> np.ndarray:
         return self.table[:, COLUMNS.index(name)]
+
+    def steady(self, name: str) -> np.ndarray:
+        """A column without the first step, which compiles and warms caches, unless that is the only one."""
+        values = self.column(name)
+        return values[1:] if len(values) > 1 else values
 
     def last(self, event: str) -> Event:
         return self.events.get(event, [{}])[-1]
 
     def thinned(self, name: str, points: int) -> np.ndarray:
         """Rows to draw for a column. Each bucket keeps its highest and lowest, so that no spike is lost."""
-        values, rows = self.column(name), len(self.table)
+        values = self.column(name)
+        rows = len(values)
         if rows <= points:
             return np.arange(rows)
-        size = -(-rows // (points // 2))
-        buckets = np.pad(values, (0, -rows % size), mode="edge").reshape(-1, size)
-        ends = [np.nan_to_num(buckets, nan=-np.inf).argmax(1), np.nan_to_num(buckets, nan=np.inf).argmin(1)]
-        chosen = np.concatenate([end + np.arange(len(buckets)) * size for end in ends] + [np.array([0, rows - 1])])
+        bucket_rows = ceil_div(rows, points // 2)
+        padded = np.pad(values, (0, -rows % bucket_rows), mode="edge")
+        buckets = padded.reshape(-1, bucket_rows)
+        firsts = np.arange(len(buckets)) * bucket_rows
+        highest = firsts + np.nan_to_num(buckets, nan=-np.inf).argmax(1)
+        lowest = firsts + np.nan_to_num(buckets, nan=np.inf).argmin(1)
+        chosen = np.concatenate([highest, lowest, [0, rows - 1]])
         return np.unique(chosen.clip(max=rows - 1))
 
 
@@ -69,42 +95,59 @@ def _latest(events: list[Event], key: str) -> list[Event]:
     return kept
 
 
+def _latest_rows(table: np.ndarray) -> np.ndarray:
+    """As `_latest`, for steps: a row stays if every later row has a higher step."""
+    unnumbered = np.isnan(table[:, _STEP])
+    if unnumbered.any():
+        table = table[~unnumbered]
+    steps = table[:, _STEP]
+    lowest_from_here = np.minimum.accumulate(steps[::-1])[::-1]
+    lowest_later = np.full(len(steps), np.inf)
+    lowest_later[:-1] = lowest_from_here[1:]
+    return table[steps < lowest_later]
+
+
 def read_history(run_dir: Path, label: str) -> History:
-    values, events, stretches = array("d"), dict[str, list[Event]](), list[list[Any]]()
+    values = array("d")  # The table's rows, end to end: a million steps would be too large as dicts.
+    events: dict[str, list[Event]] = {}
+    stretches: list[Stretch] = []
     blanks = (_NAN,) * len(COLUMNS)
     for event in read_events(run_dir):
         kind = event["event"]
         if kind == "start" or not stretches:
-            stretches.append([_number(event.get("time")), None, None])
-        stretches[-1][1] = event.get("time")
+            stretches.append(Stretch(start=_number(event.get("time"))))
+        stretches[-1].end = event.get("time")
         if kind == "step":
             row = list(map(event.get, COLUMNS, blanks))
             try:
                 values.fromlist(row)
-            except TypeError:
+            except TypeError:  # A null is rare, so only a row that has one is checked value by value.
                 values.fromlist(list(map(_number, row)))
             continue
         events.setdefault(kind, []).append(event)
         if kind == "end":
-            stretches[-1][2] = event.get("error") or "ended"
-    table = np.frombuffer(values).reshape(-1, len(COLUMNS))
-    table = table[~np.isnan(table[:, 0])] if np.isnan(table[:, 0]).any() else table
-    lowest_later = np.append(np.minimum.accumulate(table[::-1, 0])[::-1][1:], np.inf)[: len(table)]
-    for kind, key in (("eval", "step"), ("round", "round"), ("diagnostics", "step"), ("histograms", "step")):
+            stretches[-1].ending = event.get("error") or "ended"
+    for kind, key in _REPLAYED.items():
         if kind in events:
             events[kind] = _latest(events[kind], key)
-    return History(run_dir, label, table[table[:, 0] < lowest_later], events, stretches)
+    table = np.frombuffer(values).reshape(-1, len(COLUMNS))
+    return History(run_dir, label, _latest_rows(table), events, stretches)
 
 
 def run_folders(folders: Iterable[Path]) -> dict[Path, str]:
     """The islands' folders, each with a label. A folder of islands stands for all of them."""
-    folders, found = list(folders), {}
+    folders = list(folders)
+    labels = {}
     for folder in folders:
         if (folder / METRICS).is_file():
-            found[folder] = folder.resolve().name
+            labels[folder] = folder.resolve().name
             continue
-        inside = sorted(path.parent for path in folder.glob(f"*/{METRICS}"))
-        if not inside:
+        islands = sorted(path.parent for path in folder.glob(f"*/{METRICS}"))
+        if not islands:
             raise InputError(f"{folder} has no {METRICS}, nor have the folders in it. Name a run folder.")
-        found |= {path: f"{folder.resolve().name}/" * (len(folders) > 1) + path.name for path in inside}
-    return found if len(set(found.values())) == len(found) else {path: str(path) for path in found}
+        prefix = f"{folder.resolve().name}/" if len(folders) > 1 else ""
+        for island in islands:
+            labels[island] = prefix + island.name
+    if len(set(labels.values())) < len(labels):  # Names repeat, so only the paths tell the runs apart.
+        return {path: str(path) for path in labels}
+    return labels

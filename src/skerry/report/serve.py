@@ -3,7 +3,7 @@
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from socketserver import ThreadingMixIn
-from typing import Any
+from typing import Any, NamedTuple
 
 from skerry.errors import InputError
 from skerry.metrics.events import METRICS
@@ -11,23 +11,30 @@ from skerry.report import page
 from skerry.report.history import History, run_folders
 
 
+class _Reading(NamedTuple):
+    sizes: list[tuple[Path, int]] | None
+    """Of each folder's metrics, just before they were read."""
+    runs: list[History]
+
+
 class ReportServer(ThreadingMixIn, HTTPServer):
     daemon_threads = True
 
     def __init__(self, folders: list[Path], port: int) -> None:
         self._folders = folders
-        self._read: tuple[Any, list[History]] = (None, [])
-        self.runs()
+        self._reading = _Reading(None, [])  # Each request has a thread, so this is only ever replaced whole.
+        self.runs()  # Refuses a wrong folder before the port is taken.
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot listen on port {port}: {error}. Choose another --port.") from None
 
     def runs(self) -> list[History]:
+        """Read again only when a file has changed in size."""
         sizes = [(folder, (folder / METRICS).stat().st_size) for folder in run_folders(self._folders)]
-        if sizes != self._read[0]:
-            self._read = sizes, page.read_runs(self._folders)
-        return self._read[1]
+        if sizes != self._reading.sizes:
+            self._reading = _Reading(sizes, page.read_runs(self._folders))
+        return self._reading.runs
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -35,14 +42,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         # Another site's page can point a name of its own at loopback; the Host header gives it away.
-        if self.headers.get("Host", "").partition(":")[0] not in ("127.0.0.1", "localhost"):
-            return self.send_error(403)
-        if self.path not in ("/", "/data.json"):
-            return self.send_error(404)
-        runs = self.server.runs()
-        body = page.render(runs, live=True) if self.path == "/" else page.page_data(runs)
+        host = self.headers.get("Host", "").partition(":")[0]
+        if host not in ("127.0.0.1", "localhost"):
+            self.send_error(403)
+        elif self.path == "/":
+            self._send(page.render(self.server.runs(), live=True), "text/html; charset=utf-8")
+        elif self.path == "/data.json":
+            self._send(page.page_data(self.server.runs()), "application/json")
+        else:
+            self.send_error(404)
+
+    def _send(self, body: bytes, content_type: str) -> None:
         self.send_response(200)
-        self.send_header("Content-Type", "text/html; charset=utf-8" if self.path == "/" else "application/json")
+        self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
         self.end_headers()

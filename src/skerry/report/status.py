@@ -5,69 +5,121 @@ import re
 import time
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from skerry.errors import InputError, RunError
+from skerry.metrics.events import Event
 from skerry.report.page import read_runs
 
+_MAX_PAGE_BYTES = 1 << 22
+_QUORUM_ENTRY = re.compile(
+    r"(?P<replica>[^\n]+#\w+)\s+Step: (?P<round>\d+)\s.*?"
+    r"TCPStore: ranks=(?P<ranks>\d+) tokens=(?P<tokens>\d+) tokens_per_s=(?P<speed>\d+)",
+    re.S,
+)
 
-def from_ledger(folders: list[Path]) -> dict[str, Any]:
-    rounds = [event for run in read_runs(folders) for event in run.events.get("round", [])]
+
+class LedgerMember(TypedDict):
+    island: str
+    state: str
+    """Whether it is a "member" in the last round, or is "gone"."""
+    round: int | None
+    """The last one that it took part in."""
+    rounds: int
+    tokens: int
+    ranks: NotRequired[int]
+    tokens_per_s: NotRequired[int | None]
+
+
+class LedgerStatus(TypedDict):
+    round: int
+    step: int
+    tokens: int
+    digest: str
+    age_s: float
+    members: list[LedgerMember]
+
+
+class QuorumMember(TypedDict):
+    island: str
+    round: int
+    ranks: int
+    tokens_per_s: int | None
+    heard_s_ago: float | None
+
+
+class CoordinatorStatus(TypedDict):
+    round: int
+    tokens: int
+    members: list[QuorumMember]
+
+
+def _rounds(folders: list[Path]) -> list[Event]:
+    """In order. Every island records a round, and the record that was written last stands for it."""
+    events = [event for run in read_runs(folders) for event in run.events.get("round", [])]
+    events.sort(key=lambda event: (event["round"], event["time"]))
+    latest = {event["round"]: event for event in events}
+    return list(latest.values())
+
+
+def from_ledger(folders: list[Path]) -> LedgerStatus:
+    rounds = _rounds(folders)
     if not rounds:
         raise InputError(f"{folders[0]} has no rounds yet. For a plain island's progress, use `skerry report`.")
-    rounds = list({event["round"]: event for event in sorted(rounds, key=lambda e: (e["round"], e["time"]))}.values())
-    members: dict[str, dict[str, Any]] = {}
+    last = rounds[-1]
+    members: dict[str, LedgerMember] = {}
     for event in rounds:
         for name, own in event["members"].items():
-            known = members.setdefault(name, {"island": name, "state": "", "round": None, "rounds": 0, "tokens": 0})
-            known |= {"ranks": own["ranks"], "state": "member" if event is rounds[-1] else "gone"}
-            known["tokens_per_s"] = round(own["batch"] * own["seq_len"] / own["step_s"]) if own["step_s"] else None
+            if name not in members:
+                members[name] = LedgerMember(island=name, state="", round=None, rounds=0, tokens=0)
+            member = members[name]
+            member["state"] = "member" if event is last else "gone"
+            member["ranks"] = own["ranks"]
+            member["tokens_per_s"] = round(own["batch"] * own["seq_len"] / own["step_s"]) if own["step_s"] else None
             if name in event["islands"]:
-                known |= {
-                    "round": event["round"],
-                    "rounds": known["rounds"] + 1,
-                    "tokens": known["tokens"] + own["tokens"],
-                }
-    last = rounds[-1]
-    facts = {
-        "round": last["round"],
-        "step": last["step"],
-        "tokens": last["run_tokens"],
-        "digest": last["digest"],
-    }
-    return facts | {
-        "age_s": round(time.time() - last["time"], 1),
-        "members": [members[name] for name in sorted(members)],
-    }
+                member["round"] = event["round"]
+                member["rounds"] += 1
+                member["tokens"] += own["tokens"]
+    return LedgerStatus(
+        round=last["round"],
+        step=last["step"],
+        tokens=last["run_tokens"],
+        digest=last["digest"],
+        age_s=round(time.time() - last["time"], 1),
+        members=[members[name] for name in sorted(members)],
+    )
 
 
-def from_coordinator(address: str) -> dict[str, Any]:
-    """The last quorum, read off the lighthouse's status page. Asking for a quorum would make this a member."""
+def _status_page(address: str) -> str:
+    """The lighthouse's status page as text, with a line break for each tag."""
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            f"http://{address}/status", timeout=10
-        ) as answer:
-            page = answer.read(1 << 22).decode(errors="replace")
+        with without_proxy.open(f"http://{address}/status", timeout=10) as answer:
+            page = answer.read(_MAX_PAGE_BYTES).decode(errors="replace")
     except (OSError, ValueError) as error:
         reason = getattr(error, "reason", error)
         raise RunError(f"no coordinator answers at {address}: {reason}. Start one with `skerry coordinator`.") from None
-    text = html.unescape(re.sub(r"<[^>]*>", "\n", page))
-    entry = r"([^\n]+#\w+)\s+Step: (\d+)\s.*?TCPStore: ranks=(\d+) tokens=(\d+) tokens_per_s=(\d+)"
+    return html.unescape(re.sub(r"<[^>]*>", "\n", page))
+
+
+def from_coordinator(address: str) -> CoordinatorStatus:
+    """The last quorum, read off the lighthouse's status page. Asking for a quorum would make this a member."""
+    text = _status_page(address)
+    entries = list(_QUORUM_ENTRY.finditer(text))
     members = []
-    for id, number, ranks, _, speed in (found := re.findall(entry, text, re.S)):
-        beat = re.search(rf"{re.escape(id.strip())}: seen ([\d.e-]+)s ago", text)
-        members.append(
-            {
-                "island": id.strip().rpartition("#")[0],
-                "round": int(number),
-                "ranks": int(ranks),
-                "tokens_per_s": int(speed) or None,
-            }
-            | {"heard_s_ago": beat and round(float(beat[1]), 1)}
+    for entry in entries:
+        replica = entry["replica"].strip()
+        heartbeat = re.search(rf"{re.escape(replica)}: seen (?P<seconds>[\d.e-]+)s ago", text)
+        member = QuorumMember(
+            island=replica.rpartition("#")[0],
+            round=int(entry["round"]),
+            ranks=int(entry["ranks"]),
+            tokens_per_s=int(entry["speed"]) or None,
+            heard_s_ago=round(float(heartbeat["seconds"]), 1) if heartbeat else None,
         )
-    rounds, tokens = (max((int(row[column]) for row in found), default=0) for column in (1, 3))
-    return {
-        "round": rounds,
-        "tokens": tokens,
-        "members": sorted(members, key=lambda member: str(member["island"])),
-    }
+        members.append(member)
+    return CoordinatorStatus(
+        round=max((member["round"] for member in members), default=0),
+        tokens=max((int(entry["tokens"]) for entry in entries), default=0),
+        members=sorted(members, key=lambda member: member["island"]),
+    )

@@ -1,0 +1,140 @@
+"""The fields of the `start`, `ready`, `step` and `eval` events, as they are written.
+
+A field that ends in `_s` is in seconds, and one that ends in `_mib` in MiB.
+"""
+
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict
+
+from skerry.metrics.events import Counters
+
+
+class Environment(TypedDict):
+    skerry: str
+    torch: str
+    python: str
+    system: str
+    host: str
+    device: str
+    cores: int | None
+    threads: int
+    host_memory_gib: float
+
+
+class StartFields(TypedDict):
+    """All that is known before the slow part of start-up."""
+
+    format: int
+    project: str
+    name: str
+    island: str | None
+    config: Mapping[str, object]
+    environment: Environment
+
+
+class Setup(TypedDict):
+    """What start-up has built."""
+
+    model: str
+    shape: Mapping[str, object]
+    parameters: int
+    mesh: dict[str, int]
+    """The ranks along each axis."""
+    hosts: list[str]
+    """By rank."""
+    device: str
+    dtypes: dict[str, str]
+    """By use: compute, weights and reduction."""
+    compiled: bool
+    native_kernels: bool
+    peak_tflops: float | None
+    """Of the whole island."""
+    peak_source: str
+
+
+class ReadyFields(Setup):
+    step: int
+    steps: int
+    phases: dict[str, float]
+    """The seconds that each part of start-up took."""
+    restart_s: NotRequired[float]
+
+
+class Progress(TypedDict):
+    """The steps since the line before. `loss`, `perplexity` and `grad_norm` are those of the last one."""
+
+    loss: float
+    loss_max: float | None
+    perplexity: float | None
+    grad_norm: float
+    tokens_per_s: float
+    remaining_s: float
+    skipped: NotRequired[int]
+
+
+class Utilisation(TypedDict):
+    tflops: float
+    mfu: NotRequired[float]
+
+
+class TimeSplit(TypedDict):
+    """The mean time of a step, and its part in each kind of work of `events.SPLIT`."""
+
+    step_s: float
+    data_s: float
+    forward_s: float
+    backward_s: float
+    optimizer_s: float
+    merge_s: float
+    checkpoint_s: float
+    eval_s: float
+    other_s: float
+
+
+class Memory(TypedDict):
+    peak_mib: float
+    device_mib: NotRequired[float]
+    reserved_mib: NotRequired[float]
+    host_mib: float
+
+
+class RankMeasures(TimeSplit, Memory):
+    """What one rank measures about itself."""
+
+
+class Spread(TypedDict, total=False):
+    """How the ranks differ, where there are several."""
+
+    spread: dict[str, list[float]]
+    """For each measure, its least, mean, most and standard deviation."""
+    slowest_rank: int
+    slowest_host: str
+    slowest_lag_s: float
+
+
+class IslandMeasures(RankMeasures, Spread):
+    """The mean of each time over the ranks, and the largest of each memory figure."""
+
+
+class Training(Progress, Utilisation, Counters):
+    """The part of a `step` event that does not say where the time and the memory went."""
+
+    step: int
+    steps: int
+    lr: float
+
+
+class StepFields(Training, IslandMeasures):
+    epochs: NotRequired[dict[str, float]]
+    """The passes made over each source."""
+
+
+class Scores(TypedDict):
+    val_loss: float
+    val_perplexity: float | None
+    targets: int
+    bits_per_byte: NotRequired[float]
+
+
+class EvalFields(Scores):
+    step: int

@@ -1,0 +1,159 @@
+"""What the report plots: a bounded choice from the runs' histories, in the shape that `page.js` reads."""
+
+import math
+from collections.abc import Mapping
+from typing import NotRequired, TypedDict, TypeVar
+
+import numpy as np
+
+from skerry.metrics import spans
+from skerry.metrics.events import SPLIT, Event
+from skerry.report import terminal
+from skerry.report.history import History
+
+_Item = TypeVar("_Item")
+
+_POINTS = 16_000
+"""For one quantity, over all runs."""
+_FEWEST_POINTS_A_RUN = 200
+_MOST_POINTS_A_RUN = 2000
+_MOST_STRETCHES = 500
+_MOST_DIAGNOSTICS = 100
+_MOST_FRAMES = 40
+_SERIES = ("loss", "loss_max", "grad_norm", "lr", "tokens_per_s", "mfu", "peak_mib", "host_mib")
+_ROUND_FIELDS = ("round", "time", "blocked_s", "bytes_sent", "update_norm", "agreement", "islands")
+
+
+class Series(TypedDict):
+    """One quantity, with each axis that it can be drawn against."""
+
+    step: np.ndarray
+    y: np.ndarray
+    tokens: NotRequired[np.ndarray]
+    time: NotRequired[np.ndarray]
+
+
+class RunData(TypedDict):
+    label: str
+    island: str | None
+    facts: dict[str, str]
+    series: dict[str, Series]
+    split: dict[str, float]
+    """The mean seconds of a step in each kind of work."""
+    stretches: list[tuple[float, float | None, str | None]]
+    """The start, end and ending of each `history.Stretch`."""
+    histograms: Event
+    config: Mapping[str, object]
+    environment: Mapping[str, object]
+    eval: list[Event]
+    round: list[Event]
+    member: list[Event]
+    checkpoint: list[Event]
+    diagnostics: list[Event]
+    origin: float
+    """The Unix time that is drawn as zero."""
+
+
+class PlotData(TypedDict):
+    title: str
+    runs: list[RunData]
+    frames: list[spans.Frame]
+
+
+def _few(items: list[_Item], most: int) -> list[_Item]:
+    """Evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return items
+    last = len(items) - 1
+    return [items[round(number * last / (most - 1))] for number in range(most)]
+
+
+def _series(run: History, points: int, origin: float) -> dict[str, Series]:
+    series = {}
+    for name in _SERIES:
+        is_loss = name.startswith("loss")
+        rows = run.thinned(name, points if is_loss else points // 2)
+        values = run.column(name)[rows]
+        if not np.isfinite(values).any():
+            continue
+        series[name] = Series(step=run.column("step")[rows], y=values.astype(np.float32))
+        if is_loss:
+            run_tokens = run.column("run_tokens")[rows]
+            series[name]["tokens"] = np.where(np.isnan(run_tokens), run.column("tokens")[rows], run_tokens)
+            series[name]["time"] = (run.column("time")[rows] - origin).round(2)
+    return series
+
+
+def _time_split(run: History) -> dict[str, float]:
+    if not len(run.table):
+        return {}
+    return {name: float(np.nan_to_num(run.steady(f"{name}_s")).mean()) for name in SPLIT}
+
+
+def _picked(run: History, kind: str, fields: tuple[str, ...], most: int) -> list[Event]:
+    events = _few(run.events.get(kind, []), most)
+    return [{field: event.get(field) for field in fields} for event in events]
+
+
+def _run_data(run: History, points: int, origin: float) -> RunData:
+    start = run.last("start")
+    setup = {key: value for key, value in run.last("ready").items() if key not in ("event", "time", "hosts")}
+    most_events = points // 4
+    return RunData(
+        label=run.label,
+        island=start.get("island"),
+        facts=terminal.facts(run),
+        series=_series(run, points, origin),
+        split=_time_split(run),
+        stretches=[(stretch.start, stretch.end, stretch.ending) for stretch in run.stretches[-_MOST_STRETCHES:]],
+        histograms=run.last("histograms"),
+        config=start.get("config", {}),
+        environment=start.get("environment", {}) | setup,
+        eval=_picked(run, "eval", ("step", "val_loss"), most_events),
+        round=_picked(run, "round", _ROUND_FIELDS, most_events),
+        member=_picked(run, "member", ("time", "island", "change", "step"), most_events),
+        checkpoint=_picked(run, "checkpoint", ("time", "step", "error"), most_events),
+        diagnostics=_picked(run, "diagnostics", ("step", "layer_grad_norms"), _MOST_DIAGNOSTICS),
+        origin=origin,
+    )
+
+
+def recorded_spans(runs: list[History]) -> dict[str, list[spans.Span]]:
+    """By process, for those that recorded any."""
+    processes = {}
+    for run in runs:
+        for rank, own in spans.read(run.dir).items():
+            if own:
+                processes[f"{run.label} {rank}"] = own
+    return processes
+
+
+def _are_one_run(runs: list[History]) -> bool:
+    """Whether they are islands that trained together."""
+    parents = {run.dir.resolve().parent for run in runs}
+    return len(parents) == 1 and all(run.events.get("round") for run in runs)
+
+
+def _title(runs: list[History], together: bool) -> str:
+    if together and len(runs) > 1:
+        return runs[0].dir.resolve().parent.name
+    return ", ".join(dict.fromkeys(run.label for run in runs))
+
+
+def _frames(runs: list[History]) -> list[spans.Frame]:
+    rounds = max((run.events.get("round", []) for run in runs), key=len)
+    ends = [spans.RoundEnd(event["round"], event["time"]) for event in rounds]
+    return _few(spans.frames(recorded_spans(runs), ends), _MOST_FRAMES)
+
+
+def plot_data(runs: list[History]) -> PlotData:
+    together = _are_one_run(runs)
+    starts = [stretch.start for run in runs for stretch in run.stretches]
+    earliest = min((start for start in starts if not math.isnan(start)), default=0)
+    points = max(_FEWEST_POINTS_A_RUN, min(_MOST_POINTS_A_RUN, _POINTS // len(runs)))
+    drawn = []
+    for run in runs:
+        # Islands of one run share a clock; separate runs are each timed from their own start.
+        origin = earliest if together or not run.stretches else run.stretches[0].start
+        drawn.append(_run_data(run, points, origin))
+    return PlotData(title=_title(runs, together), runs=drawn, frames=_frames(runs))
