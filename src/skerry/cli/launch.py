@@ -13,7 +13,6 @@ import subprocess
 from pathlib import Path
 
 from skerry.cli.arguments import Parser, amount, positive, whole
-from skerry.config import Config
 from skerry.errors import InputError, RunError
 from skerry.launch import batch
 from skerry.launch.commands import LAUNCHERS, commands_for
@@ -22,6 +21,8 @@ from skerry.launch.island import Commands, Island, local_commands
 from skerry.launch.supervise import Policy, Supervisor, say
 
 _JOB_OPTIONS = ("scheduler", "time", "account", "queue", "job_name", "gpus", "script")
+_PASSED_TO_JOB = ("launcher", "spares", "retries", "patience", "backoff", "watchdog")
+_SCHEDULERS_LAUNCHER = {"slurm": "srun", "pbs": "mpiexec"}
 
 
 def _parser() -> Parser:
@@ -67,28 +68,39 @@ def _parser() -> Parser:
     return parser
 
 
-def _batch_job(args: argparse.Namespace, config: Config, flags: list[tuple[str, str]]) -> int:
+def _job_arguments(args: argparse.Namespace, flags: list[tuple[str, str]]) -> list[str]:
+    """Those of the `skerry launch` that runs inside the job."""
+    arguments = [f"--{key}={value}" for key, value in flags]
+    if args.no_bind:
+        arguments.append("--no-bind")
+    for key in _PASSED_TO_JOB:
+        value = getattr(args, key)
+        if value is not None:
+            arguments.append(f"--{key}={value}")
+    if args.file:
+        arguments.append(os.path.abspath(args.file))
+    return arguments
+
+
+def _batch_job(args: argparse.Namespace, run_dir: str, flags: list[tuple[str, str]]) -> int:
     scheduler = args.scheduler or next((name for name, tool in batch.SUBMIT.items() if shutil.which(tool)), None)
     if not scheduler:
         raise InputError("neither sbatch nor qsub is on the PATH. Say which script to write with --scheduler.")
     if args.hostfile:
         raise InputError("a batch job gets its hosts from the scheduler. Remove --hostfile.")
-    arguments = [f"--{key}={value}" for key, value in flags] + ["--no-bind"] * args.no_bind
-    for key in ("launcher", "spares", "retries", "patience", "backoff", "watchdog"):
-        arguments += [] if getattr(args, key) is None else [f"--{key}={getattr(args, key)}"]
     job = batch.Job(
-        args.job_name or "skerry",
-        (args.nodes or 1) + args.spares,
-        args.gpus or 0,
-        args.time,
-        args.account,
-        args.queue,
+        name=args.job_name or "skerry",
+        nodes=(args.nodes or 1) + args.spares,
+        gpus=args.gpus or 0,
+        time=args.time,
+        account=args.account,
+        queue=args.queue,
     )
-    text = batch.script(scheduler, job, [*arguments, *([os.path.abspath(args.file)] if args.file else [])])
+    text = batch.script(scheduler, job, _job_arguments(args, flags))
     if args.dry_run:
         print(text, end="")
         return 0
-    path = Path(args.script or Path(config.run.dir) / "job.sh").resolve()
+    path = Path(args.script or Path(run_dir) / "job.sh").resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -100,34 +112,51 @@ def _batch_job(args: argparse.Namespace, config: Config, flags: list[tuple[str, 
     return 0
 
 
+def _launcher_and_hosts(args: argparse.Namespace) -> tuple[str, list[str]]:
+    if args.hostfile:
+        hosts = read_hostfile(args.hostfile)
+        if args.launcher == "local":
+            raise InputError("--launcher local starts ranks only here. Remove it, or --hostfile.")
+        return args.launcher or "ssh", hosts
+    scheduler, hosts = allocation(os.environ)
+    launcher = args.launcher or (_SCHEDULERS_LAUNCHER[scheduler] if scheduler else "local")
+    if launcher == "local" or not hosts:
+        hosts = ["localhost"]
+    return launcher, hosts
+
+
 def main(argv: list[str]) -> int:
     parser = _parser()
     args, config = parser.parse_with_config(argv)
     if args.script or args.submit or (args.dry_run and args.scheduler):
-        return _batch_job(args, config, parser.parse_with_flags(argv)[1])
+        _, flags = parser.parse_with_flags(argv)
+        return _batch_job(args, config.run.dir, flags)
     if unused := [key for key in _JOB_OPTIONS if getattr(args, key)]:
         raise InputError(f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit.")
     from skerry.training.preflight import check, gpus, ranks_here
 
-    scheduler, hosts = (None, read_hostfile(args.hostfile)) if args.hostfile else allocation(os.environ)
-    launcher = args.launcher or {"slurm": "srun", "pbs": "mpiexec", None: "ssh" if hosts else "local"}[scheduler]
-    if launcher == "local" and args.hostfile:
-        raise InputError("--launcher local starts ranks only here. Remove it, or --hostfile.")
-    hosts = hosts if hosts and launcher != "local" else ["localhost"]
+    launcher, hosts = _launcher_and_hosts(args)
     nodes = args.nodes or max(1, len(hosts) - args.spares)
     if nodes + args.spares > len(hosts):
         raise InputError(
             f"{nodes} nodes and {args.spares} spares are more than the {len(hosts)} hosts here. Ask for fewer."
         )
-    per_host = config.parallel.nproc or max(1, ranks_here(config, nodes * len(gpus(config)[1])) // nodes)
-    size, direct = nodes * per_host, launcher == "local"
+    per_host = config.parallel.nproc
+    if not per_host:
+        _, devices = gpus(config)
+        per_host = max(1, ranks_here(config, nodes * len(devices)) // nodes)
+    size = nodes * per_host
+    direct = launcher == "local"
+    bind = not args.no_bind
 
     def commands(hosts: list[str]) -> Commands:
-        return local_commands(size) if direct else commands_for(launcher, hosts, per_host, not args.no_bind)
+        return local_commands(size) if direct else commands_for(launcher, hosts, per_host, bind)
 
     check(config, size, read_data=not args.dry_run)
     if args.dry_run:
-        print(*map(shlex.join, commands(hosts[:nodes])(Path(config.run.dir) / ".skerry-CONTROL")), sep="\n")
+        commands_in = commands(hosts[:nodes])
+        for command in commands_in(Path(config.run.dir) / ".skerry-CONTROL"):
+            print(shlex.join(command))
         return 0
     policy = Policy(
         retries=math.inf if args.retries is None else args.retries,
@@ -141,14 +170,13 @@ def main(argv: list[str]) -> int:
     )
 
     def start(hosts: list[str], failed_at: float | None) -> Island:
-        return Island(config, commands(hosts), size, direct, failed_at=failed_at, bind=not args.no_bind)
+        return Island(config, commands(hosts), size, direct, failed_at=failed_at, bind=bind)
 
     outcome = Supervisor(start, policy, config.run.dir).run()
-    say(
-        f"error: {outcome.error}"
-        if outcome.error
-        else "Stopped early, and saved."
-        if outcome.status
-        else "The run is done."
-    )
+    if outcome.error:
+        say(f"error: {outcome.error}")
+    elif outcome.status:
+        say("Stopped early, and saved.")
+    else:
+        say("The run is done.")
     return outcome.status

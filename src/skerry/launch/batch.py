@@ -23,7 +23,39 @@ class Job(NamedTuple):
 def minutes_of(time: str) -> float:
     if not (match := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", time)):
         raise InputError(f"--time {time!r} is not HH:MM:SS. Write it as in 12:00:00.")
-    return int(match[1]) * 60 + int(match[2]) + int(match[3]) / 60
+    hours, minutes, seconds = map(int, match.groups())
+    return hours * 60 + minutes + seconds / 60
+
+
+def _slurm_directives(job: Job) -> list[str]:
+    options = {
+        "job-name": job.name,
+        "nodes": job.nodes,
+        "gpus-per-node": job.gpus,
+        "time": job.time,
+        "account": job.account,
+        "partition": job.queue,
+        "signal": "B:USR1@120",  # To the launcher, two minutes before the limit.
+        "open-mode": "append",  # A requeued job keeps its log.
+    }
+    flags = [f"--{key}={value}" for key, value in options.items() if value]
+    flags += ["--exclusive", "--requeue", "--no-kill"]
+    return [f"#SBATCH {flag}" for flag in flags]
+
+
+def _pbs_directives(job: Job) -> list[str]:
+    select = f"select={job.nodes}"
+    if job.gpus:
+        select += f":ngpus={job.gpus}"
+    flags = [f"-N {job.name}", f"-l {select}"]
+    if job.time:
+        flags.append(f"-l walltime={job.time}")
+    if job.account:
+        flags.append(f"-A {job.account}")
+    if job.queue:
+        flags.append(f"-q {job.queue}")
+    flags += ["-l place=scatter", "-j oe", "-V"]
+    return [f"#PBS {flag}" for flag in flags]
 
 
 def script(scheduler: str, job: Job, arguments: list[str]) -> str:
@@ -34,21 +66,14 @@ def script(scheduler: str, job: Job, arguments: list[str]) -> str:
             raise InputError(f"--{option} {value!r} cannot go in a batch script. Use letters, digits, - _ and dots.")
     if job.time:
         minutes = minutes_of(job.time)
-        arguments = ["--run.time_limit", f"{minutes - min(10.0, minutes / 10):g}", *arguments]
-    if scheduler == "slurm":
-        options = {"job-name": job.name, "nodes": job.nodes, "gpus-per-node": job.gpus, "time": job.time}
-        options |= {
-            "account": job.account,
-            "partition": job.queue,
-            "signal": "B:USR1@120",
-            "open-mode": "append",
-        }
-        lines = [f"#SBATCH --{key}={value}" for key, value in options.items() if value]
-        lines += ["#SBATCH --exclusive", "#SBATCH --requeue", "#SBATCH --no-kill"]
-    else:
-        pairs = [("-N", job.name), ("-l", f"select={job.nodes}" + f":ngpus={job.gpus}" * bool(job.gpus))]
-        pairs += [("-l", job.time and f"walltime={job.time}"), ("-A", job.account), ("-q", job.queue)]  # type: ignore[list-item]
-        lines = [f"#PBS {flag} {value}" for flag, value in [*pairs, ("-l", "place=scatter"), ("-j", "oe")] if value]
-        lines.append("#PBS -V")
+        minutes_to_save = min(10.0, minutes / 10)
+        arguments = ["--run.time_limit", f"{minutes - minutes_to_save:g}", *arguments]
+    directives = _slurm_directives(job) if scheduler == "slurm" else _pbs_directives(job)
     command = shlex.join([sys.executable, "-m", "skerry", "launch", *arguments])
-    return "\n".join(["#!/bin/bash", *lines, f"cd {shlex.quote(os.getcwd())} || exit 1", f"exec {command}", ""])
+    lines = [
+        "#!/bin/bash",
+        *directives,
+        f"cd {shlex.quote(os.getcwd())} || exit 1",
+        f"exec {command}",  # So that the scheduler's signals reach the launcher.
+    ]
+    return "\n".join(lines) + "\n"

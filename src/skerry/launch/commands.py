@@ -10,9 +10,11 @@ from skerry.launch.island import Commands, rank_command
 
 LAUNCHERS = ("local", "srun", "mpiexec", "ssh")
 _PASSED_ON = ("SKERRY_", "HF_", "NCCL_", "GLOO_", "TORCH", "PYTHONPATH", "LD_LIBRARY_PATH", "PATH")
+"""How the variables begin that ranks need. Open MPI passes on only those that it is told to."""
 
 
 def cores_here() -> int:
+    """The physical cores that this process may use."""
     import psutil
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -29,7 +31,14 @@ def mpi_kind() -> str:
             ) from None
         raise InputError("mpiexec is not on the PATH. Install MPI, or use --launcher ssh.") from None
     text = done.stdout + done.stderr
-    return "openmpi" if "Open" in text else "hydra" if "HYDRA" in text or "Intel" in text else "pals"
+    if "Open" in text:
+        return "openmpi"
+    if "HYDRA" in text or "Intel" in text:
+        return "hydra"
+    return "pals"
+
+
+# In the functions below, `cores` is each rank's share of a host, and 0 leaves the ranks unbound.
 
 
 def _srun(hosts: list[str], per_host: int, cores: int) -> list[str]:
@@ -38,45 +47,55 @@ def _srun(hosts: list[str], per_host: int, cores: int) -> list[str]:
     return ["srun", *counts, f"--nodelist={','.join(hosts)}", *binding, "--export=ALL"]
 
 
-def _mpiexec(kind: str, hosts: list[str], per_host: int, cores: int) -> list[str]:
-    start = ["mpiexec", "-n", str(len(hosts) * per_host)]
-    if kind == "openmpi":
-        mapping = f"ppr:{per_host}:node" + f":PE={cores}" * bool(cores)
-        passed = [word for name in sorted(os.environ) if name.startswith(_PASSED_ON) for word in ("-x", name)]
-        slots = ",".join(f"{host}:{per_host * max(1, cores)}" for host in hosts)
-        return [
-            *start,
-            "--host",
-            slots,
-            "--map-by",
-            mapping,
-            "--bind-to",
-            "core" if cores else "none",
-            *passed,
-        ]
-    if kind == "hydra":
-        return [
-            *start,
-            "-ppn",
-            str(per_host),
-            "-hosts",
-            ",".join(hosts),
-            "-bind-to",
-            f"core:{cores}" if cores else "none",
-        ]
+def _openmpi_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
+    slots = per_host * max(1, cores)
+    mapping = f"ppr:{per_host}:node"
+    if cores:
+        mapping += f":PE={cores}"
+    options = ["--host", ",".join(f"{host}:{slots}" for host in hosts)]
+    options += ["--map-by", mapping]
+    options += ["--bind-to", "core" if cores else "none"]
+    for name in sorted(os.environ):
+        if name.startswith(_PASSED_ON):
+            options += ["-x", name]
+    return options
+
+
+def _hydra_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
+    binding = f"core:{cores}" if cores else "none"
+    return ["-ppn", str(per_host), "-hosts", ",".join(hosts), "-bind-to", binding]
+
+
+def _pals_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
     binding = ["--depth", str(cores), "--cpu-bind", "depth"] if cores else ["--cpu-bind", "none"]
-    return [*start, "--ppn", str(per_host), "--hosts", ",".join(hosts), *binding, "--envall"]
+    return ["--ppn", str(per_host), "--hosts", ",".join(hosts), *binding, "--envall"]
+
+
+_MPI_OPTIONS = {"openmpi": _openmpi_options, "hydra": _hydra_options, "pals": _pals_options}
+
+
+def _mpiexec(kind: str, hosts: list[str], per_host: int, cores: int) -> list[str]:
+    options = _MPI_OPTIONS[kind](hosts, per_host, cores)
+    return ["mpiexec", "-n", str(len(hosts) * per_host), *options]
+
+
+def _ssh(hosts: list[str], per_host: int, control: Path) -> list[list[str]]:
+    """A command for each rank, since ssh tells a process nothing of its place."""
+    size = len(hosts) * per_host
+    commands = []
+    for rank in range(size):
+        host = hosts[rank // per_host]
+        remote = shlex.join(rank_command(control, rank, size, per_host))
+        commands.append(["ssh", "-o", "BatchMode=yes", "--", host, remote])
+    return commands
 
 
 def commands_for(launcher: str, hosts: list[str], per_host: int, bind: bool) -> Commands:
-    size = len(hosts) * per_host
-    cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or cores_here()) // per_host if bind else 0
-
-    def by_ssh(control: Path) -> list[list[str]]:
-        places = [(hosts[rank // per_host], rank_command(control, rank, size, per_host)) for rank in range(size)]
-        return [["ssh", "-o", "BatchMode=yes", "--", host, shlex.join(command)] for host, command in places]
-
+    cores = 0
+    if bind:
+        host_cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or cores_here())
+        cores = host_cores // per_host
     if launcher == "ssh":
-        return by_ssh
+        return lambda control: _ssh(hosts, per_host, control)
     start = _srun(hosts, per_host, cores) if launcher == "srun" else _mpiexec(mpi_kind(), hosts, per_host, cores)
     return lambda control: [[*start, *rank_command(control)]]

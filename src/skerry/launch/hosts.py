@@ -8,21 +8,27 @@ from skerry.config.load import read_text
 from skerry.errors import InputError
 
 _HOST = re.compile(r"\w[\w.-]*")
+_NODELIST_ITEM = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
+"""Up to the next comma that is not in brackets."""
 
 
 def expand_nodelist(nodelist: str) -> list[str]:
     """Slurm's `gpu[01-03,07],login1` as names."""
     hosts: list[str] = []
-    for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
-        choices = [
-            [name for span in piece.split(",") for name in _span(span)] if number % 2 else [piece]
-            for number, piece in enumerate(re.split(r"[\[\]]", item))
-        ]
+    for item in _NODELIST_ITEM.findall(nodelist):
+        choices = []
+        for number, piece in enumerate(re.split(r"[\[\]]", item)):
+            in_brackets = number % 2 == 1
+            if in_brackets:
+                choices.append([name for span in piece.split(",") for name in _span(span)])
+            else:
+                choices.append([piece])
         hosts += map("".join, itertools.product(*choices))
     return hosts
 
 
 def _span(span: str) -> list[str]:
+    """`08-10` as 08, 09 and 10."""
     first, _, last = span.partition("-")
     return [str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1)]
 
@@ -31,10 +37,13 @@ def read_hostfile(path: str) -> list[str]:
     """One host a line, each counted once. What follows a name (`slots=4`, `:4`, a comment) is not used."""
     hosts = []
     for number, line in enumerate(read_text(path, "hostfile").splitlines(), 1):
-        if words := line.partition("#")[0].split():
-            if not _HOST.fullmatch(host := words[0].partition(":")[0]):
-                raise InputError(f"{path}, line {number}: {words[0]!r} is not a host's name.")
-            hosts.append(host)
+        words = line.partition("#")[0].split()
+        if not words:
+            continue
+        host = words[0].partition(":")[0]
+        if not _HOST.fullmatch(host):
+            raise InputError(f"{path}, line {number}: {words[0]!r} is not a host's name.")
+        hosts.append(host)
     if not hosts:
         raise InputError(f"{path} names no host. Put one on each line.")
     return list(dict.fromkeys(hosts))

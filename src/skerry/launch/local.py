@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from skerry.config import Config
+from skerry.config.diloco import DilocoConfig
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED
 from skerry.launch.commands import cores_here
 from skerry.launch.island import Island, Outcome, end_children, local_commands, start_child
@@ -23,21 +24,45 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+def _coordinator_command(config: DilocoConfig) -> list[str]:
+    heartbeat_timeout = min(_HEARTBEAT_SECONDS, config.stall_timeout)
+    options = ["--bind", str(config.coordinator), "--heartbeat-timeout", str(heartbeat_timeout)]
+    return [sys.executable, "-m", "skerry", "coordinator", *options]
+
+
+def _island_env(number: int, all_ranks: int) -> dict[str, str]:
+    """The islands share the cores, and only the first shows its progress."""
+    env = {}
+    if "OMP_NUM_THREADS" not in os.environ:
+        env["OMP_NUM_THREADS"] = str(max(1, cores_here() // all_ranks))
+    if number > 0:
+        env["SKERRY_PROGRESS"] = "off"
+    return env
+
+
+def _say_error(name: str, outcome: Outcome, earlier: list[Outcome]) -> None:
+    """Islands often fail alike, and once is enough."""
+    if any(other.error == outcome.error for other in earlier):
+        return
+    if outcome.status == EXIT_BAD_INPUT:
+        say(f"error: {outcome.error}")
+    else:
+        say(f"error: {name}: {outcome.error}")
+
+
+def _worst_status(outcomes: list[Outcome]) -> int:
+    statuses = {outcome.status for outcome in outcomes}
+    for status in (EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED):
+        if status in statuses:
+            return status
+    return 0
+
+
 def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
     """Returns the exit status. An island that fails after the start is reported, and the others go on."""
-    diloco, minutes, started = configs[0].diloco, configs[0].run.time_limit, time.monotonic()
-    threads = {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(max(1, cores_here() // sum(ranks)))}
-    timeout = str(min(_HEARTBEAT_SECONDS, diloco.stall_timeout))
-    command = [
-        sys.executable,
-        "-m",
-        "skerry",
-        "coordinator",
-        "--bind",
-        str(diloco.coordinator),
-        "--heartbeat-timeout",
-        timeout,
-    ]
+    diloco = configs[0].diloco
+    minutes = configs[0].run.time_limit
+    started = time.monotonic()
     running: dict[str, Island] = {}
     outcomes: list[Outcome] = []
 
@@ -50,11 +75,11 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
         os._exit(EXIT_INTERRUPTED)
 
     with ExitStack() as stack, stop_signals(stop, quit):
-        coordinator = start_child(command, os.environ, stdout=subprocess.DEVNULL)
+        coordinator = start_child(_coordinator_command(diloco), os.environ, stdout=subprocess.DEVNULL)
         stack.callback(end_children, [coordinator])
         for number, (config, size) in enumerate(zip(configs, ranks, strict=True)):
-            env = threads | ({"SKERRY_PROGRESS": "off"} if number else {})
-            running[str(config.diloco.island)] = island = Island(config, local_commands(size), size, True, env)
+            island = Island(config, local_commands(size), size, direct=True, env=_island_env(number, sum(ranks)))
+            running[str(config.diloco.island)] = island
             stack.callback(island.close)
         while running:
             time.sleep(0.05)
@@ -65,17 +90,13 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int]) -> int:
                 say("error: the coordinator has ended, so the islands save and stop.")
                 stop()
             for name, island in list(running.items()):
-                if (outcome := island.poll()) is None:
+                outcome = island.poll()
+                if outcome is None:
                     continue
                 del running[name]
-                if outcome.error and outcome.error not in [other.error for other in outcomes]:
-                    say(
-                        f"error: {outcome.error}"
-                        if outcome.status == EXIT_BAD_INPUT
-                        else f"error: {name}: {outcome.error}"
-                    )
+                if outcome.error:
+                    _say_error(name, outcome, outcomes)
+                    if not outcome.step or not diloco.carry_on:
+                        stop()  # The others would wait for it for ever.
                 outcomes.append(outcome)
-                if outcome.error and (not outcome.step or not diloco.carry_on):
-                    stop()  # The others would wait for it for ever.
-    statuses = {outcome.status for outcome in outcomes}
-    return next((status for status in (EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED) if status in statuses), 0)
+    return _worst_status(outcomes)

@@ -18,18 +18,36 @@ class Placement(NamedTuple):
     """Tells this job from earlier ones in the same run folder, where the launcher allows."""
 
 
-# For each launcher, the variables that may hold the rank, the size and the ranks on this machine. An inner
-# launcher comes before those that may have started it.
+class _Variables(NamedTuple):
+    """Those in which a launcher may give each figure. The first that is set counts."""
+
+    rank: list[str]
+    size: list[str]
+    local_size: list[str]
+    """The ranks on this machine."""
+
+
+class _Figure(NamedTuple):
+    source: str
+    """The variable that gave it, for messages."""
+    value: int
+
+
+# An inner launcher comes before those that may have started it.
 _LAUNCHERS = {
-    "torchrun": (["RANK"], ["WORLD_SIZE"], ["LOCAL_WORLD_SIZE"]),
-    "Open MPI": (["OMPI_COMM_WORLD_RANK"], ["OMPI_COMM_WORLD_SIZE"], ["OMPI_COMM_WORLD_LOCAL_SIZE"]),
-    "PALS": (
-        ["PALS_RANKID"],
-        ["PMI_SIZE", "PALS_WORLD_SIZE", "WORLD_SIZE"],
-        ["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"],
+    "torchrun": _Variables(rank=["RANK"], size=["WORLD_SIZE"], local_size=["LOCAL_WORLD_SIZE"]),
+    "Open MPI": _Variables(
+        rank=["OMPI_COMM_WORLD_RANK"],
+        size=["OMPI_COMM_WORLD_SIZE"],
+        local_size=["OMPI_COMM_WORLD_LOCAL_SIZE"],
     ),
-    "MPICH": (["PMI_RANK"], ["PMI_SIZE"], ["MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"]),
-    "srun": (["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], []),
+    "PALS": _Variables(
+        rank=["PALS_RANKID"],
+        size=["PMI_SIZE", "PALS_WORLD_SIZE", "WORLD_SIZE"],
+        local_size=["PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"],
+    ),
+    "MPICH": _Variables(rank=["PMI_RANK"], size=["PMI_SIZE"], local_size=["MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"]),
+    "srun": _Variables(rank=["SLURM_PROCID"], size=["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], local_size=[]),
 }
 _JOB = (
     "PMIX_NAMESPACE",
@@ -42,11 +60,14 @@ _JOB = (
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch and interactive steps from here up.
 
 
-def _number(env: Mapping[str, str], names: list[str]) -> tuple[str, int] | None:
-    name = next((name for name in names if env.get(name)), None)
-    if name and not env[name].isdecimal():
-        raise InputError(f"{name} = {env[name]!r} is not a whole number. Unset it, or correct it.")
-    return (name, int(env[name])) if name else None
+def _figure(env: Mapping[str, str], names: list[str]) -> _Figure | None:
+    for name in names:
+        if not env.get(name):
+            continue
+        if not env[name].isdecimal():
+            raise InputError(f"{name} = {env[name]!r} is not a whole number. Unset it, or correct it.")
+        return _Figure(name, int(env[name]))
+    return None
 
 
 def _in_slurm_step(env: Mapping[str, str]) -> bool:
@@ -57,35 +78,46 @@ def _in_slurm_step(env: Mapping[str, str]) -> bool:
     return step.isdecimal() and int(step) < _SPECIAL_STEPS
 
 
+def _on_one_machine(env: Mapping[str, str], size: _Figure, local_size: _Figure | None) -> bool:
+    if local_size is None:
+        return env.get("SLURM_STEP_NUM_NODES") == "1"
+    return local_size.value == size.value
+
+
 def find_placement(env: Mapping[str, str] = os.environ) -> Placement | None:
     """None if no launcher started this process as a rank."""
-    for launcher, (ranks, sizes, locals_) in _LAUNCHERS.items():
-        rank, size, local = (_number(env, names) for names in (ranks, sizes, locals_))
+    for launcher, variables in _LAUNCHERS.items():
+        rank = _figure(env, variables.rank)
+        size = _figure(env, variables.size)
+        local_size = _figure(env, variables.local_size)
         if rank is None or (launcher == "srun" and not _in_slurm_step(env)):
             continue
-        if size is None and launcher == "PALS" and local and "PBS_NODEFILE" in env:
-            size = (
-                "PALS_LOCAL_SIZE x the hosts in PBS_NODEFILE",
-                local[1] * len(read_hostfile(env["PBS_NODEFILE"])),
-            )
+        if size is None and launcher == "PALS" and local_size is not None and "PBS_NODEFILE" in env:
+            hosts = read_hostfile(env["PBS_NODEFILE"])
+            size = _Figure("PALS_LOCAL_SIZE x the hosts in PBS_NODEFILE", local_size.value * len(hosts))
         if size is None:
-            raise InputError(f"{rank[0]} is set, but {sizes[0]} is not. Set both, or unset {rank[0]}.")
-        if rank[1] >= size[1]:
-            raise InputError(f"{rank[0]} = {rank[1]} does not fit {size[0]} = {size[1]}. Unset the stale one.")
+            raise InputError(f"{rank.source} is set, but {variables.size[0]} is not. Set both, or unset {rank.source}.")
+        if rank.value >= size.value:
+            raise InputError(
+                f"{rank.source} = {rank.value} does not fit {size.source} = {size.value}. Unset the stale one."
+            )
         if launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in env:
-            _check_not_stale(env, rank[1], size[1])
-        one_machine = local[1] == size[1] if local else env.get("SLURM_STEP_NUM_NODES") == "1"
+            _check_not_stale(env, rank.value, size.value)
+        one_machine = _on_one_machine(env, size, local_size)
         job = re.sub(r"\W", "_", "-".join(env[name] for name in _JOB if name in env))
-        return Placement(launcher, rank[1], size[1], one_machine, job[:100])
+        return Placement(launcher, rank.value, size.value, one_machine, job[:100])
     return None
 
 
 def _check_not_stale(env: Mapping[str, str], rank: int, size: int) -> None:
+    """A RANK that torchrun did not set may be left over in a shell, and would give every process the same place."""
     outer = find_placement({name: value for name, value in env.items() if name != "RANK"})
-    if outer and outer.size > 1 and (outer.rank, outer.size) != (rank, size) and outer.size >= size:
+    if outer is None or outer.size == 1 or outer.size < size:
+        return
+    if outer.rank != rank or outer.size != size:
         raise InputError(
             f"RANK and WORLD_SIZE say rank {rank} of {size}, but {outer.launcher}'s "
-            f"{_LAUNCHERS[outer.launcher][0][0]} says {outer.rank} of {outer.size}. Unset RANK and WORLD_SIZE."
+            f"{_LAUNCHERS[outer.launcher].rank[0]} says {outer.rank} of {outer.size}. Unset RANK and WORLD_SIZE."
         )
 
 

@@ -14,6 +14,7 @@ from skerry.launch.island import Island, Outcome
 from skerry.launch.watch import EXIT_INTERRUPTED, stop_signals
 
 _LONGEST_PAUSE = 300.0
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -22,8 +23,11 @@ class Policy:
     patience: float = 2
     """Tries in a row that may fail without getting further."""
     backoff: float = 5.0
+    """Seconds before a restart. It doubles with each try that gets no further."""
     watchdog: float = math.inf
+    """Seconds without progress before an island counts as hung."""
     minutes: float | None = None
+    """The time limit, over all tries."""
     hosts: list[str] = field(default_factory=list)
     spares: list[str] = field(default_factory=list)
     per_host: int = 1
@@ -35,9 +39,13 @@ def say(message: str) -> None:
 
 
 class Supervisor:
+    """Lives on one thread. `_stop` and `_quit` are signal handlers, so they may run between any two of its lines."""
+
     def __init__(self, start: Callable[[list[str], float | None], Island], policy: Policy, run_dir: str) -> None:
         """`start` takes the hosts, and the time at which the try before failed."""
-        self._start, self._policy, self._run_dir = start, policy, Path(run_dir)
+        self._start = start
+        self._policy = policy
+        self._run_dir = Path(run_dir)
         self._island: Island | None = None
         self._stopping = False
         self._deadline = time.monotonic() + 60 * policy.minutes if policy.minutes else math.inf
@@ -60,55 +68,72 @@ class Supervisor:
                 if self._told_to_stop() and not island.stopping:
                     island.stop()
                 if self._policy.watchdog < math.inf and island.idle_seconds() > self._policy.watchdog:
-                    outcome, stacks = island.give_up_hung(self._policy.watchdog)
-                    with suppress(OSError):
-                        (self._run_dir / f"stacks-{time.strftime('%Y%m%d-%H%M%S')}.txt").write_text(stacks)
-                    say(stacks)
-                    break
-                time.sleep(0.05)
+                    return self._end_hung(island)
+                time.sleep(_POLL_SECONDS)
             return outcome
         finally:
             island.close()
 
+    def _end_hung(self, island: Island) -> Outcome:
+        outcome, stacks = island.give_up_hung(self._policy.watchdog)
+        with suppress(OSError):
+            (self._run_dir / f"stacks-{time.strftime('%Y%m%d-%H%M%S')}.txt").write_text(stacks)
+        say(stacks)
+        return outcome
+
     def run(self) -> Outcome:
         """The last try's outcome, with the reason for giving up added to its error."""
         policy = self._policy
-        hosts, spares = list(policy.hosts), list(policy.spares)
-        tries = fruitless = furthest = 0
+        hosts = list(policy.hosts)
+        spares = list(policy.spares)
+        failures = 0
+        fruitless = 0  # Failures in a row that got no further than `furthest_step`.
+        furthest_step = 0
         failed_at = None
         with stop_signals(self._stop, self._quit):
             while True:
                 outcome = self._attempt(hosts, failed_at)
                 if outcome.status in (0, EXIT_PREEMPTED, EXIT_BAD_INPUT) or not policy.retries:
                     return outcome
-                tries, failed_at = tries + 1, time.time()
-                fruitless, furthest = (
-                    0 if outcome.step > furthest else fruitless + 1,
-                    max(furthest, outcome.step),
-                )
-                bad = self._index(hosts, outcome.host) if policy.spares else None
-                reasons = {
-                    "it was told to stop": self._told_to_stop(),
-                    f"{fruitless} tries in a row made no progress": fruitless >= policy.patience,
-                    f"its {tries - 1} retries are used up": tries > policy.retries,
-                    "the spare hosts have run out": bad is not None and not spares,
-                }
-                if reason := next((reason for reason, holds in reasons.items() if holds), None):
+                failures += 1
+                failed_at = time.time()
+                if outcome.step > furthest_step:
+                    furthest_step = outcome.step
+                    fruitless = 0
+                else:
+                    fruitless += 1
+                culprit = self._host_index(hosts, outcome.host) if policy.spares else None
+                lacks_spare = culprit is not None and not spares
+                if reason := self._reason_to_give_up(failures, fruitless, lacks_spare):
                     return outcome._replace(error=f"{outcome.error}\nGiving up: {reason}.")
                 say(f"error: {outcome.error}")
-                if bad is not None:
-                    say(f"Swapping {hosts[bad]} for the spare {spares[0]}.")
-                    hosts[bad] = spares.pop(0)
+                if culprit is not None:
+                    say(f"Swapping {hosts[culprit]} for the spare {spares[0]}.")
+                    hosts[culprit] = spares.pop(0)
                 pause = min(_LONGEST_PAUSE, policy.backoff * 2 ** min(fruitless, 16))
-                say(f"Restarting from the last checkpoint in {pause:g} s (retry {tries}).")
+                say(f"Restarting from the last checkpoint in {pause:g} s (retry {failures}).")
                 while time.time() < failed_at + pause and not self._told_to_stop():
-                    time.sleep(0.05)
+                    time.sleep(_POLL_SECONDS)
                 if self._told_to_stop():
                     return Outcome(EXIT_PREEMPTED)
 
-    def _index(self, hosts: list[str], host: str | None) -> int | None:
+    def _reason_to_give_up(self, failures: int, fruitless: int, lacks_spare: bool) -> str | None:
+        if self._told_to_stop():
+            return "it was told to stop"
+        if fruitless >= self._policy.patience:
+            return f"{fruitless} tries in a row made no progress"
+        if failures > self._policy.retries:
+            return f"its {failures - 1} retries are used up"
+        if lacks_spare:
+            return "the spare hosts have run out"
+        return None
+
+    def _host_index(self, hosts: list[str], host: str | None) -> int | None:
         """A rank that never said where it ran is known as `#RANK`."""
         if host and host.startswith("#"):
-            return int(host[1:]) // self._policy.per_host
-        short = [name.partition(".")[0] for name in hosts]
-        return short.index(name) if (name := (host or "").partition(".")[0]) in short else None
+            rank = int(host.removeprefix("#"))
+            return rank // self._policy.per_host
+        # A host and its scheduler may differ on the domain.
+        short_names = [name.partition(".")[0] for name in hosts]
+        wanted = (host or "").partition(".")[0]
+        return short_names.index(wanted) if wanted in short_names else None

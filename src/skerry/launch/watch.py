@@ -1,11 +1,8 @@
-"""Inside a rank: the reasons to stop early, and the signs of life that a launcher watches.
-
-A launcher and its ranks talk through files in a control folder, which works through srun, mpiexec and ssh
-alike. The launcher writes `launcher` (a pulse), `stop` and `dump`. Each rank writes `rank-N.json`.
-"""
+"""Inside a rank: the reasons to stop early, and the signs of life that a launcher watches."""
 
 import faulthandler
 import json
+import math
 import os
 import signal
 import socket
@@ -15,7 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+from skerry.launch.control import ControlFolder, RankRecord
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 EXIT_INTERRUPTED = 130
@@ -29,15 +27,18 @@ def stop_signals(stop: Callable[[], None], quit: Callable[[], None]) -> Iterator
 
     def handle(number: int, frame: object) -> None:
         nonlocal interrupts
-        interrupts += number == signal.SIGINT
+        if number == signal.SIGINT:
+            interrupts += 1
         if interrupts > 1:
             quit()
         elif number == signal.SIGINT:
+            # Not `print`, which the signal may have interrupted.
             os.write(2, b"\nSaving, then stopping. A second Ctrl-C quits at once.\n")
         stop()
 
-    main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS if main}
+    before = {}
+    if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+        before = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         yield
     finally:
@@ -46,14 +47,19 @@ def stop_signals(stop: Callable[[], None], quit: Callable[[], None]) -> Iterator
 
 
 class Watch:
+    """The training thread counts its progress in the record, and a thread of this object's own writes it out.
+
+    That thread and the signal handlers may ask for a stop. Nothing takes the request back, so it needs no lock.
+    """
+
     def __init__(self, minutes: float | None, failed_at: float | None = None) -> None:
         self.failed_at = failed_at
         """When the try before this one failed, if a supervisor has started the run again."""
-        self._deadline = time.monotonic() + 60 * minutes if minutes else float("inf")
+        self._deadline = time.monotonic() + 60 * minutes if minutes else math.inf
         self._stop = False
-        self._record: dict[str, Any] = {"host": socket.gethostname(), "ticks": 0, "step": 0}
+        self._record = RankRecord(host=socket.gethostname(), ticks=0, step=0)
         self._path: Path | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Both threads write the record's file.
 
     def stop(self) -> None:
         self._stop = True
@@ -65,44 +71,53 @@ class Watch:
             self._record["step"] = step
         return self._stop or time.monotonic() > self._deadline
 
-    def report_to(self, control: Path, rank: int, interval: float, remote: bool) -> None:
+    def report_to(self, control: ControlFolder, rank: int, interval: float, remote: bool) -> None:
         """A `remote` rank is not the launcher's child, so it ends when the launcher's pulse does."""
-        self._path = control / f"rank-{rank}.json"
-        threading.Thread(
-            target=self._monitor, args=(self._path, interval, remote), daemon=True, name="skerry-watch"
-        ).start()
+        self._path = control.record(rank)
+        monitor = threading.Thread(
+            target=self._monitor, args=(control, rank, interval, remote), daemon=True, name="skerry-watch"
+        )
+        monitor.start()
 
-    def _write(self, **fields: Any) -> None:
+    def _write(self, news: RankRecord) -> None:
         with self._lock, suppress(OSError):
-            self._record |= {"time": time.time(), **fields}
+            self._record.update({"time": time.time(), **news})
             if self._path:
-                (partial := self._path.with_suffix(".partial")).write_text(json.dumps(self._record))
+                partial = self._path.with_suffix(".partial")
+                partial.write_text(json.dumps(self._record))
                 partial.replace(self._path)
 
-    def _monitor(self, path: Path, interval: float, remote: bool) -> None:
-        control, pulse, heard, dumped = path.parent, "", time.monotonic(), False
-        with open(path.with_suffix(".stack"), "w") as stacks:
+    def _monitor(self, control: ControlFolder, rank: int, interval: float, remote: bool) -> None:
+        last_pulse = ""
+        heard_at = time.monotonic()
+        dumped = False
+        with open(control.stacks(rank), "w") as stacks:
             while "status" not in self._record:
-                self._write()
+                self._write({})
                 # If some call keeps the interpreter to itself, this thread stops, and the timer writes the stacks.
                 faulthandler.dump_traceback_later(10 + 2 * interval, file=stacks)
-                before = time.monotonic()
+                asleep_at = time.monotonic()
                 time.sleep(interval)
-                self._stop |= (control / "stop").exists()
-                if not dumped and (dumped := (control / "dump").exists()):
+                if control.stop.exists():
+                    self.stop()
+                if not dumped and control.dump.exists():
+                    dumped = True
                     stacks.seek(0)
                     stacks.truncate()
                     faulthandler.dump_traceback(stacks)
-                now = pulse
+                pulse = last_pulse
                 with suppress(OSError):
-                    now = (control / "launcher").read_text()
-                if now != pulse or time.monotonic() - before > 10 * interval:
-                    pulse, heard = now, time.monotonic()
-                if remote and (time.monotonic() - heard > _ORPHANED_SECONDS or not control.exists()):
+                    pulse = control.pulse.read_text()
+                # A job that was suspended as a whole has not lost its launcher.
+                overslept = time.monotonic() - asleep_at > 10 * interval
+                if pulse != last_pulse or overslept:
+                    last_pulse = pulse
+                    heard_at = time.monotonic()
+                if remote and (time.monotonic() - heard_at > _ORPHANED_SECONDS or not control.path.exists()):
                     print("error: the launcher is gone, so this rank ends too.", file=sys.stderr, flush=True)
                     os._exit(1)
             faulthandler.cancel_dump_traceback_later()
 
     def finish(self, status: int, error: str = "", secondary: bool = False) -> None:
         """A `secondary` error only says that another rank has gone."""
-        self._write(status=status, error=error, secondary=secondary)
+        self._write(RankRecord(status=status, error=error, secondary=secondary))

@@ -1,6 +1,5 @@
 """One rank's entry. Under Skerry's own launcher a rank runs this as its main module."""
 
-import json
 import logging
 import os
 import re
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 from skerry.config import Config, load_config
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
+from skerry.launch.control import ControlFolder
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.watch import EXIT_INTERRUPTED, Watch, stop_signals
 
@@ -18,12 +18,16 @@ _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process e
 
 
 def run_rank(config: Config, place: Placement, note: Path | None, watch: Watch) -> int:
+    """Returns the exit status. The ranks find each other through the file `note`, or else by MASTER_ADDR."""
     with stop_signals(watch.stop, lambda: os._exit(EXIT_INTERRUPTED)):
+        # Importing torch takes seconds, so the handlers go in first.
         from skerry.parallel.rendezvous import meet
         from skerry.parallel.world import open_world
         from skerry.training.loop import run
 
-        store, local_rank, local_size = None, 0, 1
+        store = None
+        local_rank = 0
+        local_size = 1
         if place.size > 1:
             store, local_rank, local_size = meet(
                 place.rank, place.size, note, place.one_machine, config.parallel.timeout
@@ -39,39 +43,53 @@ def _bind(local_rank: int, local_size: int) -> None:
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         return int(re.split("[,-]", siblings.read_text())[0]) if siblings.exists() else cpu
 
-    if hasattr(os, "sched_getaffinity"):
-        cpus = sorted(os.sched_getaffinity(0), key=core)
-        if each := len(cpus) // local_size:
-            os.sched_setaffinity(0, cpus[local_rank * each : (local_rank + 1) * each])
-            os.environ.setdefault("OMP_NUM_THREADS", str(len({core(cpu) for cpu in os.sched_getaffinity(0)})))
+    if not hasattr(os, "sched_getaffinity"):
+        return
+    cpus = sorted(os.sched_getaffinity(0), key=core)
+    each = len(cpus) // local_size
+    if not each:
+        return
+    os.sched_setaffinity(0, cpus[local_rank * each : (local_rank + 1) * each])
+    own_cores = {core(cpu) for cpu in os.sched_getaffinity(0)}
+    os.environ.setdefault("OMP_NUM_THREADS", str(len(own_cores)))
 
 
-def main(control: Path, *given: str) -> NoReturn:
-    """One rank under Skerry's own launcher. It leaves its error for the launcher, which shows the first real one."""
-    notes = json.loads((control / "notes.json").read_text())
-    os.chdir(notes["cwd"])
-    watch, status = Watch(None, notes.get("failed_at")), EXIT_FAILED
-    if given:
-        rank, size, local_size = map(int, given)
-        place: Placement | None = Placement("", rank, size, size == local_size, "")
-        if notes.get("bind"):
-            _bind(rank % local_size, local_size)
-    else:
+def _take_place(given: tuple[str, ...], bind: bool) -> Placement:
+    """`given` is the rank, the size and the ranks on this machine. Without it, srun or mpiexec says."""
+    if not given:
         place = find_placement()
-    assert place, "the launcher gave this process no rank"
-    watch.report_to(control, place.rank, 0.2 if place.size <= 16 else 3.0, not notes["direct"])
+        assert place, "the launcher gave this process no rank"
+        return place
+    rank, size, local_size = map(int, given)
+    if bind:
+        _bind(rank % local_size, local_size)
+    return Placement(launcher="", rank=rank, size=size, one_machine=size == local_size, job="")
+
+
+def main(folder: Path, *given: str) -> NoReturn:
+    """One rank under Skerry's own launcher. It leaves its error for the launcher, which shows the first real one."""
+    control = ControlFolder(folder)
+    notes = control.read_notes()
+    os.chdir(notes["cwd"])
+    watch = Watch(minutes=None, failed_at=notes.get("failed_at"))  # The launcher keeps the time limit.
+    place = _take_place(given, notes.get("bind", False))
+    interval = 0.2 if place.size <= 16 else 3.0  # Many ranks would crowd a shared file system.
+    watch.report_to(control, place.rank, interval, remote=not notes["direct"])
+    status = EXIT_FAILED
     try:
-        status = run_rank(load_config(control / "config.toml"), place, control / "meet.json", watch)
+        status = run_rank(load_config(control.config), place, control.rendezvous, watch)
         watch.finish(status)
     except (InputError, RunError) as error:
         status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
         watch.finish(status, str(error))
     except BaseException as error:
-        watch.finish(status, traceback.format_exc().rstrip(), bool(_PEER_GONE.search(str(error))))
+        peer_gone = bool(_PEER_GONE.search(str(error)))
+        watch.finish(status, traceback.format_exc().rstrip(), secondary=peer_gone)
     logging.shutdown()
     sys.stdout.flush()
-    # mpiexec takes any other status for a crash, and a failed rank's destructors would wait for its peers.
-    os._exit(status if notes["direct"] or status in (EXIT_FAILED, EXIT_BAD_INPUT) else 0)
+    if not notes["direct"] and status not in (EXIT_FAILED, EXIT_BAD_INPUT):
+        status = 0  # mpiexec takes any other status for a crash. The launcher reads the real one in the record.
+    os._exit(status)  # A failed rank's destructors would wait for its peers.
 
 
 if __name__ == "__main__":
