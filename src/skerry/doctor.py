@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from skerry.config import Config
 from skerry.errors import InputError, RunError
@@ -16,7 +16,7 @@ from skerry.launch.placement import find_placement, without_placement
 
 
 class Finding(NamedTuple):
-    status: str
+    status: Literal["ok", "warn", "fail", "skip"]
     detail: str
     fix: str = ""
 
@@ -38,7 +38,8 @@ def _devices(config: Config) -> Finding:
     kind, indices = devices.available(config.compute.device)
     first = torch.device(kind, indices[0]) if indices else torch.device("cpu")
     precision = str(devices.compute_dtype(config.compute, first)).removeprefix("torch.")
-    detail = f"{len(indices) or 1} x {device_name(first)}, {devices.memory_bytes(first) / 2**30:.0f} GiB, {precision}."
+    gib = devices.memory_bytes(first) / 2**30
+    detail = f"{len(indices) or 1} x {device_name(first)}, {gib:.0f} GiB, {precision}."
     if not indices and config.compute.device == "auto" and os.path.exists("/dev/nvidia0"):
         return Finding("warn", f"{detail} torch cannot use the GPU.", "Install the torch build for your CUDA driver.")
     return Finding("ok", detail)
@@ -49,19 +50,23 @@ def _compiler(config: Config) -> Finding:
 
     from skerry.parallel import device as devices
 
-    if missing := devices.missing_compiler(torch.device(devices.available(config.compute.device)[0])):
+    kind, _ = devices.available(config.compute.device)
+    if missing := devices.missing_compiler(torch.device(kind)):
         return Finding("warn", "Runs will be eager, and slower.", f"Install {missing}.")
     return Finding("ok", "torch.compile has the compiler that it needs.")
 
 
 def _scheduler(config: Config) -> Finding:
-    (scheduler, hosts), place = allocation(os.environ), find_placement()
+    scheduler, hosts = allocation(os.environ)
+    place = find_placement()
     needed = {"slurm": "srun", "pbs": "mpiexec"}.get(scheduler or "")
     if needed and not shutil.which(needed):
         return Finding("fail", f"This is a {scheduler} job, but {needed} is not on the PATH.", "Load its module.")
     tools = ", ".join(filter(shutil.which, ("sbatch", "srun", "qsub", "mpiexec", "ssh"))) or "none"
     job = f"A {scheduler} job on {len(hosts)} hosts" if scheduler else "No job"
-    return Finding("ok", job + (f", rank {place.rank} of {place.size}" if place else "") + f". Tools: {tools}.")
+    if place:
+        job += f", rank {place.rank} of {place.size}"
+    return Finding("ok", f"{job}. Tools: {tools}.")
 
 
 def _disk(config: Config) -> Finding:
@@ -72,9 +77,10 @@ def _disk(config: Config) -> Finding:
     folder = next(path for path in (run_dir, *run_dir.parents) if path.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         return Finding("fail", f"{folder} is not a folder that can be written.", "Choose another run.dir.")
-    free, each = shutil.disk_usage(folder).free, expected_bytes(config, model_spec(config, None).parameters)
+    free = shutil.disk_usage(folder).free
+    each = expected_bytes(config, model_spec(config, None).parameters)
     detail = f"{free / 1e9:.1f} GB free in {folder}; a checkpoint takes about {each / 1e9:.2f} GB."
-    if free < (config.checkpoint.keep + 1) * each:
+    if free < (config.checkpoint.keep + 1) * each:  # The oldest goes only once the newest is whole.
         return Finding("fail", detail, "Make room, lower checkpoint.keep, or choose another run.dir.")
     return Finding("ok", detail)
 
@@ -102,24 +108,45 @@ def _collective(config: Config) -> Finding:
             failed = True
         end_children(ranks)
         output.seek(0)
-        reason = (output.read().strip().splitlines() or ["it hung"])[-1]
+        lines = output.read().strip().splitlines()
     if failed:
+        reason = lines[-1] if lines else "it hung"
         fix = "Run with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME."
         return Finding("fail", f"Two ranks could not sum a tensor: {reason}.", fix)
     return Finding("ok", "Two ranks on this machine summed a tensor.")
 
 
+_CHECKS = {
+    "torch": _torch,
+    "devices": _devices,
+    "compiler": _compiler,
+    "scheduler": _scheduler,
+    "disk": _disk,
+    "coordinator": _coordinator,
+    "collective": _collective,
+}
+
+
+def _failure(error: InputError | RunError) -> Finding:
+    """The last sentence of an error's message is its fix."""
+    detail, _, fix = str(error).rpartition(". ")
+    if not detail:
+        return Finding("fail", fix, "Correct that setting.")
+    return Finding("fail", f"{detail}.", fix)
+
+
 def examine(config: Config) -> list[dict[str, str]]:
+    """For each check, its name and the fields of its `Finding`. Each imports what it needs, so that a broken
+    library fails only the checks that use it."""
     findings = []
-    for check in (_torch, _devices, _compiler, _scheduler, _disk, _coordinator, _collective):
+    for name, check in _CHECKS.items():
         try:
             finding = check(config)
         except ImportError as error:
             finding = Finding("fail", f"{error}.", "Install Skerry again, with its dependencies.")
         except (InputError, RunError) as error:
-            detail, _, fix = str(error).rpartition(". ")
-            finding = Finding("fail", f"{detail}.", fix) if detail else Finding("fail", fix, "Correct that setting.")
-        findings.append({"check": check.__name__.lstrip("_"), **finding._asdict()})
+            finding = _failure(error)
+        findings.append({"check": name, **finding._asdict()})
     return findings
 
 
@@ -130,9 +157,13 @@ def _sum_on_rank(folder: str, device: str, rank: int) -> None:
     from skerry.parallel.device import available
     from skerry.parallel.world import open_world
 
-    config = Config.model_validate({"compute": {"device": device if len(available(device)[1]) > 1 else "cpu"}})
+    _, indices = available(device)
+    if len(indices) < 2:  # Each rank needs a GPU of its own.
+        device = "cpu"
+    config = Config.model_validate({"compute": {"device": device}})
     with open_world(config, rank, 2, rank, 2, dist.FileStore(f"{folder}/store", 2)) as world:
-        dist.all_reduce(values := torch.full((1024,), rank + 1.0, device=world.device))
+        values = torch.full((1024,), rank + 1.0, device=world.device)
+        dist.all_reduce(values)
         if values.sum().item() != 3 * 1024:
             sys.exit("the sum came out wrong")
 
