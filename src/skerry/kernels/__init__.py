@@ -1,11 +1,13 @@
 """Skerry's own fp32 kernels for x86 CPUs, on tensors. They run on torch's threads, outside autograd."""
 
 import ctypes
-from typing import Any
 
 import torch
 
 from skerry.kernels.build import vector_kernels
+
+# The attention kernel always reads this many tensors, each as an address and two strides.
+_ATTENTION_TENSORS = 9
 
 _enabled = False
 
@@ -46,7 +48,8 @@ def exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
     """logits = exp(logits - top), in place. Returns the rows' sums."""
     if not logits.is_contiguous() or top.shape != logits.shape[:1]:
         raise ValueError("the logits must be contiguous, with one top a row")
-    top, sums = top.contiguous(), logits.new_empty(len(logits))
+    top = top.contiguous()
+    sums = logits.new_empty(len(logits))
     vector_kernels().exponentiate(*_words(*logits.shape, logits, top, sums))
     return sums
 
@@ -57,8 +60,16 @@ def attention(bounds: torch.Tensor, *tensors: torch.Tensor) -> None:
     Given q, k, v, the output and its log-sums, it fills the last two. Given also the output's gradient and those
     of q, k and v, it fills those three. What it fills must be contiguous.
     """
-    q, k, *_ = held = [t if t.dim() == 2 or t.stride(2) == 1 else t.contiguous() for t in tensors]
+    held = [t if t.dim() == 2 or t.stride(2) == 1 else t.contiguous() for t in tensors]
+    q, k = held[:2]
     bounds = bounds.long().contiguous()
-    views: list[Any] = [value for t in held for value in (t, *t.stride()[:2])] + [0] * 3 * (9 - len(held))
-    problem = _words(len(bounds) - 1, q.shape[1], k.shape[1], q.shape[2], bounds, *views)
+    views: list[int | torch.Tensor] = []
+    for tensor in held:
+        views += [tensor, tensor.stride(0), tensor.stride(1)]
+    for _ in range(len(held), _ATTENTION_TENSORS):
+        views += [0, 0, 0]
+    documents = len(bounds) - 1
+    _, heads, width = q.shape
+    kv_heads = k.shape[1]
+    problem = _words(documents, heads, kv_heads, width, bounds, *views)
     vector_kernels().attention((ctypes.c_int64 * len(problem))(*problem))

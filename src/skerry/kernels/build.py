@@ -25,7 +25,8 @@ def vector_kernels() -> ctypes.CDLL:
 
 @functools.cache
 def arena() -> ctypes.CDLL:
-    home, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
+    home = Path(torch.__file__).parent
+    abi = int(torch.compiled_with_cxx11_abi())
     flags = [f"-I{home / 'include'}", f"-D_GLIBCXX_USE_CXX11_ABI={abi}", f"-L{home / 'lib'}", "-lc10"]
     return _library("arena", ["arena.cpp"], flags)
 

@@ -12,8 +12,9 @@ from skerry.parallel.budget import chunk_tokens
 
 
 def choose_loss(config: Config, vocab_size: int, device: torch.device, compiled: bool) -> Loss:
-    name, z = config.compute.loss, config.optim.z_loss
-    chunk = chunk_tokens(config, vocab_size, device.type == "cpu")
+    name = config.compute.loss
+    z = config.optim.z_loss
+    chunk = chunk_tokens(config, vocab_size, on_cpu=device.type == "cpu")
     if name in ("plain", "vocab-parallel"):
         return partial(plain_loss, z=z)
     if name == "compiled":

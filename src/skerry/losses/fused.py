@@ -1,5 +1,6 @@
 """The head and the loss in one pass over chunks of tokens, which forms the gradients as it goes."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,17 @@ from skerry.parallel.matmul import add_mm, mm
 
 # A tensor that changes its dtype does so in this many slices, so that little of it is held twice.
 _SLICES = 8
+
+
+@dataclass(frozen=True)
+class _Options:
+    z: float
+    """The weight of the z-loss."""
+    chunk: int
+    """Tokens at a time."""
+    use_triton: bool
+    training: bool
+    """Whether to form gradients. Inside `forward`, autograd is always off, so the caller has to say."""
 
 
 def _exponentiate(logits: torch.Tensor, top: torch.Tensor, use_triton: bool) -> torch.Tensor:
@@ -51,15 +63,18 @@ class _FusedLoss(torch.autograd.Function):
         bias: torch.Tensor | None,
         head: Head,
         targets: torch.Tensor,
-        options: tuple[float, int, bool, bool],
+        options: _Options,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        z, chunk, use_triton, training = options
-        tp, cap = head.tp, head.softcap
+        z = options.z
+        chunk = options.chunk
+        tp = head.tp
+        cap = head.softcap
         columns, mine = (t[:, None] for t in tp.local_ids(targets, head.vocab_size))
         real = targets >= 0
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
+        # For each token, its target's logit if this rank has it, and the log-sum of all its logits.
         picked, lse = hidden.new_empty(2, len(hidden), dtype=torch.float32)
-        if training:
+        if options.training:
             grad_hidden = torch.empty_like(hidden)
             grad_weight = torch.empty_like(weight, dtype=torch.float32)
             grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
@@ -76,9 +91,9 @@ class _FusedLoss(torch.autograd.Function):
             chosen = logits.gather(1, columns[rows]).float()
             picked[rows] = (chosen * mine[rows])[:, 0]
             top = tp.max(logits.amax(1).float())
-            sums = tp.sum(_exponentiate(logits, top, use_triton))
+            sums = tp.sum(_exponentiate(logits, top, options.use_triton))
             lse[rows] = sums.log() + top
-            if not training:
+            if not options.training:
                 continue
             # The logits' gradient is (exp - sum at the target) / sum. Dividing the narrow side of each
             # matmul by the sum, in place of the logits, saves a pass over them.
@@ -92,12 +107,13 @@ class _FusedLoss(torch.autograd.Function):
                 logits *= slope
             scale = (real[rows] / sums)[:, None]
             grad_hidden[rows] = mm(logits, weight) * scale
-            add_mm(grad_weight, logits.T, (x * scale).to(x.dtype), first == 0)
+            add_mm(grad_weight, logits.T, (x * scale).to(x.dtype), first=first == 0)
             if grad_bias is not None:
-                add_mm(grad_bias[:, None], logits.T, scale.to(x.dtype), False)
+                add_mm(grad_bias[:, None], logits.T, scale.to(x.dtype), first=False)
 
-        if training:
-            ctx.grads, ctx.dtype = [grad_hidden, grad_weight, grad_bias], weight.dtype
+        if options.training:
+            ctx.grads = [grad_hidden, grad_weight, grad_bias]
+            ctx.dtype = weight.dtype
         total = ((lse - tp.sum(picked)) * real).sum()
         ctx.mark_non_differentiable(total)
         return total + z * (lse.square() * real).sum(), total
@@ -105,8 +121,10 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         # Handing over the only reference lets autograd keep these buffers as the gradients, with no copy.
-        held, ctx.grads = ctx.grads, None
-        return *(None if g is None else _narrowed(g.mul_(grads[0]), ctx.dtype) for g in held), None, None, None
+        held = ctx.grads
+        ctx.grads = None
+        scaled = [None if grad is None else _narrowed(grad.mul_(grads[0]), ctx.dtype) for grad in held]
+        return *scaled, None, None, None
 
 
 def fused_loss(
@@ -115,5 +133,5 @@ def fused_loss(
     """Holds `chunk` tokens' logits at a time. The head's gradient is summed in fp32."""
     if head.weight is None:
         return plain_loss(hidden, head, targets, z)
-    options = (z, chunk, use_triton, torch.is_grad_enabled())
+    options = _Options(z, chunk, use_triton, training=torch.is_grad_enabled())
     return _FusedLoss.apply(hidden, head.weight, head.bias, head, targets, options)

@@ -10,12 +10,14 @@ def plain_loss(
     hidden: torch.Tensor, head: Head, targets: torch.Tensor, z: float = 0.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Holds all of this rank's logits. Under TP the ranks exchange three numbers a token, never logits."""
-    logits, tp = head.logits(hidden), head.tp
+    logits = head.logits(hidden)
+    tp = head.tp
     if tp.size == 1 and not z:
         total = F.cross_entropy(logits, targets, reduction="sum")
         return total, total.detach()
     columns, mine = tp.local_ids(targets, head.vocab_size)
     picked = tp.sum(logits.gather(1, columns[:, None])[:, 0] * mine)
+    # The log-sum over the whole vocabulary, from each rank's over its own slice.
     own = logits.logsumexp(1)
     top = tp.max(own).detach()
     lse = tp.sum((own - top).exp()).log() + top

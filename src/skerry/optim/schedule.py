@@ -4,6 +4,7 @@ import math
 
 from skerry.config.optim import Decay, OptimConfig
 
+# How far the rate has fallen, from 0 to 1, at a fraction `r` of the decay.
 _FALLEN = {
     "linear": lambda r: r,
     "cosine": lambda r: (1 - math.cos(math.pi * r)) / 2,

@@ -1,6 +1,7 @@
 """float8, activation checkpointing, compile and FSDP, applied in that order to a model on the meta device."""
 
 import logging
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def shard(
     reduce = torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else torch.float32
     options: dict[str, Any] = {
         "mesh": world.fsdp_mesh,
-        "mp_policy": MixedPrecisionPolicy(dtype, reduce, cast_forward_inputs=False),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce, cast_forward_inputs=False),
     }
     if config.parallel.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
@@ -47,15 +48,16 @@ def shard(
             log.warning("parallel.reshard_after_forward is off, since CUDA graphs need the weights to stay in place.")
         for unit in units:
             _keep_addresses(unit)
-    units.append(fully_shard(root, reshard_after_forward=False, **options))
+    root_unit: Any = fully_shard(root, reshard_after_forward=False, **options)
+    in_forward_order = [root_unit, *units]
     # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
     # pass over them on dividing by one.
     if world.dp_size > 1:
-        for unit in units:
+        for unit in in_forward_order:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
     if world.device.type != "cpu":
-        for unit, following in zip([units[-1], *units[:-2]], units[:-1], strict=True):
+        for unit, following in pairwise(in_forward_order):
             unit.set_modules_to_forward_prefetch([following])
 
 
@@ -67,8 +69,10 @@ def parallelize(blocks: list[nn.Module], config: Config, world: World, compilati
     if compute.float8:
         use_float8(blocks, config, world.device)
     if compute.activation_checkpoint != "none":
-        for block in blocks[compute.activation_checkpoint_every - 1 :: compute.activation_checkpoint_every]:
-            block.forward = recomputed(block.forward, compute.activation_checkpoint == "selective")
+        every = compute.activation_checkpoint_every
+        selective = compute.activation_checkpoint == "selective"
+        for block in blocks[every - 1 :: every]:
+            block.forward = recomputed(block.forward, selective)
     if compilation is not Compilation.EAGER:
         compile_ = compiler(config, world, compilation)
         for block in blocks:

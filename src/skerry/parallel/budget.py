@@ -1,23 +1,33 @@
 """What `auto` trades between memory and speed. Training and `skerry plan` both go by these."""
 
+from typing import NamedTuple
+
 from skerry.config import Config
 from skerry.parallel.mesh import Mesh
 
 
-def memory_choices(config: Config, parameters: int, element: int, memory: int, on_cpu: bool) -> tuple[bool, bool]:
-    """Whether to free gathered weights after forward, and whether to keep whole gradients in a step.
+class MemoryChoices(NamedTuple):
+    reshard: bool
+    """Whether a block frees its gathered weights after forward."""
+    keeps_gradients: bool
+    """Whether whole gradients are kept until a step's last micro-batch."""
 
-    Keeping either saves traffic. `auto` keeps what takes less than a tenth of the device's `memory`.
+
+def memory_choices(config: Config, parameters: int, element: int, memory: int, on_cpu: bool) -> MemoryChoices:
+    """Keeping weights or gradients saves traffic. `auto` keeps what takes less than a tenth of the device.
+
+    `element` is the bytes of a gathered weight, and `memory` those of the device.
     """
-    parallel, count = config.parallel, parameters // config.parallel.tp
-    reshard, reduce = parallel.reshard_after_forward, parallel.reduce_every_micro_batch
+    count = parameters // config.parallel.tp
+    reshard = config.parallel.reshard_after_forward
+    reduce = config.parallel.reduce_every_micro_batch
     if config.compute.records_graphs and not on_cpu:
         reshard = False  # Their memory has to stay where it is, so there is nothing to gain.
     elif reshard == "auto":
         reshard = count * element > memory / 10
     if reduce == "auto":
         reduce = count * 4 > memory / 10
-    return bool(reshard), not reduce
+    return MemoryChoices(reshard=bool(reshard), keeps_gradients=not reduce)
 
 
 def needs_fsdp(config: Config, mesh: Mesh, short_of_memory: bool) -> bool:
@@ -30,6 +40,10 @@ def needs_fsdp(config: Config, mesh: Mesh, short_of_memory: bool) -> bool:
 
 def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:
     """Enough tokens for the head's matmuls to run at full speed, and few enough to keep the logits small."""
-    logits, least = (1 << 24, 256) if on_cpu else (1 << 28, 1024)
-    fitting = logits * config.parallel.tp // vocab_size
-    return config.compute.loss_chunk or max(least, 1 << (max(fitting, 1).bit_length() - 1))
+    if config.compute.loss_chunk:
+        return config.compute.loss_chunk
+    most_logits = 1 << 24 if on_cpu else 1 << 28
+    fewest_tokens = 256 if on_cpu else 1024
+    fitting = max(1, most_logits * config.parallel.tp // vocab_size)
+    power_of_two = 1 << (fitting.bit_length() - 1)
+    return max(fewest_tokens, power_of_two)

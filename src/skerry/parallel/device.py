@@ -13,12 +13,16 @@ from contextlib import suppress
 
 import torch
 
+from skerry.arithmetic import ceil_div
 from skerry.config.compute import ComputeConfig
 from skerry.errors import InputError
 from skerry.kernels import build
 
 log = logging.getLogger(__name__)
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+# The numbers of mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def available(device: str) -> tuple[str, list[int]]:
@@ -89,13 +93,14 @@ def _expand_segments() -> None:
 
 
 def _thread_share(local_size: int) -> int:
+    """A rank's share of the cores that the machine, the container's quota and the affinity mask allow."""
     import psutil
 
     total = psutil.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = file.read().split()
-        total = min(total, -(-int(quota) // int(period)))
+        total = min(total, ceil_div(int(quota), int(period)))
     return max(1, min(allowed, min(total, torch.get_num_threads()) // local_size))
 
 
@@ -104,10 +109,9 @@ def _tune_allocator() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # glibc hands large blocks back to the kernel when they are freed, so each step would fault them in.
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_MAX, 0)
         if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
             try:
                 build.arena().install(ctypes.c_size_t(memory_bytes(torch.device("cpu"))))
@@ -124,12 +128,16 @@ def cpu_info() -> dict[str, str]:
     return {}
 
 
+def _cpu_flags() -> set[str]:
+    return set(cpu_info().get("flags", "").split())
+
+
 def compute_dtype(compute: ComputeConfig, device: torch.device) -> torch.dtype:
     """`auto` is bf16 only where there are units for it: emulated, it is several times slower than fp32."""
     if compute.precision != "auto" or compute.float8:
         fast = compute.precision != "fp32"
     elif device.type == "cpu":
-        units = {"amx_bf16", "avx512_bf16"} & set(cpu_info().get("flags", "").split())
+        units = {"amx_bf16", "avx512_bf16"} & _cpu_flags()
         fast = bool(units) and torch.backends.cpu.get_cpu_capability() == "AVX512"
     elif device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -149,15 +157,19 @@ def wants_onednn(compute: ComputeConfig, device: torch.device) -> bool:
     possible = device.type == "cpu" and torch.backends.mkldnn.is_available()
     if (compute.matmul != "auto" and device.type != "cpu") or (compute.matmul == "onednn" and not possible):
         raise InputError(f"compute.matmul = {compute.matmul!r} needs a CPU with that library. Use auto.")
-    return possible and (compute.matmul == "onednn" or (compute.matmul == "auto" and _amd_vectors() == "AVX512"))
+    if compute.matmul == "auto":
+        return possible and _amd_vectors() == "AVX512"
+    return compute.matmul == "onednn"
 
 
 def wants_kernels(compute: ComputeConfig, device: torch.device) -> bool:
     """Whether to use Skerry's own kernels, which are then built. They are tuned for AMD's cores."""
-    asked, fp32 = compute.matmul == "native", compute_dtype(compute, device) == torch.float32
-    if asked and not (fp32 and {"avx2", "fma"} <= set(cpu_info().get("flags", "").split())):
+    asked = compute.matmul == "native"
+    fp32 = compute_dtype(compute, device) == torch.float32
+    if asked and not (fp32 and {"avx2", "fma"} <= _cpu_flags()):
         raise InputError("compute.matmul = 'native' needs fp32, on Linux and a CPU with AVX2. Use auto.")
-    if not asked and not (compute.matmul == "auto" and device.type == "cpu" and fp32 and _amd_vectors()):
+    by_default = compute.matmul == "auto" and device.type == "cpu" and fp32 and _amd_vectors() is not None
+    if not (asked or by_default):
         return False
     try:
         build.vector_kernels()
@@ -210,7 +222,8 @@ class LaterValue:
 
     def __init__(self, scalar: torch.Tensor) -> None:
         self._event = None
-        self._host = host_buffer((), scalar.dtype, scalar.device).copy_(scalar, non_blocking=True)
+        self._host = host_buffer((), scalar.dtype, scalar.device)
+        self._host.copy_(scalar, non_blocking=True)
         if scalar.device.type != "cpu":
             self._event = torch.get_device_module(scalar.device).Event()
             self._event.record()

@@ -1,7 +1,7 @@
 """Matrix products through the library that suits the device, and a CPU's projections, fused at compute time.
 
-Weights stay apart, in their canonical form, and are joined only for the length of one product. So sharding, the
-optimizer, checkpoints and the wire know nothing of fusing. A GPU joins none: there the copies cost more than they save.
+Weights stay apart, in their canonical form, and are joined only for the length of one product, when a model passes
+several to `project`. A GPU joins none: there the copies cost more than they save.
 """
 
 from typing import Any
@@ -34,7 +34,10 @@ def _by_onednn(a: torch.Tensor) -> bool:
 def _by_kernels(a: torch.Tensor, b: torch.Tensor) -> bool:
     if _onednn or not kernels.take(a, b):
         return False
-    return min(*a.shape, b.shape[1]) >= 128 and a.numel() * b.shape[1] >= 1 << 25  # Else packing costs too much.
+    # On a thin or a small product, packing the operands costs too much.
+    shortest_side = min(*a.shape, b.shape[1])
+    multiplications = a.numel() * b.shape[1]
+    return shortest_side >= 128 and multiplications >= 1 << 25
 
 
 def mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -88,7 +91,8 @@ _library.impl(
 
 
 def _save(ctx: Any, inputs: tuple[torch.Tensor, list[torch.Tensor]], output: torch.Tensor) -> None:
-    ctx.save_for_backward(inputs[0], *inputs[1])
+    x, weights = inputs
+    ctx.save_for_backward(x, *weights)
 
 
 def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.errors import InputError
 
@@ -24,20 +25,27 @@ class Box(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def stop(self) -> Shape:
+        """One past the last index along each dimension."""
+        return tuple(start + size for start, size in zip(self.offset, self.shape, strict=True))
+
     def narrow(self, dim: int, start: int, length: int) -> "Box":
-        offset, shape = list(self.offset), list(self.shape)
-        offset[dim], shape[dim] = offset[dim] + start, length
+        offset = list(self.offset)
+        offset[dim] += start
+        shape = list(self.shape)
+        shape[dim] = length
         return Box(tuple(offset), tuple(shape))
 
     def chunk(self, dim: int, index: int, count: int) -> "Box":
         """One of `count` parts along `dim`, cut as `torch.chunk` and FSDP cut. It may be empty."""
-        each = -(-self.shape[dim] // count)
+        each = ceil_div(self.shape[dim], count)
         start = min(index * each, self.shape[dim])
         return self.narrow(dim, start, min(each, self.shape[dim] - start))
 
     def overlap(self, other: "Box") -> "Box | None":
         low = tuple(map(max, self.offset, other.offset))
-        high = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
+        high = map(min, self.stop, other.stop)
         shape = tuple(stop - start for start, stop in zip(low, high, strict=True))
         return Box(low, shape) if all(size > 0 for size in shape) else None
 
@@ -103,7 +111,8 @@ class Mesh:
 
     def nearest(self, tp_dim: int | None, rank: int, reader: int = 0) -> bool:
         """Of the ranks that hold the same box, is `rank` the one that `reader` should take it from?"""
-        own, readers = self.place(rank), self.place(reader)
+        own = self.place(rank)
+        readers = self.place(reader)
         return own.replicate == readers.replicate and (tp_dim is not None or own.tp == readers.tp)
 
 
@@ -119,18 +128,21 @@ def either(values: list[int]) -> str:
 
 def mesh_of(config: Config, ranks: int) -> Mesh:
     """The mesh that the config asks for on this many ranks."""
-    replicate, shard, tp = config.parallel.replicate, config.parallel.shard, config.parallel.tp
+    replicate = config.parallel.replicate
+    shard = config.parallel.shard
+    tp = config.parallel.tp
     if ranks % (replicate * tp) or (shard and replicate * shard * tp != ranks):
         wanted = replicate * (shard or 1) * tp
+        noun = "ranks" if ranks > 1 else "rank"
         raise InputError(
             f"parallel.replicate x shard x tp = {replicate} x {shard or 'the rest'} x {tp} does not fit "
-            f"{ranks} rank{'s' * (ranks > 1)}. Start {wanted} (parallel.nproc), "
+            f"{ranks} {noun}. Start {wanted} (parallel.nproc), "
             f"or make their product {ranks}, with each of them {either(divisors(ranks))}."
         )
     mesh = Mesh(replicate, ranks // (replicate * tp), tp)
-    if config.data.batch_size < mesh.replicate * mesh.shard:
+    if config.data.batch_size < mesh.data_size:
         raise InputError(
-            f"data.batch_size = {config.data.batch_size} leaves some of the {mesh.replicate * mesh.shard} "
-            f"data-parallel ranks without a row. Use {mesh.replicate * mesh.shard} or a multiple of it."
+            f"data.batch_size = {config.data.batch_size} leaves some of the {mesh.data_size} "
+            f"data-parallel ranks without a row. Use {mesh.data_size} or a multiple of it."
         )
     return mesh

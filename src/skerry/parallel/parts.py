@@ -26,7 +26,8 @@ class Part(NamedTuple):
 
     @classmethod
     def whole(cls, tensor: torch.Tensor, primary: bool = True) -> "Part":
-        return cls(tensor, Box.whole(tuple(tensor.shape)), tuple(tensor.shape), None, primary)
+        shape = tuple(tensor.shape)
+        return cls(tensor, Box.whole(shape), shape, tp_dim=None, primary=primary)
 
     def holding(self, tensor: torch.Tensor) -> "Part":
         """The same box of another tensor of the same shape."""
@@ -51,10 +52,12 @@ class Region(NamedTuple):
 
 def balance(costs: Sequence[float], ranks: int) -> list[int]:
     """An owner for each job: the dearest first, each to the rank with the least to do."""
-    loads, owners = [(0.0, rank) for rank in range(ranks)], [0] * len(costs)
+    loads = [(0.0, rank) for rank in range(ranks)]  # A heap.
+    owners = [0] * len(costs)
     for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
-        load, owners[job] = loads[0]
-        heapq.heapreplace(loads, (load + costs[job], owners[job]))
+        load, rank = loads[0]
+        owners[job] = rank
+        heapq.heapreplace(loads, (load + costs[job], rank))
     return owners
 
 
@@ -67,6 +70,16 @@ class _Move(NamedTuple):
     shape: Shape
     gathered: bool
     """Several ranks may hold a piece. All get it back, but only the nearest sends it."""
+
+
+class _Buffer(NamedTuple):
+    """One side of an all-to-all."""
+
+    flat: torch.Tensor
+    slots: list[torch.Tensor]
+    """A view of `flat` for each move."""
+    counts: list[int]
+    """The number of its elements for each rank."""
 
 
 def _copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -101,8 +114,10 @@ class Route:
     """How some regions travel between their holders and their owners: one all-to-all each way."""
 
     def __init__(self, world: World, parts: Mapping[str, Part], regions: Sequence[Region]) -> None:
-        self._world, self.regions = world, regions
-        mesh, me = world.mesh, world.rank
+        self._world = world
+        self.regions = regions
+        mesh = world.mesh
+        me = world.rank
         self.owned = [number for number, region in enumerate(regions) if region.owner == me]
         # What this rank holds for each owner, and what each rank holds of this rank's regions.
         self._held: list[list[_Move]] = [[] for _ in range(world.size)]
@@ -140,21 +155,19 @@ class Route:
         pieces = [tensors[move.key][move.slices] for move in chain(*outgoing)]
         if self._world.size == 1:
             return Transfer(incoming[0], pieces)
-        sent, sent_slots, sent_counts = self._buffer(outgoing, dtype)
-        received, received_slots, received_counts = self._buffer(incoming, dtype)
-        _copy_all(list(zip(sent_slots, pieces, strict=True)))
-        work = dist.all_to_all_single(received, sent, received_counts, sent_counts, async_op=True)
-        return Transfer(list(chain(*incoming)), received_slots, work)
+        sent = self._buffer(outgoing, dtype)
+        received = self._buffer(incoming, dtype)
+        _copy_all(list(zip(sent.slots, pieces, strict=True)))
+        work = dist.all_to_all_single(received.flat, sent.flat, received.counts, sent.counts, async_op=True)
+        return Transfer(list(chain(*incoming)), received.slots, work)
 
-    def _buffer(
-        self, by_rank: list[list[_Move]], dtype: torch.dtype
-    ) -> tuple[torch.Tensor, list[torch.Tensor], list[int]]:
-        """A flat tensor, a view of it for each move, and the number of its elements for each rank."""
+    def _buffer(self, by_rank: list[list[_Move]], dtype: torch.dtype) -> _Buffer:
         counts = [sum(math.prod(move.shape) for move in moves) for moves in by_rank]
         flat = torch.empty(sum(counts), dtype=dtype, device=self._world.device)
-        slots, start = [], 0
+        slots = []
+        start = 0
         for move in chain(*by_rank):
             stop = start + math.prod(move.shape)
             slots.append(flat[start:stop].view(move.shape))
             start = stop
-        return flat, slots, counts
+        return _Buffer(flat, slots, counts)

@@ -24,12 +24,15 @@ def _host(note: Path, size: int, one_machine: bool, timeout: timedelta) -> Any:
     listener = socket.create_server(("127.0.0.1" if one_machine else "", 0), backlog=4096)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        address, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        address, port, size, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    store.set("token", token := secrets.token_hex(8))
+    # A dead job's note may point at a port that another job now has. The token tells the two apart.
+    token = secrets.token_hex(8)
+    store.set("token", token)
+    partial = note.with_suffix(".partial")
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
-        (partial := note.with_suffix(".partial")).write_text(json.dumps([address, port, token]))
+        partial.write_text(json.dumps([address, port, token]))
         partial.replace(note)
     except OSError as error:
         raise InputError(f"cannot write to {note.parent}: {error.strerror}. Choose another run.dir.") from None
@@ -42,7 +45,9 @@ def _join(note: Path, size: int, timeout: timedelta) -> Any:
         with suppress(OSError, ValueError, RuntimeError):  # The note may be missing, or a dead job's.
             address, port, token = json.loads(note.read_text())
             socket.create_connection((address, port), timeout=5).close()
-            store = dist.TCPStore(address, port, size, False, timedelta(seconds=10), wait_for_workers=False)
+            store = dist.TCPStore(
+                address, port, size, is_master=False, timeout=timedelta(seconds=10), wait_for_workers=False
+            )
             if store.get("token").decode() == token:
                 store.set_timeout(timeout)
                 return store
@@ -60,14 +65,18 @@ def meet(rank: int, size: int, note: Path | None, one_machine: bool, seconds: fl
     """
     timeout = timedelta(seconds=seconds)
     if note is None:
-        store = next(dist.rendezvous("env://", rank, size, timeout=timeout))[0]
+        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    elif rank == 0:
+        store = _host(note, size, one_machine, timeout)
     else:
-        store = _join(note, size, timeout) if rank else _host(note, size, one_machine, timeout)
+        store = _join(note, size, timeout)
     if store.add(f"claimed/{rank}", 1) > 1:
         raise InputError(f"two processes are both rank {rank}. Check RANK, or start the job with `skerry launch`.")
     store.set(f"host/{rank}", socket.gethostname())
     hosts = store.multi_get([f"host/{other}" for other in range(size)])
     if note and rank == 0:
         note.unlink(missing_ok=True)
-    return store, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    local_rank = hosts[:rank].count(hosts[rank])
+    local_size = hosts.count(hosts[rank])
+    return store, local_rank, local_size

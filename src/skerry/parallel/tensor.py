@@ -5,14 +5,21 @@ All of them are collective over the tensor-parallel group, and do nothing in a g
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from skerry.parallel.mesh import Box
 
+_Kind = Literal["same", "own", "gather", "scatter", "sum", "max"]
 
-def _apply(kind: str, x: torch.Tensor, rank: int, size: int, group: str) -> torch.Tensor:
+
+class Span(NamedTuple):
+    first: int
+    length: int
+
+
+def _apply(kind: _Kind, x: torch.Tensor, rank: int, size: int, group: str) -> torch.Tensor:
     ops = torch.ops._c10d_functional
     if kind == "same":
         return x.view_as(x)
@@ -26,14 +33,17 @@ def _apply(kind: str, x: torch.Tensor, rank: int, size: int, group: str) -> torc
 
 
 class _Collective(torch.autograd.Function):
+    """Applies `there` to a tensor, and `back` to its gradient."""
+
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, there: str, back: str, rank: int, size: int, group: str) -> Any:
+    def forward(ctx: Any, x: torch.Tensor, there: _Kind, back: _Kind, rank: int, size: int, group: str) -> Any:
         ctx.back = (back, rank, size, group)
         return _apply(there, x, rank, size, group)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        return _apply(ctx.back[0], grads[0], *ctx.back[1:]), None, None, None, None, None
+        back, rank, size, group = ctx.back
+        return _apply(back, grads[0], rank, size, group), None, None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,7 @@ class TensorParallel:
     size: int = 1
     group: str = ""
 
-    def _run(self, x: torch.Tensor, there: str, back: str) -> torch.Tensor:
+    def _run(self, x: torch.Tensor, there: _Kind, back: _Kind) -> torch.Tensor:
         return x if self.size == 1 else _Collective.apply(x, there, back, self.rank, self.size, self.group)
 
     def gather_tokens(self, x: torch.Tensor) -> torch.Tensor:
@@ -70,10 +80,10 @@ class TensorParallel:
     def own_features(self, x: torch.Tensor) -> torch.Tensor:
         return self._run(x.movedim(-1, 0), "own", "gather").movedim(0, -1)
 
-    def span(self, total: int) -> tuple[int, int]:
-        """The first index and the length of this rank's slice of `total`."""
-        (first,), (length,) = Box.whole((total,)).chunk(0, self.rank, self.size)
-        return first, length
+    def span(self, total: int) -> Span:
+        """This rank's slice of `total`."""
+        box = Box.whole((total,)).chunk(0, self.rank, self.size)
+        return Span(first=box.offset[0], length=box.shape[0])
 
     def local_ids(self, ids: torch.Tensor, vocab_size: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids as rows of this rank's slice of the vocabulary, and which of them really lie in it."""

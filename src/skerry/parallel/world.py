@@ -41,6 +41,7 @@ class Channel:
         raw = bytearray(json.dumps(value).encode())
         longest = torch.tensor(len(raw))
         dist.all_reduce(longest, dist.ReduceOp.MAX, self._group)
+        # The padding is spaces, which JSON ignores.
         own = torch.frombuffer(raw.ljust(int(longest)), dtype=torch.uint8)
         everyone = [torch.empty_like(own) for _ in range(self._size)]
         dist.all_gather(everyone, own, self._group)
@@ -113,7 +114,8 @@ def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, ti
         if len(groups) == 1:
             return dist.group.WORLD
         # `init_device_mesh` would give these torch's own timeout.
-        return dist.new_subgroups_by_enumeration(groups, timeout=timeout)[0]
+        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=timeout)
+        return own
 
     rank = dist.get_rank()
     place = mesh.place(rank)
@@ -126,7 +128,7 @@ def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, ti
     tp = TensorParallel()
     if mesh.tp > 1:
         tp = TensorParallel(place.tp, mesh.tp, str(group_along("tp").group_name))
-    return World(rank, local_rank, mesh, device, tp, host, fsdp)
+    return World(rank=rank, local_rank=local_rank, mesh=mesh, device=device, tp=tp, host=host, fsdp_mesh=fsdp)
 
 
 @contextmanager
