@@ -29,19 +29,31 @@ def _checkpoint(where: str) -> Saved | None:
     return None if (Path(where) / "config.json").is_file() else open_checkpoint(where)
 
 
-def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bool = False) -> dict[str, Any]:
-    saved = _checkpoint(where)
-    defaults: dict[str, Any] = {
-        "model": {"name": where, "trust_remote_code": trust_remote_code},
-        "data": {"tokenizer": where},
-    }
-    if saved:
-        data, tokenizer = dict(saved.meta["config"]["data"]), saved.path / "tokenizer"
-        own_data = any(key == "data.val" for key, _ in flags)
-        for key in ["tokenizer", *([*Reading.model_fields, "val_split", "val_tokens"] if own_data else [])]:
+def _data_defaults(saved: Saved, own_data: bool) -> dict[str, object]:
+    """The run's `data` section. What says how to read its files does not apply to the user's `own_data`."""
+    data = dict(saved.meta["config"]["data"])
+    data.pop("tokenizer", None)
+    if own_data:
+        for key in (*Reading.model_fields, "val_split", "val_tokens"):
             data.pop(key, None)
-        data.setdefault("micro_batch_size", max(1, 8192 // data["seq_len"]))  # One device, not an island.
-        defaults = {"data": data | ({"tokenizer": str(tokenizer)} if tokenizer.exists() else {})}
+    data.setdefault("micro_batch_size", max(1, 8192 // data["seq_len"]))  # One device, not an island.
+    tokenizer = saved.path / "tokenizer"
+    if tokenizer.exists():
+        data["tokenizer"] = str(tokenizer)
+    return data
+
+
+def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bool = False) -> dict[str, Any]:
+    """The fields of a validation, as JSON."""
+    saved = _checkpoint(where)
+    if saved:
+        own_data = any(key == "data.val" for key, _ in flags)
+        defaults = {"data": _data_defaults(saved, own_data)}
+    else:
+        defaults = {
+            "model": {"name": where, "trust_remote_code": trust_remote_code},
+            "data": {"tokenizer": where},
+        }
     config = load_config(None, flags, defaults)
     if config.data.val is None:
         raise InputError("there is no data to score. Name some with --data.val.")
@@ -60,8 +72,19 @@ def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bo
             spec.initialise(parts, config.run.seed)
         model.ready(world.device)
         loss = choose_loss(config, spec.vocab_size, world.device, model.compiled)
-        totals = summed_loss(model, loss, loaded.val_batches(), world)
-        return {"step": saved.step if saved else 0, **scores(*totals, loaded.val_bytes)}
+        loss_sum, targets = summed_loss(model, loss, loaded.val_batches(), world)
+        return {"step": saved.step if saved else 0, **scores(loss_sum, targets, loaded.val_bytes)}
+
+
+def _hf_model(saved: Saved, trust_remote_code: bool) -> Any:
+    """A checkpoint's model in `transformers`, with its weights."""
+    spec = spec_from(saved.meta["model"], trust_remote_code)
+    model = spec.hf_model(hf_settings(saved, spec))
+    weights = {name: saved.weights(name) for name in saved.names("model/")}
+    # A checkpoint holds a tied matrix once, so the head may be missing until it is tied again.
+    model.load_state_dict(weights, strict=False, assign=True)
+    model.tie_weights()
+    return model
 
 
 def generate(
@@ -88,33 +111,32 @@ def generate(
     transformers.logging.disable_progress_bar()
     model: Any
     if saved:
-        from skerry.models.hf.spec import TransformersSpec
-
-        settings = hf_settings(saved, trust_remote_code)
-        spec = spec_from(saved.meta["model"], trust_remote_code)
-        adapter = spec if isinstance(spec, TransformersSpec) else TransformersSpec(settings, None, False, False)
-        model = adapter.instantiate()
-        model.load_state_dict({name: saved.weights(name) for name in saved.names("model/")}, strict=False, assign=True)
-        model.tie_weights()
+        model = _hf_model(saved, trust_remote_code)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(where, trust_remote_code=trust_remote_code)
-    model.to(place, devices.compute_dtype(compute, place) if place.type != "cpu" else torch.float32).eval()
+    dtype = torch.float32 if place.type == "cpu" else devices.compute_dtype(compute, place)
+    model.to(place, dtype).eval()
 
     start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    ids = torch.tensor([start + tokenizer.encode(prompt) or [tokenizer.eos_id]], device=place)
+    prompt_ids = start + tokenizer.encode(prompt)
+    # With nothing to go on, the model begins a document, as it does after the end of one.
+    ids = torch.tensor([prompt_ids or [tokenizer.eos_id]], device=place)
     if hasattr(model.config, "n_positions") and ids.shape[1] + tokens > model.config.n_positions:
         raise InputError(
             f"the prompt and --tokens pass the model's {model.config.n_positions} positions. Ask for fewer."
         )
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p} if temperature else {}
+    # The head may have more rows than the tokenizer has tokens.
+    spare_ids = list(range(tokenizer.vocab_size, model.get_output_embeddings().weight.shape[0]))
     options = transformers.GenerationConfig(
         max_new_tokens=tokens,
         do_sample=bool(temperature),
         use_cache=True,
         eos_token_id=tokenizer.eos_id,
         pad_token_id=tokenizer.eos_id,
-        suppress_tokens=list(range(tokenizer.vocab_size, model.get_output_embeddings().weight.shape[0])) or None,
+        suppress_tokens=spare_ids or None,
         **sampling,
     )
     torch.manual_seed(seed)
-    return tokenizer.decode(model.generate(ids, options, attention_mask=torch.ones_like(ids))[0].tolist())
+    generated = model.generate(ids, options, attention_mask=torch.ones_like(ids))
+    return tokenizer.decode(generated[0].tolist())

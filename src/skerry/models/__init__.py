@@ -1,1 +1,1 @@
-"""Models: `spec` says what one is, without building it; `build` puts it on an island's ranks."""
+"""Models: `registry` finds one, `spec` says what it is without building it, and `build` puts it on the ranks."""

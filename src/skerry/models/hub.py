@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,9 +16,16 @@ from skerry.parallel.mesh import Box
 if TYPE_CHECKING:
     from skerry.parallel.parts import Part
 
+log = logging.getLogger(__name__)
+
+HfConfig = dict[str, Any]
+"""JSON whose keys Hugging Face defines: a `config.json`, a part of one, or an index of weights."""
+
 
 @dataclass(frozen=True)
 class Source:
+    """`name` is a folder or a Hub id."""
+
     name: str
     revision: str | None = None
 
@@ -48,14 +56,16 @@ class Source:
                 "Check the name and the network; a private or gated model needs HF_TOKEN."
             ) from None
 
-    def _json(self, file: str) -> dict[str, Any] | None:
+    def _json(self, file: str) -> HfConfig | None:
         path = self.file(file)
+        if path is None:
+            return None
         try:
-            return path and dict(json.loads(path.read_bytes()))  # type: ignore[return-value]
+            return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise InputError(f"{path} is not a JSON object: {error}.") from None
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> HfConfig:
         settings = self._json("config.json")
         if not settings or "model_type" not in settings:
             raise InputError(
@@ -64,6 +74,13 @@ class Source:
             )
         return settings
 
+    def _weight_files(self) -> list[Path]:
+        if single := self.file("model.safetensors"):
+            return [single]
+        index = self._json("model.safetensors.index.json") or {}
+        files = sorted(set(index.get("weight_map", {}).values()))
+        return [path for file in files if (path := self.file(file))]
+
     def load(self, parts: Mapping[str, Part], prefix: str = "") -> list[str]:
         """Reads each part's box alone from the safetensors files. Returns the names that they lack.
 
@@ -71,13 +88,8 @@ class Source:
         """
         from safetensors import SafetensorError, safe_open
 
-        if single := self.file("model.safetensors"):
-            paths: list[Path | None] = [single]
-        else:
-            index = self._json("model.safetensors.index.json") or {}
-            paths = [self.file(file) for file in sorted(set(index.get("weight_map", {}).values()))]
         missing = dict(parts)
-        for path in filter(None, paths):
+        for path in self._weight_files():
             with ExitStack() as stack:
                 try:
                     file = stack.enter_context(safe_open(path, "pt"))
@@ -100,8 +112,6 @@ class Source:
         missing = self.load(parts, prefix)
         if not missing:
             return
-        import logging
-
         from transformers import AutoModelForCausalLM
 
         loader: Any = AutoModelForCausalLM
@@ -116,7 +126,7 @@ class Source:
                 f"{self.name} has no weights for {lacking[0]}. "
                 "Set model.pretrained = false to train from its config alone."
             )
-        logging.getLogger(__name__).warning(
+        log.warning(
             "%s has no %s in safetensors form, so each rank loaded the whole model once.",
             self.name,
             missing[0],

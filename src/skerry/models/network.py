@@ -1,22 +1,18 @@
 """The module that FSDP wraps: a model's body and its loss, so that the head's weight is whole for both."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 import xxhash
 from torch import nn
 
+from skerry.batch import Batch
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.tensor import TensorParallel
 
-if TYPE_CHECKING:
-    from skerry.batch import Batch
-
+# About this many initial values are drawn from one seed. Changing it changes every initial weight.
 _DRAW = 1 << 18
 
 
@@ -34,7 +30,9 @@ class Head:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[tokens, this rank's vocabulary] in fp32."""
         logits = hidden if self.weight is None else nn.functional.linear(hidden, self.weight, self.bias)
-        return torch.tanh(logits.float() / self.softcap) * self.softcap if self.softcap else logits.float()
+        if self.softcap:
+            return torch.tanh(logits.float() / self.softcap) * self.softcap
+        return logits.float()
 
 
 Loss = Callable[[torch.Tensor, Head, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -66,13 +64,16 @@ class Network(nn.Module):
 
 
 def seed_of(*key: object) -> int:
+    """A seed of 63 bits, the same in every process."""
     return xxhash.xxh3_64_intdigest(repr(key).encode()) >> 1
 
 
 def fill_normal(part: Part, std: float, seed: int, name: str) -> None:
     """A normal cut at three deviations. Each run of rows has its own seed, so a rank draws only its own."""
     rows = max(1, _DRAW // part.shape[1])
-    first, stop = part.box.offset[0], part.box.offset[0] + part.box.shape[0]
+    first = part.box.offset[0]
+    stop = first + part.box.shape[0]
+    # The inverse of erf turns a uniform on (-inside, inside) into the cut normal.
     inside = torch.erf(torch.tensor(3 / 2**0.5)).item()
     for start in range(first - first % rows, stop, rows):
         generator = torch.Generator().manual_seed(seed_of(seed, name, start))

@@ -1,4 +1,4 @@
-"""The model interface. Nothing outside this package asks whether a model is native or from transformers."""
+"""What training needs to know about a model of any family. It imports no torch, so `plan` starts at once."""
 
 from __future__ import annotations
 
@@ -8,16 +8,20 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from skerry.config import Config
 from skerry.errors import InputError
+from skerry.models.hub import HfConfig
 from skerry.parallel.mesh import Box, Shape, divisors, either
 
 if TYPE_CHECKING:
     import torch
 
-    from skerry.config import Config
     from skerry.models.network import Network
     from skerry.parallel.parts import Part
     from skerry.parallel.world import World
+
+Description = dict[str, Any]
+"""A model as checkpoints store it, in JSON: its family's `kind`, and whatever else that family needs."""
 
 
 class ModelSpec(ABC):
@@ -53,12 +57,20 @@ class ModelSpec(ABC):
         """The sizes that `parallel.tp` has to divide, by the names that users know."""
 
     @abstractmethod
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         """JSON that fixes the function that the weights compute. `spec_from` turns it back into a spec."""
 
     @abstractmethod
-    def hf_config(self) -> dict[str, Any]:
-        """The `config.json` of an export."""
+    def hf_config(self) -> HfConfig:
+        """The `config.json` with which `transformers` computes the same function."""
+
+    @abstractmethod
+    def export_config(self, seq_len: int) -> HfConfig:
+        """`hf_config`, completed for the export of a run whose rows had `seq_len` tokens."""
+
+    @abstractmethod
+    def hf_model(self, settings: HfConfig) -> Any:
+        """This model in `transformers`, with its parameters on the meta device. `settings` are its export's."""
 
     @abstractmethod
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
@@ -97,14 +109,16 @@ class ModelSpec(ABC):
 
     def check(self, config: Config) -> None:
         """Refuses settings that cannot work with this model."""
-        tp, every = config.parallel.tp, config.compute.activation_checkpoint_every
+        tp = config.parallel.tp
         sizes = self.tp_must_divide(config.data.seq_len) if tp > 1 else {}
         for name, size in sizes.items():
             if size % tp:
                 fits = either(divisors(math.gcd(*sizes.values())))
                 raise InputError(f"parallel.tp = {tp} does not divide {name} = {size}. Use {fits}.")
-        if not Box.whole((self.vocab_size,)).chunk(0, tp - 1, tp).numel:
+        last_slice = Box.whole((self.vocab_size,)).chunk(0, tp - 1, tp)
+        if not last_slice.numel:
             raise InputError(f"a vocabulary of {self.vocab_size} is too small for parallel.tp = {tp}.")
+        every = config.compute.activation_checkpoint_every
         if every > self.layers:
             raise InputError(
                 f"compute.activation_checkpoint_every = {every} would checkpoint none of the "

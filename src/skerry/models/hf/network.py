@@ -1,38 +1,25 @@
 """A `transformers` model as a Network: stopped before its head, kept apart by document, and split for TP."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
+from skerry.models.hf.architecture import STYLES, Architecture
 from skerry.models.network import Head, Network
 from skerry.parallel import flash
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import World
 
-if TYPE_CHECKING:
-    from skerry.batch import Batch
-    from skerry.models.hf.spec import TransformersSpec
-
 log = logging.getLogger(__name__)
-# The styles of transformers' published plans, and the dimension of the weight that each one cuts.
-STYLES = {
-    "colwise": 0,
-    "colwise_gather_output": 0,
-    "colwise_rep": 0,
-    "rowwise": 1,
-    "rowwise_split_input": 1,
-    "rowwise_rep": 1,
-    "replicated_with_grad_allreduce": None,
-}
+# transformers' name for each value of compute.attention.
 _KERNELS = {"auto": None, "sdpa": "sdpa", "flex": "flex_attention", "math": "eager"}
 
 
@@ -45,12 +32,13 @@ def _split_linear(linear: Any, style: str, tp: TensorParallel) -> None:
         y = tp.sum(F.linear(x if style == "rowwise" else tp.own_features(x), linear.weight))
         return y if linear.bias is None else y + linear.bias
 
-    linear.forward = rowwise if STYLES[style] else colwise
+    linear.forward = rowwise if STYLES[style] == 1 else colwise
 
 
 def _split_embedding(embedding: Any, vocab_size: int, tp: TensorParallel) -> None:
     first, length = tp.span(vocab_size)
-    pad, whole = embedding.padding_idx, embedding.forward
+    pad = embedding.padding_idx
+    whole = embedding.forward
     embedding.padding_idx = pad - first if pad is not None and first <= pad < first + length else None
 
     def forward(ids: torch.Tensor) -> torch.Tensor:
@@ -79,82 +67,95 @@ def _documents_known(packed: bool) -> Iterator[None]:
 class TransformersNetwork(Network):
     draws_random_numbers = True
 
-    def __init__(self, spec: TransformersSpec, config: Config, world: World, dtype: torch.dtype) -> None:
+    def __init__(self, architecture: Architecture, config: Config, world: World, dtype: torch.dtype) -> None:
         super().__init__()
-        self._spec, self._tp, self._loss = spec, world.tp, config.compute.loss
+        self._architecture = architecture
+        self._tp = world.tp
+        self._loss = config.compute.loss
         kernel = _KERNELS[config.compute.attention]
-        self.core: Any = spec.instantiate(**({"attn_implementation": kernel} if kernel else {}))
+        options = {"attn_implementation": kernel} if kernel else {}
+        self.core: Any = architecture.instantiate(**options)
         for module in self.core.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(world.device)
         if world.tp.size > 1:
             self._split(world.tp)
-        text = spec.text
+
+        text = architecture.text
         self._softcap = getattr(text, "final_logit_softcapping", None)
         self._scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
+
         # With a mask on some micro-batches and none on others, the blocks would compile twice. And with no mask,
         # transformers hands grouped heads to SDPA, which without FlashAttention gives them the quadratic kernel.
         heads = getattr(text, "num_attention_heads", 0)
         grouped = (getattr(text, "num_key_value_heads", None) or heads) != heads
-        quadratic = grouped and not flash.works(world.device, dtype, spec.attention_width // heads)
+        quadratic = grouped and not flash.works(world.device, dtype, architecture.attention_width // heads)
         self._always_masks = world.device.type == "cuda" and (config.data.masks_documents or quadratic)
-        self._hidden: list[torch.Tensor] = []
-        self._apart = self._own_logits = False
+
+        # `ready` finds out whether each document needs its own row, and whether only the model can make its logits.
+        self._apart = False
+        self._own_logits = False
         # The head is replaced by a tap that gives the model these few logits, to see what it does to them.
+        self._hidden: list[torch.Tensor] = []
         self._ramp = torch.linspace(-64, 64, 9, device=world.device).view(1, 1, -1)
         self.core.get_output_embeddings().forward = self._tap
         self.core.train()
 
     def _split(self, tp: TensorParallel) -> None:
         for name, parameter in self.core.named_parameters():
-            if (dim := self._spec.tp_dim(name)) is not None:
+            if (dim := self._architecture.tp_dim(name)) is not None:
                 shape = list(parameter.shape)
-                shape[dim] = tp.span(shape[dim])[1]
+                shape[dim] = tp.span(shape[dim]).length
                 parameter.data = parameter.new_empty(shape)
         for name, module in self.core.named_modules():
-            if STYLES.get(style := self._spec.style(name) or "") is not None:
+            style = self._architecture.style(name)
+            if style and STYLES.get(style) is not None:
                 _split_linear(module, style, tp)
-        _split_embedding(self.core.get_input_embeddings(), self._spec.vocab_size, tp)
+        _split_embedding(self.core.get_input_embeddings(), self._architecture.vocab_size, tp)
 
     def _tap(self, hidden: torch.Tensor) -> torch.Tensor:
         self._hidden.append(hidden)
         return self._ramp.clone()
 
     def blocks(self) -> list[nn.Module]:
-        return list(self.core.get_submodule(self._spec.blocks))
+        return list(self.core.get_submodule(self._architecture.blocks))
 
     def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
-        inputs, positions, real = batch.inputs, batch.positions, None
+        inputs = batch.inputs
+        positions = batch.positions
+        real = None  # Where the tokens lie among the padding, if there is any.
         if self._apart and batch.bounds is not None:
             documents = inputs.flatten().split(batch.bounds.diff().tolist())
             inputs = nn.utils.rnn.pad_sequence(list(documents), batch_first=True)
-            real = ((positions.flatten() == 0).cumsum(0) - 1, positions.flatten())
+            document_of_token = (positions.flatten() == 0).cumsum(0) - 1
+            real = (document_of_token, positions.flatten())
         options = {} if self._apart else {"position_ids": positions}
         with _documents_known(packed=self._always_masks or batch.bounds is not None):
-            self._output = output = self.core(input_ids=inputs, use_cache=False, return_dict=True, **options)
+            output = self.core(input_ids=inputs, use_cache=False, return_dict=True, **options)
+        self._output = output  # For `ready`. Kept in training, it would hold on to the activations.
         hidden = output.logits if self._own_logits else self._hidden.pop()
         hidden = hidden.flatten(0, 1) if real is None else hidden[real]
         auxiliary = getattr(output, "aux_loss", None)
         if auxiliary is not None:
-            auxiliary = auxiliary * getattr(self._spec.text, "router_aux_loss_coef", 1.0)
+            auxiliary = auxiliary * getattr(self._architecture.text, "router_aux_loss_coef", 1.0)
         if self.training:
             del self._output
         if self._own_logits:
-            return hidden, Head(None, self._spec.vocab_size, self._tp), auxiliary
+            return hidden, Head(None, self._architecture.vocab_size, self._tp), auxiliary
         linear = self.core.get_output_embeddings()
         bias = getattr(linear, "bias", None)
         if self._scale != 1:
-            hidden, bias = hidden * self._scale, None if bias is None else bias * self._scale
-        head = Head(linear.weight, self._spec.vocab_size, self._tp, bias, self._softcap)
+            hidden = hidden * self._scale
+            bias = None if bias is None else bias * self._scale
+        head = Head(linear.weight, self._architecture.vocab_size, self._tp, bias, self._softcap)
         return self._tp.share(hidden), head, auxiliary
 
     def ready(self, device: torch.device) -> None:
         """Finds out, by trying, whether positions keep documents apart, and whether Head is the whole story."""
-        from types import SimpleNamespace
-
-        inputs = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]], device=device) % self._spec.vocab_size
+        # Two rows of two documents, which differ only in the first.
+        inputs = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]], device=device) % self._architecture.vocab_size
         positions = torch.tensor([[0, 1, 0, 1]] * 2, device=device)
-        batch = SimpleNamespace(inputs=inputs, targets=inputs, positions=positions, bounds=torch.arange(0, 9, 2))
+        batch = Batch(inputs=inputs, targets=inputs, positions=positions, bounds=torch.arange(0, 9, 2))
         self.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             hidden, _ = self(batch, lambda hidden, head, targets: (hidden.clone(), None))
@@ -162,7 +163,9 @@ class TransformersNetwork(Network):
         self._apart = not torch.allclose(hidden[2:4].float(), hidden[6:8].float(), rtol=1e-4, atol=1e-6)
         if self._apart:
             log.info("This model looks across documents whatever their positions, so each gets its own row.")
-        expected = Head(None, 0, self._tp, None, self._softcap).logits(self._ramp * self._scale)
+
+        head = Head(weight=None, vocab_size=0, tp=self._tp, softcap=self._softcap)
+        expected = head.logits(self._ramp * self._scale)
         logits = self._output.logits.float()
         if logits.shape == expected.shape and torch.allclose(logits, expected, rtol=1e-4):
             return

@@ -14,6 +14,7 @@ _STRIP = 256
 
 
 def _bounds(positions: torch.Tensor) -> torch.Tensor:
+    """0, then the end of each document."""
     return F.pad(positions, (0, 1)).eq(0).nonzero().flatten()
 
 
@@ -39,30 +40,36 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.
     if kernels.take(q):
         kernels.attention(_bounds(positions), q, k, v, *outputs)
         return outputs
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     for *inputs, out, lse in _runs(positions, q, k, v, *outputs):
-        results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, True)
-        out.copy_(results[0])
-        lse.copy_(results[1])
+        run_out, run_lse = forward(*inputs, dropout_p=0.0, is_causal=True)
+        out.copy_(run_out)
+        lse.copy_(run_lse)
     return outputs
 
 
 def _attend_backward(*tensors: torch.Tensor) -> Any:
     """Takes the output's gradient, q, k, v, the output, its log-sums and the positions."""
+    grad_out, *saved, positions = tensors
     grads = _empty_grads(*tensors)
-    if kernels.take(tensors[0]):
-        kernels.attention(_bounds(tensors[-1]), *tensors[1:-1], tensors[0], *grads)
+    if kernels.take(grad_out):
+        kernels.attention(_bounds(positions), *saved, grad_out, *grads)
         return grads
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    for grad, q, k, v, out, lse, grad_q, grad_k, grad_v in _runs(tensors[-1], *tensors[:-1], *grads):
+    for grad, q, k, v, out, lse, grad_q, grad_k, grad_v in _runs(positions, grad_out, *saved, *grads):
         for first in range(0, q.shape[2], _STRIP):
             # A strip of keys is seen by the queries from its first on. The log-sums make the strips add up.
-            keys, queries = np.s_[:, :, first : first + _STRIP], np.s_[:, :, first:]
-            own = backward(grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], 0.0, True)
+            keys = np.s_[:, :, first : first + _STRIP]
+            queries = np.s_[:, :, first:]
+            strip_q, strip_k, strip_v = backward(
+                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], dropout_p=0.0, is_causal=True
+            )
             if first:
-                grad_q[queries].add_(own[0])
+                grad_q[queries].add_(strip_q)
             else:
-                grad_q.copy_(own[0])
-            grad_k[keys], grad_v[keys] = own[1:]
+                grad_q.copy_(strip_q)
+            grad_k[keys] = strip_k
+            grad_v[keys] = strip_v
     return grads
 
 

@@ -1,37 +1,35 @@
 """The native Llama. Activations are [tokens, dim]; between blocks each tensor-parallel rank has its share."""
 
-from __future__ import annotations
-
 import math
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from skerry.batch import Batch
 from skerry.config import Config
 from skerry.models.native.attention import Attention, choose_attention
-from skerry.models.native.spec import LlamaSpec
+from skerry.models.native.shape import LlamaShape
 from skerry.models.network import Head, Network
 from skerry.parallel.matmul import project, project_gated
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import World
 
-if TYPE_CHECKING:
-    from skerry.batch import Batch
 
-
-def frequencies(spec: LlamaSpec) -> torch.Tensor:
+def frequencies(shape: LlamaShape) -> torch.Tensor:
     """RoPE's angle a position for each pair of features."""
-    exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
-    plain, scaling = 1.0 / spec.rope_theta**exponents, spec.rope_scaling
+    exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32) / shape.head_dim
+    plain = 1.0 / shape.rope_theta**exponents
+    scaling = shape.rope_scaling
     if not scaling:
         return plain
     if scaling["rope_type"] == "linear":
         return plain / scaling["factor"]
     # Llama 3 slows the long waves, keeps the short ones, and blends those in between.
-    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    low = scaling["low_freq_factor"]
+    high = scaling["high_freq_factor"]
     turns = scaling["original_max_position_embeddings"] / (2 * math.pi / plain)
     kept = ((turns - low) / (high - low)).clamp(0, 1)
     return (1 - kept) * plain / scaling["factor"] + kept * plain
@@ -55,14 +53,20 @@ class Products(Enum):
 
 
 class Block(nn.Module):
-    def __init__(self, spec: LlamaSpec, tp: TensorParallel, attention: Attention, products: Products) -> None:
+    def __init__(self, shape: LlamaShape, tp: TensorParallel, attention: Attention, products: Products) -> None:
         super().__init__()
-        self.tp, self.attention, self.products, self.head_dim = tp, attention, products, spec.head_dim
-        dim, ffn = spec.dim, spec.ffn_dim // tp.size
-        q, kv = spec.attention_width // tp.size, spec.kv_heads * spec.head_dim // tp.size
-        self.input_layernorm = nn.RMSNorm(dim, spec.norm_eps)
+        self.tp = tp
+        self.attention = attention
+        self.products = products
+        self.head_dim = shape.head_dim
+        dim = shape.dim
+        # The widths of this rank's slices.
+        ffn = shape.ffn_dim // tp.size
+        q = shape.attention_width // tp.size
+        kv = shape.kv_heads * shape.head_dim // tp.size
+        self.input_layernorm = nn.RMSNorm(dim, shape.norm_eps)
         self.self_attn = _linears(q_proj=(dim, q), k_proj=(dim, kv), v_proj=(dim, kv), o_proj=(q, dim))
-        self.post_attention_layernorm = nn.RMSNorm(dim, spec.norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(dim, shape.norm_eps)
         self.mlp = _linears(gate_proj=(dim, ffn), up_proj=(dim, ffn), down_proj=(ffn, dim))
 
     def project(self, x: torch.Tensor, *linears: Any) -> tuple[torch.Tensor, ...]:
@@ -73,7 +77,10 @@ class Block(nn.Module):
         return tuple(linear(x) for linear in linears)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
-        tp, attn, mlp = self.tp, self.self_attn, self.mlp
+        tp = self.tp
+        attn = self.self_attn
+        mlp = self.mlp
+
         normed = tp.gather_tokens(self.input_layernorm(x))
         q, k, v = self.project(normed, attn.q_proj, attn.k_proj, attn.v_proj)
         q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v))
@@ -89,6 +96,7 @@ class Block(nn.Module):
 
 
 def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:
+    """Each size is (inputs, outputs)."""
     return nn.ModuleDict({name: _Linear(*size, bias=False) for name, size in sizes.items()})
 
 
@@ -98,36 +106,40 @@ class _Linear(nn.Linear):
 
 
 class LlamaNetwork(Network):
-    def __init__(self, spec: LlamaSpec, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> None:
+    def __init__(self, shape: LlamaShape, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> None:
         super().__init__()
-        self.tp, self.vocab_size = world.tp, spec.vocab_size
-        self.attention = choose_attention(config, spec.head_dim, world.device, dtype, compiled)
-        self.frequencies = frequencies(spec).to(world.device)
+        self.tp = world.tp
+        self.vocab_size = shape.vocab_size
+        self.attention = choose_attention(config, shape.head_dim, world.device, dtype, compiled)
+        self.frequencies = frequencies(shape).to(world.device)
         products = Products.LAYERS
         if world.device.type == "cpu":
             products = Products.APART if config.compute.activation_checkpoint == "selective" else Products.JOINED
-        rows = world.tp.span(spec.vocab_size)[1]
+        rows = world.tp.span(shape.vocab_size).length
         with torch.device("meta"):
             body = {
-                "embed_tokens": _Linear(spec.dim, rows, bias=False),
-                "layers": nn.ModuleList(Block(spec, world.tp, self.attention, products) for _ in range(spec.layers)),
-                "norm": nn.RMSNorm(spec.dim, spec.norm_eps),
+                "embed_tokens": _Linear(shape.dim, rows, bias=False),
+                "layers": nn.ModuleList(Block(shape, world.tp, self.attention, products) for _ in range(shape.layers)),
+                "norm": nn.RMSNorm(shape.dim, shape.norm_eps),
             }
-            head = {} if spec.tie_embeddings else {"lm_head": _Linear(spec.dim, rows, bias=False)}
+            head = {} if shape.tie_embeddings else {"lm_head": _Linear(shape.dim, rows, bias=False)}
         self.core: Any = nn.ModuleDict({"model": nn.ModuleDict(body), **head})
 
     def blocks(self) -> list[nn.Module]:
         return list(self.core.model.layers)
 
     def features(self, batch: Batch) -> tuple[torch.Tensor, Head, None]:
-        body, tp = self.core.model, self.tp
+        body = self.core.model
+        tp = self.tp
         if tp.size == 1:
             x = F.embedding(batch.inputs.flatten(), body.embed_tokens.weight)
         else:
             rows, mine = tp.local_ids(batch.inputs.flatten(), self.vocab_size)
             x = tp.scatter_tokens(F.embedding(rows, body.embed_tokens.weight) * mine[:, None])
         angles = batch.positions.reshape(-1, 1, 1) * self.frequencies
-        cos, sin, documents = angles.cos(), angles.sin(), self.attention.documents(batch)
+        cos = angles.cos()
+        sin = angles.sin()
+        documents = self.attention.documents(batch)
         for block in body.layers:
             x = block(x, cos, sin, documents)
         head = self.core.lm_head if "lm_head" in self.core else body.embed_tokens

@@ -1,6 +1,11 @@
 """The named Llama shapes of zeroband and ezpz."""
 
-# dim, layers, heads, kv_heads, ffn_dim, vocab_size, rope_theta
+from typing import cast
+
+from skerry.arithmetic import round_up
+from skerry.models.native.shape import ShapeFields
+
+_COLUMNS = ("dim", "layers", "heads", "kv_heads", "ffn_dim", "vocab_size", "rope_theta")
 _SHAPES = {
     "llama2-debug": (256, 2, 8, 8, 768, 32000, 1e4),
     "llama2-70m": (512, 6, 8, 8, 1536, 32000, 1e4),
@@ -29,8 +34,7 @@ _SHAPES = {
     "agpt-2b": (2048, 12, 16, 4, 11008, 256128, 5e4),
     "agpt-20b": (5120, 64, 40, 8, 14336, 256128, 5e5),
 }
-_KEYS = ("dim", "layers", "heads", "kv_heads", "ffn_dim", "vocab_size", "rope_theta")
-PRESETS = {name: dict(zip(_KEYS, shape, strict=True)) for name, shape in _SHAPES.items()}
+PRESETS = {name: cast(ShapeFields, dict(zip(_COLUMNS, row, strict=True))) for name, row in _SHAPES.items()}
 
 ALIASES = {
     "debugmodel": "llama3-debug",
@@ -60,5 +64,6 @@ def preset_name(name: str) -> str | None:
 
 
 def ffn_width(dim: int, multiplier: float | None, multiple_of: int) -> int:
+    """Llama's rule: at 8/3 of `dim`, a gated layer has as many weights as a plain one at 4 times."""
     width = int(8 * dim // 3 * (multiplier or 1))
-    return -(-width // multiple_of) * multiple_of
+    return round_up(width, multiple_of)

@@ -1,4 +1,4 @@
-"""The native Llama's shape, sharding plan and initial weights."""
+"""The native Llama's tensors, sharding plan and initial weights. Torch is imported only to build or fill one."""
 
 from __future__ import annotations
 
@@ -7,97 +7,48 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from skerry.errors import InputError
-from skerry.models.spec import ModelSpec
-from skerry.parallel.mesh import Shape, divisors, either
+from skerry.config import Config
+from skerry.models.hub import HfConfig, Source
+from skerry.models.native.shape import HF_NAMES, LlamaShape
+from skerry.models.spec import Description, ModelSpec
+from skerry.parallel.mesh import Shape
 
 if TYPE_CHECKING:
     import torch
 
-    from skerry.config import Config
-    from skerry.models.hub import Source
     from skerry.models.network import Network
     from skerry.parallel.parts import Part
     from skerry.parallel.world import World
 
+KIND = "llama"
 _TP_DIMS = {
-    **dict.fromkeys(("embed_tokens", "lm_head", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 0),
-    **dict.fromkeys(("o_proj", "down_proj"), 1),
-}
-_HF_NAMES = {
-    "dim": "hidden_size",
-    "layers": "num_hidden_layers",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "ffn_dim": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "norm_eps": "rms_norm_eps",
-    "tie_embeddings": "tie_word_embeddings",
+    "embed_tokens": 0,
+    "lm_head": 0,
+    "q_proj": 0,
+    "k_proj": 0,
+    "v_proj": 0,
+    "o_proj": 1,
+    "gate_proj": 0,
+    "up_proj": 0,
+    "down_proj": 1,
 }
 _STD = 0.02
 
 
 @dataclass
-class LlamaSpec(ModelSpec):
-    dim: int
-    layers: int
-    heads: int
-    kv_heads: int
-    ffn_dim: int
-    vocab_size: int
-    rope_theta: float = 1e4
-    norm_eps: float = 1e-5
-    tie_embeddings: bool = False
-    head_dim: int = 0
-    """0 means dim / heads."""
-    rope_scaling: dict[str, Any] | None = None
-    """Llama 3's or linear scaling, with the keys of `transformers`."""
-    positions: int | None = None
-    """The context length that a checkpoint came with."""
+class LlamaSpec(LlamaShape, ModelSpec):
     weights: Source | None = field(default=None, compare=False)
+    """Where the pretrained weights are, if the run starts from any."""
 
     def __post_init__(self) -> None:
-        if not self.head_dim and self.dim % (2 * self.heads):
-            fits = f"Use {either(divisors(self.dim // 2))} heads." if self.dim % 2 == 0 else "Use an even dim."
-            raise InputError(
-                f"model.heads = {self.heads} does not cut model.dim = {self.dim} into heads of even width. {fits}"
-            )
-        if self.heads % self.kv_heads:
-            raise InputError(
-                f"model.kv_heads = {self.kv_heads} does not divide model.heads = {self.heads}. "
-                f"Use {either(divisors(self.heads))}."
-            )
-        self.head_dim = self.head_dim or self.dim // self.heads
-        self.attention_width = self.heads * self.head_dim
+        super().__post_init__()
         self.embedding = "model.embed_tokens.weight"
         self.head = self.embedding if self.tie_embeddings else "lm_head.weight"
 
-    @staticmethod
-    def shape_in(settings: dict[str, Any]) -> dict[str, Any] | None:
-        """This class's arguments for a `config.json`, or None if the native model would not be the same."""
-        rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
-        theta = rope.pop("rope_theta", settings.get("rope_theta", 1e4))
-        rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
-        windowless = settings["model_type"] == "mistral" and settings.get("sliding_window", 1) is None
-        extras = ("attention_bias", "mlp_bias", "attention_dropout", "auto_map", "quantization_config")
-        shape = {own: settings[key] for own, key in _HF_NAMES.items() if settings.get(key) is not None}
-        if (
-            not (settings["model_type"] == "llama" or (windowless and "kv_heads" in shape))
-            or any(settings.get(key) for key in extras)
-            or settings.get("hidden_act", "silu") != "silu"
-            or rope["rope_type"] not in ("default", "linear", "llama3")
-            or not {"dim", "layers", "heads", "ffn_dim", "vocab_size"} <= shape.keys()
-        ):
-            return None
-        return {"kv_heads": shape["heads"], "norm_eps": 1e-6} | shape | {
-            "rope_theta": theta,
-            "rope_scaling": None if rope["rope_type"] == "default" else rope,
-            "positions": settings.get("max_position_embeddings"),
-        }  # fmt: skip
-
     def shapes(self) -> dict[str, Shape]:
-        dim, ffn, kv = self.dim, self.ffn_dim, self.kv_heads * self.head_dim
+        dim = self.dim
+        ffn = self.ffn_dim
+        kv = self.kv_heads * self.head_dim
         block = {
             "input_layernorm": (dim,),
             "self_attn.q_proj": (self.attention_width, dim),
@@ -109,12 +60,13 @@ class LlamaSpec(ModelSpec):
             "mlp.up_proj": (ffn, dim),
             "mlp.down_proj": (dim, ffn),
         }
-        return {
-            self.embedding: (self.vocab_size, dim),
-            **{f"model.layers.{n}.{k}.weight": shape for n in range(self.layers) for k, shape in block.items()},
-            "model.norm.weight": (dim,),
-            self.head: (self.vocab_size, dim),
-        }
+        shapes: dict[str, Shape] = {self.embedding: (self.vocab_size, dim)}
+        for layer in range(self.layers):
+            for module, shape in block.items():
+                shapes[f"model.layers.{layer}.{module}.weight"] = shape
+        shapes["model.norm.weight"] = (dim,)
+        shapes[self.head] = (self.vocab_size, dim)
+        return shapes
 
     def layer_of(self, name: str) -> int | None:
         return int(name.split(".")[2]) if name.startswith("model.layers.") else None
@@ -128,20 +80,32 @@ class LlamaSpec(ModelSpec):
     def tp_must_divide(self, seq_len: int) -> dict[str, int]:
         return {"model.kv_heads": self.kv_heads, "model.ffn_dim": self.ffn_dim, "data.seq_len": seq_len}
 
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "llama"} | {f.name: getattr(self, f.name) for f in fields(self) if f.compare}
+    def describe(self) -> Description:
+        return {"kind": KIND} | {own.name: getattr(self, own.name) for own in fields(LlamaShape)}
 
-    def hf_config(self) -> dict[str, Any]:
-        # The older spelling of the RoPE keys, which both transformers 4 and 5 read.
-        return {
+    def hf_config(self) -> HfConfig:
+        settings: HfConfig = {
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
             "hidden_act": "silu",
-            **{key: getattr(self, own) for own, key in _HF_NAMES.items()},
+            **{key: getattr(self, own) for own, key in HF_NAMES.items()},
+            # The older spelling of the RoPE keys, which both transformers 4 and 5 read.
             "rope_theta": self.rope_theta,
             "rope_scaling": self.rope_scaling and dict(self.rope_scaling),
-            **({"max_position_embeddings": self.positions} if self.positions else {}),
         }
+        if self.positions:
+            settings["max_position_embeddings"] = self.positions
+        return settings
+
+    def export_config(self, seq_len: int) -> HfConfig:
+        settings = self.hf_config()
+        settings.setdefault("max_position_embeddings", seq_len)
+        return settings
+
+    def hf_model(self, settings: HfConfig) -> Any:
+        from skerry.models.hf.architecture import Architecture
+
+        return Architecture(settings, source=None, trust=False).instantiate()
 
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
         from skerry.models.native.network import LlamaNetwork
@@ -157,6 +121,7 @@ class LlamaSpec(ModelSpec):
             if len(part.shape) == 1:
                 part.tensor.fill_(1.0)
                 continue
+            # Matrices that write to the residual stream start smaller, the deeper their block.
             residual = name.endswith(("o_proj.weight", "down_proj.weight"))
             depth = 2 * ((self.layer_of(name) or 0) + 1) if residual else 1
             fill_normal(part, _STD / math.sqrt(depth), seed, name)

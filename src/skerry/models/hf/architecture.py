@@ -1,0 +1,113 @@
+"""What `transformers` builds from a `config.json`: its tensors, its blocks and its tensor-parallel plan."""
+
+import copy
+import fnmatch
+from typing import Any
+
+import torch
+from torch import nn
+
+from skerry.errors import InputError
+from skerry.models.hub import HfConfig, Source
+from skerry.parallel.mesh import Shape
+
+# The styles of transformers' published plans, and the dimension of the weight that each one cuts.
+STYLES = {
+    "colwise": 0,
+    "colwise_gather_output": 0,
+    "colwise_rep": 0,
+    "rowwise": 1,
+    "rowwise_split_input": 1,
+    "rowwise_rep": 1,
+    "replicated_with_grad_allreduce": None,
+}
+_NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
+
+
+class Architecture:
+    """Learns all this from a copy of the model on the meta device. The spec and the network both build on it."""
+
+    def __init__(self, settings: HfConfig, source: Source | None, trust: bool) -> None:
+        from transformers import CONFIG_MAPPING
+
+        # A config's choice of "implementation" may name a Hub repository of kernels, whose code would be run.
+        self.settings = {
+            key: value for key, value in settings.items() if key not in _NOT_THE_MODEL and "implementation" not in key
+        }
+        self.source = source
+        self.trust = trust
+        built_in = self.settings["model_type"] in CONFIG_MAPPING
+        self.own_code = "auto_map" in self.settings and (trust or not built_in)
+        self.config = self._read_config()
+        model = self.instantiate()
+        self.text = self.config.get_text_config()
+        self.base_prefix: str = model.base_model_prefix
+
+        self.shapes: dict[str, Shape] = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.embedding: str = names[id(model.get_input_embeddings().weight)]
+        self.head: str = names[id(model.get_output_embeddings().weight)]
+        self._head_bias = names.get(id(getattr(model.get_output_embeddings(), "bias", None)))
+        self.vocab_size, self.dim = self.shapes[self.head]
+
+        # Each model has its own name for its blocks. They are the list with the most weights.
+        lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+        self.blocks: str = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+        self.layers = len(lists[self.blocks])
+
+        self.attention_width = 0
+        if heads := getattr(self.text, "num_attention_heads", None):
+            head_dim = getattr(self.text, "head_dim", None) or self.dim // heads
+            self.attention_width = heads * head_dim
+
+        plan = getattr(self.text, "base_model_tp_plan", None) or {}
+        self.plan: dict[str, str] = {f"{self.base_prefix}.{pattern}": style for pattern, style in plan.items()}
+
+    def _read_config(self) -> Any:
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        kind = self.settings["model_type"]
+        if "quantization_config" in self.settings:
+            raise InputError("this model's weights are quantised, and cannot be trained. Use the original.")
+        if self.own_code and not self.trust:
+            raise InputError(
+                f"this {kind} model comes with Python code of its own, which Skerry runs only when told to. "
+                "If you trust it, set --model.trust_remote_code true."
+            )
+        if self.own_code and self.source:
+            return AutoConfig.from_pretrained(self.source.name, revision=self.source.revision, trust_remote_code=True)
+        if kind not in CONFIG_MAPPING:
+            raise InputError(f"transformers has no model type {kind!r}. Upgrade transformers.")
+        return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(self.settings))
+
+    def instantiate(self, **options: Any) -> Any:
+        """The model with its parameters on the meta device, and its buffers, such as RoPE's, real."""
+        from transformers import AutoModelForCausalLM
+
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+            return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            try:
+                return AutoModelForCausalLM.from_config(
+                    copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.trust, **options
+                )
+            except ValueError as error:
+                reason = str(error).splitlines()[0]
+                raise InputError(f"transformers cannot build this as a causal model: {reason}") from None
+
+    def style(self, module: str) -> str | None:
+        """How the model's published plan splits a module."""
+        for pattern, style in self.plan.items():
+            if fnmatch.fnmatchcase(module, pattern):
+                return style
+        return None
+
+    def tp_dim(self, name: str) -> int | None:
+        if name in (self.embedding, self.head, self._head_bias):
+            return 0
+        module, _, kind = name.rpartition(".")
+        dim = STYLES.get(self.style(module) or "")
+        if kind == "bias" and dim == 1:  # It is added after the ranks' products are summed.
+            return None
+        return dim

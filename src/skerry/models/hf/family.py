@@ -1,0 +1,26 @@
+"""The family that takes every model which no other does. Its specs need torch, so they are imported late."""
+
+from skerry.config.model import ModelConfig
+from skerry.errors import InputError
+from skerry.models.family import Family, overridden_keys
+from skerry.models.hub import HfConfig, Source
+from skerry.models.spec import Description, ModelSpec
+
+
+def _from_hub(settings: HfConfig, source: Source, model: ModelConfig) -> ModelSpec:
+    if changed := overridden_keys(model):
+        raise InputError(f"model.{changed[0]} applies to Llama models only. Edit {model.name}'s config.json instead.")
+    from skerry.models.hf.spec import TransformersSpec
+
+    return TransformersSpec(settings, source, pretrained=model.pretrained, trust=model.trust_remote_code)
+
+
+def _from_description(description: Description, trust_remote_code: bool) -> ModelSpec:
+    from skerry.models.hf.spec import TransformersSpec
+
+    settings = dict(description)
+    source = Source(settings.pop("code_from")) if "code_from" in settings else None
+    return TransformersSpec(settings, source, pretrained=False, trust=trust_remote_code)
+
+
+TRANSFORMERS = Family(kind="transformers", from_hub=_from_hub, from_description=_from_description)
