@@ -27,8 +27,10 @@ class Model:
     network: Network
     parts: dict[str, Part]
     """This rank's fp32 master weights. Writing to them changes the model."""
+    trained: dict[str, Part]
+    """Those of `parts` that training changes. The others have no gradient and no optimizer state."""
     buffers: dict[str, Part]
-    """Tensors that are stored with the weights, but not trained."""
+    """Tensors that are stored with the weights, but are not parameters."""
     dtype: torch.dtype
     compiled: bool
     keeps_gradients: bool
@@ -52,11 +54,15 @@ class Model:
             torch.compiler.cudagraph_mark_step_begin()
 
     def take_gradients(self) -> dict[str, torch.Tensor]:
-        """This rank's shard of each gradient. The parameters let go of them."""
+        """This rank's shard of each trained tensor's gradient. The parameters let go of them."""
         grads = {}
         for name, parameter in self.parameters.items():
-            unused = parameter.grad is None
-            grads[name] = torch.zeros_like(self.parts[name].tensor) if unused else _local(parameter.grad)
+            if name not in self.trained:
+                continue
+            if parameter.grad is None:  # The step's tokens did not use it.
+                grads[name] = torch.zeros_like(self.trained[name].tensor)
+            else:
+                grads[name] = _local(parameter.grad)
             parameter.grad = None
         return grads
 
@@ -78,31 +84,23 @@ def _allocate(network: Network, device: torch.device, dtype: torch.dtype) -> Non
             return torch.empty_like(tensor, device=device)
         return torch.empty(tensor.shape, dtype=dtype, device=device)
 
-    slots = [(m, key, p) for m in network.modules() for key, p in m.named_parameters(recurse=False)]
-    first = {id(parameter): (module, key) for module, key, parameter in reversed(slots)}
+    # `_apply` may make a new parameter in each place where a tied one stands, so they are tied again afterwards.
+    slots = [
+        (module, key, parameter)
+        for module in network.modules()
+        for key, parameter in module.named_parameters(recurse=False)
+    ]
+    first_slot = {id(parameter): (module, key) for module, key, parameter in reversed(slots)}
     network._apply(lambda tensor: made.setdefault(id(tensor), place(tensor)))
     for module, key, parameter in slots:
-        setattr(module, key, getattr(*first[id(parameter)]))
+        first_module, first_key = first_slot[id(parameter)]
+        setattr(module, key, getattr(first_module, first_key))
 
 
-def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Model:
-    """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective."""
-    dtype = devices.compute_dtype(config.compute, world.device)
-    tokens = config.data.batch_size * config.data.seq_len * steps
-    compilation = choose_compilation(config, world, 6 * spec.matmul_params * tokens / world.size)
-    compiled = compilation is not Compilation.EAGER
-    memory = min(world.host.gather(devices.memory_bytes(world.device)))
-    on_cpu = world.device.type == "cpu"
-    reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory, on_cpu)
-    network = spec.network(config, world, dtype, compiled)
-    sharded = needs_fsdp(config, world.mesh, reshard and dtype != torch.float32)
-    parallelize(network.blocks(), config, world, compilation)
-    if sharded:
-        shard(network, network.blocks(), config, world, dtype, reshard)
-    home = torch.device("cpu") if config.parallel.cpu_offload else world.device
-    _allocate(network, home, torch.float32 if sharded else dtype)
-
-    mesh, parameters, parts = world.mesh, dict(network.core.named_parameters()), {}
+def _master_weights(spec: ModelSpec, parameters: dict[str, nn.Parameter], world: World) -> dict[str, Part]:
+    """A parameter in fp32 is its own master. Any other gets one beside it."""
+    mesh = world.mesh
+    parts = {}
     for name, shape in spec.shapes().items():
         tp_dim = spec.tp_dim(name) if mesh.tp > 1 else None
         box = mesh.box(shape, tp_dim, world.rank)
@@ -110,7 +108,53 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
         if tensor.dtype != torch.float32:
             tensor = torch.empty_like(tensor, dtype=torch.float32)
             parameters[name].grad_dtype = torch.float32  # Micro-batches then add up in fp32, as they do under FSDP.
-        parts[name] = Part(tensor, box, shape, tp_dim, mesh.nearest(tp_dim, world.rank))
-    stored = network.core.state_dict().keys() if next(network.core.buffers(), None) is not None else ()
-    buffers = {n: Part.whole(b, world.rank == 0) for n, b in network.core.named_buffers() if n in stored}
-    return Model(spec, network, parts, buffers, dtype, compiled, keeps_gradients, parameters, sharded)
+        parts[name] = Part(tensor, box, shape, tp_dim, primary=mesh.nearest(tp_dim, world.rank))
+    return parts
+
+
+def _stored_buffers(core: nn.Module, world: World) -> dict[str, Part]:
+    """The buffers that belong in a checkpoint. Others, such as RoPE's, follow from the config."""
+    buffers = dict(core.named_buffers())
+    if not buffers:
+        return {}
+    stored = core.state_dict().keys()
+    return {name: Part.whole(buffer, primary=world.rank == 0) for name, buffer in buffers.items() if name in stored}
+
+
+def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Model:
+    """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective."""
+    dtype = devices.compute_dtype(config.compute, world.device)
+    tokens = config.data.batch_size * config.data.seq_len * steps
+    flops_a_rank = 6 * spec.matmul_params * tokens / world.size
+    compilation = choose_compilation(config, world, flops_a_rank)
+    compiled = compilation is not Compilation.EAGER
+    # Every rank has to make the same choices, so they all go by the smallest device.
+    memory = min(world.host.gather(devices.memory_bytes(world.device)))
+    on_cpu = world.device.type == "cpu"
+    reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory, on_cpu)
+
+    network = spec.network(config, world, dtype, compiled)
+    for name, parameter in network.core.named_parameters():
+        if not spec.trains(name):
+            parameter.requires_grad_(False)
+    sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and dtype != torch.float32)
+    parallelize(network.blocks(), config, world, compilation)
+    if sharded:
+        shard(network, network.blocks(), config, world, dtype, reshard)
+    home = torch.device("cpu") if config.parallel.cpu_offload else world.device
+    _allocate(network, home, torch.float32 if sharded else dtype)
+
+    parameters = dict(network.core.named_parameters())
+    parts = _master_weights(spec, parameters, world)
+    return Model(
+        spec=spec,
+        network=network,
+        parts=parts,
+        trained={name: part for name, part in parts.items() if spec.trains(name)},
+        buffers=_stored_buffers(network.core, world),
+        dtype=dtype,
+        compiled=compiled,
+        keeps_gradients=keeps_gradients,
+        parameters=parameters,
+        sharded=sharded,
+    )

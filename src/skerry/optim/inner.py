@@ -16,27 +16,40 @@ from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 
 
+def _moment_kinds(config: OptimConfig) -> list[str]:
+    """What is kept for each weight, by the names that torch and checkpoints use."""
+    if config.name != "sgd":
+        return ["exp_avg", "exp_avg_sq"]
+    return ["momentum"] if config.momentum else []
+
+
 class Optimizer:
+    """Updates a model's trained tensors. Muon, if it is chosen, takes the hidden matrices, and AdamW the rest."""
+
     def __init__(self, config: OptimConfig, model: Model, world: World) -> None:
-        self._config, self._parts = config, model.parts
+        self._config = config
+        self._parts = model.trained
         self._muon = Muon(config, model, world) if config.name == "muon" else None
-        self._rest = [name for name in model.parts if not (self._muon and name in self._muon.momenta)]
-        kinds = ["momentum"] * bool(config.momentum) if config.name == "sgd" else ["exp_avg", "exp_avg_sq"]
+        self._rest = [name for name in self._parts if not (self._muon and name in self._muon.momenta)]
         self._moments = {
-            kind: {name: torch.zeros_like(model.parts[name].tensor) for name in self._rest} for kind in kinds
+            kind: {name: torch.zeros_like(self._parts[name].tensor) for name in self._rest}
+            for kind in _moment_kinds(config)
         }
         device = next(iter(model.parts.values())).tensor.device
-        self._count = Part.whole(torch.zeros((), device=device), world.rank == 0)
+        # The steps that were not skipped. Adam's kernel wants a copy for each tensor, which it advances itself.
+        self._count = Part.whole(torch.zeros((), device=device), primary=world.rank == 0)
         self._counts = torch.zeros(len(self._rest), device=device)
 
     def state(self) -> dict[str, Part]:
         """The live tensors, by the names that a checkpoint gives them."""
-        moments = self._moments | ({"muon": self._muon.momenta} if self._muon else {})
-        return {"optim/count": self._count} | {
-            f"optim/{kind}/{name}": self._parts[name].holding(tensor)
-            for kind, tensors in moments.items()
-            for name, tensor in tensors.items()
-        }
+        moments = dict(self._moments)
+        if self._muon:
+            moments["muon"] = self._muon.momenta
+        state = {"optim/count": self._count}
+        for kind, tensors in moments.items():
+            for name, tensor in tensors.items():
+                state[f"optim/{kind}/{name}"] = self._parts[name].holding(tensor)
+        return state
 
     def reset(self) -> None:
         for part in self.state().values():
@@ -45,29 +58,60 @@ class Optimizer:
     def step(self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         """Updates with `grads / divisor`, unless `skip` is 1. It may overwrite `grads`. Collective."""
         config = self._config
-        divisor, skip = divisor.to(self._counts.device), skip.to(self._counts.device)
+        divisor = divisor.to(self._counts.device)
+        skip = skip.to(self._counts.device)
         if self._muon:
             self._muon.step(grads, lr, divisor, skip)
         self._counts.copy_(self._count.tensor)
         self._count.tensor.add_(1 - skip)
         counts = dict(zip(self._rest, self._counts.unbind(), strict=True))
+        for decay, names in self._by_weight_decay().items():
+            weights = [self._parts[name].tensor for name in names]
+            own_grads = [grads[name].contiguous() for name in names]
+            moments = {kind: [tensors[name] for name in names] for kind, tensors in self._moments.items()}
+            # `grad_scale` and `found_inf` are meant for loss scaling. Here they clip and skip.
+            shared: dict = {
+                "lr": lr,
+                "weight_decay": decay,
+                "maximize": False,
+                "fused": True,
+                "grad_scale": divisor,
+                "found_inf": skip,
+            }
+            if config.name == "sgd":
+                buffers: list = moments.get("momentum") or [None] * len(names)
+                sgd(
+                    weights,
+                    own_grads,
+                    buffers,
+                    momentum=config.momentum or 0.0,
+                    dampening=0.0,
+                    nesterov=bool(config.nesterov),
+                    **shared,
+                )
+            else:
+                beta1, beta2 = config.betas
+                adam(
+                    weights,
+                    own_grads,
+                    exp_avgs=moments["exp_avg"],
+                    exp_avg_sqs=moments["exp_avg_sq"],
+                    max_exp_avg_sqs=[],
+                    state_steps=[counts[name] for name in names],
+                    beta1=beta1,
+                    beta2=beta2,
+                    eps=config.eps,
+                    amsgrad=False,
+                    decoupled_weight_decay=config.name != "adam",
+                    **shared,
+                )
+
+    def _by_weight_decay(self) -> dict[float, list[str]]:
+        """The tensors for each call of a kernel. Those of which this rank holds nothing are left out."""
         groups: dict[float, list[str]] = {}
         for name in self._rest:
             part = self._parts[name]
             if part.tensor.numel():
-                decays = len(part.shape) > 1 or config.decay_vectors
-                groups.setdefault(config.weight_decay if decays else 0.0, []).append(name)
-        for decay, names in groups.items():
-            weights = [self._parts[name].tensor for name in names]
-            own = [grads[name].contiguous() for name in names]
-            moments = [[tensors[name] for name in names] for tensors in self._moments.values()]
-            shared: dict = {"lr": lr, "weight_decay": decay, "maximize": False, "fused": True}
-            shared |= {"grad_scale": divisor, "found_inf": skip}
-            if config.name == "sgd":
-                buffers: list = moments[0] if moments else [None] * len(names)
-                momentum, nesterov = config.momentum or 0.0, bool(config.nesterov)
-                sgd(weights, own, buffers, momentum=momentum, dampening=0.0, nesterov=nesterov, **shared)
-            else:
-                shared |= {"beta1": config.betas[0], "beta2": config.betas[1], "eps": config.eps}
-                shared |= {"amsgrad": False, "decoupled_weight_decay": config.name != "adam"}
-                adam(weights, own, moments[0], moments[1], [], [counts[name] for name in names], **shared)
+                decays = len(part.shape) > 1 or self._config.decay_vectors
+                groups.setdefault(self._config.weight_decay if decays else 0.0, []).append(name)
+        return groups

@@ -33,7 +33,8 @@ class _Wave:
 
 class Muon:
     def __init__(self, config: OptimConfig, model: Model, world: World) -> None:
-        self._config, self._device = config, world.device
+        self._config = config
+        self._device = world.device
         on_cpu = world.device.type == "cpu"
         # Directions travel in bf16 for its range. Once normalised they fit fp16, which is as fast and finer.
         self._travel_dtype = model.dtype
@@ -44,15 +45,15 @@ class Muon:
 
             self._product = symmetric_product
 
-        found = [(name, box) for name, p in model.parts.items() for box in model.spec.matrices(name, p.shape)]
-        self._weights = {name: model.parts[name].tensor for name, _ in found}
+        found = [(name, box) for name, part in model.trained.items() for box in model.spec.matrices(name, part.shape)]
+        self._weights = {name: model.trained[name].tensor for name, _ in found}
         self.momenta = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
         owners = balance([self.flops(box.shape) for _, box in found], world.size)
         self.regions = [Region(name, box, owner) for (name, box), owner in zip(found, owners, strict=True)]
         self.regions.sort(key=lambda region: (-self.flops(region.box.shape), region.box.shape[-2:]))
         self._waves = []
         for regions in _in_waves(self.regions, _CPU_WAVE if on_cpu else _GPU_WAVE):
-            route = Route(world, model.parts, regions)
+            route = Route(world, model.trained, regions)
             alike = groupby(route.owned, lambda number: regions[number].box.shape[-2:])  # noqa: B023
             self._waves.append(_Wave(route, [list(numbers) for _, numbers in alike]))
 

@@ -36,19 +36,26 @@ class Stepper:
     """Every method that computes is collective."""
 
     def __init__(self, config: Config, model: Model, world: World, observer: Observer) -> None:
-        self._config, self._model, self._world, self._observer = config, model, world, observer
+        self._config = config
+        self._model = model
+        self._world = world
+        self._observer = observer
         self._loss = choose_loss(config, model.spec.vocab_size, world.device, model.compiled)
         self._optimizer = Optimizer(config.optim, model, world)
-        self._partial = [name for name in model.parts if world.tp.size > 1 and model.spec.tp_partial(name)]
+        # The tensors of whose gradient each tensor-parallel rank computes only a part.
+        self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.tp_partial(name)]
+        # How many steps in a row were skipped: the count on the device, and its copy on the way to the host.
         self._skipped = torch.zeros((), device=world.device)
-        self._skipped_before: LaterValue | None = None
+        self._skipped_on_host: LaterValue | None = None
         self._crowding = Crowding(world.device)
 
     def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """This rank's part of the mean loss, and its shards of that loss's gradients."""
-        model, section = self._model, self._observer.section
+        """This rank's part of the mean loss, and its shards of the trained tensors' gradients."""
+        model = self._model
+        section = self._observer.section
         network: Any = model.network
-        scale, total = 1 / max(batches.targets, 1), torch.zeros((), device=self._world.device)
+        scale = 1 / max(batches.targets, 1)
+        total = torch.zeros((), device=self._world.device)
         model.begin_pass()
         for number, batch in enumerate(batches, 1):
             if model.sharded and model.keeps_gradients:
@@ -60,25 +67,25 @@ class Stepper:
                 (objective * scale).backward()
         grads = model.take_gradients()
         if self._partial:
-            own = [grads[name] for name in self._partial]
-            summed = self._world.tp.sum(torch.cat([grad.flatten() for grad in own]).to(self._world.device))
-            for grad, values in zip(own, summed.split([grad.numel() for grad in own]), strict=True):
-                grad.copy_(values.view_as(grad))
+            self._sum_over_tp([grads[name] for name in self._partial])
         return total * scale, grads
+
+    def _sum_over_tp(self, grads: list[torch.Tensor]) -> None:
+        """In place. They are small, so they travel in one collective."""
+        summed = self._world.tp.sum(torch.cat([grad.flatten() for grad in grads]).to(self._world.device))
+        for grad, values in zip(grads, summed.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(values.view_as(grad))
 
     def step(self, batches: StepBatches, lr: float, step: int) -> StepResult:
         """`step` is the number of steps done. A step that is not finite is skipped, on every rank."""
-        config, world = self._config, self._world
+        config = self._config
+        world = self._world
         if self._model.network.draws_random_numbers:
             torch.manual_seed(seed_of(config.run.seed, config.diloco.island, step, world.dp_rank))
         with self._observer.watching(step + 1):
             loss, grads = self.gradients(batches)
         with self._observer.section("optimizer"):
-            counted = [grads[name] for name, part in self._model.parts.items() if part.primary]
-            sums = torch.stack([loss * world.speaks_for_its_rows, _sum_of_squares(counted).to(world.device)])
-            if world.size > 1:
-                dist.all_reduce(sums)
-            loss, norm = sums[0], sums[1].sqrt()
+            loss, norm = self._over_the_island(loss, grads)
             finite = (loss + norm).isfinite()
             self._observer.gradients(grads, finite)
             divisor = (norm / config.optim.clip).clamp(min=1) if config.optim.clip else torch.ones_like(norm)
@@ -86,14 +93,25 @@ class Stepper:
             self._optimizer.step(grads, lr, torch.where(finite, divisor, 1), skip)
             self._skipped = (self._skipped + 1) * skip
         # Reading the last step's count, and not this one's, lets the host run ahead of the device.
-        before, self._skipped_before = self._skipped_before, LaterValue(self._skipped)
-        self._check(before)
+        skipped_before = self._skipped_on_host
+        self._skipped_on_host = LaterValue(self._skipped)
+        self._checked_count(skipped_before)
         if step % config.compute.gc_every == 0:
             gc.collect()
         self._crowding.check()
         return StepResult(loss, norm)
 
-    def _check(self, skipped: LaterValue | None) -> int:
+    def _over_the_island(self, loss: torch.Tensor, grads: dict[str, torch.Tensor]) -> StepResult:
+        """The whole loss and the gradients' norm, in one collective. Each row and each weight counts once."""
+        world = self._world
+        counted = [grads[name] for name, part in self._model.trained.items() if part.primary]
+        sums = torch.stack([loss * world.speaks_for_its_rows, _sum_of_squares(counted).to(world.device)])
+        if world.size > 1:
+            dist.all_reduce(sums)
+        return StepResult(loss=sums[0], grad_norm=sums[1].sqrt())
+
+    def _checked_count(self, skipped: LaterValue | None) -> int:
+        """Reads a count of skipped steps, and stops the run if it is too high."""
         count = int(skipped.read()) if skipped else 0
         if count >= self._config.optim.max_skipped:
             raise RunError(
@@ -103,8 +121,12 @@ class Stepper:
         return count
 
     def healthy(self) -> bool:
-        """Whether the last step was finite. Waits for the device."""
-        return self._check(self._skipped_before) == 0
+        """Whether the last step was finite. Waits for the device, and raises as `raise_if_diverged` does."""
+        return self._checked_count(self._skipped_on_host) == 0
+
+    def raise_if_diverged(self) -> None:
+        """Raises RunError if the last `optim.max_skipped` steps were all skipped. Waits for the device."""
+        self._checked_count(self._skipped_on_host)
 
     def evaluate(self, batches: Iterable[Batch]) -> tuple[float, int]:
         with self._observer.section("eval"):
@@ -120,7 +142,7 @@ class Stepper:
         if saved:
             saved.fill(self.state())
             if global_weights and "diloco" in saved.meta["sync"]:
-                saved.fill({saved.weights_key(name): part for name, part in model.parts.items()})
+                saved.fill({saved.weights_key(name): part for name, part in model.trained.items()})
         else:
             model.spec.initialise(model.parts | model.buffers, self._config.run.seed)
         model.ready(self._world.device)
@@ -131,7 +153,8 @@ class Stepper:
     def reset(self) -> None:
         """Forgets the optimizer's state and the skipped steps, for weights that have been replaced."""
         self._optimizer.reset()
-        self._skipped, self._skipped_before = torch.zeros_like(self._skipped), None
+        self._skipped = torch.zeros_like(self._skipped)
+        self._skipped_on_host = None
 
 
 @torch.no_grad()
