@@ -1,10 +1,19 @@
-"""A run's memory, FLOPs and traffic, worked out from its shapes alone."""
+"""A run's memory, FLOPs and traffic, worked out from its shapes alone.
+
+Memory is in bytes for one rank. `element` is the size in bytes of one value in the precision that a step computes in.
+"""
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
+from pydantic import JsonValue
+
+from skerry.arithmetic import ceil_div
 from skerry.config import Config
+from skerry.config.optim import OptimConfig
+from skerry.config.run import RunConfig
 from skerry.diloco.codecs import make_codec
 from skerry.diloco.lanes import lanes_of
 from skerry.errors import InputError
@@ -12,158 +21,350 @@ from skerry.models.spec import ModelSpec
 from skerry.parallel.budget import chunk_tokens, memory_choices, needs_fsdp
 from skerry.parallel.mesh import Mesh, divisors, mesh_of
 
+_FP32 = 4
+_BF16 = 2
+# Unfused cross-entropy holds three fp32 values a logit: itself, its log-softmax and its gradient.
+_BYTES_PER_PLAIN_LOGIT = 3 * _FP32
+# The rest of a device's memory goes to the driver, the collectives and fragmentation.
+_USABLE_SHARE = 0.92
+# The search for a layout that fits stops at 16,384 times the ranks, and keeps TP within one machine.
+_MOST_DOUBLINGS = 14
+_MOST_TP = 8
 _MOMENTS = {"adamw": 2, "adam": 2, "muon": 2}
 
+DeviceUse = Literal["weights", "gradients", "optimizer", "gathered weights", "activations", "loss", "peak"]
+HostUse = Literal["outer state", "offloaded", "checkpoint copy"]
 
-def _activations(
-    config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, element: int, on_cpu: bool
-) -> tuple[float, float]:
-    """Bytes that all the blocks keep for the backward pass, and those that one block needs during it."""
-    compute, shapes = config.compute, spec.shapes()
-    boxes = [box for name, shape in shapes.items() if spec.layer_of(name) == 0 for box in spec.matrices(name, shape)]
+
+class Traffic(TypedDict):
+    """What one island sends in a round, and how long that takes on an uplink of `mbit` Mbit/s."""
+
+    islands: int
+    mbit: float
+    bytes_sent: float
+    seconds: float
+
+
+class Alternative(TypedDict):
+    """A way to make a run fit."""
+
+    ranks: int
+    settings: dict[str, JsonValue]  # By dotted key.
+    peak: float
+
+
+class Plan(TypedDict):
+    """What `skerry plan --json` prints."""
+
+    parameters: int
+    mesh: dict[Literal["replicate", "shard", "tp"], int]
+    precision: Literal["fp32", "bf16"]
+    memory: dict[DeviceUse, float]
+    host_memory: dict[HostUse, float]
+    device_bytes: int
+    fits: bool
+    flops_per_step: float
+    flops: float | None  # None when the length is in epochs, which only the data could turn into steps.
+    round: Traffic
+    would_fit: NotRequired[Alternative]
+
+
+class _Activations(NamedTuple):
+    kept: float  # By all the blocks, for the backward pass.
+    working: float  # By one block, during its backward pass.
+
+
+def _activations(config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, element: int, on_cpu: bool) -> _Activations:
+    compute = config.compute
+    eager = compute.compile is False
+
     # Each matrix has the model's width on one side. The widest other side is the feed-forward width.
-    sides = [box.numel // spec.dim for box in boxes]
+    sides: list[int] = []
+    for name, shape in spec.shapes().items():
+        if spec.layer_of(name) == 0:
+            sides += [box.numel // spec.dim for box in spec.matrices(name, shape)]
     ffn = max(sides)
     attention = sum(side for side in sides if side != ffn or ffn == spec.attention_width)
-    eager = compute.compile is False
-    # All that follows is in elements a token. The norms' outputs are gathered whole under TP; all else is split.
-    if on_cpu:  # It forms the gated activations again in the backward pass and, compiled, the norms and rotations.
-        split = (4 * spec.dim + 1.5 * attention if eager else attention) + 2 * ffn
+
+    # Sizes from here on are in elements a token.
+    # A CPU forms the gated activations again in the backward pass and, compiled, the norms and rotations too.
+    if on_cpu and eager:
+        split = 4 * spec.dim + 1.5 * attention + 2 * ffn
+    elif on_cpu:
+        split = attention + 2 * ffn
+    elif eager:
+        split = 2 * spec.dim + attention + 4 * ffn
     else:
-        split = 2 * spec.dim + attention + (4 if eager else 3) * ffn
-    whole = 2 * spec.dim + split / mesh.tp
-    # Selective checkpointing keeps the block's input, attention's output, and every other product but the last.
-    selective = (spec.dim + spec.attention_width + sum(sides[:-1:2])) / mesh.tp
-    if mesh.tp > 1:
-        selective += spec.dim / mesh.tp  # What the ranks have summed after attention.
-    if eager:
-        selective += spec.dim  # The last product too, which the compiler would see is not needed.
-    kept = {"none": whole, "block": spec.dim / mesh.tp, "selective": selective}
-    whole_blocks = spec.layers - spec.layers // compute.activation_checkpoint_every
-    budgeted = whole * (1 if compute.memory_budget is None else max(compute.memory_budget, 0.1))
-    each = budgeted if compute.activation_checkpoint == "none" else kept[compute.activation_checkpoint]
-    total = whole_blocks * budgeted + (spec.layers - whole_blocks) * each + 3 * spec.dim
-    return tokens * element * total, tokens * element * (whole - each + 3 * ffn / mesh.tp)
+        split = 2 * spec.dim + attention + 3 * ffn
+    # The two norms' outputs are gathered whole under TP. All else is split.
+    whole_block = 2 * spec.dim + split / mesh.tp
+
+    plain_block = whole_block
+    if compute.memory_budget is not None:
+        plain_block *= max(compute.memory_budget, 0.1)
+
+    if compute.activation_checkpoint == "none":
+        checkpointed_block = plain_block
+    elif compute.activation_checkpoint == "block":
+        checkpointed_block = spec.dim / mesh.tp  # Its input alone.
+    else:
+        # Selective checkpointing keeps the block's input, attention's output, and every other product but the last.
+        checkpointed_block = (spec.dim + spec.attention_width + sum(sides[:-1:2])) / mesh.tp
+        if mesh.tp > 1:
+            checkpointed_block += spec.dim / mesh.tp  # What the ranks have summed after attention.
+        if eager:
+            checkpointed_block += spec.dim  # The last product too, which the compiler would see is not needed.
+
+    checkpointed_layers = spec.layers // compute.activation_checkpoint_every
+    plain_layers = spec.layers - checkpointed_layers
+    outside_blocks = 3 * spec.dim
+    kept = plain_layers * plain_block + checkpointed_layers * checkpointed_block + outside_blocks
+
+    recomputed = whole_block - checkpointed_block
+    working = recomputed + 3 * ffn / mesh.tp
+    return _Activations(kept=tokens * element * kept, working=tokens * element * working)
+
+
+def _loss_bytes(config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, element: int, on_cpu: bool) -> float:
+    kind = config.compute.loss
+    logits_per_token = spec.vocab_size / mesh.tp
+    if kind in ("plain", "vocab-parallel"):
+        return tokens * logits_per_token * _BYTES_PER_PLAIN_LOGIT
+    if kind == "compiled":
+        return tokens * logits_per_token * (2 * element)  # The logits and their gradient.
+
+    # The other losses hold one chunk's logits, and sum the head's gradient over the chunks in fp32.
+    logits = min(tokens, chunk_tokens(config, spec.vocab_size, on_cpu)) * logits_per_token
+    bytes_per_logit = _BYTES_PER_PLAIN_LOGIT if kind == "chunked" else element
+    head = math.prod(spec.shapes()[spec.head]) / mesh.tp
+    return _FP32 * head + logits * bytes_per_logit
+
+
+def _optimizer_values(optim: OptimConfig, spec: ModelSpec) -> int:
+    """How many values the inner optimizer keeps for the whole model."""
+    if optim.name == "sgd":
+        return spec.parameters if optim.momentum else 0
+    values = _MOMENTS[optim.name] * spec.parameters
+    if optim.name == "muon":
+        # The hidden matrices have a momentum but no second moment. The head is AdamW's.
+        values -= spec.matmul_params - math.prod(spec.shapes()[spec.head])
+    return values
 
 
 def memory(
     config: Config, spec: ModelSpec, mesh: Mesh, device_bytes: int, element: int, on_cpu: bool
-) -> dict[str, float]:
-    """One rank's bytes by kind. `peak` is less than their sum, since not all of them are held at once."""
-    shapes, ranks = spec.shapes(), mesh.shard * mesh.tp
-    count, head = spec.parameters, math.prod(shapes[spec.head]) / mesh.tp
+) -> dict[DeviceUse, float]:
+    """One rank's bytes by use. `peak` is less than their sum, since not all of them are held at once."""
+    # Parameters in one TP rank's slice of the head, of one block, and of all that is outside the blocks.
+    shapes = spec.shapes()
+    head = math.prod(shapes[spec.head]) / mesh.tp
     block = sum(math.prod(shape) for name, shape in shapes.items() if spec.layer_of(name) == 0) / mesh.tp
-    root = count / mesh.tp - block * spec.layers
-    moments: float = _MOMENTS.get(config.optim.name, bool(config.optim.momentum)) * count
-    moments -= (spec.matmul_params - head * mesh.tp) * (config.optim.name == "muon")
-    share = -(-config.data.batch_size // (mesh.replicate * mesh.shard))
-    rows = min(config.data.micro_batch_size or share, share)
-    tokens = rows * config.data.seq_len
-    reshard, keeps = memory_choices(config, count, element, device_bytes, on_cpu)
-    fsdp = needs_fsdp(config, mesh, reshard and element < 4)
-    keeps = fsdp and keeps and rows < share
+    root = spec.parameters / mesh.tp - block * spec.layers
 
-    logits = spec.vocab_size / mesh.tp
-    if config.compute.loss in ("plain", "vocab-parallel", "compiled"):
-        loss = tokens * logits * (2 * element if config.compute.loss == "compiled" else 12)
+    rows = ceil_div(config.data.batch_size, mesh.replicate * mesh.shard)
+    micro_batch_rows = min(config.data.micro_batch_size or rows, rows)
+    accumulates = micro_batch_rows < rows
+    tokens = micro_batch_rows * config.data.seq_len
+
+    reshard, keep_gradients = memory_choices(config, spec.parameters, element, device_bytes, on_cpu)
+    mixed_precision = element < _FP32
+    fsdp = needs_fsdp(config, mesh, reshard and mixed_precision)
+
+    if config.parallel.cpu_offload:
+        weights = 0.0
+        optimizer = 0.0
     else:
-        held = min(tokens, chunk_tokens(config, spec.vocab_size, on_cpu)) * logits
-        loss = 4 * head + held * (12 if config.compute.loss == "chunked" else element)
-    kept, working = _activations(config, spec, mesh, tokens, element, on_cpu)
-    resident = not config.parallel.cpu_offload
+        ranks_per_copy = mesh.shard * mesh.tp
+        weights = _FP32 * spec.parameters / ranks_per_copy
+        optimizer = _FP32 * _optimizer_values(config.optim, spec) / ranks_per_copy
+
+    gradients = weights
+    if fsdp and keep_gradients and accumulates:
+        gradients = _FP32 * spec.parameters / mesh.tp  # They stay whole until the last micro-batch.
+
     if fsdp:
-        gathered = element * (root + block * (min(3, spec.layers) if reshard else spec.layers + 1))
+        gathered_blocks = min(3, spec.layers) if reshard else spec.layers + 1
+        gathered = element * (root + block * gathered_blocks)
+    elif mixed_precision:
+        gathered = element * spec.parameters  # A bf16 copy of the whole model.
     else:
-        gathered = element * count if element < 4 else 0
-    kinds = {
-        "weights": 4 * count / ranks * resident,
-        "gradients": 4 * count / mesh.tp if keeps else 4 * count / ranks * resident,
-        "optimizer": 4 * moments / ranks * resident,
-        "gathered weights": gathered,
-        "activations": kept,
-        "loss": loss,
-    }
-    early = kinds["gradients"] * (rows < share)
-    at_loss = kinds["gathered weights"] + early + kept + max(loss, element * head + working)
-    # Last of all, the embedding's and the head's whole gradients are copied to be reduced.
-    at_end = (
-        kinds["gradients"]
-        + (root * (element + 4) if fsdp else gathered)
-        + element * head * (rows < share or spec.head == spec.embedding)
-    )
-    return kinds | {"peak": kinds["weights"] + kinds["optimizer"] + max(at_loss, at_end)}
+        gathered = 0
 
+    activations = _activations(config, spec, mesh, tokens, element, on_cpu)
+    loss = _loss_bytes(config, spec, mesh, tokens, element, on_cpu)
+    head_gradient = element * head
 
-def host_memory(config: Config, spec: ModelSpec, mesh: Mesh) -> dict[str, float]:
-    diloco, each = config.diloco, 4 * spec.parameters / mesh.size
-    lanes = 2 + diloco.outer.startswith("adam") + (diloco.codec != "none")
-    in_flight = (2 + (diloco.codec != "none")) / (diloco.fragments or 1)
-    state = each * mesh.replicate * (1 + _MOMENTS.get(config.optim.name, 1))
+    # Memory peaks at one of two moments. The first is around the loss, when all the activations are still held.
+    earlier_gradients = gradients if accumulates else 0.0
+    at_loss = gathered + earlier_gradients + activations.kept + max(loss, head_gradient + activations.working)
+
+    # The second is last of all, when the embedding's and the head's whole gradients are copied to be reduced.
+    at_end = gradients + (root * (element + _FP32) if fsdp else gathered)
+    if accumulates or spec.head == spec.embedding:
+        at_end += head_gradient  # A new gradient stands beside the one that it is added to.
+
     return {
-        "outer state": each * (lanes + in_flight),
-        "offloaded": (state + each * mesh.replicate) * config.parallel.cpu_offload,
-        "checkpoint copy": (state + each * lanes * bool(diloco.coordinator))
-        * (config.checkpoint.enabled and config.checkpoint.asynchronous),
+        "weights": weights,
+        "gradients": gradients,
+        "optimizer": optimizer,
+        "gathered weights": gathered,
+        "activations": activations.kept,
+        "loss": loss,
+        "peak": weights + optimizer + max(at_loss, at_end),
     }
 
 
-def traffic(config: Config, spec: ModelSpec, islands: int, mbit: float) -> dict[str, float]:
+def host_memory(config: Config, spec: ModelSpec, mesh: Mesh) -> dict[HostUse, float]:
+    """One rank's bytes of host memory, by use."""
+    diloco = config.diloco
+
+    # The outer state is split over all the island's ranks, replicas included. It is counted in copies of one share.
+    share = _FP32 * spec.parameters / mesh.size
+    outer_copies = 2  # The global weights and the outer momentum.
+    copies_in_flight = 2
+    if diloco.outer.startswith("adam"):
+        outer_copies += 1  # The second moment.
+    if diloco.codec != "none":
+        outer_copies += 1  # Error feedback.
+        copies_in_flight += 1
+    outer_state = share * (outer_copies + copies_in_flight / (diloco.fragments or 1))
+
+    # The inner state is not split over replicas.
+    weights = share * mesh.replicate
+    weights_and_moments = weights * (1 + _MOMENTS.get(config.optim.name, 1))
+
+    offloaded = 0.0
+    if config.parallel.cpu_offload:
+        gradients = weights
+        offloaded = weights_and_moments + gradients
+
+    checkpoint_copy = 0.0
+    if config.checkpoint.enabled and config.checkpoint.asynchronous:
+        checkpoint_copy = weights_and_moments
+        if diloco.coordinator:
+            checkpoint_copy += share * outer_copies
+
+    return {"outer state": outer_state, "offloaded": offloaded, "checkpoint copy": checkpoint_copy}
+
+
+def traffic(config: Config, spec: ModelSpec, islands: int, mbit: float) -> Traffic:
     codec = make_codec(config.diloco.codec, config.diloco.topk)
     update = sum(codec.size(lane.length) for lane in lanes_of(spec))
-    sent = update * (islands - 1) * (1 if config.diloco.codec == "topk" else 2 / islands)
-    return {"islands": islands, "mbit": mbit, "bytes_sent": sent, "seconds": sent * 8 / (mbit * 1e6)}
+    # A sparse update goes whole to each peer. With a dense one, a peer gets its share, and then this island's sum.
+    updates_per_peer = 1 if config.diloco.codec == "topk" else 2 / islands
+    sent = update * (islands - 1) * updates_per_peer
+    return Traffic(islands=islands, mbit=mbit, bytes_sent=sent, seconds=sent * 8 / (mbit * 1e6))
 
 
-def _remedies(config: Config, spec: ModelSpec, ranks: int) -> Iterator[tuple[dict[str, dict[str, Any]], int]]:
-    """Ever stronger settings, each on top of those before, with the ranks that they need."""
-    changes: dict[str, dict[str, Any]] = {"data": {}, "compute": {}, "parallel": {}}
-    for section, key, value in (
-        ("compute", "loss", "auto"),
-        ("data", "micro_batch_size", 1),
-        ("parallel", "replicate", 1),
-        ("compute", "activation_checkpoint", "selective"),
-        ("compute", "activation_checkpoint", "block"),
-    ):
-        if getattr(getattr(config, section), key) not in (value, "block"):
-            changes[section][key] = value
-            changes["parallel"] |= {"shard": None} if key == "replicate" else {}
-            yield changes, ranks
-    for more in (ranks << doubling for doubling in range(15)):
-        for tp in (tp for tp in divisors(more) if config.parallel.tp <= tp <= 8):
-            wider = {"tp": tp, "shard": None} if (more, tp) != (ranks, config.parallel.tp) else {}
-            rows = {"batch_size": more // tp} if more // tp > config.data.batch_size else {}
-            yield {**changes, "parallel": changes["parallel"] | wider, "data": changes["data"] | rows}, more
+@dataclass(frozen=True)
+class _Remedy:
+    """A count of ranks, and the keys to change in three sections of the config. None unsets a key."""
+
+    ranks: int
+    data: dict[str, JsonValue] = field(default_factory=dict)
+    compute: dict[str, JsonValue] = field(default_factory=dict)
+    parallel: dict[str, JsonValue] = field(default_factory=dict)
+
+    def applied_to(self, config: Config) -> Config:
+        return config.replace(data=self.data, compute=self.compute, parallel=self.parallel)
+
+    def settings(self) -> dict[str, JsonValue]:
+        """By dotted key, without the keys that are unset."""
+        sections = {"data": self.data, "compute": self.compute, "parallel": self.parallel}
+        return {
+            f"{section}.{key}": value
+            for section, keys in sections.items()
+            for key, value in keys.items()
+            if value is not None
+        }
 
 
-def plan(config: Config, spec: ModelSpec, ranks: int, device_bytes: int, islands: int, mbit: float) -> dict[str, Any]:
-    on_cpu = config.compute.device == "cpu"
-    element = 4 if config.compute.precision == "fp32" or (on_cpu and config.compute.precision == "auto") else 2
-    mesh, data = mesh_of(config, ranks), config.data
-    kinds = memory(config, spec, mesh, device_bytes, element, on_cpu)
-    tokens = data.batch_size * data.seq_len
-    flops = spec.flops(tokens, tokens * (data.seq_len + 1) // 2)
-    steps = config.run.step_limit or (config.run.tokens and -(-config.run.tokens // (tokens * islands)))
-    room = 0.92 * device_bytes  # The rest goes to the driver, the collectives and fragmentation.
-    found = {
-        "parameters": spec.parameters,
-        "mesh": {"replicate": mesh.replicate, "shard": mesh.shard, "tp": mesh.tp},
-        "precision": "fp32" if element == 4 else "bf16",
-        "memory": kinds,
-        "host_memory": host_memory(config, spec, mesh),
-        "device_bytes": device_bytes,
-        "fits": kinds["peak"] <= room,
-        "flops_per_step": flops,
-        "flops": steps and steps * flops,
-        "round": traffic(config, spec, islands, mbit),
-    }
-    for changes, count in () if found["fits"] else _remedies(config, spec, ranks):
+def _remedies(config: Config, ranks: int) -> Iterator[_Remedy]:
+    """Ever stronger remedies. Each setting is on top of those before, and more ranks come last."""
+    remedy = _Remedy(ranks)
+    if config.compute.loss != "auto":
+        remedy = replace(remedy, compute={"loss": "auto"})
+        yield remedy
+    if config.data.micro_batch_size != 1:
+        remedy = replace(remedy, data={"micro_batch_size": 1})
+        yield remedy
+    if config.parallel.replicate != 1:
+        remedy = replace(remedy, parallel={"replicate": 1, "shard": None})
+        yield remedy
+    if config.compute.activation_checkpoint == "none":
+        remedy = replace(remedy, compute=remedy.compute | {"activation_checkpoint": "selective"})
+        yield remedy
+    if config.compute.activation_checkpoint != "block":
+        remedy = replace(remedy, compute=remedy.compute | {"activation_checkpoint": "block"})
+        yield remedy
+
+    for doublings in range(_MOST_DOUBLINGS + 1):
+        more_ranks = ranks * 2**doublings
+        for tp in divisors(more_ranks):
+            if not config.parallel.tp <= tp <= _MOST_TP:
+                continue
+            parallel = dict(remedy.parallel)
+            if more_ranks != ranks or tp != config.parallel.tp:
+                parallel |= {"tp": tp, "shard": None}
+            data = dict(remedy.data)
+            data_ranks = more_ranks // tp
+            if data_ranks > config.data.batch_size:
+                data["batch_size"] = data_ranks  # Each needs a row.
+            yield replace(remedy, ranks=more_ranks, data=data, parallel=parallel)
+
+
+def _mildest_alternative(
+    config: Config, spec: ModelSpec, ranks: int, device_bytes: int, element: int, on_cpu: bool
+) -> Alternative | None:
+    for remedy in _remedies(config, ranks):
         try:
-            other = config.replace(**changes)
-            spec.check(other)
-            peak = memory(other, spec, mesh_of(other, count), device_bytes, element, on_cpu)["peak"]
+            changed = remedy.applied_to(config)
+            spec.check(changed)
+            peak = memory(changed, spec, mesh_of(changed, remedy.ranks), device_bytes, element, on_cpu)["peak"]
         except InputError:
-            continue
-        if peak <= room:
-            settings = {f"{s}.{k}": v for s, keys in changes.items() for k, v in keys.items() if v is not None}
-            return found | {"would_fit": {"ranks": count, "settings": settings, "peak": peak}}
+            continue  # The model cannot be laid out this way.
+        if peak <= _USABLE_SHARE * device_bytes:
+            return Alternative(ranks=remedy.ranks, settings=remedy.settings(), peak=peak)
+    return None
+
+
+def _steps(run: RunConfig, tokens_per_step: int) -> int | None:
+    if run.step_limit:
+        return run.step_limit
+    if run.tokens:
+        return ceil_div(run.tokens, tokens_per_step)
+    return None
+
+
+def plan(config: Config, spec: ModelSpec, ranks: int, device_bytes: int, islands: int, mbit: float) -> Plan:
+    """For one of `islands` like islands, each with `ranks` devices and an uplink of `mbit` Mbit/s."""
+    compute = config.compute
+    on_cpu = compute.device == "cpu"
+    in_fp32 = compute.precision == "fp32" or (on_cpu and compute.precision == "auto")
+    element = _FP32 if in_fp32 else _BF16
+    mesh = mesh_of(config, ranks)
+    device_memory = memory(config, spec, mesh, device_bytes, element, on_cpu)
+
+    tokens = config.data.batch_size * config.data.seq_len
+    # At most, each token attends to itself and to all before it in its row.
+    attended_pairs = tokens * (config.data.seq_len + 1) // 2
+    flops_per_step = spec.flops(tokens, attended_pairs)
+    steps = _steps(config.run, tokens * islands)
+
+    found = Plan(
+        parameters=spec.parameters,
+        mesh={"replicate": mesh.replicate, "shard": mesh.shard, "tp": mesh.tp},
+        precision="fp32" if in_fp32 else "bf16",
+        memory=device_memory,
+        host_memory=host_memory(config, spec, mesh),
+        device_bytes=device_bytes,
+        fits=device_memory["peak"] <= _USABLE_SHARE * device_bytes,
+        flops_per_step=flops_per_step,
+        flops=None if steps is None else steps * flops_per_step,
+        round=traffic(config, spec, islands, mbit),
+    )
+    if not found["fits"]:
+        alternative = _mildest_alternative(config, spec, ranks, device_bytes, element, on_cpu)
+        if alternative is not None:
+            found["would_fit"] = alternative
     return found

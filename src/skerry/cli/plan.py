@@ -2,12 +2,55 @@
 
 import json
 import re
+from typing import TYPE_CHECKING
 
 from skerry.cli.arguments import Parser, amount, positive
 from skerry.errors import InputError
 from skerry.text import duration, size, table
 
+if TYPE_CHECKING:
+    from skerry.plan import Plan
+
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
+
+
+def _size(count: float) -> str:
+    """A count of bytes as text."""
+    return size(count / 2**20)
+
+
+def _rows(found: "Plan") -> list[list[str]]:
+    mesh = " x ".join(f"{axis} {ranks}" for axis, ranks in found["mesh"].items())
+    rows = [
+        ["parameters", f"{found['parameters']:,}"],
+        ["mesh", f"{mesh}, {found['precision']}"],
+    ]
+    rows.append(["memory a rank", ""])
+    rows += [[f"  {use}", _size(used)] for use, used in found["memory"].items()]
+    rows.append(["host memory a rank", ""])
+    rows += [[f"  {use}", _size(used)] for use, used in found["host_memory"].items() if used]
+
+    flops = f"{found['flops_per_step']:.3g} a step"
+    if found["flops"]:
+        flops += f", {found['flops']:.3g} in all"
+    rows.append(["FLOPs", flops])
+
+    traffic = found["round"]
+    sent = f"{_size(traffic['bytes_sent'])} from each of {traffic['islands']} islands"
+    rows.append(["a round", f"{sent}, {duration(traffic['seconds'])} at {traffic['mbit']:g} Mbit/s"])
+    return rows
+
+
+def _verdict(found: "Plan") -> str:
+    device = _size(found["device_bytes"])
+    if found["fits"]:
+        return f"It fits in {device}."
+    if other := found.get("would_fit"):
+        flags = " ".join(f"--{key} {value}" for key, value in other["settings"].items())
+        advice = f"It would, at {_size(other['peak'])}, on {other['ranks']} ranks with: {flags}"
+    else:
+        advice = "No layout of up to 16,384 times the ranks would. Shorten data.seq_len, or use larger devices."
+    return f"It does not fit in {device}.\n{advice}"
 
 
 def main(argv: list[str]) -> int:
@@ -24,8 +67,8 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     args, config = parser.parse_with_config(argv)
-    given = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", args.memory.lower())
-    if not given or given[2] not in _UNITS or not args.bandwidth:
+    memory = re.fullmatch(r"(?P<number>\d+\.?\d*) ?(?P<unit>[a-z]*)", args.memory.lower())
+    if not memory or memory["unit"] not in _UNITS or not args.bandwidth:
         raise InputError("--memory takes a size such as 80GiB or 500MB, and --bandwidth a number above 0.")
     from skerry.data.tokenizer import load_tokenizer
     from skerry.models.registry import model_spec
@@ -33,38 +76,15 @@ def main(argv: list[str]) -> int:
     from skerry.training.preflight import ranks_here
 
     # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
-    spec = model_spec(config, load_tokenizer(name).vocab_size if (name := config.data.tokenizer) else None)
-    memory = int(float(given[1]) * _UNITS[given[2]])
-    found = plan(config, spec, args.ranks or ranks_here(config, 0), memory, args.islands, args.bandwidth)
+    tokenizer = config.data.tokenizer
+    vocabulary = load_tokenizer(tokenizer).vocab_size if tokenizer else None
+    spec = model_spec(config, vocabulary)
+    device_bytes = int(float(memory["number"]) * _UNITS[memory["unit"]])
+    ranks = args.ranks or ranks_here(config, 0)
+    found = plan(config, spec, ranks, device_bytes, args.islands, args.bandwidth)
     if args.json:
         print(json.dumps(found, indent=2))
-        return 0
-    link = found["round"]
-    rows = [
-        ["parameters", f"{found['parameters']:,}"],
-        [
-            "mesh",
-            " x ".join(f"{name} {ranks}" for name, ranks in found["mesh"].items()) + f", {found['precision']}",
-        ],
-        ["memory a rank", ""],
-        *([f"  {kind}", size(used / 2**20)] for kind, used in found["memory"].items()),
-        ["host memory a rank", ""],
-        *([f"  {kind}", size(used / 2**20)] for kind, used in found["host_memory"].items() if used),
-        [
-            "FLOPs",
-            f"{found['flops_per_step']:.3g} a step" + (f", {found['flops']:.3g} in all" if found["flops"] else ""),
-        ],
-        [
-            "a round",
-            f"{size(link['bytes_sent'] / 2**20)} from each of {link['islands']} islands, "
-            f"{duration(link['seconds'])} at {link['mbit']:g} Mbit/s",
-        ],
-    ]
-    print(table(rows))
-    print(f"It {'fits' if found['fits'] else 'does not fit'} in {size(memory / 2**20)}.")
-    if other := found.get("would_fit"):
-        flags = " ".join(f"--{key} {value}" for key, value in other["settings"].items())
-        print(f"It would, at {size(other['peak'] / 2**20)}, on {other['ranks']} ranks with: {flags}")
-    elif not found["fits"]:
-        print("No layout of up to 16,384 times the ranks would. Shorten data.seq_len, or use larger devices.")
+    else:
+        print(table(_rows(found)))
+        print(_verdict(found))
     return 0

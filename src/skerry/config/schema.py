@@ -1,6 +1,7 @@
 """The whole config: its sections, and the rules that span two of them."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Self
 
 from pydantic import Field
 
@@ -29,7 +30,7 @@ class Config(Section):
     log: LogConfig = Field(default_factory=LogConfig)
     profile: ProfileConfig = Field(default_factory=ProfileConfig)
 
-    def replace(self, **sections: dict[str, Any]) -> Self:
+    def replace(self, **sections: Mapping[str, object]) -> Self:
         """A validated copy with some keys changed: `config.replace(run={"seed": 1})`."""
         values = self.model_dump()
         for name, keys in sections.items():
