@@ -92,7 +92,7 @@ def test_every_ezpz_flag_changes_the_run_or_is_reported():
     special |= {"activation-checkpoint": "full", "compile-mode": "max-autotune"}
     plain = ezpz.convert(base, None)
     for key, default in ezpz._DEFAULTS.items():
-        value = [] if default is False else [special.get(key, "other" if key in ezpz._TEXTS.split() else "8")]
+        value = [] if default is False else [special.get(key, "other" if key in ezpz._TEXTS else "8")]
         assert ezpz.convert([*base, f"--{key}", *value], None) != plain, key
 
 

@@ -1,31 +1,75 @@
 """The flags of ezpz's `fsdp_tp` example."""
 
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 from skerry.convert.conversion import Conversion
 from skerry.errors import InputError
 from skerry.models.native.presets import PRESETS, preset_name
 
+# These three tables give Skerry's key for each of ezpz's flags.
 _SHAPE = {
     "dim": "dim",
     "n-layers": "layers",
     "n-heads": "heads",
     "n-kv-heads": "kv_heads",
     "vocab-size": "vocab_size",
+    "rope-theta": "rope_theta",
+    "norm-eps": "norm_eps",
+    "hidden-dim": "ffn_dim",
 }
-_SHAPE |= {"rope-theta": "rope_theta", "norm-eps": "norm_eps", "hidden-dim": "ffn_dim"}
-_SWITCHES = "fp32 compile no-resume async-ckpt no-reshard-after-forward profile pyinstrument-profiler rank-zero-only"
-_PROFILER = {"profile-memory": "memory"} | {
-    k.replace("_", "-"): k for k in ("record_shapes", "with_stack", "with_flops", "with_modules")
+_PROFILER = {
+    "profile-memory": "memory",
+    "record-shapes": "record_shapes",
+    "with-stack": "with_stack",
+    "with-flops": "with_flops",
+    "with-modules": "with_modules",
 }
 _CYCLE = {f"pytorch-profiler-{key}": key for key in ("wait", "warmup", "active", "repeat")}
-_TEXTS = (
-    "model outdir reshard-after-forward sharding-strategy activation-checkpoint meta-init compile-mode loss-impl "
-    "ckpt-dir ckpt-stage-dir dataset tokenizer-name hf-split hf-text-column"
+
+# Flags that take no value.
+_SWITCHES = (
+    "fp32",
+    "compile",
+    "no-resume",
+    "async-ckpt",
+    "no-reshard-after-forward",
+    "profile",
+    "pyinstrument-profiler",
+    "rank-zero-only",
+    *_PROFILER,
 )
-_WHOLE = "hidden-dim max-seq-len train-iters seed save-interval hf-limit num-workers test-batch-size"
-_DEFAULTS: dict[str, Any] = {
+# Flags that have no default, by the type of their value.
+_TEXTS = (
+    "model",
+    "outdir",
+    "reshard-after-forward",
+    "sharding-strategy",
+    "activation-checkpoint",
+    "meta-init",
+    "compile-mode",
+    "loss-impl",
+    "ckpt-dir",
+    "ckpt-stage-dir",
+    "dataset",
+    "tokenizer-name",
+    "hf-split",
+    "hf-text-column",
+)
+_WHOLE = (
+    "hidden-dim",
+    "max-seq-len",
+    "train-iters",
+    "seed",
+    "save-interval",
+    "hf-limit",
+    "num-workers",
+    "test-batch-size",
+    *_CYCLE,
+)
+_REAL = ("ffn-dim-multiplier", "act-mem-budget")
+
+_DEFAULTS: dict[str, bool | int | float | None] = {
     "dim": 256,
     "n-layers": 32,
     "n-heads": 32,
@@ -43,91 +87,169 @@ _DEFAULTS: dict[str, Any] = {
     "dp-replicate": 1,
     "dp-shard": -1,
     "loss-chunk-size": 1024,
-    **dict.fromkeys([*_SWITCHES.split(), *_PROFILER], False),
-    **dict.fromkeys([*_TEXTS.split(), *_WHOLE.split(), *_CYCLE, "ffn-dim-multiplier", "act-mem-budget"]),
+    **dict.fromkeys(_SWITCHES, False),
+    **dict.fromkeys([*_TEXTS, *_WHOLE, *_REAL]),
 }
-# The sequence length and rows a rank that come with each preset.
-_ROWS = {"debug": (256, 1), "small": (2048, 4), "medium": (2048, 4), "large": (2048, 2), "xl": (2048, 1)}
-_ROWS |= {"xxl": (4096, 1), "xxxl": (4096, 1), "agpt-2b": (8192, 1), "agpt-20b": (2048, 1)}
 
 
-def _read(words: list[str]) -> dict[str, Any]:
+class _Batch(NamedTuple):
+    """One rank's batch."""
+
+    seq_len: int
+    rows: int
+
+
+_PRESET_BATCHES = {
+    "debug": _Batch(seq_len=256, rows=1),
+    "small": _Batch(seq_len=2048, rows=4),
+    "medium": _Batch(seq_len=2048, rows=4),
+    "large": _Batch(seq_len=2048, rows=2),
+    "xl": _Batch(seq_len=2048, rows=1),
+    "xxl": _Batch(seq_len=4096, rows=1),
+    "xxxl": _Batch(seq_len=4096, rows=1),
+    "agpt-2b": _Batch(seq_len=8192, rows=1),
+    "agpt-20b": _Batch(seq_len=2048, rows=1),
+}
+
+
+def _value(key: str, text: str | None) -> bool | int | float | str:
+    """`text` is None if the flag came without a value."""
+    if key not in _DEFAULTS:
+        return True  # `Conversion` refuses it, and names the nearest flag.
+    if key in _SWITCHES:
+        if text is not None:
+            raise InputError(f"--{key} takes no value.")
+        return True
+    if text is None:
+        if key == "reshard-after-forward":
+            return "always"
+        raise InputError(f"--{key} takes a value.")
+    if key in _TEXTS:
+        return text
+    whole = key in _WHOLE or type(_DEFAULTS[key]) is int
+    try:
+        return int(text) if whole else float(text)
+    except ValueError:
+        wanted = "a whole number" if whole else "a number"
+        raise InputError(f"--{key} {text!r} should be {wanted}.") from None
+
+
+def _read(words: list[str]) -> dict[str, bool | int | float | str]:
     """What comes before the first flag, such as `python -m ezpz.examples.fsdp_tp`, is passed over."""
-    given, words = dict[str, Any](), list(itertools.dropwhile(lambda word: not word.startswith("--"), words))
+    words = list(itertools.dropwhile(lambda word: not word.startswith("--"), words))
+    given = {}
     while words:
-        if not (word := words.pop(0)).startswith("--"):
+        word = words.pop(0)
+        if not word.startswith("--"):
             raise InputError(f"{word!r} follows no flag that takes it.")
-        key, equals, text = word[2:].partition("=")
+        key, equals, attached = word[2:].partition("=")
         key = "activation-checkpoint" if key == "ac" else key.replace("_", "-")
-        if _DEFAULTS.get(key) is not False and not equals and words and not words[0].startswith("--"):
-            equals, text = "=", words.pop(0)
-        if key not in _DEFAULTS or (_DEFAULTS[key] is False and not equals):
-            given[key] = True
-        elif key == "reshard-after-forward" and not equals:
-            given[key] = "always"
-        elif not equals or _DEFAULTS[key] is False:
-            raise InputError(f"--{key} takes {'no' if equals else 'a'} value.")
+        if equals:
+            text = attached
+        elif key not in _SWITCHES and words and not words[0].startswith("--"):
+            text = words.pop(0)
         else:
-            whole = type(_DEFAULTS[key]) is int or key in _WHOLE.split() or key in _CYCLE
-            try:
-                given[key] = text if key in _TEXTS.split() else int(text) if whole else float(text)
-            except ValueError:
-                raise InputError(f"--{key} {text!r} should be a {'whole ' * whole}number.") from None
+            text = None
+        given[key] = _value(key, text)
     return given
 
 
-def _model(old: Conversion) -> tuple[int, int]:
-    """Returns the sequence length and the rows a rank."""
-    name, given = old["model"], old.given
-    preset = preset_name(name) if name else None
+def _native_model(old: Conversion, preset: str | None) -> None:
+    """A preset takes only the flags that were given. With no preset, ezpz's defaults apply too."""
+    shape = {new: old[key] for key, new in _SHAPE.items() if key in old.given or not preset}
+    old.set("model", name=preset or "debug", **shape)
+
+    if "vocab-size" not in old.given:
+        if (old["dataset"] or "random") not in ("random", "mnist"):
+            old.unset("model", "vocab_size")  # With text, it follows the tokenizer.
+        elif preset:
+            old.set("model", vocab_size=PRESETS[preset]["vocab_size"])
+
+    if old["hidden-dim"]:
+        old.without_effect("--hidden-dim gives the width outright", "multiple-of", "ffn-dim-multiplier")
+        return
+    if not preset or "multiple-of" in old.given:
+        old.set("model", ffn_multiple_of=old["multiple-of"])
+    old.set("model", ffn_multiplier=old["ffn-dim-multiplier"])
+
+
+def _model(old: Conversion, preset: str | None) -> None:
     old.without_effect("the rotary embedding has no table, so any length works", "max-seq-len")
     old.without_effect("every model is built on the meta device", "meta-init")
-    seq_len, rows = _ROWS.get(preset or "", (old["seq-len"], old["batch-size"]))
-    if name and not preset:
-        old.set("model", name=name)
+    if old["model"] and not preset:
+        old.set("model", name=old["model"])
         old.without_effect("a Hub model has its own shape, in ezpz too", *_SHAPE, "multiple-of", "ffn-dim-multiplier")
     else:
-        old.set(
-            "model",
-            name=preset or "debug",
-            **{new: old[key] for key, new in _SHAPE.items() if key in given or not preset},
+        _native_model(old, preset)
+
+
+def _batch(old: Conversion, preset: str | None) -> _Batch:
+    """A flag beats the preset, and the preset beats ezpz's default."""
+    flags = _Batch(seq_len=old["seq-len"], rows=old["batch-size"])
+    usual = _PRESET_BATCHES.get(preset or "", flags)
+    return _Batch(
+        seq_len=flags.seq_len if "seq-len" in old.given else usual.seq_len,
+        rows=flags.rows if "batch-size" in old.given else usual.rows,
+    )
+
+
+def _data_ranks(old: Conversion, ranks: int | None) -> int:
+    """Checks the mesh against the job's ranks, if they are known, and counts the ranks that have rows of their own."""
+    tp = old["tp"]
+    replicate = old["dp-replicate"]
+    shard = old["dp-shard"]  # Below 1, it is all the ranks that are left.
+    if tp < 1 or replicate < 1:
+        valid = False
+    elif not ranks:
+        valid = True
+    elif shard > 0:
+        valid = ranks == tp * replicate * shard
+    else:
+        valid = ranks % (tp * replicate) == 0
+    if not valid:
+        raise InputError(
+            f"--tp {tp}, --dp-replicate {replicate} and --dp-shard {shard} do not make {ranks or 'a count of'} ranks."
         )
-        if "vocab-size" not in given and (old["dataset"] or "random") in ("random", "mnist"):
-            old.set("model", vocab_size=PRESETS[preset]["vocab_size"] if preset else None)
-        elif "vocab-size" not in given:
-            old.unset("model", "vocab_size")
-        if old["hidden-dim"]:
-            old.without_effect("--hidden-dim gives the width outright", "multiple-of", "ffn-dim-multiplier")
-        elif not preset or {"multiple-of", "ffn-dim-multiplier"} & given.keys():
-            multiple = old["multiple-of"] if not preset or "multiple-of" in given else None
-            old.set("model", ffn_multiple_of=multiple, ffn_multiplier=old["ffn-dim-multiplier"])
-    return given.get("seq-len", seq_len), given.get("batch-size", rows)
+    return ranks // tp if ranks else replicate * max(shard, 1)
+
+
+def _layout(old: Conversion, batch: _Batch, data_ranks: int) -> None:
+    old.set("parallel", tp=old["tp"], replicate=old["dp-replicate"])
+    if old["dp-shard"] > 0:
+        old.set("parallel", shard=old["dp-shard"])
+    old.set("data", seq_len=batch.seq_len, batch_size=batch.rows * data_ranks)
 
 
 def _data(old: Conversion) -> None:
     dataset = old["dataset"] or "random"
-    old.set("data", train=dataset, pack=None if dataset == "random" else False)
+    old.set("data", train=dataset)
+    if dataset != "random":
+        old.set("data", pack=False)
     old.without_effect("one thread reads ahead, many times faster than a GPU trains", "num-workers")
     old.without_effect("validation uses the training batch, and its loss does not depend on it", "test-batch-size")
     if dataset in ("random", "mnist"):
         old.without_effect(f"{dataset} is not text", "tokenizer-name", "hf-")
     else:
         old.set("data", tokenizer=old["tokenizer-name"], split=old["hf-split"], text_column=old["hf-text-column"])
-        old.set("data", limit=old["hf-limit"] if (old["hf-limit"] or 0) > 0 else None)
+        if old["hf-limit"] and old["hf-limit"] > 0:
+            old.set("data", limit=old["hf-limit"])
         if not old["tokenizer-name"]:
             old.note("There is no --tokenizer_name, so a preset trains on bytes. Set data.tokenizer.")
     if not old["dataset"]:
         old.note("There is no --dataset, so the data is random. Set data.train.")
-    if dataset == "random" or old["train-iters"]:
-        old.set("run", steps=old["train-iters"] or 1000)
-        old.without_effect(
-            "--train-iters sets the length" if old["train-iters"] else "random data has no epochs", "epochs"
-        )
+
+    if old["train-iters"]:
+        old.set("run", steps=old["train-iters"])
+        old.without_effect("--train-iters sets the length", "epochs")
+    elif dataset == "random":
+        old.set("run", steps=1000)
+        old.without_effect("random data has no epochs", "epochs")
     else:
         old.set("run", epochs=old["epochs"])
 
 
 def _compute(old: Conversion) -> None:
+    # Whether each of FSDP's strategies frees the gathered weights after the forward pass.
     strategies = {
         "full_shard": True,
         "shard_grad_op": False,
@@ -162,11 +284,8 @@ def _saving_and_profiling(old: Conversion) -> None:
         old.note("Checkpoints are written in the run folder, and copied to --ckpt-dir.")
     old.set("profile", pyinstrument=old["pyinstrument-profiler"] or None)
     if old["profile"]:
-        old.set(
-            "profile",
-            torch=True,
-            **{new: old[key] for key, new in (_PROFILER | _CYCLE).items() if key in old.given},
-        )
+        options = {new: old[key] for key, new in (_PROFILER | _CYCLE).items() if key in old.given}
+        old.set("profile", torch=True, **options)
     else:
         old.without_effect("there is no --profile", *_PROFILER, *_CYCLE)
     if old["profile"] or old["pyinstrument-profiler"]:
@@ -176,21 +295,15 @@ def _saving_and_profiling(old: Conversion) -> None:
 
 
 def convert(words: list[str], ranks: int | None) -> str:
+    """The run file for ezpz's command line. `ranks` is the size of its job, if that is known."""
     old = Conversion("ezpz", _read(words), _DEFAULTS)
-    tp, replicate, shard = old["tp"], old["dp-replicate"], old["dp-shard"]
-    if min(tp, replicate) < 1 or (
-        ranks and (ranks % (tp * replicate) or (shard > 0 and ranks != tp * replicate * shard))
-    ):
-        raise InputError(
-            f"--tp {tp}, --dp-replicate {replicate} and --dp-shard {shard} do not make {ranks or 'a count of'} ranks."
-        )
-    data_ranks = ranks // tp if ranks else replicate * max(shard, 1)
-    seq_len, rows = _model(old)
-    old.set("parallel", tp=tp, replicate=replicate, shard=shard if shard > 0 else None)
-    old.set("data", seq_len=seq_len, batch_size=rows * data_ranks)
-    if not ranks and shard < 1:
+    data_ranks = _data_ranks(old, ranks)
+    preset = preset_name(old["model"]) if old["model"] else None
+    _model(old, preset)
+    _layout(old, _batch(old, preset), data_ranks)
+    if not ranks and old["dp-shard"] < 1:
         old.note(
-            f"data.batch_size counts the whole island, taken to be {data_ranks * tp} ranks. "
+            f"data.batch_size counts the whole island, taken to be {data_ranks * old['tp']} ranks. "
             "For another count, convert with --ranks N."
         )
     old.set(

@@ -2,28 +2,58 @@
 
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping
 
+from pydantic import JsonValue
+
+from skerry.arithmetic import ceil_div
 from skerry.config.load import read_toml
 from skerry.convert.conversion import Conversion
 from skerry.errors import InputError
 from skerry.models.native.presets import PRESETS, preset_name
 
-_OPTIMIZER = {"betas1": 0.9, "betas2": 0.95, "weight_decay": 0.1, "momentum": 0.0, "nesterov": False}
-_SCHEDULE = {
+_OPTIMIZER: dict[str, JsonValue] = {
+    "betas1": 0.9,
+    "betas2": 0.95,
+    "weight_decay": 0.1,
+    "momentum": 0.0,
+    "nesterov": False,
+}
+# Which of those keys each of zeroband's optimizers reads.
+_OPTIMIZER_READS = {
+    "adam": ("betas1", "betas2"),
+    "adamw": ("betas1", "betas2", "weight_decay"),
+    "sgd": ("momentum", "nesterov"),
+}
+_SCHEDULE: dict[str, JsonValue] = {
     "decay_type": "linear",
     "end_lr": 0.0,
     "num_warmup_steps": 0,
     "num_stable_steps": 0,
     "num_decay_steps": 0,
 }
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "": {"project": None, "model_name": "150M", "model_type": "llama3", "wandb": True, "log_level": "INFO"}
-    | {"log_all_ranks": False, **dict.fromkeys(("run_id", "run_name", "wandb_resume", "metric_logger_type"))},
-    "data.": {"dataset_name_or_paths": None, "dataset_ratio": None, "seq_length": 1024, "token_bit_size": 16}
-    | {"fake": False, "num_workers": 1},
+# Every setting of zeroband's, under the prefix of its table.
+_DEFAULTS: dict[str, dict[str, JsonValue]] = {
+    "": {
+        "project": None,
+        "model_name": "150M",
+        "model_type": "llama3",
+        "wandb": True,
+        "log_level": "INFO",
+        "log_all_ranks": False,
+        "run_id": None,
+        "run_name": None,
+        "wandb_resume": None,
+        "metric_logger_type": None,
+    },
+    "data.": {
+        "dataset_name_or_paths": None,
+        "dataset_ratio": None,
+        "seq_length": 1024,
+        "token_bit_size": 16,
+        "fake": False,
+        "num_workers": 1,
+    },
     "train.": {"batch_size": 512},
     "train.optimizer.": {"type": "adam", **_OPTIMIZER},
     "train.outer_optimizer.": {"type": "sgd", **_OPTIMIZER},
@@ -35,52 +65,74 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "act_ckpt": False,
         "reshard_after_forward": True,
         "reduce_fp32": False,
-    }
-    | {"fsdp_cpu_offload": False, "torch_compile": True, "attn_fn": "flex", "log_model_hash": False},
+        "fsdp_cpu_offload": False,
+        "torch_compile": True,
+        "attn_fn": "flex",
+        "log_model_hash": False,
+    },
     "hardware.memory_profiler.": {"freq": 10, "snapshot_dir": None},
     "ckpt.": {"path": None, "interval": None, "resume": None},
     "pccl.": {"ccoip_host": None},
 }
 _DECAYS = {"linear": "linear", "sqrt": "sqrt", "cosine": "quarter_sine"}
 _YES = {True: True, False: False}
+_EOS_IDS = {"llama2": 2, "llama3": 128001}
 
 
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each value of nested tables, with its dotted key."""
     for key, value in values.items():
         name = prefix + key.replace("-", "_")
-        yield from _flat(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
+        if isinstance(value, dict):
+            yield from _flat(value, f"{name}.")
+        else:
+            yield name, value
 
 
-def _read(words: list[str]) -> dict[str, Any]:
+def _flag_value(key: str, text: str) -> bool | int | float | str:
+    """A number or a boolean where the text spells one, but a name or a path stays as typed."""
+    if key.endswith(("name", "path", "project")):
+        return text
+    try:
+        value = tomllib.loads(f"value = {text.lower()}")["value"]
+    except ValueError:
+        return text
+    return value if isinstance(value, bool | int | float) else text
+
+
+def _read(words: list[str]) -> dict[str, object]:
     """Files, with or without `@`, then flags: `--key value`, `--key=value`, `--key` and `--no-key`."""
-    files, flags, words = dict[str, Any](), dict[str, Any](), [word for word in words if word != "@"]
+    words = [word for word in words if word != "@"]
+    files: dict[str, object] = {}
+    flags: dict[str, object] = {}
     while words:
-        if not (word := words.pop(0)).startswith("--"):
-            files |= dict(_flat(read_toml(word.removeprefix("@"))))
+        word = words.pop(0)
+        if not word.startswith("--"):
+            files.update(_flat(read_toml(word.removeprefix("@"))))
             continue
         key, equals, text = word[2:].partition("=")
-        if not equals and words and not words[0].startswith(("--", "@")):
-            equals, text = "=", words.pop(0)
-        key, value = key.replace("-", "_"), text
-        with suppress(ValueError):
-            value = tomllib.loads(f"value = {text.lower()}")["value"]
+        key = key.replace("-", "_")
         if equals:
-            flags[key] = (
-                value if isinstance(value, int | float) and not key.endswith(("name", "path", "project")) else text
-            )
+            flags[key] = _flag_value(key, text)
+        elif words and not words[0].startswith(("--", "@")):
+            flags[key] = _flag_value(key, words.pop(0))
         else:
-            plain = re.sub(r"(^|\.)no_", r"\1", key)
-            flags[plain] = plain == key
+            switch = re.sub(r"(^|\.)no_", r"\1", key)
+            negated = switch != key
+            flags[switch] = not negated
     return files | flags
 
 
-def _data(old: Conversion) -> None:
+def _model(old: Conversion) -> None:
     family = old.choice("model_type", {"llama2": "llama2", "llama3": "llama3"})
     preset = preset_name(f"{family}-{old['model_name']}")
     if not preset:
         sizes = [name.partition("-")[2] for name in PRESETS if name.startswith(family)]
         raise InputError(f"zeroband has no {family} model {old['model_name']!r}. It has {', '.join(sizes)}.")
     old.set("model", name=preset, vocab_size=PRESETS[preset]["vocab_size"])
+
+
+def _data(old: Conversion) -> None:
     old.set("data", seq_len=old["data.seq_length"], batch_size=old["train.batch_size"])
     old.set("data", micro_batch_size=old["hardware.micro_batch_size"])
     old.without_effect("one thread reads ahead, many times faster than a GPU trains", "data.num_workers")
@@ -95,106 +147,125 @@ def _data(old: Conversion) -> None:
     if ratio and not re.fullmatch(":".join([r"\s*\d+\.?\d*\s*"] * len(paths)), ratio):
         raise InputError(f"data.dataset_ratio = {ratio!r} needs one number for each of the {len(paths)} paths.")
     weights = [float(weight) for weight in ratio.split(":")] if ratio else [None] * len(paths)
-    reading = {
-        "format": "zeroband",
-        "token_bits": old["data.token_bit_size"],
-        "eos_id": 2 if family == "llama2" else 128001,
-    }
-    sources = [
-        {"path": path, "weight": weight} | (reading if path.lower().endswith(".bin") else {})
-        for path, weight in zip(paths, weights, strict=True)
-        if weight != 0
-    ]
+    sources = []
+    for path, weight in zip(paths, weights, strict=True):
+        if weight == 0:
+            continue
+        source: dict[str, JsonValue] = {"path": path, "weight": weight}
+        if path.lower().endswith(".bin"):
+            source["format"] = "zeroband"
+            source["token_bits"] = old["data.token_bit_size"]
+            source["eos_id"] = _EOS_IDS[old["model_type"]]
+        sources.append(source)
     old.set("data", train=sources)
     if any("format" not in source for source in sources):
         old.note("Paths that do not end in .bin are read as text. Set data.tokenizer to the one that you used.")
 
 
-def _optimizer(old: Conversion, prefix: str) -> tuple[str, dict[str, Any]]:
-    """The optimizer's kind, and those of its settings that act in that kind."""
-    kind = old.choice(f"{prefix}.type", {kind: kind for kind in ("adam", "adamw", "sgd")})
-    used = ["momentum", "nesterov"] if kind == "sgd" else ["betas1", "betas2", *["weight_decay"] * (kind == "adamw")]
-    old.without_effect(f"zeroband's {kind} does not read it", *(f"{prefix}.{k}" for k in _OPTIMIZER if k not in used))
-    return kind, {key: old[f"{prefix}.{key}"] for key in used}
+def _optimizer_kind(old: Conversion, prefix: str) -> str:
+    """Also reports the given settings that this kind does not read."""
+    kind = old.choice(f"{prefix}.type", {kind: kind for kind in _OPTIMIZER_READS})
+    unread = [f"{prefix}.{key}" for key in _OPTIMIZER if key not in _OPTIMIZER_READS[kind]]
+    old.without_effect(f"zeroband's {kind} does not read it", *unread)
+    return kind
 
 
-def _inner(old: Conversion) -> int:
-    kind, own = _optimizer(old, "train.optimizer")
-    old.set("optim", name=kind, weight_decay=own.get("weight_decay", 0.0), decay_vectors=True)
-    old.set("optim", **(own if kind == "sgd" else {"betas": [own["betas1"], own["betas2"]]}))
-    schedule = {key: old[f"train.lr_scheduler.{key}"] for key in (*_SCHEDULE, "lr")}
-    steps = sum(count for key, count in schedule.items() if key.startswith("num_"))
+def _inner_optimizer(old: Conversion) -> None:
+    prefix = "train.optimizer"
+    kind = _optimizer_kind(old, prefix)
+    weight_decay = old[f"{prefix}.weight_decay"] if kind == "adamw" else 0.0
+    old.set("optim", name=kind, weight_decay=weight_decay, decay_vectors=True)
+    if kind == "sgd":
+        old.set("optim", momentum=old[f"{prefix}.momentum"], nesterov=old[f"{prefix}.nesterov"])
+    else:
+        old.set("optim", betas=[old[f"{prefix}.betas1"], old[f"{prefix}.betas2"]])
+
+
+def _inner_schedule(old: Conversion) -> int:
+    """Returns the run's length in steps, which in zeroband is that of its schedule."""
+    prefix = "train.lr_scheduler"
+    warmup_steps = old[f"{prefix}.num_warmup_steps"]
+    decay_steps = old[f"{prefix}.num_decay_steps"]
+    steps = warmup_steps + old[f"{prefix}.num_stable_steps"] + decay_steps
     old.set("run", steps=steps)
     old.set(
         "optim",
-        lr=schedule["lr"],
-        end_lr=schedule["end_lr"],
-        decay=old.choice("train.lr_scheduler.decay_type", _DECAYS),
+        lr=old[f"{prefix}.lr"],
+        end_lr=old[f"{prefix}.end_lr"],
+        decay=old.choice(f"{prefix}.decay_type", _DECAYS),
+        warmup_steps=warmup_steps,
+        decay_steps=decay_steps,
     )
-    old.set("optim", warmup_steps=schedule["num_warmup_steps"], decay_steps=schedule["num_decay_steps"])
     return steps
 
 
-def _outer(old: Conversion, steps: int) -> None:
-    inner = old["diloco.inner_steps"]
-    if not isinstance(inner, int) or inner < 1:
-        old.without_effect("without diloco.inner_steps this is one plain island", "train.outer_", "diloco.", "pccl.")
-        return
-    kind, own = _optimizer(old, "train.outer_optimizer")
-    old.set("diloco", inner_steps=inner, min_islands=1, fragments=1, outer_lr=old["train.outer_lr_scheduler.lr"])
-    old.set("diloco", codec=old.choice("diloco.compression", {"no": "none", "uint8": "int8"}))
-    old.set(
-        "diloco",
-        **({"delay_rule": "zeroband"} if old.choice("diloco.delayed_update", _YES) else {"delay": 0}),
-    )
+def _outer_optimizer(old: Conversion, kind: str) -> None:
+    prefix = "train.outer_optimizer"
+    old.set("diloco", outer_lr=old["train.outer_lr_scheduler.lr"])
     if kind == "sgd":
-        old.set("diloco", outer="nesterov" if own["nesterov"] else "sgd", outer_momentum=own["momentum"])
+        outer = "nesterov" if old[f"{prefix}.nesterov"] else "sgd"
+        old.set("diloco", outer=outer, outer_momentum=old[f"{prefix}.momentum"])
     else:
-        old.set(
-            "diloco",
-            outer=kind,
-            outer_momentum=own["betas1"],
-            outer_beta2=own["betas2"],
-            outer_weight_decay=own.get("weight_decay"),
-        )
+        old.set("diloco", outer=kind, outer_momentum=old[f"{prefix}.betas1"], outer_beta2=old[f"{prefix}.betas2"])
+    if kind == "adamw":
+        old.set("diloco", outer_weight_decay=old[f"{prefix}.weight_decay"])
+
     if any(key.startswith("train.outer_") for key in old.given):
         old.without_effect("only zeroband's older branch reads it, and this run has train.outer_*", "diloco.outer_lr")
     elif "diloco.outer_lr" in old.given:
         old.set("diloco", outer="nesterov", outer_lr=old["diloco.outer_lr"], outer_momentum=0.9)
         old.note("diloco.outer_lr is of zeroband's older branch, which steps with Nesterov momentum 0.9.")
 
-    schedule = {key: old[f"train.outer_lr_scheduler.{key}"] for key in _SCHEDULE}
-    left = -(-steps // inner) - schedule["num_warmup_steps"] - schedule["num_stable_steps"]
-    old.set("diloco", outer_warmup_rounds=schedule["num_warmup_steps"] or None)
-    if schedule["num_decay_steps"] and left > 0:
-        decay = old.choice("train.outer_lr_scheduler.decay_type", _DECAYS)
-        old.set("diloco", outer_decay_rounds=left, outer_end_lr=schedule["end_lr"], outer_decay=decay)
-        if left != schedule["num_decay_steps"]:
+
+def _outer_schedule(old: Conversion, rounds: int) -> None:
+    """The "steps" of zeroband's outer schedule are rounds."""
+    prefix = "train.outer_lr_scheduler"
+    warmup_rounds = old[f"{prefix}.num_warmup_steps"]
+    decay_rounds = old[f"{prefix}.num_decay_steps"]
+    rounds_left = rounds - warmup_rounds - old[f"{prefix}.num_stable_steps"]
+    if warmup_rounds:
+        old.set("diloco", outer_warmup_rounds=warmup_rounds)
+    if decay_rounds and rounds_left > 0:
+        decay = old.choice(f"{prefix}.decay_type", _DECAYS)
+        old.set("diloco", outer_decay_rounds=rounds_left, outer_end_lr=old[f"{prefix}.end_lr"], outer_decay=decay)
+        if rounds_left != decay_rounds:
             old.note(
-                f"The outer decay starts where it did, and ends with the run: "
-                f"{left} rounds, not {schedule['num_decay_steps']}."
+                f"The outer decay starts where it did, and ends with the run: {rounds_left} rounds, not {decay_rounds}."
             )
     else:
-        unused = ("decay_type", "end_lr", "num_stable_steps", "num_decay_steps")
-        old.without_effect(
-            "the outer rate never decays in this run", *(f"train.outer_lr_scheduler.{k}" for k in unused)
-        )
+        unused = [f"{prefix}.{key}" for key in ("decay_type", "end_lr", "num_stable_steps", "num_decay_steps")]
+        old.without_effect("the outer rate never decays in this run", *unused)
+
+
+def _diloco(old: Conversion, steps: int) -> None:
+    inner = old["diloco.inner_steps"]
+    if not isinstance(inner, int) or inner < 1:
+        old.without_effect("without diloco.inner_steps this is one plain island", "train.outer_", "diloco.", "pccl.")
+        return
+    kind = _optimizer_kind(old, "train.outer_optimizer")
+    old.set("diloco", inner_steps=inner, min_islands=1, fragments=1)
+    old.set("diloco", codec=old.choice("diloco.compression", {"no": "none", "uint8": "int8"}))
+    if old.choice("diloco.delayed_update", _YES):
+        old.set("diloco", delay_rule="zeroband")
+    else:
+        old.set("diloco", delay=0)
+    _outer_optimizer(old, kind)
+    _outer_schedule(old, ceil_div(steps, inner))
+
     old.set("diloco", coordinator=old["pccl.ccoip_host"])
-    old.note(
-        "Run `skerry coordinator` in place of the PCCL master, which it does not speak to."
-        if old["pccl.ccoip_host"]
-        else "Run this with `skerry local N`, or set diloco.coordinator."
-    )
+    if old["pccl.ccoip_host"]:
+        old.note("Run `skerry coordinator` in place of the PCCL master, which it does not speak to.")
+    else:
+        old.note("Run this with `skerry local N`, or set diloco.coordinator.")
 
 
-def _machine(old: Conversion) -> None:
+def _hardware(old: Conversion) -> None:
+    # This is true for every block, or a number N for every Nth.
     every = old["hardware.act_ckpt"]
     if every:
-        old.set(
-            "compute",
-            activation_checkpoint="block",
-            activation_checkpoint_every=None if every is True else every,
-        )
+        old.set("compute", activation_checkpoint="block")
+        if every is not True:
+            old.set("compute", activation_checkpoint_every=every)
     old.set(
         "compute",
         compile=old["hardware.torch_compile"],
@@ -204,26 +275,28 @@ def _machine(old: Conversion) -> None:
         "parallel",
         reshard_after_forward=old["hardware.reshard_after_forward"],
         cpu_offload=old["hardware.fsdp_cpu_offload"],
+        reduce_dtype=old.choice("hardware.reduce_fp32", {True: "fp32", False: "bf16"}),
     )
-    old.set("parallel", reduce_dtype=old.choice("hardware.reduce_fp32", {True: "fp32", False: "bf16"}))
     if any(key.startswith("hardware.memory_profiler.") for key in old.given):
         old.set(
             "profile",
             snapshot_every=old["hardware.memory_profiler.freq"],
             snapshot_dir=old["hardware.memory_profiler.snapshot_dir"],
         )
+
+
+def _saving_and_logging(old: Conversion) -> None:
     old.set("run", dir=old["ckpt.path"])
     old.set("checkpoint", every=old["ckpt.interval"])
     old.without_effect("zeroband's checkpoints do not load. Export one, and give it as model.name", "ckpt.resume")
+
     level = str(old["log_level"]).lower()
-    old.set("log", project=old["project"], level={"notset": "debug", "critical": "error"}.get(level, level))
-    old.set(
-        "log",
-        all_ranks=old["log_all_ranks"],
-        trackers=["wandb"] if old.choice("wandb", _YES) else None,
-        every=1,
-    )
-    old.set("log", diagnostics=["hash"] if old.choice("hardware.log_model_hash", _YES) else None)
+    level = {"notset": "debug", "critical": "error"}.get(level, level)
+    old.set("log", project=old["project"], level=level, all_ranks=old["log_all_ranks"], every=1)
+    if old.choice("wandb", _YES):
+        old.set("log", trackers=["wandb"])
+    if old.choice("hardware.log_model_hash", _YES):
+        old.set("log", diagnostics=["hash"])
     old.without_effect(
         "zeroband does not use it either",
         "run_id",
@@ -235,10 +308,17 @@ def _machine(old: Conversion) -> None:
 
 
 def convert(words: list[str]) -> str:
+    """The run file for zeroband's files and flags."""
     given = _read(words)
     defaults = {prefix + key: value for prefix, keys in _DEFAULTS.items() for key, value in keys.items()}
-    old = Conversion("zeroband", given, defaults | {key: None for key in given if key.startswith("monitor.")})
+    # Any key under `monitor` is let in, to be reported as having no effect.
+    defaults |= {key: None for key in given if key.startswith("monitor.")}
+    old = Conversion("zeroband", given, defaults)
+    _model(old)
     _data(old)
-    _outer(old, _inner(old))
-    _machine(old)
+    _inner_optimizer(old)
+    steps = _inner_schedule(old)
+    _diloco(old, steps)
+    _hardware(old)
+    _saving_and_logging(old)
     return old.text()
