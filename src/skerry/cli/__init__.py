@@ -46,7 +46,8 @@ def _dispatch(argv: list[str]) -> int:
         near = difflib.get_close_matches(name, COMMANDS, n=1)
         fix = f"Did you mean `skerry {near[0]}`?" if near else "`skerry --help` lists the commands."
         raise InputError(f"there is no command {name!r}. {fix}")
-    return int(importlib.import_module(f"skerry.cli.{name}").main(argv[1:]))
+    command = importlib.import_module(f"skerry.cli.{name}")
+    return int(command.main(argv[1:]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,4 +57,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
     except KeyboardInterrupt:
-        return 130
+        return 130  # As a shell reports SIGINT.

@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from skerry.config import Config, load_config
 from skerry.config.reference import flag_help
@@ -29,7 +29,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse_with_flags(self, argv: list[str]) -> tuple[argparse.Namespace, list[tuple[str, str]]]:
         """The command's own options, and the (key, text) of each `--section.key VALUE`."""
-        own, flags = [], []
+        own: list[str] = []
+        flags: list[tuple[str, str]] = []
         words = iter(argv)
         for word in words:
             if not _DOTTED.match(word):
@@ -37,19 +38,20 @@ class Parser(argparse.ArgumentParser):
                 continue
             key, equals, value = word[2:].partition("=")
             if not equals:
-                value = next(words, "--")
+                value = next(words, "--")  # The end of the line counts as another flag.
                 if value.startswith("--"):
                     raise InputError(f"--{key} has no value. Write `--{key} VALUE`; booleans take true or false.")
             flags.append((key, value))
         args, unknown = self.parse_known_args(own)
         for word in unknown:
             if word.startswith("--"):  # Most likely a key without its section: let the loader name it.
-                load_config(None, [(word[2:].partition("=")[0], "")])
+                key = word[2:].partition("=")[0]
+                load_config(None, [(key, "")])
             self.error(f"unexpected argument {word!r}")
         return args, flags
 
     def parse_with_config(
-        self, argv: list[str], defaults: Mapping[str, Any] | None = None
+        self, argv: list[str], defaults: Mapping[str, object] | None = None
     ) -> tuple[argparse.Namespace, Config]:
         """Adds the optional RUN.toml argument, and returns the command's options and the config."""
         self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file; flags beat it")
@@ -58,6 +60,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def whole(text: str) -> int:
+    """An argument of 0 or more. Up to 18 digits always fit in 64 bits."""
     if not text.isdecimal() or len(text) > 18:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
@@ -70,6 +73,7 @@ def positive(text: str) -> int:
 
 
 def amount(text: str) -> float:
+    """A finite argument of 0 or more."""
     if not 0 <= float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
     return float(text)

@@ -16,10 +16,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--ranks", type=positive, metavar="N", help="ranks of the ezpz job, whose batch size is per rank"
     )
+    # What follows `--` is the old tool's, even where it looks like an option of this command.
     cut = argv.index("--") if "--" in argv else len(argv)
     args, rest = parser.parse_known_args(argv[:cut])
     if args.tool == "zeroband" and args.ranks:
         parser.error("--ranks is for ezpz")
     words = [*rest, *argv[cut + 1 :]]
-    print(zeroband.convert(words) if args.tool == "zeroband" else ezpz.convert(words, args.ranks), end="")
+    text = zeroband.convert(words) if args.tool == "zeroband" else ezpz.convert(words, args.ranks)
+    print(text, end="")
     return 0

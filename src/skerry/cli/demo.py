@@ -23,7 +23,8 @@ _PROMPT = "    def __init__(self"
 def main(argv: list[str]) -> int:
     _, config = Parser("demo", __doc__, takes_config=True).parse_with_config(argv, DEMO)
     laid_out = config.parallel.model_fields_set & {"nproc", "replicate", "shard", "tp"}
-    if status := run_local(config, 2, None if laid_out else (1, 2)):
+    ranks_per_island = None if laid_out else (1, 2)
+    if status := run_local(config, 2, ranks_per_island):
         return status
     print(f"\nThe report is {Path(config.run.dir) / 'report.html'}.", flush=True)
     if config.checkpoint.enabled and config.data.train != "random":
@@ -31,5 +32,7 @@ def main(argv: list[str]) -> int:
         from skerry.text import printable
 
         sample = generate(config.run.dir, _PROMPT, tokens=240, temperature=0.7, device=config.compute.device)
-        print("A sample from the model:\n", *map(printable, sample.split("\n")), sep="\n")
+        print("A sample from the model:\n")
+        for line in sample.split("\n"):
+            print(printable(line))
     return 0

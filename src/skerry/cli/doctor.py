@@ -17,5 +17,11 @@ def main(argv: list[str]) -> int:
     if args.json:
         print(json.dumps({"ok": healthy, "checks": findings}, indent=2))
     else:
-        print(table([[f["status"], f["check"], f["detail"] + f" Fix: {f['fix']}" * bool(f["fix"])] for f in findings]))
+        rows = []
+        for finding in findings:
+            detail = finding["detail"]
+            if finding["fix"]:
+                detail += f" Fix: {finding['fix']}"
+            rows.append([finding["status"], finding["check"], detail])
+        print(table(rows))
     return 0 if healthy else 1

@@ -21,6 +21,8 @@ def main(argv: list[str]) -> int:
     from skerry.inference import evaluate
     from skerry.metrics.lines import eval_status
 
-    scores = evaluate(args.dir, [*flags, *([("data.val", args.data)] if args.data else [])], args.trust_remote_code)
+    if args.data:
+        flags.append(("data.val", args.data))
+    scores = evaluate(args.dir, flags, args.trust_remote_code)
     print(json.dumps(scores) if args.json else eval_status(scores))
     return 0

@@ -30,5 +30,9 @@ def main(argv: list[str]) -> int:
     from skerry.inference import generate
     from skerry.text import printable
 
-    print(*map(printable, generate(options.pop("dir"), **options).split("\n")), sep="\n")
+    # The other options are named as `generate` names its parameters.
+    run_dir = options.pop("dir")
+    sample = generate(run_dir, **options)
+    for line in sample.split("\n"):
+        print(printable(line))
     return 0

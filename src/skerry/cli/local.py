@@ -12,43 +12,59 @@ from skerry.config import Config
 from skerry.errors import EXIT_BAD_INPUT, InputError
 
 
+def _island_config(shared: Config, number: int, ranks: Sequence[int], kind: str, devices: Sequence[int]) -> Config:
+    """`shared` with one island's own name, folders, ports and devices. `ranks` has every island's count."""
+    name = f"island-{number}"
+    ranks_before = sum(ranks[:number])
+    run_dir = Path(shared.run.dir)
+    run_name = shared.log.name or run_dir.resolve().name
+
+    # Each rank takes a port of its own. With 0 it takes any free one.
+    port = shared.diloco.port + ranks_before if shared.diloco.port else 0
+    compute = {}
+    if devices:
+        own = [devices[(ranks_before + rank) % len(devices)] for rank in range(ranks[number])]
+        compute["device"] = f"{kind}:{','.join(map(str, own))}"
+    checkpoint = {}
+    if shared.checkpoint.remote:
+        checkpoint["remote"] = f"{shared.checkpoint.remote}/{name}"
+
+    return shared.replace(
+        run={"dir": str(run_dir / name)},
+        diloco={"island": name, "port": port},
+        parallel={"nproc": ranks[number]},
+        compute=compute,
+        checkpoint=checkpoint,
+        log={"name": f"{run_name}-{name}"},
+    )
+
+
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -> int:
+    """Runs `count` islands, with `nprocs` ranks each if that is given, and returns the exit status."""
     from skerry.launch.local import free_address, run_islands
     from skerry.training.preflight import check, gpus, ranks_here
 
-    diloco, checkpoint = config.diloco, config.checkpoint
+    diloco = config.diloco
     for key in ("coordinator", "island"):
         if getattr(diloco, key):
             print(f"warning: `skerry local` replaces diloco.{key} with its own.", file=sys.stderr)
     least = diloco.min_islands if "min_islands" in diloco.model_fields_set else count
     if least > count:
         raise InputError(f"diloco.min_islands = {least} would wait for ever with {count} islands. Lower it.")
+
     kind, devices = gpus(config)
     ranks = nprocs or [ranks_here(config, len(devices) // count)] * count
     # Islands may share a device, but one island's ranks may not.
     if devices and max(ranks) > len(devices):
         raise InputError(f"an island of {max(ranks)} ranks needs as many devices, and there are {len(devices)}.")
-    address, configs = free_address(), []
-    for number, size in enumerate(ranks):
-        name, first = f"island-{number}", sum(ranks[:number])
-        own = ",".join(str(devices[(first + rank) % len(devices)]) for rank in range(size)) if devices else None
-        named = config.log.name or Path(config.run.dir).resolve().name
-        island = config.replace(
-            run={"dir": str(Path(config.run.dir) / name)},
-            diloco={
-                "coordinator": address,
-                "island": name,
-                "min_islands": least,
-                "port": diloco.port and diloco.port + first,
-            },
-            parallel={"nproc": size},
-            compute={"device": f"{kind}:{own}"} if own else {},
-            checkpoint={"remote": f"{checkpoint.remote}/{name}"} if checkpoint.remote else {},
-            log={"name": f"{named}-{name}"},
-        )
-        configs.append(island)
-    for size, island in dict(zip(ranks, configs, strict=True)).items():
+
+    shared = config.replace(diloco={"coordinator": free_address(), "min_islands": least})
+    configs = [_island_config(shared, number, ranks, kind, devices) for number in range(len(ranks))]
+    # Islands of one size would pass or fail alike, so one of each size is checked.
+    by_size = dict(zip(ranks, configs, strict=True))
+    for size, island in by_size.items():
         check(island, size, read_data=True)
+
     status = run_islands(configs, ranks)
     if status != EXIT_BAD_INPUT:
         from skerry.report.page import write_report_quietly

@@ -9,21 +9,35 @@ from skerry.config.load import load_config
 from skerry.errors import InputError
 
 
+def _parse_shard(text: str) -> tuple[int, int]:
+    """The I and the N of `I/N`."""
+    if match := re.fullmatch(r"(\d+)/(\d+)", text):
+        part, parts = map(int, match.groups())
+        if part < parts:
+            return part, parts
+    raise InputError(f"--shard {text!r} is not valid. Write I/N with I from 0 to N - 1, as in 0/4.")
+
+
 def main(argv: list[str]) -> int:
     parser = Parser("prepare", __doc__)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a file, glob, folder, URL or Hub id")
     parser.add_argument("--tokenizer", required=True, help="a Hub id, a folder or `bytes`")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="do only part I (from 0) of N, into a shared DIR")
+    # Each key for reading a source is an option too, but for the two that act only in training.
     keys = [key for key in Reading.model_fields if key not in ("limit", "stream")]
     for key in keys:
-        flags = dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"])
-        bare = {"nargs": "?", "const": "true"} if key == "skip_broken" else {}
-        parser.add_argument(*flags, dest=key, help=Reading.model_fields[key].description, **bare)  # type: ignore[arg-type]
+        spellings = [f"--{key.replace('_', '-')}"]
+        if "_" in key:
+            spellings.append(f"--{key}")
+        description = Reading.model_fields[key].description
+        if key == "skip_broken":
+            parser.add_argument(*spellings, dest=key, help=description, nargs="?", const="true")
+        else:
+            parser.add_argument(*spellings, dest=key, help=description)
+
     args, dotted = parser.parse_with_flags(argv)
-    part = re.fullmatch(r"(\d+)/(\d+)", args.shard)
-    if not part or int(part[1]) >= int(part[2]):
-        raise InputError(f"--shard {args.shard!r} is not valid. Write I/N with I from 0 to N - 1, as in 0/4.")
+    shard = _parse_shard(args.shard)
     for key, _ in dotted:
         if key.replace("-", "_").removeprefix("data.") not in [*keys, "retries"]:
             raise InputError(f"--{key} has no effect on `skerry prepare`. Remove it.")
@@ -40,7 +54,7 @@ def main(argv: list[str]) -> int:
         if not source.files or any(file.format == "store" for file in source.files):
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
     units = [unit for source in found for unit in prepare.units_of(source, source.files, tokenizer, data.retries)]
-    counts, lacking = prepare.prepare_folder(units, tokenizer, args.out, (int(part[1]), int(part[2])))
+    counts, lacking = prepare.prepare_folder(units, tokenizer, args.out, shard)
     print(prepare.describe(counts))
     print(f"{lacking} shards are left for the other parts." if lacking else f"{args.out} is ready.")
     return 0

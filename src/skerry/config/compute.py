@@ -1,13 +1,15 @@
 """The `parallel` and `compute` sections."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from skerry.config.section import Section
 
 _DEVICE = re.compile(r"auto|cpu|(cuda|rocm|xpu)(:\d+(,\d+)*)?")
+# ezpz's names for two of the losses.
+_LOSS_ALIASES = {"eager": "plain", "loss-parallel": "vocab-parallel"}
 
 
 class ParallelConfig(Section):
@@ -94,9 +96,11 @@ class ComputeConfig(Section):
 
     @field_validator("loss", "compile_mode", mode="before")
     @classmethod
-    def _either_dash(cls, value: Any) -> Any:
-        value = value.replace("_", "-") if isinstance(value, str) else value
-        return {"eager": "plain", "loss-parallel": "vocab-parallel"}.get(str(value), value)
+    def _either_dash(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        dashed = value.replace("_", "-")
+        return _LOSS_ALIASES.get(dashed, dashed)
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

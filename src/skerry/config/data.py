@@ -1,7 +1,7 @@
 """The `data` section."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -48,14 +48,14 @@ class Reading(Section):
     def _known_encoding(cls, value: str | None) -> str | None:
         try:
             if value and codecs.lookup(value):
-                "".encode(value)
+                "".encode(value)  # Codecs such as base64 are found, but refuse text.
         except LookupError:
             raise ValueError("it is not a text encoding. Use a name such as utf-8 or cp1251") from None
         return value
 
     @field_validator("delimiter", mode="before")
     @classmethod
-    def _spelled_tab(cls, value: Any) -> Any:
+    def _spelled_tab(cls, value: object) -> object:
         if value in ('"', "\n", "\r"):
             raise ValueError("a quote or a line break cannot separate columns")
         return "\t" if value in ("tab", "\\t") else value
@@ -131,7 +131,8 @@ class DataConfig(Reading, _Rows):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if len({source.weight is None for source in self.sources("train")}) > 1:
+        weighted = [source.weight is not None for source in self.sources("train")]
+        if any(weighted) and not all(weighted):
             raise ValueError("data.train gives only some sources a weight. Give one to all, or to none.")
         if any(source.weight is not None for source in self.sources("val")):
             raise ValueError("data.val takes no weights: every token counts once. Remove them.")
@@ -142,4 +143,6 @@ class DataConfig(Reading, _Rows):
 
 
 def _listed(sources: str | list[str | SourceConfig] | None) -> list[str | SourceConfig]:
-    return [sources] if isinstance(sources, str) else sources or []
+    if isinstance(sources, str):
+        return [sources]
+    return sources or []

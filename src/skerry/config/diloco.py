@@ -21,10 +21,10 @@ Codec = Literal["none", "bf16", "int8", "int4", "topk"]
 
 def split_address(address: str) -> tuple[str, int]:
     """The host and port of `HOST:PORT` or `[IPV6]:PORT`."""
-    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", address)
-    if not match or int(match[3]) > 65535:
+    match = re.fullmatch(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>\d{1,5})", address)
+    if not match or int(match["port"]) > 65535:
         raise ValueError("write it as HOST:PORT, as in 127.0.0.1:29510")
-    return match[1] or match[2], int(match[3])
+    return match["ipv6"] or match["host"], int(match["port"])
 
 
 def join_address(host: str, port: int) -> str:
@@ -114,25 +114,28 @@ class DilocoConfig(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        changed, rounds = self.changed(), self.inner_steps
-        problems = [
-            f"diloco.{key} = {getattr(self, key)} is more than a round's {rounds} steps. Use {rounds} or less."
-            for key in ("delay", "fragments")
-            if (getattr(self, key) or 0) > rounds
-        ]
-        needs = {
-            "topk": (self.codec == "topk", "diloco.codec = 'topk'"),
-            "outer_beta2": (self.outer.startswith("adam"), "diloco.outer = 'adam' or 'adamw'"),
-            "outer_end_lr": (self.outer_decay_rounds, "diloco.outer_decay_rounds"),
-            "outer_decay": (self.outer_decay_rounds, "diloco.outer_decay_rounds"),
-        }
-        problems += [
-            f"diloco.{key} does nothing without {wanted}. Set that, or remove it."
-            for key, (met, wanted) in needs.items()
-            if key in changed and not met
-        ]
-        if self.delay_rule == "zeroband" and self.delay not in (None, rounds):
-            problems.append(f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {rounds}, or remove it.")
+        steps = self.inner_steps
+        problems = []
+        for key, value in {"delay": self.delay, "fragments": self.fragments}.items():
+            if value is not None and value > steps:
+                problems.append(f"diloco.{key} = {value} is more than a round's {steps} steps. Use {steps} or less.")
+
+        # The keys that nothing would read, each with the setting that it lacks.
+        lacking = {}
+        if self.codec != "topk":
+            lacking["topk"] = "diloco.codec = 'topk'"
+        if not self.outer.startswith("adam"):
+            lacking["outer_beta2"] = "diloco.outer = 'adam' or 'adamw'"
+        if not self.outer_decay_rounds:
+            lacking["outer_end_lr"] = "diloco.outer_decay_rounds"
+            lacking["outer_decay"] = "diloco.outer_decay_rounds"
+        changed = self.changed()
+        for key, wanted in lacking.items():
+            if key in changed:
+                problems.append(f"diloco.{key} does nothing without {wanted}. Set that, or remove it.")
+
+        if self.delay_rule == "zeroband" and self.delay not in (None, steps):
+            problems.append(f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {steps}, or remove it.")
         if self.outer.startswith("adam") and self.outer_lr is None:
             problems.append("diloco.outer = 'adam' has no default rate. Set diloco.outer_lr, as in 0.01.")
         if problems:

@@ -41,6 +41,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _decode(raw: bytes) -> str:
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16")
+    # With no BOM, UTF-16 shows as a zero byte in the first character, which is all but always ASCII.
     if b"\0" in raw[:2]:
         return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
     try:
@@ -49,21 +50,29 @@ def _decode(raw: bytes) -> str:
         return raw.decode("cp1252")
 
 
-def _flag_value(key: str, text: str) -> Any:
+def _types_of(key: str) -> list[Any]:
+    """The types that a dotted key takes. There are none for an unknown key."""
+    field = keys().get(key)
+    return list(alternatives(field.annotation)) if field else []
+
+
+def _flag_value(key: str, text: str) -> object:
     """A flag's text as a TOML value, except that a key that takes text keeps `007` or `true` as typed."""
     try:
         (value,) = tomllib.loads(f"value = {text}").values()
     except ValueError:
         return text
-    field = keys().get(key)
-    kinds = list(alternatives(field.annotation)) if field else []
-    if str in kinds and not isinstance(value, str):
-        structured = isinstance(value, list | dict) and any(kind not in (str, type(None)) for kind in kinds)
-        return value if structured or type(value) in kinds else text
-    return value
+    kinds = _types_of(key)
+    if str not in kinds or type(value) in kinds:
+        return value
+    only_text = all(kind in (str, type(None)) for kind in kinds)
+    if isinstance(value, list | dict) and not only_text:
+        return value
+    return text
 
 
-def _merge(into: dict[str, Any], values: Mapping[str, Any], origin: str) -> None:
+def _merge(into: dict[str, object], values: Mapping[str, object], origin: str) -> None:
+    """Lays `values` over `into`, table by table. `origin` names them in an error."""
     seen = set()
     for written, value in values.items():
         key = written.replace("-", "_")
@@ -71,9 +80,11 @@ def _merge(into: dict[str, Any], values: Mapping[str, Any], origin: str) -> None
             raise InputError(f"{origin} sets {key} twice, once with - and once with _. Remove one.")
         seen.add(key)
         if isinstance(value, Mapping):
-            if not isinstance(into.get(key), dict):
-                into[key] = {}
-            _merge(into[key], value, origin)
+            table = into.get(key)
+            if not isinstance(table, dict):
+                table = {}
+                into[key] = table
+            _merge(table, value, origin)
         else:
             into[key] = value
 
@@ -81,23 +92,24 @@ def _merge(into: dict[str, Any], values: Mapping[str, Any], origin: str) -> None
 def load_config(
     path: str | os.PathLike[str] | None = None,
     flags: Iterable[tuple[str, str]] = (),
-    defaults: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, object] | None = None,
 ) -> Config:
     """Flags, given as ("section.key", text), beat the file, and the file beats `defaults`."""
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     _merge(values, defaults or {}, "the defaults")
     if path is not None:
         _merge(values, read_toml(path), str(path))
     for written, text in flags:
         key = written.replace("-", "_")
-        value = _flag_value(key, text)
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        _merge(values, value, f"--{written}")
+        *tables, name = key.split(".")
+        nested = {name: _flag_value(key, text)}
+        for table in reversed(tables):
+            nested = {table: nested}
+        _merge(values, nested, f"--{written}")
     return validate(values)
 
 
-def validate(values: Mapping[str, Any]) -> Config:
+def validate(values: Mapping[str, object]) -> Config:
     """A Config from nested dicts, or one InputError with a line for each bad key."""
     try:
         return Config.model_validate(values)
@@ -113,7 +125,7 @@ def _messages(error: ValidationError) -> list[str]:
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             lines += _unknown(place, problem["input"])
-        elif key := next((k for n in (3, 2) if (k := ".".join(place[:n])) in keys()), None):
+        elif key := _key_at(place):
             reasons.setdefault(f"{key} = {_shown(problem['input'])}", []).append(reason)
         elif problem["type"] == "model_type":
             lines.append(f"{'.'.join(place)} is a section, not a key. Set one of its keys instead.")
@@ -126,15 +138,27 @@ def _messages(error: ValidationError) -> list[str]:
     return lines
 
 
-def _shown(value: Any) -> str:
+def _key_at(place: list[str]) -> str | None:
+    """The dotted key that an error lies in. Pydantic's place goes on past it, into union members and list items."""
+    for length in (3, 2):
+        key = ".".join(place[:length])
+        if key in keys():
+            return key
+    return None
+
+
+def _shown(value: object) -> str:
     text = str(value).lower() if isinstance(value, bool) else repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def _unknown(place: list[str], value: Any) -> list[str]:
+def _unknown(place: list[str], value: object) -> list[str]:
+    """A message for an unknown key, or one for each key of an unknown section."""
     if isinstance(value, dict) and value and len(place) == 1:
         return [line for key in value for line in _unknown([*place, key], None)]
-    key, leaf = ".".join(place), place[-1].lower()
+    key = ".".join(place)
+    # A right name in the wrong section is likelier than a misspelling.
+    leaf = place[-1].lower()
     known = [name for name in keys() if name.rpartition(".")[2] == leaf] or list(keys())
     if len(place) > 1 and (nested := _nested_keys(".".join(place[:2]))):
         known = nested
@@ -144,8 +168,7 @@ def _unknown(place: list[str], value: Any) -> list[str]:
 
 def _nested_keys(key: str) -> list[str]:
     """The keys of the tables that `key` may hold, as in a list of sources."""
-    field = keys().get(key)
-    kinds = list(alternatives(field.annotation)) if field else []
+    kinds = _types_of(key)
     kinds += [member for kind in kinds for item in get_args(kind) for member in alternatives(item)]
     tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
     return [f"{key}.{name}" for table in tables for name in table.model_fields]

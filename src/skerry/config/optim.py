@@ -9,6 +9,7 @@ from skerry.config.section import Section
 Decay = Literal["linear", "cosine", "sqrt", "quarter_sine", "none"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
+# The keys that only some optimizers read, and which those are.
 _READERS = {
     "betas": ("muon", "adamw", "adam"),
     "eps": ("muon", "adamw", "adam"),

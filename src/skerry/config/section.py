@@ -32,7 +32,7 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _plain(cls, value: Any, info: ValidationInfo) -> Any:
+    def _plain(cls, value: object, info: ValidationInfo) -> object:
         """Paths become text, and booleans do not pass for numbers."""
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and bool not in alternatives(annotation):
@@ -46,5 +46,8 @@ class Section(BaseModel):
 
         Unlike `model_fields_set`, this survives a trip through the resolved `config.toml`.
         """
-        fields = type(self).model_fields
-        return [k for k, field in fields.items() if getattr(self, k) != field.get_default(call_default_factory=True)]
+        return [
+            key
+            for key, field in type(self).model_fields.items()
+            if getattr(self, key) != field.get_default(call_default_factory=True)
+        ]
