@@ -14,7 +14,7 @@ from skerry.data.files import File, format_of, is_remote, retried
 from skerry.data.store import MANIFEST, tokenizer_folder
 from skerry.data.tokenizer import HUB_ID, Tokenizer, load_tokenizer
 from skerry.errors import InputError
-from skerry.models.native.presets import preset_name
+from skerry.models.registry import is_preset, model_spec
 
 Role = Literal["train", "val"]
 TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "store")
@@ -289,13 +289,11 @@ class Inputs:
             return load_tokenizer(tokenizer_folder(stores[0], config.data.retries))
 
         needed = any(file.format not in TOKENISED for file in files)
-        if preset_name(config.model.name) or all(file.format == "mnist" for file in files):
+        if is_preset(config.model.name) or all(file.format == "mnist" for file in files):
             return load_tokenizer("bytes") if needed else None
         try:
             return load_tokenizer(config.model.name, config.model.revision)
         except InputError:
-            from skerry.models.registry import model_spec
-
             model_spec(config, None)  # If the model is at fault, its error says more.
             if needed:
                 raise

@@ -123,7 +123,7 @@ def _train(
         if save and not last and stepper.healthy():
             saver.save(state, last=False)
 
-    stepper.healthy()
+    stepper.raise_if_diverged()
     if step and (step, sync.done) != saver.newest:
         saver.save(state, last=True)
     if sync.failure:
