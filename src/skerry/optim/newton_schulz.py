@@ -62,11 +62,13 @@ def _iterate(x: torch.Tensor, count: int, scale: float, product: SymmetricProduc
     # `a` is added in the products' fp32 sums wherever it can be. On Z's diagonal it would cost Z its last bits.
     if count == 1:
         return torch.baddbmm(x, z, x, alpha=scale, beta=scale * _A, out=out)
-    factor = z.clone()
-    factor.diagonal(dim1=1, dim2=2).add_(_A)
-    for _ in range(count - 1):
+    factor = z
+    for iteration in range(count - 1):
         half = product(gram, z, gram, beta=_A)
         gram = product(z, half, half, beta=_A)
+        if iteration == 0:
+            # The first Z has been read for the last time, so it becomes a + Z without a copy.
+            factor.diagonal(dim1=1, dim2=2).add_(_A)
         z = product(gram, gram, gram, alpha=_C, beta=_B)
         factor = product(factor, z, factor, beta=_A)
     return out.baddbmm_(factor, x, alpha=scale, beta=0)
