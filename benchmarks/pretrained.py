@@ -52,7 +52,7 @@ for name in args.models:
             "compute.precision": "fp32",
         }
         train(run_dir, settings)
-        finish([start([*SKERRY, "export", run_dir, "--out", out], f"{out}.log")], 600)
+        finish([start([*SKERRY, "export", run_dir, "--out", out, "--dtype", "fp32"], f"{out}.log")], 600)
         losses = ", ".join(f"{event['val_loss']:.3f}" for event in events(run_dir, "eval"))
         rows.append([name, largest_difference(name, name), losses, largest_difference(name, out, run_dir)])
 show([["model", "logits off by, loaded", "validation losses", "logits off by, exported"], *rows])

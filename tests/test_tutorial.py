@@ -69,8 +69,8 @@ def test_the_tutorial_does_what_it_shows(tmp_path):
             assert language == "python"
             sample = printed
 
-    halfway, final = events(tmp_path / "runs/first", "eval")
-    assert (halfway["step"], final["step"]) == (100, 200)
+    start, halfway, final = events(tmp_path / "runs/first", "eval")
+    assert (start["step"], halfway["step"], final["step"]) == (0, 100, 200)
     assert final["val_loss"] < halfway["val_loss"] < UNTRAINED_LOSS / 2
     assert re.search(r"^def \s*\S", sample, re.MULTILINE)
     assert (tmp_path / "runs/first/report.html").exists()

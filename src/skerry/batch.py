@@ -14,16 +14,19 @@ class Batch:
 
     inputs: torch.Tensor
     targets: torch.Tensor
-    """-100 on padding, and nowhere else."""
+    """-100 on padding, and on those tokens of a conversation that carry no loss."""
     positions: torch.Tensor
     """From 0 in each document, or in each row without `data.doc_mask`."""
     bounds: torch.Tensor | None
     """On the CPU, int32: 0, then the end of each segment of the B x T tokens. None if each row is one."""
+    scored: torch.Tensor | None = None
+    """Which of the B x T tokens the head has to see, where some have no target. None for all of them."""
 
     def to(self, device: torch.device) -> Batch:
         moved = (t.to(device, non_blocking=True) for t in (self.inputs, self.targets, self.positions))
         inputs, targets, positions = moved
-        return Batch(inputs, targets, positions, self.bounds)
+        scored = None if self.scored is None else self.scored.to(device, non_blocking=True)
+        return Batch(inputs, targets, positions, self.bounds, scored)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Hashes of plain values. Checkpoints and token stores hold them, so they never change."""
+"""Hashes of plain values and of files. Checkpoints and token stores hold them, so they never change."""
 
 import json
+from typing import IO
 
 import xxhash
 
@@ -13,3 +14,10 @@ def digest(*parts: object) -> str:
 def key_of(*parts: object) -> int:
     """A 64-bit key for a shuffle."""
     return int(digest(*parts)[:16], 16)
+
+
+def hash_stream(file: IO[bytes]) -> str:
+    hasher = xxhash.xxh3_128()
+    while block := file.read(1 << 22):
+        hasher.update(block)
+    return hasher.hexdigest()

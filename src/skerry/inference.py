@@ -1,38 +1,72 @@
-"""Using a trained model: its loss on any data, and samples from it. Both take a run, a checkpoint or an export."""
+"""Using a trained model: its loss on any data, and samples from it.
 
-from collections.abc import Sequence
+Each takes a run, a checkpoint, an export, an adapter, or a model on the Hub.
+"""
+
+import datetime
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from skerry.checkpoint.export import hf_settings, tokenizer_of
+from skerry.checkpoint.export_settings import settings_of, stop_ids
+from skerry.checkpoint.provenance import GENERATION
 from skerry.checkpoint.store import Saved, open_checkpoint
+from skerry.checkpoint.trained import TrainedModel
 from skerry.config import load_config
 from skerry.config.data import Reading
+from skerry.data.chat.formats import Message
+from skerry.data.chat.marking import Chat
 from skerry.data.loader import open_data
-from skerry.data.sources import Inputs
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.sources import Inputs, tokenizer_of_model, tokens_to_hold
+from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.losses import choose_loss
+from skerry.metrics.fields import EvalFields
 from skerry.metrics.meter import scores
+from skerry.models import peft
 from skerry.models.build import build_model
-from skerry.models.registry import model_spec, spec_from
+from skerry.models.hub import HUB_ID, Source
+from skerry.models.registry import model_spec, with_adapter_settings
+from skerry.models.spec import ModelSpec
+from skerry.models.tuning import merged
 from skerry.parallel import device as devices
 from skerry.parallel.world import open_world
 from skerry.training.step import summed_loss
 
 
-def _checkpoint(where: str) -> Saved | None:
-    """None for a folder that transformers loads."""
-    return None if (Path(where) / "config.json").is_file() else open_checkpoint(where)
+class Place(NamedTuple):
+    """Where a model is."""
+
+    where: str
+    trust_remote_code: bool = False
+    base: str | None = None
+    """The model that it was trained from, if that has moved."""
+
+    def trained(self) -> TrainedModel | None:
+        """None for a model or an adapter that is not Skerry's checkpoint."""
+        path = Path(self.where).expanduser()
+        is_on_hub = "/" in self.where and HUB_ID.fullmatch(self.where) and not path.parent.exists()
+        if not is_on_hub and not any((path / name).is_file() for name in ("config.json", peft.CONFIG)):
+            return TrainedModel(open_checkpoint(self.where), self.trust_remote_code, self.base)
+        if self.base and not peft.is_adapter(Source(self.where)):
+            raise InputError(f"{self.where} is a whole model, and needs no --base. Remove it.")
+        return None
+
+    def settings(self) -> dict[str, dict[str, object]]:
+        """The config of one that is not."""
+        model: dict[str, object] = {"name": self.base or self.where, "trust_remote_code": self.trust_remote_code}
+        return {"model": model, "lora": {"adapter": self.where} if self.base else {}}
 
 
 def _data_defaults(saved: Saved, own_data: bool) -> dict[str, object]:
     """The run's `data` section. What says how to read its files does not apply to the user's `own_data`."""
     data = dict(saved.meta["config"]["data"])
     data.pop("tokenizer", None)
+    data.pop("chat_template", None)  # The checkpoint's tokenizer has it.
     if own_data:
         for key in (*Reading.model_fields, "val_split", "val_tokens"):
             data.pop(key, None)
@@ -43,100 +77,151 @@ def _data_defaults(saved: Saved, own_data: bool) -> dict[str, object]:
     return data
 
 
-def evaluate(where: str, flags: Sequence[tuple[str, str]], trust_remote_code: bool = False) -> dict[str, Any]:
-    """The fields of a validation, as JSON."""
-    saved = _checkpoint(where)
-    if saved:
-        own_data = any(key == "data.val" for key, _ in flags)
-        defaults = {"data": _data_defaults(saved, own_data)}
+def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str, Mapping[str, object]]) -> EvalFields:
+    """`given` has keys by section, as `flags` have them as text."""
+    trained = place.trained()
+    if trained:
+        own_data = "val" in given.get("data", {}) or any(key == "data.val" for key, _ in flags)
+        defaults = {"data": _data_defaults(trained.saved, own_data)}
     else:
-        defaults = {
-            "model": {"name": where, "trust_remote_code": trust_remote_code},
-            "data": {"tokenizer": where},
-        }
+        defaults = place.settings()
+    for section, keys in given.items():
+        defaults[section] = {**defaults.get(section, {}), **keys}
     config = load_config(None, flags, defaults)
     if config.data.val is None:
         raise InputError("there is no data to score. Name some with --data.val.")
     config = config.replace(data={"train": config.model_dump(exclude_none=True)["data"]["val"]})
     inputs = Inputs(config, for_training=False)
-    spec = spec_from(saved.meta["model"], trust_remote_code) if saved else model_spec(config, inputs.vocab_size)
+    spec = trained.spec if trained else model_spec(config, inputs.vocab_size)
     with (
         open_world(config) as world,
-        closing(open_data(config, world, inputs, spec.vocab_size, {})) as loaded,
+        closing(open_data(config, world, inputs, spec.vocab_size, {})) as data,
     ):
         model = build_model(config, spec, world, steps=1)
-        parts = model.parts | model.buffers
-        if saved:
-            saved.fill({saved.weights_key(name): part for name, part in parts.items()})
+        if trained:
+            trained.fill(model.parts | model.buffers)
         else:
-            spec.initialise(parts, config.run.seed)
+            spec.initialise(model.parts | model.buffers, config.run.seed)
         model.ready(world.device)
         loss = choose_loss(config, spec.vocab_size, world.device, model.compiled)
-        loss_sum, targets = summed_loss(model, loss, loaded.val_batches(), world)
-        return {"step": saved.step if saved else 0, **scores(loss_sum, targets, loaded.val_bytes)}
+        sums = {name: summed_loss(model, loss, data.val_batches(name), world) for name in data.val_sets}
+        return {"step": trained.saved.step if trained else 0, **scores(sums, data.val_bytes)}
 
 
-def _hf_model(saved: Saved, trust_remote_code: bool) -> Any:
-    """A checkpoint's model in `transformers`, with its weights."""
-    spec = spec_from(saved.meta["model"], trust_remote_code)
-    model = spec.hf_model(hf_settings(saved, spec))
-    weights = {name: saved.weights(name) for name in saved.names("model/")}
-    # A checkpoint holds a tied matrix once, so the head may be missing until it is tied again.
+class Loaded(NamedTuple):
+    model: Any
+    """Of `transformers`, with any adapters merged, and with the export's stop tokens."""
+    tokenizer: Tokenizer | None
+    chat_date: datetime.date | None = None
+
+
+def _assembled(spec: ModelSpec, settings: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> Any:
+    model = spec.hf_model(dict(settings))
+    # A tied matrix is held once, so the head may be missing until it is tied again.
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()
     return model
 
 
-def generate(
-    where: str,
-    prompt: str,
-    tokens: int,
-    temperature: float,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int = 0,
-    device: str = "auto",
-    trust_remote_code: bool = False,
-) -> str:
-    """The prompt and what follows it, up to the end of a document. `transformers` keeps the KV cache."""
-    saved = _checkpoint(where)
-    tokenizer = tokenizer_of(saved) if saved else load_tokenizer(where)
-    if tokenizer is None:
-        raise InputError(f"{where} was trained on ids with no tokenizer, so it has no text to give.")
-    compute = load_config(None, [("compute.device", device)]).compute
-    place = devices.claim(compute, 0, 1)
+def load(place: Place, device: str = "auto") -> Loaded:
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model: Any
-    if saved:
-        model = _hf_model(saved, trust_remote_code)
+    compute = load_config(None, [("compute.device", device)]).compute
+    target = devices.claim(compute, 0, 1)
+    generation = None
+    chat_date = None
+    if trained := place.trained():
+        tokenizer = trained.tokenizer
+        settings, generation = settings_of(trained, tokenizer if trained.record else None, is_whole=True)
+        names = [*trained.spec.untuned.shapes(), *trained.held - trained.spec.shapes().keys()]
+        model = _assembled(trained.spec, settings, {name: trained.tensor(name) for name in names})
+        generation = generation or {"eos_token_id": stop_ids(settings) or None}
+        if date := trained.saved.meta["config"]["data"].get("chat_date"):
+            chat_date = datetime.date.fromisoformat(date)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(where, trust_remote_code=trust_remote_code)
-    dtype = torch.float32 if place.type == "cpu" else devices.compute_dtype(compute, place)
-    model.to(place, dtype).eval()
+        config = with_adapter_settings(load_config(None, (), place.settings()))
+        tokenizer = tokenizer_of_model(config)
+        if config.lora.adapter:
+            spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
+            weights = {
+                name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
+            }
+            model = _assembled(spec, spec.hf_config(), weights)
+            sources = [Source(config.lora.adapter), Source(config.model.name, config.model.revision)]
+            generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
+        else:
+            name = str(Source(place.where).folder or place.where)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=place.trust_remote_code)
+    if generation:
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    dtype = torch.float32 if target.type == "cpu" else devices.compute_dtype(compute, target)
+    return Loaded(model.to(target, dtype).eval(), tokenizer, chat_date)
 
-    start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-    prompt_ids = start + tokenizer.encode(prompt)
-    # With nothing to go on, the model begins a document, as it does after the end of one.
-    ids = torch.tensor([prompt_ids or [tokenizer.eos_id]], device=place)
-    if hasattr(model.config, "n_positions") and ids.shape[1] + tokens > model.config.n_positions:
-        raise InputError(
-            f"the prompt and --tokens pass the model's {model.config.n_positions} positions. Ask for fewer."
+
+@dataclass(frozen=True)
+class Sampling:
+    tokens: int = 200
+    temperature: float = 0.8
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.tokens < 1 or self.temperature < 0 or self.top_k < 0:
+            raise InputError("tokens must be 1 or more, and temperature and top_k 0 or more.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p {self.top_p} is not a probability above 0. Use one such as 0.9.")
+        if not self.temperature and (self.top_k or self.top_p < 1):
+            raise InputError("--top-k and --top-p do nothing at --temperature 0. Remove one or the other.")
+
+
+class Speaker:
+    """`transformers` keeps the KV cache."""
+
+    def __init__(self, loaded: Loaded, sampling: Sampling) -> None:
+        if loaded.tokenizer is None:
+            raise InputError("this model was trained on ids with no tokenizer, so it has no text to give.")
+        self._model = loaded.model
+        self._tokenizer = loaded.tokenizer
+        self._chat = Chat(loaded.tokenizer, loaded.chat_date)
+        self._sampling = sampling
+
+    def _after(self, prompt: list[int], end_of_turn: int | None) -> list[int]:
+        import transformers
+
+        model = self._model
+        tokenizer = self._tokenizer
+        sampling = self._sampling
+        if hasattr(model.config, "n_positions") and len(prompt) + sampling.tokens > model.config.n_positions:
+            raise InputError(
+                f"the prompt and --tokens pass the model's {model.config.n_positions} positions. Ask for fewer."
+            )
+        stops = {tokenizer.eos_id, *stop_ids(model.generation_config.to_dict())}
+        if end_of_turn is not None:
+            stops.add(end_of_turn)
+        drawing = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
+        # The head may have more rows than the tokenizer has tokens.
+        spare_ids = list(range(tokenizer.vocab_size, model.get_output_embeddings().weight.shape[0]))
+        options = transformers.GenerationConfig(
+            max_new_tokens=sampling.tokens,
+            do_sample=bool(sampling.temperature),
+            use_cache=True,
+            eos_token_id=sorted(stops),
+            pad_token_id=tokenizer.eos_id,
+            suppress_tokens=spare_ids or None,
+            **(drawing if sampling.temperature else {}),
         )
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p} if temperature else {}
-    # The head may have more rows than the tokenizer has tokens.
-    spare_ids = list(range(tokenizer.vocab_size, model.get_output_embeddings().weight.shape[0]))
-    options = transformers.GenerationConfig(
-        max_new_tokens=tokens,
-        do_sample=bool(temperature),
-        use_cache=True,
-        eos_token_id=tokenizer.eos_id,
-        pad_token_id=tokenizer.eos_id,
-        suppress_tokens=spare_ids or None,
-        **sampling,
-    )
-    torch.manual_seed(seed)
-    generated = model.generate(ids, options, attention_mask=torch.ones_like(ids))
-    return tokenizer.decode(generated[0].tolist())
+        ids = torch.tensor([prompt], device=model.device)
+        with torch.random.fork_rng([] if model.device.type == "cpu" else [model.device], device_type=model.device.type):
+            torch.manual_seed(sampling.seed)
+            new = model.generate(ids, options, attention_mask=torch.ones_like(ids))[0, len(prompt) :].tolist()
+        return new[:-1] if new[-1] in stops else new
+
+    def continued(self, text: str) -> str:
+        """The text and what follows it, up to the end of a document."""
+        prompt = self._tokenizer.prompt(text)
+        return self._tokenizer.decode(prompt + self._after(prompt, None))
+
+    def reply(self, messages: Sequence[Message]) -> str:
+        prompt = self._chat.prompt(messages)
+        return self._tokenizer.decode(self._after(prompt, self._chat.end_of_turn))

@@ -18,9 +18,9 @@ from skerry.diloco.store.costs import Requests, requests_a_round
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
-from skerry.parallel.budget import chunk_tokens, memory_choices, needs_fsdp
+from skerry.parallel.budget import chunk_tokens, memory_choices, needs_fsdp, needs_room
 from skerry.parallel.mesh import Mesh, divisors, mesh_of
-from skerry.training.room import HostUse, Machine, host_memory, needed_bytes, what_would_fit
+from skerry.training.room import HostUse, Machine, host_memory, needed_bytes, weight_bytes, what_would_fit
 
 _FP32 = 4
 _BF16 = 2
@@ -68,6 +68,7 @@ class Plan(TypedDict):
     """What `skerry plan --json` prints."""
 
     parameters: int
+    trained_parameters: int
     mesh: dict[Literal["replicate", "shard", "tp"], int]
     precision: Literal["fp32", "bf16"]
     memory: dict[DeviceUse, float]
@@ -148,7 +149,7 @@ def _loss_bytes(config: Config, spec: ModelSpec, mesh: Mesh, tokens: int, elemen
     # The other losses hold one chunk's logits, and sum the head's gradient over the chunks in fp32.
     logits = min(tokens, chunk_tokens(config, spec.vocab_size, on_cpu)) * logits_per_token
     bytes_per_logit = _BYTES_PER_PLAIN_LOGIT if kind == "chunked" else element
-    head = math.prod(spec.shapes()[spec.head]) / mesh.tp
+    head = math.prod(spec.shapes()[spec.head]) / mesh.tp if spec.trains(spec.head) else 0
     return _FP32 * head + logits * bytes_per_logit
 
 
@@ -156,51 +157,55 @@ def memory(
     config: Config, spec: ModelSpec, mesh: Mesh, device_bytes: int, element: int, on_cpu: bool
 ) -> dict[DeviceUse, float]:
     """One rank's bytes by use. `peak` is less than their sum, since not all of them are held at once."""
-    # Parameters in one TP rank's slice of the head, of one block, and of all that is outside the blocks.
+    # Parameters in one TP rank's slice of one block, and of all that is outside the blocks.
     shapes = spec.shapes()
-    head = math.prod(shapes[spec.head]) / mesh.tp
+    trained = spec.trained_parameters
     block = sum(math.prod(shape) for name, shape in shapes.items() if spec.layer_of(name) == 0) / mesh.tp
     root = spec.parameters / mesh.tp - block * spec.layers
+    outside_blocks = {name: shape for name, shape in spec.trained_shapes().items() if spec.layer_of(name) is None}
+    trained_root = sum(map(math.prod, outside_blocks.values())) / mesh.tp
+    trained_head = math.prod(outside_blocks.get(spec.head, (0,))) / mesh.tp
 
     rows = ceil_div(config.data.batch_size, mesh.replicate * mesh.shard)
     micro_batch_rows = min(config.data.micro_batch_size or rows, rows)
     accumulates = micro_batch_rows < rows
     tokens = micro_batch_rows * config.data.seq_len
 
-    reshard, keep_gradients = memory_choices(config, spec.parameters, element, device_bytes, on_cpu)
+    reshard, keep_gradients = memory_choices(config, spec.parameters, trained, element, device_bytes, on_cpu)
     mixed_precision = element < _FP32
-    fsdp = needs_fsdp(config, mesh, reshard and mixed_precision)
+    fsdp = needs_fsdp(config, mesh, reshard and mixed_precision and needs_room(trained, spec.parameters))
 
     if config.parallel.cpu_offload:
         weights = 0.0
         optimizer = 0.0
+        gradients = 0.0
     else:
         ranks_per_copy = mesh.shard * mesh.tp
-        weights = _FP32 * spec.parameters / ranks_per_copy
+        weights = weight_bytes(spec, element) / ranks_per_copy
         optimizer = _FP32 * state_values(config.optim, spec) / ranks_per_copy
 
-    gradients = weights
+        gradients = _FP32 * trained / ranks_per_copy
     if fsdp and keep_gradients and accumulates:
-        gradients = _FP32 * spec.parameters / mesh.tp  # They stay whole until the last micro-batch.
+        gradients = _FP32 * trained / mesh.tp  # They stay whole until the last micro-batch.
 
     if fsdp:
         gathered_blocks = min(3, spec.layers) if reshard else spec.layers + 1
         gathered = element * (root + block * gathered_blocks)
     elif mixed_precision:
-        gathered = element * spec.parameters  # A bf16 copy of the whole model.
+        gathered = element * trained  # A bf16 copy of each.
     else:
         gathered = 0
 
-    activations = _activations(config, spec, mesh, tokens, element, on_cpu)
+    activations = _activations(config, spec.untuned, mesh, tokens, element, on_cpu)
     loss = _loss_bytes(config, spec, mesh, tokens, element, on_cpu)
-    head_gradient = element * head
+    head_gradient = element * trained_head
 
     # Memory peaks at one of two moments. The first is around the loss, when all the activations are still held.
     earlier_gradients = gradients if accumulates else 0.0
     at_loss = gathered + earlier_gradients + activations.kept + max(loss, head_gradient + activations.working)
 
     # The second is last of all, when the embedding's and the head's whole gradients are copied to be reduced.
-    at_end = gradients + (root * (element + _FP32) if fsdp else gathered)
+    at_end = gradients + (trained_root * (element + _FP32) if fsdp else gathered)
     if accumulates or spec.head == spec.embedding:
         at_end += head_gradient  # A new gradient stands beside the one that it is added to.
 
@@ -332,6 +337,7 @@ def plan(config: Config, spec: ModelSpec, ranks: int, device_bytes: int, islands
 
     found = Plan(
         parameters=spec.parameters,
+        trained_parameters=spec.trained_parameters,
         mesh={"replicate": mesh.replicate, "shard": mesh.shard, "tp": mesh.tp},
         precision="fp32" if in_fp32 else "bf16",
         memory=device_memory,

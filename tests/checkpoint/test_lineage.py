@@ -120,7 +120,7 @@ def test_the_checkpoints_stand_in_for_a_lost_lineage(train, harm):
     (abandoned,) = run_dir.glob("set-aside/*/checkpoints/step-6")
     shutil.copytree(abandoned, run_dir / "checkpoints/step-6")
     lineage = run_dir / "lineage.json"
-    assert json.loads(lineage.read_text())["format"] == 2
+    assert json.loads(lineage.read_text())["format"] == 3
     if harm == "deleted":
         lineage.unlink()
     else:

@@ -23,7 +23,7 @@ def tokens_of(texts):
 def stream_of(settings, vocab_size=1 << 32):
     """The training data's tokens, in the order of its files."""
     inputs = Inputs(config := config_of(settings))
-    opener = ShardOpener(config, inputs.tokenizer, vocab_size, StreamCache(1, {}), quiet=True)
+    opener = ShardOpener(config, inputs.chat, vocab_size, StreamCache(1, {}), quiet=True)
     files = [shard.open(True) for source in inputs.train for shard in opener.open(source)]
     return [id for file in files for id in file.read(0, file.tokens).tolist()]
 

@@ -31,7 +31,7 @@ def test_a_folder_gives_its_training_files_only(tmp_path, tokenizer_dir):
         == stream_of({"data.train": f"{tmp_path}/train*"})
         == tokens_of(["train-0", "train-1"])
     )
-    assert corpus_of({"data.train": tmp_path, "data.val": tmp_path}).val.targets == len("val")
+    assert corpus_of({"data.train": tmp_path, "data.val": tmp_path}).val[str(tmp_path)].targets == len("val")
     with pytest.raises(skerry.InputError, match=r"data\.delimiter is for csv files"):
         stream_of({"data.train": tmp_path, "data.delimiter": ";"})
 

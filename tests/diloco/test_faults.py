@@ -197,7 +197,7 @@ def test_a_slow_joiner_catches_up_and_a_late_one_gets_the_final_weights(tmp_path
         fleet.await_round("a", "b")
         wait_for(lambda: fleet.rounds("b")[-1]["round"] >= 18)
         fleet.signal("b", signal.SIGSTOP)
-        wait_for(lambda: events(tmp_path / "a", "eval"))
+        wait_for(lambda: any(event["step"] for event in events(tmp_path / "a", "eval")))
         fleet.signal("b", signal.SIGCONT)
         fleet.wait("a", "b")
         fleet.assert_one_history("a", "b")

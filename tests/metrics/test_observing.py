@@ -30,7 +30,7 @@ def test_the_metrics_of_a_run(tmp_path, corpus, capsys):
     )
     steps = events(tmp_path, "step")
     assert [(step["step"], step["tokens"]) for step in steps] == [(1, 64), (4, 256), (6, 384)]
-    assert [event["step"] for event in events(tmp_path, "eval")] == [5, 6]
+    assert [event["step"] for event in events(tmp_path, "eval")] == [0, 5, 6]
     for step in steps:
         assert step["perplexity"] == pytest.approx(math.exp(step["loss"]), rel=1e-5)
         assert step["mfu"] == pytest.approx(step["tflops"] / 2, rel=1e-5)

@@ -84,7 +84,9 @@ def test_flops_match_torchs_counter(tied):
     config = configure({"compute.attention": "math", "compute.loss": "plain", "model.tie_embeddings": tied})
     formulas = {
         torch.ops.skerry.project: lambda x, weights, out_shape: 2 * x.numel() * out_shape[1],
-        torch.ops.skerry.project_backward: lambda grad, x, weights, out_shape: 4 * x.numel() * grad[1],
+        torch.ops.skerry.project_backward: lambda grad, x, weights, first, stop, out_shape: (
+            2 * x.numel() * (grad[1] + stop - first)
+        ),
     }
     with assembled(config) as run, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         run.stepper.gradients(run.data.batches(np.arange(4)))

@@ -22,7 +22,9 @@ class PuffinSpec(LlamaSpec):
 
 PUFFIN = Family(
     kind="puffin",
-    from_hub=lambda settings, source, model: PuffinSpec(**SIZES) if settings["model_type"] == "puffin" else None,
+    from_hub=lambda settings, source, model, tokens: (
+        PuffinSpec(**SIZES) if settings["model_type"] == "puffin" else None
+    ),
     from_description=lambda description, trust: PuffinSpec(**description),
     presets={"puffin-1b": lambda model, tokens: PuffinSpec(**SIZES)},
     preset_name=lambda name: name if name == "puffin-1b" else None,

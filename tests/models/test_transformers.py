@@ -86,7 +86,7 @@ def test_an_export_loads_in_transformers_and_scores_the_same(kind, corpus, docum
         assert tokenizer(documents[0]).input_ids == [0, *run.data.tokenizer.encode(documents[0])]
         batches = type("All", (list,), {})(run.data.val_batches())
     batches.targets = sum(int((batch.targets >= 0).sum()) for batch in batches)
-    (logged,) = events(run_dir, "eval")
+    _, logged = events(run_dir, "eval")
     assert document_by_document(model, batches)[0] == pytest.approx(logged["val_loss"], rel=1e-5)
 
     samples = []

@@ -31,7 +31,7 @@ def test_a_compiled_run_trains_validates_resumes_and_exports(corpus, tmp_path):
     first, second = events(tmp_path, "ready")
     assert (first["device"], first["compiled"], first["dtypes"]["compute"]) == ("cuda", True, "bf16")
     assert (first["peak_tflops"], second["step"]) == (989, 3)
-    assert [event["step"] for event in events(tmp_path, "eval")] == [3, 6]
+    assert [event["step"] for event in events(tmp_path, "eval")] == [0, 3, 6]
     assert load_file(tmp_path / "export/model.safetensors")["lm_head.weight"].shape == (1024, 256)
 
 

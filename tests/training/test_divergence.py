@@ -77,7 +77,7 @@ def test_a_run_that_ends_blown_up_does_not_pass_for_finished(settings):
 
 def test_with_warn_it_trains_on_and_the_healthy_checkpoint_stays(settings, tmp_path):
     train(settings, {"run.stop_after": 20})
-    train(settings, {"optim.lr": 30, "optim.weight_decay": 0, "optim.on_divergence": "warn", "checkpoint.keep": 2})
+    train(settings, {"optim.lr": 3, "optim.weight_decay": 0, "optim.on_divergence": "warn", "checkpoint.keep": 2})
     assert folder.steps_in(tmp_path / "run/checkpoints") == [100, 90, 20]
 
 

@@ -1,22 +1,18 @@
 """Whether a config can go on from a checkpoint, and what it changes."""
 
 import os
-from collections.abc import Mapping
 
 from skerry.checkpoint.manifest import lineage_of
 from skerry.checkpoint.store import Saved
 from skerry.config import Config
-from skerry.config.changes import LENGTH, ORDER, differences, recipe, sections_of, selected
+from skerry.config.changes import LENGTH, ORDER, differences, model_settings, recipe, sections_of, selected
 from skerry.errors import InputError
-from skerry.models.spec import ModelSpec
+from skerry.models.spec import Description, ModelSpec
+from skerry.models.tuning import untuned
 
 
-def _model_changes(saved: Saved, spec: ModelSpec, tokenizer: str | None) -> list[str]:
-    def settings(description: Mapping[str, object]) -> dict[str, object]:
-        # `code_from` says where a model's code is kept, which may move.
-        return {f"model.{key}": value for key, value in description.items() if key != "code_from"}
-
-    changes = differences(settings(saved.meta["model"]), settings(spec.describe()))
+def _model_changes(saved: Saved, before: Description, now: Description, tokenizer: str | None) -> list[str]:
+    changes = differences(model_settings(before), model_settings(now))
     if tokenizer and saved.meta["tokenizer"] not in (None, tokenizer):
         changes.append("data.tokenizer is another")
     return changes
@@ -24,7 +20,7 @@ def _model_changes(saved: Saved, spec: ModelSpec, tokenizer: str | None) -> list
 
 def check_model(saved: Saved, config: Config, spec: ModelSpec, tokenizer: str | None) -> None:
     """Refuses a config that would change the model, or that its optimizer's state does not fit."""
-    changes = _model_changes(saved, spec, tokenizer)
+    changes = _model_changes(saved, saved.meta["model"], spec.describe(), tokenizer)
     optim = saved.meta["config"]["optim"]
     if optim["name"] != config.optim.name:
         changes.append(f"optim.name was {optim['name']!r} and is now {config.optim.name!r}")
@@ -35,7 +31,7 @@ def check_model(saved: Saved, config: Config, spec: ModelSpec, tokenizer: str | 
 
 
 def check_first_weights(weights: Saved, spec: ModelSpec, tokenizer: str | None) -> None:
-    if changes := _model_changes(weights, spec, tokenizer):
+    if changes := _model_changes(weights, untuned(weights.meta["model"]), untuned(spec.describe()), tokenizer):
         raise InputError(f"checkpoint.init_from is another model: {'; '.join(changes)}. Give this run its settings.")
 
 

@@ -17,14 +17,18 @@ from skerry.parallel.parts import Part
 
 SHARDING = "DCP_SHARDING_INFO"
 """The header key under which torch.distributed.checkpoint looks for each tensor's place in the whole."""
-_DTYPES = {
+DTYPES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float64: "F64",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
     torch.uint8: "U8",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.bool: "BOOL",
 }
 
@@ -35,7 +39,7 @@ def _header(layout: Mapping[str, tuple[Shape, torch.dtype]], metadata: dict[str,
     start = 0
     for name, (shape, dtype) in layout.items():
         end = start + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
+        entries[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": [start, end]}
         start = end
     text = json.dumps(entries).encode()
     text = text.ljust(round_up(len(text), 8))  # So that the tensors start aligned.

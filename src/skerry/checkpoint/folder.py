@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 from skerry.checkpoint.catalogue import LINEAGE, encode_lineage, step_of
 from skerry.checkpoint.lineage import Lineage
 from skerry.checkpoint.manifest import MANIFEST, Damaged, FileFacts, Manifest, decode, encode
-from skerry.data.files import hash_stream
 from skerry.errors import InputError
+from skerry.hashing import hash_stream
 
 HOME = "checkpoints"
 ASIDE = "set-aside"

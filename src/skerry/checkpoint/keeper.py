@@ -28,7 +28,16 @@ from skerry.ranges import Ranges
 log = logging.getLogger(__name__)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRACKER_IDS = (".wandb-id", ".mlflow-id")
-_OF_ONE_RUN = ("config.toml", "metrics.jsonl", "metrics.csv", "report.html", "trace.json", "tensorboard", "ranks")
+_OF_ONE_RUN = (
+    "config.toml",
+    "metrics.jsonl",
+    "metrics.csv",
+    "samples.csv",
+    "report.html",
+    "trace.json",
+    "tensorboard",
+    "ranks",
+)
 """With the trackers' ids, what a new run in the same folder must not add to."""
 
 

@@ -2,17 +2,19 @@
 
 import json
 import re
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 from pydantic import JsonValue
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
 from skerry.checkpoint.lineage import FORMAT_1, Lineage
 from skerry.errors import InputError
 from skerry.hashing import digest
+from skerry.models.hub import HfConfig
 from skerry.optim.schedule import ScheduleRecord
 from skerry.ranges import Ranges
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "checkpoint.json"
 
 
@@ -57,6 +59,34 @@ class FileFacts(TypedDict):
     xxh3: str
 
 
+class BaseRecord(TypedDict):
+    """The Hugging Face model that a run began with."""
+
+    name: str
+    """A Hub id, or an absolute path."""
+    revision: str | None
+    weights: str | None
+    """A hash of its weights' files. None if the run took only its config, or began before format 3."""
+    config: HfConfig
+    generation: HfConfig | None
+    """Its `generation_config.json`."""
+
+
+class Provenance(TypedDict, total=False):
+    """What an export needs to know beside the weights."""
+
+    base: BaseRecord
+    frozen: str
+    """Identifies the values of the tensors that are not trained, if there are any."""
+    end_of_turn: int
+    """The token that the run's conversations end a reply with."""
+
+
+class Validation(TypedDict):
+    loss: float
+    targets: int
+
+
 class RunFacts(TypedDict):
     """What is the same in every checkpoint that one job saves."""
 
@@ -70,6 +100,8 @@ class RunFacts(TypedDict):
     """The job's `checkpoint.resume`."""
     config: dict[str, dict[str, Any]]
     """The config by section. It stays JSON, as another version of Skerry may have written it."""
+    provenance: NotRequired[Provenance]
+    """From format 3. A checkpoint lacks the frozen tensors if `frozen` is the hash of the base's weights."""
 
 
 class Snapshot(RunFacts):
@@ -78,10 +110,12 @@ class Snapshot(RunFacts):
     step: int
     sync: SyncRecord
     shard_sizes: dict[str, list[int]]
-    """`[tokens, documents]` of each streamed shard seen so far, by its key."""
+    """The counts of each streamed shard seen so far, by its key."""
     schedule: NotRequired[ScheduleRecord]
     health: NotRequired[JsonValue]
     """`training.health` reads it."""
+    first_validation: NotRequired[Validation | None]
+    """That of step 0."""
 
 
 class Manifest(Snapshot):

@@ -12,7 +12,7 @@ import torch
 from pydantic import JsonValue
 
 from skerry.checkpoint.keeper import Keeper
-from skerry.checkpoint.manifest import RunFacts, Snapshot, SyncRecord
+from skerry.checkpoint.manifest import Provenance, RunFacts, Snapshot, SyncRecord, Validation
 from skerry.checkpoint.together import on_rank_zero, together
 from skerry.checkpoint.writer import Failure, Job, Writer
 from skerry.config import Config
@@ -46,6 +46,7 @@ class State(NamedTuple):
     health: JsonValue
     sound_until: int
     """The last step whose weights are known to be healthy."""
+    first_validation: Validation | None
 
 
 class Saver:
@@ -55,7 +56,14 @@ class Saver:
     """
 
     def __init__(
-        self, config: Config, world: World, keeper: Keeper, spec: ModelSpec, data: Data, observer: Observer
+        self,
+        config: Config,
+        world: World,
+        keeper: Keeper,
+        spec: ModelSpec,
+        provenance: Provenance,
+        data: Data,
+        observer: Observer,
     ) -> None:
         self._config = config.checkpoint
         self._world = world
@@ -68,6 +76,7 @@ class Saver:
             tokenizer=data.tokenizer.fingerprint if data.tokenizer else None,
             origin=config.checkpoint.resume,
             config=sections_of(config),
+            provenance=provenance,
         )
         self._writer = Writer(keeper, world, config.checkpoint.stage_dir, data.tokenizer, observer)
         self._buffers: dict[str, torch.Tensor] = {}
@@ -141,6 +150,7 @@ class Saver:
             "shard_sizes": dict(self._data.shard_sizes),  # A copy, as the loader's threads add to it.
             "schedule": state.schedule,
             "health": state.health,
+            "first_validation": state.first_validation,
         }
 
     def _insist(self, job: Job) -> Failure | None:

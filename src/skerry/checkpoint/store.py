@@ -11,13 +11,14 @@ from safetensors import safe_open
 
 from skerry.checkpoint import folder
 from skerry.checkpoint.catalogue import step_of, survey
-from skerry.checkpoint.files import SHARDING
+from skerry.checkpoint.files import DTYPES, SHARDING
 from skerry.checkpoint.manifest import MANIFEST, Damaged, Manifest
 from skerry.errors import InputError
 from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
 
 log = logging.getLogger(__name__)
+_DTYPE_NAMED = {name: dtype for dtype, name in DTYPES.items()}
 
 
 class _Piece(NamedTuple):
@@ -26,6 +27,7 @@ class _Piece(NamedTuple):
     file: Path
     key: str
     box: Box
+    dtype: torch.dtype
 
 
 def _tensor_name(key: str) -> str:
@@ -39,8 +41,8 @@ def _pieces_in(path: Path) -> list[_Piece]:
         places = json.loads(file.metadata()[SHARDING])
         for key, place in places.items():
             offset = tuple(place["saved_offsets"])
-            shape = tuple(file.get_slice(key).get_shape())
-            pieces.append(_Piece(path, key, Box(offset, shape)))
+            view = file.get_slice(key)
+            pieces.append(_Piece(path, key, Box(offset, tuple(view.get_shape())), _DTYPE_NAMED[view.get_dtype()]))
     return pieces
 
 
@@ -67,6 +69,9 @@ class Saved:
         for piece in self._pieces[name]:
             corners.append([start + length for start, length in zip(piece.box.offset, piece.box.shape, strict=True)])
         return tuple(max(ends) for ends in zip(*corners, strict=True))
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._pieces[name][0].dtype
 
     def fill(self, parts: Mapping[str, Part]) -> None:
         """Reads only what overlaps each part, and opens each file once."""
@@ -102,7 +107,7 @@ class Saved:
     def weights(self, name: str) -> torch.Tensor:
         """A whole tensor of the model, on the CPU."""
         key = self.weights_key(name)
-        part = Part.whole(torch.empty(self.shape(key)))
+        part = Part.whole(torch.empty(self.shape(key), dtype=self.dtype(key)))
         self.fill({key: part})
         return part.tensor
 

@@ -58,19 +58,24 @@ class Parser(argparse.ArgumentParser):
         """Adds the optional RUN.toml argument, and returns the command's options and the config."""
         self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file, folder or store; flags beat it")
         args, flags = self.parse_with_flags(argv)
-        if is_store(args.file):
-            return args, config_to_join(args.file, flags)
-        if run_dir := run_folder_of(args):
-            from skerry.cli.run_folder import config_in
-
-            return args, config_in(run_dir, flags)
-        return args, load_config(args.file, flags, defaults)
+        return args, config_at(args.file, flags, defaults)
 
 
-def run_folder_of(args: argparse.Namespace) -> Path | None:
+def config_at(where: str | None, flags: list[tuple[str, str]], defaults: Mapping[str, object] | None = None) -> Config:
+    """Of a run file, a run folder or a store."""
+    if where and is_store(where):
+        return config_to_join(where, flags)
+    if run_dir := run_folder_at(where):
+        from skerry.cli.run_folder import config_in
+
+        return config_in(run_dir, flags)
+    return load_config(where, flags, defaults)
+
+
+def run_folder_at(where: str | None) -> Path | None:
     """The folder that was given in place of a run file, if one was."""
-    path = Path(args.file).expanduser() if args.file else None
-    return path if path and path.is_dir() and not is_store(args.file) else None
+    path = Path(where).expanduser() if where else None
+    return path if path and path.is_dir() and not is_store(where) else None
 
 
 def whole(text: str) -> int:
@@ -95,4 +100,5 @@ def amount(text: str) -> float:
 
 def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("dir", metavar="DIR", help="a run folder, one of its checkpoints, or a store")
+    parser.add_argument("--base", metavar="DIR", help="the model that the run began with, if that has moved")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model came with")

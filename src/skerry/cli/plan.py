@@ -25,6 +25,8 @@ def _rows(found: "Plan") -> list[list[str]]:
         ["parameters", f"{found['parameters']:,}"],
         ["mesh", f"{mesh}, {found['precision']}"],
     ]
+    if found["trained_parameters"] < found["parameters"]:
+        rows.insert(1, ["  trained", f"{found['trained_parameters']:,}"])
     rows.append(["memory a rank", ""])
     rows += [[f"  {use}", _size(used)] for use, used in found["memory"].items()]
     rows.append(["host memory a rank", ""])
@@ -97,16 +99,19 @@ def main(argv: list[str]) -> int:
     host_bytes = _bytes("--host-memory", args.host_memory) if args.host_memory else None
     if not args.bandwidth:
         raise InputError("--bandwidth takes a number above 0.")
+    from skerry.config.defaults import with_defaults_of_its_run
+    from skerry.data.sources import tokens_to_hold
     from skerry.data.tokenizer import load_tokenizer
-    from skerry.models.registry import model_spec
+    from skerry.models.registry import model_spec, with_adapter_settings
     from skerry.plan import host_verdict, plan
     from skerry.training.preflight import ranks_here
     from skerry.training.room import Machine
 
     # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
+    config = with_adapter_settings(config)
     tokenizer = config.data.tokenizer
-    vocabulary = load_tokenizer(tokenizer).vocab_size if tokenizer else None
-    spec = model_spec(config, vocabulary)
+    spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
+    config = with_defaults_of_its_run(config, None, spec.dim if spec.weights else None)
     ranks = args.ranks or ranks_here(config, 0)
     found = plan(config, spec, ranks, device_bytes, args.islands, args.bandwidth)
     if host_bytes is not None:

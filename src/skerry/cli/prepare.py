@@ -1,10 +1,14 @@
-"""Tokenise text into a token store, for data.train or data.val. After a kill, the same command carries on."""
+"""Tokenise text or conversations into a token store, for data.train or data.val.
+
+After a kill, the same command carries on.
+"""
 
 import re
+import sys
 
 from skerry.bucket import check_url, folder_of
-from skerry.cli.arguments import Parser
-from skerry.config.data import Reading
+from skerry.cli.arguments import Parser, positive
+from skerry.config.data import DataConfig, Reading
 from skerry.config.load import load_config
 from skerry.errors import InputError
 
@@ -22,24 +26,34 @@ def main(argv: list[str]) -> int:
     parser = Parser("prepare", __doc__)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a file, glob, folder, URL or Hub id")
     parser.add_argument("--tokenizer", required=True, help="a Hub id, a folder or `bytes`")
-    parser.add_argument("--out", required=True, metavar="DIR | URL", help="a folder, or an s3://, gs:// or az:// URL")
+    parser.add_argument("--out", metavar="DIR | URL", help="a folder, or an s3://, gs:// or az:// URL")
     parser.add_argument("--shard", default="0/1", metavar="I/N", help="do only part I (from 0) of N, into a shared DIR")
+    parser.add_argument(
+        "--show",
+        type=positive,
+        nargs="?",
+        const=1,
+        metavar="N",
+        help="print the first N documents, with targets marked",
+    )
     # Each key for reading a source is an option too, but for the two that act only in training.
-    keys = [key for key in Reading.model_fields if key not in ("limit", "stream")]
+    keys = [*(key for key in Reading.model_fields if key not in ("limit", "stream")), "chat_template", "chat_date"]
     for key in keys:
         spellings = [f"--{key.replace('_', '-')}"]
         if "_" in key:
             spellings.append(f"--{key}")
-        description = Reading.model_fields[key].description
-        if key == "skip_broken":
+        description = DataConfig.model_fields[key].description
+        if key in ("skip_broken", "special_tokens"):
             parser.add_argument(*spellings, dest=key, help=description, nargs="?", const="true")
         else:
             parser.add_argument(*spellings, dest=key, help=description)
 
     args, dotted = parser.parse_with_flags(argv)
     shard = _parse_shard(args.shard)
+    if not args.out and not args.show:
+        parser.error("give --out, or --show to see what would be stored")
     try:
-        check_url(args.out)
+        check_url(args.out or ".")
     except ValueError as error:
         raise InputError(f"--out is not valid: {error}.") from None
     for key, _ in dotted:
@@ -49,19 +63,29 @@ def main(argv: list[str]) -> int:
     data = load_config(None, given + dotted, {"data": {"train": args.sources}}).data
 
     from skerry.data import prepare, publish, sources
+    from skerry.data.chat.marking import Chat, templates_named
+    from skerry.data.showing import shown
     from skerry.data.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(args.tokenizer)
+    if data.chat_template:
+        tokenizer = tokenizer.with_templates(templates_named(data.chat_template))
+    chat = Chat(tokenizer, data.chat_date)
     found = [sources.locate(source, "train", data.retries) for source in data.sources("train")]
     sources.check_keys(found)
     for source in found:
         if not source.files or any(file.format == "store" for file in source.files):
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
-    units = [unit for source in found for unit in prepare.units_of(source, source.files, tokenizer, data.retries)]
+    units = [unit for source in found for unit in prepare.units_of(source, source.files, chat, data.retries)]
+    for text in shown(units, args.show or 0, in_colour=sys.stdout.isatty()):
+        print(text, end="\n\n")
+    if not args.out:
+        return 0
     if folder := folder_of(args.out):
         counts, lacking = prepare.prepare_folder(units, tokenizer, folder, shard)
     else:
         counts, lacking = publish.prepare_bucket(units, tokenizer, args.out, shard, data.retries)
     print(prepare.describe(counts))
+    prepare.warn_of_doubts(", ".join(args.sources), found[0].settings, counts)
     print(f"{lacking} shards are left for the other parts." if lacking else f"{args.out} is ready.")
     return 0

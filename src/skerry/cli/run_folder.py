@@ -19,7 +19,8 @@ Settings = dict[str, dict[str, Any]]
 
 _PLACES = {
     "model": ("name",),
-    "data": ("train", "val", "tokenizer"),
+    "lora": ("adapter",),
+    "data": ("train", "val", "tokenizer", "chat_template"),
     "checkpoint": ("init_from", "remote", "stage_dir"),
     "diloco": ("secret_file", "store"),
     "profile": ("snapshot_dir",),

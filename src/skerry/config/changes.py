@@ -1,14 +1,29 @@
 """Comparing a config with the one that a run was saved with. Both are JSON, as another version may have written one."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from skerry.config.schema import Config
 from skerry.hashing import digest
 
+T = TypeVar("T")
+
 Sections = Mapping[str, Mapping[str, object]]
 
 LENGTH = ("run.steps", "run.tokens", "run.epochs")
-ORDER = ("data.train", "data.seq_len", "data.pack", "data.shuffle_window", "data.limit", "run.seed")
+ORDER = (
+    "data.train",
+    "data.seq_len",
+    "data.pack",
+    "data.shuffle_window",
+    "data.limit",
+    "data.chat_template",
+    "data.chat_date",
+    "data.loss_on",
+    "data.overlong",
+    "data.special_tokens",
+    "run.seed",
+)
 """The settings to look at for why the data's fingerprint has changed."""
 MERGING = ("inner_steps", "outer", "codec", "coarseness", "topk", "fragments", "delay", "follow_links")
 """How the keys of `diloco` begin that islands must agree on."""
@@ -33,10 +48,19 @@ def recipe(sections: Sections) -> dict[str, object]:
     return {key: value for key, value in dotted(sections).items() if key.startswith(starts) and key not in _WATCHING}
 
 
+def model_settings(description: Mapping[str, T]) -> dict[str, T]:
+    """A model's description by dotted key, without `code_from`: where its code is kept may change."""
+    return {
+        key if key.startswith("lora.") else f"model.{key}": value
+        for key, value in description.items()
+        if key != "code_from"
+    }
+
+
 def training_digest(config: Config) -> str:
     """Tells two attempts at a run apart. Defaults are left out, since a later version may have more, or others."""
     sections = sections_of(config)
-    model = dotted({"model": sections["model"]})
+    model = dotted({"model": sections["model"], "lora": sections["lora"]})
     settings = recipe(sections) | selected(sections, (*ORDER, "data.tokenizer", "checkpoint.init_from")) | model
     defaults = dotted(sections_of(Config()))
     return digest({key: value for key, value in settings.items() if value != defaults.get(key)})[:16]

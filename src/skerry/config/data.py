@@ -1,25 +1,33 @@
 """The `data` section."""
 
 import codecs
+import datetime
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from skerry.config.section import Section
+from skerry.config.section import Section, Text
 
-Format = Literal["text", "json", "csv", "parquet", "arrow", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"]
-Text = Annotated[str, Field(min_length=1)]
+Format = Literal[
+    "text", "json", "csv", "parquet", "arrow", "chat", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"
+]
 
 
 class Reading(Section):
     """How a source is read. Set in `data` for every source, or in one source's own table."""
 
     format: Format | None = None
-    """Unset, each file's name and first bytes say."""
+    """Unset, each file's name and first bytes say, and its columns whether it holds conversations. `chat` reads
+    those even where there is a text column beside them."""
     text_column: Text | None = None
     """The column or JSON key that holds the text, in any letter case. Unset, `text`."""
     text_unit: Literal["file", "paragraph", "line"] | None = None
     """What one document is in a plain text file. Unset, the whole `file`."""
+    loss_on: Literal["assistant", "all"] | None = None
+    """Which tokens of a conversation are targets. Unset, the `assistant`'s turns."""
+    special_tokens: bool | None = None
+    """Read a special token's spelling as that token, for text with a template already applied. Unset, it stays text,
+    with a warning; false gives none."""
     encoding: Text | None = None
     """Of text files. Unset, UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised."""
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
@@ -42,6 +50,11 @@ class Reading(Section):
     """Of a `.bin` file with no header: nanoGPT's are `little`, zeroband's are `big`."""
     eos_id: NonNegativeInt | None = None
     """The token that ends a document in already tokenised files. Unset, the tokenizer's."""
+
+    @property
+    def file_format(self) -> str | None:
+        """`chat` says what the rows are, and leaves the kind of file to its name."""
+        return None if self.format == "chat" else self.format
 
     @field_validator("encoding")
     @classmethod
@@ -86,9 +99,15 @@ class _Rows(Section):
     val_split: Text | None = None
     """The split of a data set or folder to validate on. Unset, `validation`, else `test`."""
     val_tokens: PositiveInt | None = None
-    """Validate on at most this many targets, from the start of `data.val`."""
+    """Validate on at most this many targets, shared among the sources of `data.val`, from the start of each."""
     tokenizer: Text | None = None
     """A Hub id, a folder or `bytes`. Unset, a prepared folder's, the model's own, or `bytes` for a preset."""
+    chat_template: Text | None = None
+    """A Jinja template, a file with one, or a tokenizer that has one: a Hub id or folder. Unset, the tokenizer's."""
+    chat_date: datetime.date | None = None
+    """For a template that prints today's date. Unset, 2026-01-01, so that all islands and resumes agree."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """What becomes of a conversation that is longer than a row. One that is cut before its first target is dropped."""
     seq_len: PositiveInt = Field(1024, le=2**24)
     """Tokens in a row."""
     batch_size: PositiveInt = 8
@@ -98,7 +117,7 @@ class _Rows(Section):
     doc_mask: bool = True
     """Keep attention inside each document."""
     pack: bool = True
-    """Fill rows with documents end to end. With false, one document a row, cut or padded."""
+    """Fill rows with documents end to end. Conversations stay whole. With false, one a row, cut or padded."""
     shuffle_window: PositiveInt | None = None
     """Shuffle shards, then rows within this many tokens. Unset, all rows at once, or 2^27 when streaming."""
     cache_gb: PositiveFloat = 50.0

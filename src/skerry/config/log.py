@@ -2,9 +2,9 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from skerry.config.section import Section
+from skerry.config.section import Section, Text
 
 Diagnostic = Literal["ranks", "hash", "batch", "stats", "layers", "histograms", "nonfinite"]
 
@@ -15,7 +15,13 @@ class LogConfig(Section):
     every: PositiveInt = 10
     """Steps between lines of metrics. The first and the last step are always logged."""
     eval_every: NonNegativeInt = 0
-    """Steps between validations; 0 validates only at the end."""
+    """Steps between validations; 0 validates only at the start and the end."""
+    prompts: list[Text] = Field(default_factory=list)
+    """To sample from as the model learns. In a run on conversations, each is a user's message."""
+    sample_every: NonNegativeInt | None = None
+    """Steps between samples, besides those at the start and the end. Unset, `log.eval_every`."""
+    sample_tokens: PositiveInt = 48
+    """The most tokens of a sample. Each is the likeliest one, and costs a forward pass."""
     level: Literal["debug", "info", "warning", "error"] = "info"
     """The least serious messages to show."""
     all_ranks: bool = False
@@ -37,8 +43,16 @@ class LogConfig(Section):
     diagnostics_every: PositiveInt | None = None
     """Steps between diagnostics. Unset, `log.every`."""
 
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _one_prompt(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
+        for key in ("sample_every", "sample_tokens"):
+            if key in self.changed() and not self.prompts:
+                raise ValueError(f"log.{key} has nothing to sample from. Set log.prompts, or remove it.")
         if self.diagnostics_every and not set(self.diagnostics) - {"ranks", "nonfinite"}:
             raise ValueError(
                 "log.diagnostics_every has nothing to pace. "

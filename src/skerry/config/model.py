@@ -4,14 +4,14 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from skerry.config.section import Section
+from skerry.config.section import Patterns, Section
 
 
 class ModelConfig(Section):
     """Which model to train."""
 
     name: str = Field("debug", min_length=1)
-    """A preset, a Hugging Face Hub id or a folder."""
+    """A preset, a Hugging Face Hub id or a folder. A PEFT adapter stands for its base with `lora.adapter`."""
     dim: PositiveInt | None = None
     """Width of the hidden states. This key and those down to `tie_embeddings` override a preset."""
     layers: PositiveInt | None = Field(None, le=4096)
@@ -27,7 +27,7 @@ class ModelConfig(Section):
     ffn_multiple_of: PositiveInt | None = None
     """Sets the feed-forward width to 8/3 of `dim`, rounded up to a multiple of this (otherwise of 128)."""
     vocab_size: PositiveInt | None = None
-    """Rows of the embedding. Unset, it follows the tokenizer, added tokens included."""
+    """Rows of the embedding. Unset, it follows the tokenizer, added tokens included. A pretrained one can only grow."""
     rope_theta: PositiveFloat | None = None
     """Base of the rotary embedding."""
     norm_eps: PositiveFloat | None = None
@@ -42,6 +42,9 @@ class ModelConfig(Section):
     """`auto` loads Llama-family checkpoints into the native model, and the rest through transformers."""
     trust_remote_code: bool = False
     """Run the Python code that a Hugging Face model ships."""
+    freeze: Patterns | None = None
+    """Tensors to leave as they are. A pattern is a glob for whole parts of a name: `embed_tokens`, `layers.[0-3]`,
+    `*_proj`. A multimodal model's vision and audio towers are always left."""
 
     @model_validator(mode="after")
     def _one_width(self) -> Self:

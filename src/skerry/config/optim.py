@@ -23,9 +23,10 @@ class OptimConfig(Section):
     """The inner optimizer and its schedule: warm-up, a stable phase, then decay."""
 
     name: Literal["muon", "adamw", "adam", "sgd"] = "muon"
-    """`muon` is Muon on the hidden matrices and AdamW on the rest."""
-    lr: PositiveFloat = 3e-3
-    """Peak learning rate. Muon's update is scaled to AdamW's size, so one rate serves both."""
+    """`muon` is Muon on the hidden matrices and AdamW on the rest. Pretrained weights get `adamw`."""
+    lr: NonNegativeFloat = 3e-3
+    """Peak learning rate. Muon's update is scaled to AdamW's size, so one rate serves both. Pretrained weights
+    get 1e-4, or less in proportion above a width of 576; with LoRA, ten times that."""
     end_lr: NonNegativeFloat = 0.0
     """Where the decay ends."""
     warmup_steps: NonNegativeInt | None = None
@@ -35,8 +36,8 @@ class OptimConfig(Section):
     decay: Decay = "linear"
     """Shape of the decay. `quarter_sine` is what zeroband calls cosine."""
     weight_decay: NonNegativeFloat = 0.1
-    """Decoupled for `muon` and `adamw`; added to the gradient for `adam` and `sgd`. A run that begins
-    with islands and `muon` gets 0.02."""
+    """Decoupled for `muon` and `adamw`; added to the gradient for `adam` and `sgd`. Pretrained weights
+    get 0, and otherwise a run that begins with islands and `muon` gets 0.02."""
     decay_vectors: bool = False
     """Apply weight decay to norms and biases too."""
     clip: NonNegativeFloat = 1.0

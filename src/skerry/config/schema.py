@@ -10,6 +10,7 @@ from skerry.config.compute import ComputeConfig, ParallelConfig
 from skerry.config.data import DataConfig
 from skerry.config.diloco import DilocoConfig
 from skerry.config.log import LogConfig, ProfileConfig
+from skerry.config.lora import LoraConfig
 from skerry.config.model import ModelConfig
 from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
@@ -21,6 +22,7 @@ class Config(Section):
 
     run: RunConfig = Field(default_factory=RunConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+
+def _at_commas(value: object) -> object:
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+
+Text = Annotated[str, Field(min_length=1)]
+Patterns = Annotated[list[Text], BeforeValidator(_at_commas)]
+"""A list, which may also be written as `q_proj,v_proj`."""
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:

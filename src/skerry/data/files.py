@@ -9,16 +9,14 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import xxhash
-
 from skerry import bucket
 from skerry.bucket import is_url
-from skerry.cache import cache_dir
+from skerry.cache import file_hash
 from skerry.errors import InputError, RunError
 from skerry.hashing import digest
 
@@ -79,33 +77,8 @@ class File:
     """What a remote store says changes with the content."""
 
     def fingerprint(self) -> str:
-        """A hash of the content. A large local file is read once, and again only after it has been touched."""
-        if is_url(self.path):
-            return digest(self.path, self.size, self.version)
-        status = os.stat(self.path)
-        stamp = (os.path.realpath(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        note = cache_dir() / "hashes" / digest(*stamp)
-        # A change within the clock's resolution would leave the stamp the same.
-        settled = time.time() - status.st_ctime > 2
-        remember = settled and status.st_size > 1 << 24
-        if remember:
-            with suppress(OSError):
-                known = note.read_text()
-                if len(known) == 32:  # Otherwise another process is still writing it.
-                    return known
-        with readable(self.path) as file:
-            hashed = hash_stream(file)
-        if remember:
-            note.parent.mkdir(exist_ok=True)
-            note.write_text(hashed)
-        return hashed
-
-
-def hash_stream(file: IO[bytes]) -> str:
-    hasher = xxhash.xxh3_128()
-    while block := file.read(1 << 22):
-        hasher.update(block)
-    return hasher.hexdigest()
+        """Changes with the content."""
+        return digest(self.path, self.size, self.version) if is_url(self.path) else file_hash(self.path)
 
 
 def readable(path: str) -> io.BufferedReader:

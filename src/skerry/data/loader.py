@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import numpy as np
 import torch
 
-from skerry.arithmetic import ceil_div
+from skerry.arithmetic import ceil_div, round_up
 from skerry.batch import Batch, StepBatches
 from skerry.config import Config
 from skerry.data.corpus import Corpus
 from skerry.data.rows import Block
 from skerry.data.sources import Inputs
+from skerry.data.validation import ValidationSet
 from skerry.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 MASKED = -100
+_SCORED_MULTIPLE = 32
+"""Matmul libraries make a plan for each new shape, so the head gets few different ones."""
 
 
 class _Request(NamedTuple):
@@ -47,11 +50,15 @@ class Data:
         self._corpus = corpus
         self._masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
 
+        self._picks_targets = config.compute.loss != "compiled"  # That would compile again for each count.
         self.tokenizer = inputs.tokenizer
+        self.chat = inputs.chat if corpus.has_conversations else None
+        """Set if the run trains on conversations."""
         self.fingerprint = corpus.fingerprint
         self.shard_sizes = corpus.stream.sizes
         self.rows_per_epoch = corpus.rows_per_epoch
-        self.has_val = corpus.val is not None
+        self.val_sets = list(corpus.val)
+        self.has_val = bool(corpus.val)
         self.val_bytes = corpus.val_bytes
 
         meant_to_repeat = config.run.epochs is not None and len(corpus.names) == 1
@@ -92,7 +99,7 @@ class Data:
     def _island_targets(self, own: StepBatches, rows: int) -> int:
         if self._world.dp_size == 1:
             return own.targets
-        if self._config.pack:
+        if self._config.pack and not self._corpus.has_conversations:
             return rows * self._config.seq_len
         # An integer from each rank costs less than every rank reading every row.
         return self._world.host.sum(own.targets if self._world.speaks_for_its_rows else 0)
@@ -141,6 +148,8 @@ class Data:
 
         inputs[:] = block.ids[:, :-1]
         targets[:] = block.ids[:, 1:]
+        if block.unscored.any():
+            targets[block.unscored[:, 1:]] = MASKED
         if (block.lengths <= length).any():
             targets[columns >= block.lengths[:, None] - 1] = MASKED
 
@@ -153,7 +162,7 @@ class Data:
             np.subtract(np.arange(rows * length), segment_starts, out=positions.reshape(-1))
 
         real_tokens = real_rows * length
-        real_targets = int(np.maximum(block.lengths - 1, 0).sum())
+        real_targets = int(np.count_nonzero(targets != MASKED))
         real_sizes = sizes[: bounds.searchsorted(real_tokens)]
         attended = int((real_sizes * (real_sizes + 1) // 2).sum())
         return StepBatches(self._micro_batches(host, bounds), real_targets, real_tokens, attended)
@@ -171,15 +180,26 @@ class Data:
                 from_zero = bounds[low : high + 1] - first * length
                 own_bounds = torch.from_numpy(from_zero.astype(np.int32))
             inputs, targets, positions = host[:, first:stop]
-            batches.append(Batch(inputs, targets, positions, own_bounds))
+            batches.append(Batch(inputs, targets, positions, own_bounds, self._scored(targets.numpy())))
         return batches
 
-    def val_batches(self) -> Iterator[Batch]:
-        """This rank's share of the validation rows. Every rank gets the same number of batches."""
-        if self._corpus.val is None:
-            return
+    def _scored(self, targets: np.ndarray) -> torch.Tensor | None:
+        """The tokens with a target, and a few without. None if that would be all."""
+        is_masked = targets.reshape(-1) == MASKED
+        count = round_up(max(1, int(np.count_nonzero(~is_masked))), _SCORED_MULTIPLE)
+        if count >= len(is_masked) or not self._picks_targets:
+            return None
+        scored = torch.from_numpy(np.argsort(is_masked, kind="stable")[:count])
+        return scored if self._world.device.type == "cpu" else scored.pin_memory()
+
+    def val_batches(self, name: str | None = None) -> Iterator[Batch]:
+        """This rank's share of one of `val_sets`, or of all. Every rank gets the same number of batches."""
+        for own in self.val_sets if name is None else [name]:
+            yield from self._set_batches(self._corpus.val[own])
+
+    def _set_batches(self, validation: ValidationSet) -> Iterator[Batch]:
         ranks = self._world.dp_size
-        total = self._corpus.val_rows
+        total = validation.rows
         rank_rows = ceil_div(self._config.batch_size, ranks)
         micro_batch_rows = min(self._config.micro_batch_size or rank_rows, rank_rows)
         stride = micro_batch_rows * ranks
@@ -187,7 +207,7 @@ class Data:
             indices = range(first, min(first + stride, total))
             own = indices[self._share(len(indices))]
             block = self._block_for(len(indices))
-            self._corpus.val.fill(own, block, range(len(own)))
+            validation.reader.fill(own, block, range(len(own)))
             for batch in self._cut(block, len(own)):
                 yield batch.to(self._world.device)
 

@@ -1,13 +1,13 @@
 """Tokenising files into shards: on every core, in flat memory, and picking up where a killed run stopped."""
 
 import itertools
+import logging
 import shutil
 import sys
 import time
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,20 +18,30 @@ from filelock import FileLock
 from skerry.bucket import is_url
 from skerry.config.data import SourceConfig
 from skerry.data import store
+from skerry.data.chat.marking import Chat, Marked
+from skerry.data.encoding import encoded
 from skerry.data.files import File, download, filesystem_of, retried, suffix
-from skerry.data.readers import DocumentReader
+from skerry.data.readers import Document, DocumentReader, Tally
 from skerry.data.sources import TOKENISED, Source
-from skerry.data.store import MANIFEST, Chunk, ListedShard, ShardCounts, ShardWriter, StoreManifest, Totals
+from skerry.data.store import MANIFEST, Chunk, Doubt, ListedShard, ShardCounts, ShardWriter, StoreManifest, Totals
 from skerry.data.tokenised import TokenisedShard, index_of
 from skerry.data.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
 
+log = logging.getLogger(__name__)
+
 _UNIT_BYTES = 1 << 24
 """Small files share a shard until they hold this much."""
-_BATCH_CHARS = 1 << 20
 _PLACE_KEYS = {"path", "weight", "name", "hf_config", "split", "limit", "stream", "format"}
 """A source's keys that only choose its files, so that a shard's key can leave them out."""
+_DOUBTS: dict[Doubt, str] = {
+    "special": "spell a special token, which stays text. If a template has been applied to them, set "
+    "data.special_tokens = true; if not, false says so",
+    "tools": "have tools or tool calls that the chat template leaves out. Set data.chat_template to one that has them",
+    "both": "have a text column, which is used, and a conversation beside it. To train on that, set "
+    "data.format = 'chat'",
+}
 
 
 class Progress:
@@ -88,22 +98,48 @@ def eos_id_of(settings: SourceConfig, tokenizer: Tokenizer | None) -> int | None
     return settings.eos_id
 
 
+class _HasConversations(Exception):
+    """A shard that began as plain text needs the format for conversations after all."""
+
+
+def _only_text(documents: Iterable[Document]) -> Iterator[Document]:
+    for document in documents:
+        if isinstance(document, Marked):
+            raise _HasConversations
+        yield document
+
+
 @dataclass
 class Unit:
     """The files that make one shard: one large file, or a run of small ones."""
 
     files: list[File]
     settings: SourceConfig
-    tokenizer: Tokenizer | None
+    chat: Chat | None
+    """None only for token files."""
     retries: int
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.chat.tokenizer if self.chat else None
 
     @cached_property
     def key(self) -> str:
-        """Changes with anything that could change the shard."""
+        """Changes with anything that could change the shard, but for the chat template. Checkpoints hold it."""
         files = [(file.fingerprint(), file.format, suffix(file.path)) for file in self.files]
         reading = self.settings.model_dump(exclude=_PLACE_KEYS, exclude_none=True)
+        if not self.settings.special_tokens:
+            reading.pop("special_tokens", None)
+        if self.settings.format == "chat":
+            reading["format"] = "chat"
         tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
-        return digest(store.FORMAT, files, reading, tokenizer)
+        return digest(store.TEXT_FORMAT, files, reading, tokenizer)
+
+    @property
+    def stem(self) -> str:
+        """Names the shard's files. Only reading would show whether the template matters, so it always counts."""
+        template = self.chat.fingerprint if self.chat else None
+        return digest(self.key, template) if template else self.key
 
     def build(self, prefix: Path, progress: Progress) -> ShardCounts:
         """The shard's counts, after writing it unless it is there. Other processes wait for their turn."""
@@ -111,21 +147,35 @@ class Unit:
         with FileLock(prefix.with_suffix(".lock")):
             if counts := store.finished(prefix):
                 return counts
-
-            tokenizer = self.tokenizer
-            bits = 16 if tokenizer and tokenizer.vocab_size <= 1 << 16 else 32
-            skipped: Counter[str] = Counter()
             if self.files[0].format in TOKENISED:
-                writer = ShardWriter(prefix, bits, eos_id=None, resume=False)
-                chunks = self._ids(prefix)
+                writer = ShardWriter(prefix, self._bits, eos_id=None, resume=False)
+                return writer.write(map(progress.add, self._ids(prefix)), Counter(), Counter())
+            try:
+                return self._tokenise(prefix, progress, has_conversations=False)
+            except _HasConversations:
+                return self._tokenise(prefix, progress, has_conversations=True)
+
+    @property
+    def _bits(self) -> int:
+        return 16 if self.tokenizer and self.tokenizer.vocab_size <= 1 << 16 else 32
+
+    def _tokenise(self, prefix: Path, progress: Progress, has_conversations: bool) -> ShardCounts:
+        assert self.chat
+        tokenizer = self.chat.tokenizer
+        keeps_specials = bool(self.settings.special_tokens)
+        tally = Tally()
+        with closing(self.documents(prefix, tally)) as read:
+            first = list(itertools.islice(read, 1))
+            documents: Iterable[Document] = itertools.chain(first, read)
+            if has_conversations or any(isinstance(document, Marked) for document in first):
+                writer = ShardWriter(prefix, bits=32, eos_id=None, resume=True)
             else:
-                assert tokenizer
-                # An id that also starts documents cannot say where they end.
-                eos_id = None if tokenizer.bos_id == tokenizer.eos_id else tokenizer.eos_id
-                writer = ShardWriter(prefix, bits, eos_id, resume=True)
-                documents = itertools.islice(self._documents(prefix, skipped), writer.documents_kept, None)
-                chunks = _encoded(documents, tokenizer)
-            return writer.write(map(progress.add, chunks), skipped)
+                # An id that also stands elsewhere cannot say where documents end.
+                is_only_at_ends = tokenizer.bos_id != tokenizer.eos_id and not keeps_specials
+                writer = ShardWriter(prefix, self._bits, tokenizer.eos_id if is_only_at_ends else None, resume=True)
+                documents = _only_text(documents)
+            chunks = encoded(itertools.islice(documents, writer.documents_kept, None), self.chat, keeps_specials)
+            return writer.write(map(progress.add, chunks), tally.skipped, tally.doubts)
 
     @contextmanager
     def _local_path(self, file: File, prefix: Path) -> Iterator[str]:
@@ -143,12 +193,14 @@ class Unit:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _documents(self, prefix: Path, skipped: Counter[str]) -> Iterator[str | bytes]:
+    def documents(self, prefix: Path, tally: Tally) -> Generator[Document, None, None]:
+        """A remote file is downloaded beside `prefix`."""
+        assert self.chat
         for file in self.files:
             if file.format == "mnist" and not isinstance(self.tokenizer, ByteTokenizer):
                 raise InputError(f"{file.path} holds pixels, which are bytes. Set data.tokenizer = 'bytes'.")
             with self._local_path(file, prefix) as path:
-                yield from DocumentReader(path, file.path, self.settings, skipped).documents(file.format)
+                yield from DocumentReader(path, file.path, self.settings, self.chat, tally).documents(file.format)
 
     def _ids(self, prefix: Path) -> Iterator[Chunk]:
         eos_id = eos_id_of(self.settings, self.tokenizer)
@@ -169,45 +221,7 @@ def _exists(url: str, retries: int) -> bool:
     return retried(lambda: filesystem.exists(path), url, retries)
 
 
-def _utf8_bytes(text: str | bytes) -> int:
-    if isinstance(text, bytes) or text.isascii():
-        return len(text)
-    return len(text.encode())
-
-
-def _batched(documents: Iterable[str | bytes]) -> Iterator[list[str | bytes]]:
-    batch = []
-    chars = 0
-    for document in documents:
-        batch.append(document)
-        chars += len(document) + 64  # Even the shortest document costs memory.
-        if chars >= _BATCH_CHARS:
-            yield batch
-            batch = []
-            chars = 0
-    if batch:
-        yield batch
-
-
-def _encoded(documents: Iterable[str | bytes], tokenizer: Tokenizer) -> Iterator[Chunk]:
-    """The tokenizer spreads each batch over the cores. Two at a time keep them busy while Python reads."""
-
-    def encode(texts: list[str | bytes]) -> Chunk:
-        text_bytes = sum(map(_utf8_bytes, texts))
-        ids, ends = tokenizer.encode_documents(texts)
-        return Chunk(ids, ends, text_bytes)
-
-    pending: deque[Future[Chunk]] = deque()
-    with ThreadPoolExecutor(2) as pool:
-        for batch in _batched(documents):
-            pending.append(pool.submit(encode, batch))
-            if len(pending) > 2:
-                yield pending.popleft().result()
-        for future in pending:
-            yield future.result()
-
-
-def units_of(source: Source, files: list[File], tokenizer: Tokenizer | None, retries: int) -> list[Unit]:
+def units_of(source: Source, files: list[File], chat: Chat | None, retries: int) -> list[Unit]:
     """Token files and streamed files make a shard each. Others share one while they fit."""
     groups: list[list[File]] = []
     room = -1  # Bytes that the last group can still take. At -1, not even an empty file joins it.
@@ -218,7 +232,7 @@ def units_of(source: Source, files: list[File], tokenizer: Tokenizer | None, ret
             room = _UNIT_BYTES
         groups[-1].append(file)
         room = -1 if alone else room - file.size
-    return [Unit(group, source.settings, tokenizer, retries) for group in groups]
+    return [Unit(group, source.settings, chat, retries) for group in groups]
 
 
 def totals(shards: Sequence[ShardCounts]) -> Totals:
@@ -233,20 +247,32 @@ def totals(shards: Sequence[ShardCounts]) -> Totals:
     )
 
 
-def describe(counts: Totals) -> str:
+def describe(shards: Sequence[ShardCounts]) -> str:
+    counts = totals(shards)
+    documents = f"{counts['documents']:,} documents"
+    if conversations := sum(shard.get("conversations", 0) for shard in shards):
+        documents += f" ({conversations:,} conversations)"
     skipped = ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts["skipped"].items()))
-    return f"{counts['documents']:,} documents, {counts['tokens']:,} tokens; skipped {skipped or 'none'}"
+    return f"{documents}, {counts['tokens']:,} tokens; skipped {skipped or 'none'}"
+
+
+def warn_of_doubts(name: str, settings: SourceConfig, shards: Sequence[ShardCounts]) -> None:
+    for doubt, words in _DOUBTS.items():
+        if doubt == "special" and settings.special_tokens is False:
+            continue
+        if count := sum(shard.get("doubts", {}).get(doubt, 0) for shard in shards):
+            log.warning("%s documents of %s %s.", f"{count:,}", name, words)
 
 
 class Prepared(NamedTuple):
-    totals: Totals
-    """Of this part's shards."""
+    shards: list[ShardCounts]
+    """This part's."""
     lacking: int
     """How many shards the folder still lacks."""
 
 
 def shard_names(units: list[Unit]) -> list[str]:
-    return [f"shard-{number:05}-{unit.key[:16]}" for number, unit in enumerate(units)]
+    return [f"shard-{number:05}-{unit.stem[:16]}" for number, unit in enumerate(units)]
 
 
 def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tuple[int, int]) -> Prepared:
@@ -270,7 +296,7 @@ def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tup
                 shards.append({**counts, "name": name})
         if len(shards) == len(names):
             _finish_folder(out, shards, tokenizer)
-    return Prepared(totals(written), lacking=len(names) - len(shards))
+    return Prepared(written, lacking=len(names) - len(shards))
 
 
 def _claim_folder(out: Path, names: list[str]) -> None:
@@ -290,7 +316,15 @@ def manifest_of(shards: list[ListedShard], tokenizer: Tokenizer) -> StoreManifes
     sums = totals(shards)
     if not sums["tokens"]:
         raise InputError("the sources hold no documents. Check the paths, and --text-column.")
-    return {"format": store.FORMAT, "tokenizer": tokenizer.fingerprint, **sums, "shards": shards}
+    manifest: StoreManifest = {
+        "format": store.TEXT_FORMAT,
+        "tokenizer": tokenizer.fingerprint,
+        **sums,
+        "shards": shards,
+    }
+    if any("conversations" in shard for shard in shards):
+        manifest |= {"format": store.FORMAT, "templates": digest(tokenizer.templates)}
+    return manifest
 
 
 def _finish_folder(out: Path, shards: list[ListedShard], tokenizer: Tokenizer) -> None:

@@ -10,7 +10,7 @@ from skerry.bucket import Bucket, Unavailable
 from skerry.cache import cache_dir
 from skerry.data import store
 from skerry.data.files import retried
-from skerry.data.prepare import Prepared, Progress, Unit, manifest_of, shard_names, totals
+from skerry.data.prepare import Prepared, Progress, Unit, manifest_of, shard_names
 from skerry.data.store import MANIFEST, ListedShard, ShardCounts
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError
@@ -73,4 +73,4 @@ def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tupl
         earlier = [key for key in there if key.startswith("shard-") and key.partition(".")[0] not in names]
         request(partial(bucket.delete, [_PLAN, *earlier]))
     shutil.rmtree(staging)
-    return Prepared(totals(written), lacking=len(names) - len(shards))
+    return Prepared(written, lacking=len(names) - len(shards))

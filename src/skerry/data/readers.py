@@ -8,16 +8,21 @@ import json
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO
 
 import orjson
 
 from skerry.config.data import SourceConfig
+from skerry.data.chat.formats import COLUMNS_WANTED, Malformed, chat_columns, conversation_of
+from skerry.data.chat.marking import Chat, Marked
 from skerry.data.files import suffix, unpacked
+from skerry.data.store import Doubt
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
+Document = str | bytes | Marked
 # UTF-32 goes first, as its little-endian mark starts with UTF-16's.
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -37,26 +42,49 @@ def _as_windows(error: Any) -> tuple[str, int]:
 codecs.register_error("skerry-windows", _as_windows)
 
 
+@dataclass
+class Tally:
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Documents left out, by reason."""
+    doubts: Counter[Doubt] = field(default_factory=Counter)
+
+
+class _ChatFields(dict[str, Any]):
+    """A row's values, by the names that `chat_columns` gives."""
+
+
+class _Columns(NamedTuple):
+    text: Any
+    """None if there is none."""
+    chat: dict[str, Any]
+
+    @property
+    def names(self) -> list[Any]:
+        return list(dict.fromkeys(name for name in (self.text, *self.chat.values()) if name is not None))
+
+
 class _CsvHeader(NamedTuple):
     names: list[str]
     delimiter: str
 
 
 class DocumentReader:
-    """Reads one local file. `name` is what errors call it; `skipped` counts what is left out, by reason."""
+    """Reads one local file. `name` is what errors call it."""
 
-    def __init__(self, path: str, name: str, settings: SourceConfig, skipped: Counter[str]) -> None:
+    def __init__(self, path: str, name: str, settings: SourceConfig, chat: Chat, tally: Tally) -> None:
         self._path = path
         self._name = name
         self._settings = settings
-        self._skipped = skipped
+        self._chat = chat
+        self._skipped = tally.skipped
+        self._doubts = tally.doubts
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
         self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
         self._column = settings.text_column or "text"
         self._line = 0
         """The line, or a table's row, that errors name."""
 
-    def documents(self, format: str) -> Iterator[str | bytes]:
+    def documents(self, format: str) -> Iterator[Document]:
         with unpacked(self._path, self._name) as file:
             if format == "mnist":
                 yield from self._images(file)
@@ -71,19 +99,48 @@ class DocumentReader:
             except UnicodeError as error:
                 raise InputError(f"{self._name} is not valid text: {error}. Set data.encoding.") from None
 
-    def _checked(self, values: Iterable[Any]) -> Iterator[str]:
+    def _checked(self, values: Iterable[Any]) -> Iterator[str | Marked]:
+        spelling = None if self._settings.special_tokens else self._chat.specials.pattern
         for value in values:
+            if type(value) is list and self._settings.format == "chat":
+                value = _ChatFields(messages=value)
+            if type(value) is _ChatFields:
+                yield from self._conversation(value)
+                continue
             if type(value) in (int, float):
                 is_nan = value != value
                 value = None if is_nan else str(value)
             if value is None or value == "" or (type(value) is str and value.isspace()):
                 self._skipped["empty"] += 1
             elif type(value) is not str:
-                self._broken(f"{self._column} holds a {type(value).__name__}, not text")
+                fix = "If it is a conversation, set data.format = 'chat'" if type(value) is list else "Mend it"
+                self._broken(f"{self._column} holds a {type(value).__name__}, not text", fix=fix)
             elif len(value) > self._limit:
                 self._too_long()
             else:
+                if spelling and spelling.search(value):
+                    self._doubts["special"] += 1
                 yield value
+
+    def _conversation(self, fields: _ChatFields) -> Iterator[Marked]:
+        settings = self._settings
+        doubts: Counter[Doubt] = Counter()
+        try:
+            conversation = conversation_of(fields)
+            if conversation is None:
+                self._skipped["empty"] += 1
+                return
+            marked = self._chat.marked(conversation, settings.loss_on == "all", bool(settings.special_tokens), doubts)
+        except (Malformed, RecursionError) as reason:
+            self._broken(str(reason))
+            return
+        if len(marked.text) > self._limit:
+            self._too_long()
+        elif marked.targets:
+            self._doubts += doubts
+            yield marked
+        else:
+            self._skipped["with no reply to learn"] += 1
 
     def _broken(self, reason: str, kind: str = "broken", fix: str = "Mend it") -> None:
         if not self._settings.skip_broken:
@@ -104,9 +161,31 @@ class DocumentReader:
         wanted = self._column.strip().lower()
         return next((name for name in names if str(name).strip().lower() == wanted), None)
 
+    def _columns(self, names: Iterable[Any]) -> _Columns:
+        names = list(names)
+        if self._settings.format == "chat":
+            return _Columns(None, chat_columns(names, messages_in=self._settings.text_column))
+        return _Columns(self._text_column(names), {} if self._settings.text_column else chat_columns(names))
+
+    def _value(self, row: Mapping[Any, Any], columns: _Columns) -> Any:
+        """A row's text, or failing that its conversation."""
+        text = row.get(columns.text)
+        if not columns.chat:
+            return text
+        fields = _ChatFields({usual: row.get(name) for usual, name in columns.chat.items()})
+        if text is None or text == "":
+            return fields
+        if any(fields.values()):
+            self._doubts["both"] += 1
+        return text
+
     def _missing(self, names: Iterable[Any]) -> InputError:
         there = ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 30)) or "none"
-        return InputError(f"{self._name} has no column {self._column!r}. Set data.text_column. It has: {there}.")
+        wanted = f"column {self._column!r}"
+        if not self._settings.text_column:
+            chat = f"columns of a conversation ({COLUMNS_WANTED})"
+            wanted = chat if self._settings.format == "chat" else f"{wanted}, nor the {chat}"
+        return InputError(f"{self._name} has no {wanted}. Set data.text_column. It has: {there}.")
 
     def _decoded(self, file: io.BufferedReader) -> TextIO:
         encoding = self._settings.encoding or self._wide_encoding(file.peek(4096)[:4096])
@@ -170,25 +249,27 @@ class DocumentReader:
         return paragraph.getvalue().rstrip("\n")
 
     def _json(self, text: TextIO) -> Iterator[Any]:
-        """Each object's text column. A row that is no object is itself the value."""
+        """Each object's value. A row that is no object is itself the value."""
         head = text.buffer.peek(4096)[:4096].decode(text.encoding, "ignore").lstrip()  # type: ignore[attr-defined]
         spans_lines = head.startswith("[") or re.match(r"\{\s*[\r\n]", head)
         rows = self._json_values(text) if spans_lines else self._json_lines(text)
-        key = self._column
+        names: tuple[str, ...] = ()
+        columns = self._columns(names)
         found = False
         other_keys: dict[str, None] = {}  # In order, for the error.
         for number, row in enumerate(rows):
             if type(row) is not dict:
                 yield row
                 continue
-            if key not in row:
-                key = self._text_column(row) or key
-            found = found or key in row
+            if tuple(row) != names:
+                names = tuple(row)
+                columns = self._columns(names)
+                found = found or bool(columns.names)
             if not found:
                 other_keys |= dict.fromkeys(row)
                 if number >= 1000:
                     break
-            yield row.get(key)
+            yield self._value(row, columns)
         if other_keys and not found:
             raise self._missing(other_keys)
 
@@ -244,14 +325,16 @@ class DocumentReader:
             at = 0
             file_ended = not more
 
-    def _csv(self, text: TextIO) -> Iterator[str | None]:
+    def _csv(self, text: TextIO) -> Iterator[Any]:
         csv.field_size_limit(self._limit + (1 << 20))
         lines = self._lines(text, 2 * self._limit + (1 << 20))
         header = self._csv_header(lines)
         if header is None:
             return
         names, delimiter = header
-        column = names.index(self._text_column(names))
+        columns = self._columns(names)
+        places = {name: names.index(name) for name in columns.names}
+        last_needed = max(places.values()) if columns.text is None else places[columns.text]
         header_line = self._line
 
         sample = list(itertools.islice(lines, 200))
@@ -275,20 +358,20 @@ class DocumentReader:
             self._line = first_line
             if row is None:
                 return
-            has_column = len(row) > column
+            has_column = len(row) > last_needed
             too_many = any(row[len(names) :])
             too_few = not has_column and "".join(row).strip()  # A blank line is not an error.
             if too_many or too_few:
                 self._broken(f"it has {len(row)} columns, and the header has {len(names)}")
             elif has_column:
-                yield row[column]
+                yield self._value({name: row[at] for name, at in places.items() if at < len(row)}, columns)
 
     def _csv_header(self, lines: Iterator[str]) -> _CsvHeader | None:
-        """The first line that names the text column. Titles may stand above it. None for an empty file."""
+        """The first line that names the columns to read. Titles may stand above it. None for an empty file."""
         widest: list[str] = []
         for line in itertools.islice(lines, 50):
             header = self._best_split(line[:65536])
-            if self._text_column(header.names) is None:
+            if not self._columns(header.names).names:
                 widest = max(widest, header.names, key=len)
             elif len(header.names) > 1 or self._settings.delimiter:
                 return header
@@ -300,46 +383,46 @@ class DocumentReader:
         return None
 
     def _best_split(self, line: str) -> _CsvHeader:
-        """By a delimiter that brings out the text column, if one does; and then by the one that gives most columns."""
+        """By a delimiter that brings out the columns to read, if one does; then by the one that gives most."""
         splits = []
         for delimiter in self._settings.delimiter or ",\t;|":
             names = next(csv.reader([line], delimiter=delimiter), [])
             splits.append(_CsvHeader(names, delimiter))
-        return max(splits, key=lambda split: (self._text_column(split.names) is not None, len(split.names)))
+        return max(splits, key=lambda split: (bool(self._columns(split.names).names), len(split.names)))
 
     def _table(self, file: io.BufferedReader, format: str) -> Iterator[Any]:
         import pyarrow
 
         try:
-            column, batches = self._record_batches(file, format)
+            columns, batches = self._record_batches(file, format)
             for batch in batches:
                 for first in range(0, len(batch), 256):
-                    for value in batch[column].slice(first, 256).to_pylist():
+                    for row in batch.select(columns.names).slice(first, 256).to_pylist():
                         self._line += 1
-                        yield value.decode("utf-8", "skerry-windows") if type(value) is bytes else value
+                        yield self._value(_from_arrow(row), columns)
         except pyarrow.ArrowException as error:
             raise InputError(f"{self._name} does not read as {format}: {error}. Check data.format.") from None
 
-    def _record_batches(self, file: io.BufferedReader, format: str) -> tuple[str, Iterable[Any]]:
-        """The text column's name, and the batches of a Parquet file, an Arrow file or an Arrow stream."""
+    def _record_batches(self, file: io.BufferedReader, format: str) -> tuple[_Columns, Iterable[Any]]:
+        """The columns to read, and the batches of a Parquet file, an Arrow file or an Arrow stream."""
         import pyarrow.ipc
         import pyarrow.parquet
 
         if format == "parquet":
             table = pyarrow.parquet.ParquetFile(_seekable(file))
-            column = self._require_column(table.schema_arrow.names)
-            return column, table.iter_batches(256, columns=[column], use_threads=False)
+            columns = self._require_columns(table.schema_arrow.names)
+            return columns, table.iter_batches(256, columns=columns.names, use_threads=False)
         if file.peek(6).startswith(b"ARROW1"):
             table = pyarrow.ipc.open_file(_seekable(file))
-            return self._require_column(table.schema.names), map(table.get_batch, range(table.num_record_batches))
+            return self._require_columns(table.schema.names), map(table.get_batch, range(table.num_record_batches))
         stream = pyarrow.ipc.open_stream(file)
-        return self._require_column(stream.schema.names), stream
+        return self._require_columns(stream.schema.names), stream
 
-    def _require_column(self, names: list[str]) -> str:
-        column = self._text_column(names)
-        if column is None:
+    def _require_columns(self, names: list[str]) -> _Columns:
+        columns = self._columns(names)
+        if not columns.names:
             raise self._missing(names)
-        return column
+        return columns
 
     def _images(self, file: io.BufferedReader) -> Iterator[bytes]:
         magic, count, height, width = struct.unpack(">4I", file.read(16).ljust(16, b"\0"))
@@ -362,6 +445,15 @@ def _seekable(file: io.BufferedReader) -> Any:
     return pyarrow.BufferReader(file.read())
 
 
+def _from_arrow(value: Any) -> Any:
+    """A struct has every key that any row's has, so those that are null were never there."""
+    if type(value) is dict:
+        return {key: _from_arrow(item) for key, item in value.items() if item is not None}
+    if type(value) is list:
+        return [_from_arrow(item) for item in value]
+    return value.decode("utf-8", "skerry-windows") if type(value) is bytes else value
+
+
 def _has_bare_quotes(lines: list[str]) -> bool:
     """Many TSV files quote nothing, so that a quotation mark at a field's start is only text."""
     try:
@@ -374,7 +466,9 @@ def _has_bare_quotes(lines: list[str]) -> bool:
 def _mended(row: Any) -> Any:
     """A JSON row with no lone surrogates, which a tokenizer would refuse."""
     if type(row) is dict:
-        return {key: _mended(value) if type(value) is str else value for key, value in row.items()}
+        return {key: _mended(value) for key, value in row.items()}
+    if type(row) is list:
+        return [_mended(item) for item in row]
     if type(row) is str:
         return row.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return row

@@ -6,41 +6,28 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from skerry.arithmetic import ceil_div
 from skerry.data.order import permute, scramble
-from skerry.data.tokenfile import TokenFile
+from skerry.data.packing import PackedShard
+from skerry.data.store import NO_TARGET
+from skerry.data.tokenfile import Shard, TokenFile
 from skerry.errors import InputError
 from skerry.hashing import key_of
 
 _OPEN_FILES = 64
 
 
-class Shard(Protocol):
-    """Consecutive documents of a source. A streamed one may have to be fetched to answer."""
-
-    name: str
-    bytes: int
-
-    def size(self, packed: bool) -> int:
-        """Its tokens if `packed`, else its documents."""
-
-    def open(self, packed: bool) -> TokenFile:
-        """Its ids; with `ends` unless `packed`."""
-
-    def fingerprint(self) -> str:
-        """Changes with its content."""
-
-
 class Block:
-    """Rows as they are read: `seq_len + 1` ids each, how many are real, and which end a document."""
+    """Rows as they are read: `seq_len + 1` ids each, how many are real, which end a document or carry no loss."""
 
     def __init__(self, rows: int, seq_len: int) -> None:
         self.ids = np.zeros((rows, seq_len + 1), np.int64)
         self.ends = np.zeros((rows, seq_len + 1), bool)
+        self.unscored = np.zeros((rows, seq_len + 1), bool)
         self.lengths = np.zeros(rows, np.int64)
 
 
@@ -116,8 +103,14 @@ class RowReader:
         self._files.clear()
 
     def _read(self, shard: Shard, start: int, stop: int) -> np.ndarray:
-        ids = self._open(shard).read(start, stop)
+        return self._checked(shard, start, self._open(shard).read(start, stop))
+
+    def _checked(self, shard: Shard, start: int, ids: np.ndarray) -> np.ndarray:
         if self._vocab_size is not None and len(ids) and ids.max() >= self._vocab_size:
+            if ids.max() >= NO_TARGET and shard.has_conversations():
+                raise InputError(
+                    f"{shard.name} has conversations, but its stream began with plain text. Make them two sources."
+                )
             raise InputError(
                 f"{shard.name} has id {ids.max()} at token {start + int(ids.argmax()):,}, but the model's "
                 f"vocabulary is {self._vocab_size}. Raise model.vocab_size, or check how the file is read."
@@ -141,12 +134,27 @@ class RowReader:
         block.lengths[row] = count
 
     def document(self, chain: ShardChain, index: int, block: Block, row: int) -> None:
-        """One document into a row, cut if it is longer."""
+        """One document into a row, cut if it is longer; or a packed shard's row of them."""
         shard, within = chain.find(index)
+        if isinstance(shard, PackedShard):
+            self._examples(shard, within, block, row)
+            return
         start, stop = self._open(shard).document(within)
         ids = self._read(shard, start, min(stop, start + block.ids.shape[1]))
         block.ids[row, : len(ids)] = ids
         block.lengths[row] = len(ids)
+
+    def _examples(self, shard: PackedShard, index: int, block: Block, row: int) -> None:
+        filled = 0
+        for start, stop in shard.spans(index):
+            marked = self._open(shard).read(start, stop).astype(np.int64)
+            columns = slice(filled, filled + len(marked))
+            block.ids[row, columns] = self._checked(shard, start, marked % NO_TARGET)
+            block.unscored[row, columns] = marked >= NO_TARGET
+            block.unscored[row, filled] = True  # It would be predicted from another example.
+            filled += len(marked)
+            block.ends[row, filled - 1] = True
+        block.lengths[row] = filled
 
 
 class _Window(NamedTuple):
@@ -155,6 +163,10 @@ class _Window(NamedTuple):
     epoch: int
     first: int
     size: int
+
+
+def shard_order(shards: int, key: int, epoch: int) -> list[int]:
+    return permute(np.arange(shards), shards, key_of(key, "shards", epoch)).tolist()
 
 
 class ShuffledRows:
@@ -204,10 +216,9 @@ class ShuffledRows:
             epoch = 0
         chain = self._chains.get(epoch)
         if chain is None:
-            order = np.arange(len(self._shards))
-            if self._window_rows:
-                order = permute(order, len(order), key_of(self._key, "shards", epoch))
-            chain = ShardChain([self._shards[index] for index in order.tolist()], self._packed)
+            count = len(self._shards)
+            order = shard_order(count, self._key, epoch) if self._window_rows else range(count)
+            chain = ShardChain([self._shards[index] for index in order], self._packed)
             # Only the first and the neighbours are kept. Another can be made again.
             self._chains = {
                 other: kept for other, kept in self._chains.items() if other == 0 or abs(other - epoch) == 1
@@ -309,36 +320,3 @@ class RandomRows:
 
     def close(self) -> None:
         pass
-
-
-class ValidationRows:
-    """Shards in their own order, with every token but the first a target exactly once."""
-
-    def __init__(
-        self, shards: Sequence[Shard], seq_len: int, packed: bool, cap: int | None, vocab_size: int | None
-    ) -> None:
-        """`cap` is the most targets to take. `whole` says that every token of the shards is taken."""
-        self._chain = ShardChain(shards, packed)
-        self._seq_len = seq_len
-        self._reader = RowReader(packed, vocab_size)
-        limit = math.inf if cap is None else cap
-        if packed:
-            self.targets = self._chain.reach(limit + 1) - 1
-            self.rows = ceil_div(self.targets, seq_len)
-            self.whole = self._chain.reach(limit + 2) - 1 == self.targets
-        else:
-            most_rows = math.inf if cap is None else max(1, cap // seq_len)
-            self.rows = self._chain.reach(most_rows)
-            self.targets = int(min(limit, self.rows * seq_len))
-            self.whole = False  # A long document is cut.
-        if self.targets < 1:
-            raise InputError("data.val holds no documents. Check the path, and data.text_column.")
-
-    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
-        for index, row in zip(indices, rows, strict=True):
-            count = min(self._seq_len, self.targets - index * self._seq_len) + 1
-            if self._chain.packed:
-                self._reader.tokens(self._chain, index * self._seq_len, count, block, row)
-            else:
-                self._reader.document(self._chain, index, block, row)
-                block.lengths[row] = min(block.lengths[row], count)

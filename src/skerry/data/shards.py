@@ -15,15 +15,16 @@ from skerry.bucket import is_url
 from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data import store
+from skerry.data.chat.marking import Chat
 from skerry.data.files import File, download
 from skerry.data.order import permute
-from skerry.data.prepare import Progress, describe, eos_id_of, totals, units_of
-from skerry.data.rows import Shard, ShardChain
+from skerry.data.prepare import Progress, Unit, describe, eos_id_of, units_of, warn_of_doubts
+from skerry.data.rows import ShardChain
 from skerry.data.sources import TOKENISED, Source
 from skerry.data.store import Chunk, ShardCounts, ShardWriter, StoredShard
 from skerry.data.stream import StreamCache, StreamedShard
+from skerry.data.tokenfile import Shard
 from skerry.data.tokenised import TokenisedShard
-from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest, key_of
 
@@ -33,15 +34,15 @@ log = logging.getLogger(__name__)
 class ShardOpener:
     """Opens sources, tokenising those that are neither cached nor streamed."""
 
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer | None, vocab_size: int, stream: StreamCache, quiet: bool
-    ) -> None:
+    def __init__(self, config: Config, chat: Chat | None, vocab_size: int, stream: StreamCache, quiet: bool) -> None:
         self._data = config.data
         self._seed = config.run.seed
-        self._tokenizer = tokenizer
+        self._chat = chat
+        self._tokenizer = chat.tokenizer if chat else None
         self._vocab_size = vocab_size
         self._stream = stream
         self._quiet = quiet
+        self._has_warned = False  # Of a streamed shard. The others are likely to be the same.
 
     def open(self, source: Source) -> list[Shard]:
         """A source's shards, in the order of its files."""
@@ -84,6 +85,11 @@ class ShardOpener:
                 f"{base} was prepared with another tokenizer than this run's. "
                 "Remove data.tokenizer to use its own, or prepare it again."
             )
+        if "templates" in listed and self._tokenizer and listed["templates"] != digest(self._tokenizer.templates):
+            raise InputError(
+                f"{base} was prepared with another chat template than this run's. "
+                "Remove data.tokenizer and data.chat_template to use its own, or prepare it again."
+            )
         if not is_url(base):
             return [StoredShard(Path(base) / counts["name"], counts) for counts in listed["shards"]]
         shards = []
@@ -91,25 +97,25 @@ class ShardOpener:
             url = f"{base}/{counts['name']}"
             self._stream.record_size(counts["hash"], counts)
             fetch = partial(_copy_shard, url, counts, self._data.retries)
-            shards.append(StreamedShard(url, counts["tokens"], counts["hash"], fetch, self._stream))
+            shards.append(StreamedShard(url, counts["tokens"], counts["hash"], counts["hash"], fetch, self._stream))
         return shards
 
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
         """Files that must be written in the store's format first: now, or for a stream when rows need them."""
-        units = units_of(source, files, self._tokenizer, self._data.retries)
+        units = units_of(source, files, self._chat, self._data.retries)
         progress = Progress(len(units), quiet=self._quiet or source.streamed)
         if source.streamed:
             streamed = []
             for unit in units:
                 file = unit.files[0]  # A streamed unit has only one.
-                build = partial(unit.build, progress=progress)
-                streamed.append(StreamedShard(file.path, file.size, unit.key, build, self._stream))
+                build = partial(self._build_streamed, unit, progress)
+                streamed.append(StreamedShard(file.path, file.size, unit.key, unit.stem, build, self._stream))
             return streamed
 
         shards = []
         built_any = False
         for unit in units:
-            prefix = cache_dir() / "tokens" / unit.key
+            prefix = cache_dir() / "tokens" / unit.stem
             counts = store.finished(prefix)
             if counts is None:
                 counts = unit.build(prefix, progress)
@@ -118,16 +124,27 @@ class ShardOpener:
             progress.finish_shard()
         progress.close()
 
-        sums = totals([shard.counts for shard in shards])
-        if (built_any or sums["skipped"]) and not self._quiet:
-            log.info("%s: %s", source.name, describe(sums))
+        if not self._quiet:
+            all_counts = [shard.counts for shard in shards]
+            if built_any or any(own["skipped"] for own in all_counts):
+                log.info("%s: %s", source.name, describe(all_counts))
+            warn_of_doubts(source.name, source.settings, all_counts)
         return shards
+
+    def _build_streamed(self, unit: Unit, progress: Progress, prefix: Path) -> ShardCounts:
+        counts = unit.build(prefix, progress)
+        if "doubts" in counts and not self._quiet and not self._has_warned:
+            self._has_warned = True
+            warn_of_doubts(unit.files[0].path, unit.settings, [counts])
+        return counts
 
     def _sample(self, shards: list[Shard], limit: int, streamed: bool) -> StoredShard:
         """`limit` documents drawn by the seed: from all shards, or from as few streamed ones as hold enough."""
         key = key_of(self._seed, "sample")
         fingerprints = [shard.fingerprint() for shard in shards]
-        prefix = cache_dir() / "tokens" / digest(store.FORMAT, fingerprints, limit, key)
+        if streamed and self._chat and self._chat.fingerprint:
+            fingerprints.append(self._chat.fingerprint)
+        prefix = cache_dir() / "tokens" / digest(store.TEXT_FORMAT, fingerprints, limit, key)
         prefix.parent.mkdir(exist_ok=True)
         shuffled = permute(np.arange(len(shards)), len(shards), key)
         chain = ShardChain([shards[index] for index in shuffled], packed=False)
@@ -145,13 +162,13 @@ class ShardOpener:
                 for place in in_shard:
                     start, stop = file.document(place.offset)
                     ids = file.read(start, stop)
-                    yield Chunk(ids, ends=np.array([len(ids)]))
+                    yield Chunk(ids, ends=np.array([len(ids)]), conversations=int(ids[0] >= store.NO_TARGET))
 
         with FileLock(prefix.with_suffix(".lock")):
             counts = store.finished(prefix)
             if counts is None:
                 writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)
-                counts = writer.write(chunks(), Counter())
+                counts = writer.write(chunks(), Counter(), Counter())
         return StoredShard(prefix, counts)
 
 

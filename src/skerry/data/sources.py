@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
@@ -11,12 +12,15 @@ from typing import Literal, NamedTuple
 from skerry.bucket import is_url
 from skerry.config import Config
 from skerry.config.data import SourceConfig
+from skerry.config.model import ModelConfig
+from skerry.data.chat.marking import Chat, templates_named
 from skerry.data.files import File, filesystem_of, format_of, retried
 from skerry.data.store import MANIFEST, tokenizer_folder
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
-from skerry.models.hub import HUB_ID
-from skerry.models.registry import is_preset, model_spec
+from skerry.models.hub import HUB_ID, vocabulary_in
+from skerry.models.hub import Source as ModelSource
+from skerry.models.registry import is_preset, model_spec, with_adapter_settings
 
 Role = Literal["train", "val"]
 TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "store")
@@ -39,6 +43,8 @@ _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _READ_BY = {
     "text_column": ("json", "csv", "parquet", "arrow"),
     "text_unit": ("text",),
+    "loss_on": ("json", "csv", "parquet", "arrow"),
+    "special_tokens": ("text", "json", "csv", "parquet", "arrow"),
     "encoding": ("text", "json", "csv"),
     "delimiter": ("csv",),
     "skip_broken": ("text", "json", "csv", "parquet", "arrow"),
@@ -137,7 +143,7 @@ def _data_files(files: list[File], settings: SourceConfig) -> list[File]:
     tokenizer_folders = {path.parent for path in paths if path.name == "tokenizer_config.json"}
     kept = []
     for file, path in zip(files, paths, strict=True):
-        has_format = settings.format or format_of(file.path)
+        has_format = settings.file_format or format_of(file.path)
         of_tokenizer = path.parent in tokenizer_folders and re.search("token|vocab|merges|config", path.name)
         if has_format and not of_tokenizer and not _NOT_DATA.fullmatch(path.name):
             kept.append(file)
@@ -235,7 +241,14 @@ def _files_at(path: str, settings: SourceConfig, role: Role, retries: int) -> tu
     found = [file for file in found if not file.path.endswith(".idx")]
     if not found:
         raise InputError(f"data.{role} = {path!r} names no data file. Check the path, or set data.format.")
-    files = [replace(file, format=settings.format or format_of(file.path) or "text") for file in found]
+    usual = "json" if settings.format == "chat" else "text"
+    files = [replace(file, format=settings.file_format or format_of(file.path) or usual) for file in found]
+    for file in files:
+        if settings.format == "chat" and file.format not in _READ_BY["loss_on"]:
+            raise InputError(
+                f"data.format = 'chat' reads JSON, CSV, Parquet and Arrow, and {file.path} is none of them. "
+                "Give the format in the tables of those sources that have conversations."
+            )
     return files, settings
 
 
@@ -263,18 +276,53 @@ def check_keys(sources: list[Source]) -> None:
             raise InputError("`random` data is endless and has no files. Remove data.limit, stream and format.")
 
 
+def tokenizer_of_model(config: Config) -> Tokenizer:
+    if config.lora.adapter:  # It may have come with added tokens, or with a template.
+        with suppress(InputError):
+            return load_tokenizer(config.lora.adapter)
+    return load_tokenizer(config.model.name, config.model.revision)
+
+
+def tokens_to_hold(model: ModelConfig, tokenizer: Tokenizer) -> int:
+    """A model grows for tokens that have been added to its tokenizer, but not for spare ones that it came with."""
+    if is_preset(model.name):
+        return tokenizer.vocab_size
+    rows = vocabulary_in(ModelSource(model.name, model.revision).config())
+    if model.vocab_size or rows is None or tokenizer.vocab_size <= rows:
+        return tokenizer.used_size
+    try:
+        own = load_tokenizer(model.name, model.revision)
+    except InputError:
+        return tokenizer.vocab_size
+    if own.fingerprint == tokenizer.fingerprint:
+        return tokenizer.used_size
+    if model.pretrained and not tokenizer.extends(own):
+        raise InputError(
+            f"the tokenizer gives tokens other ids than {model.name}'s own does, so its weights would not fit them. "
+            f"Use the model's own, with any tokens added; or set model.vocab_size = {tokenizer.vocab_size} to insist."
+        )
+    return tokenizer.vocab_size
+
+
 class Inputs:
     """A run's sources and its tokenizer. Making this reads no data."""
 
     def __init__(self, config: Config, for_training: bool = True) -> None:
+        config = with_adapter_settings(config)
         data = config.data
+        self.for_training = for_training
         self.val = [locate(source, "val", data.retries) for source in data.sources("val")]
         self.train = self.val
         if for_training:
             self.train = [locate(source, "train", data.retries) for source in data.sources("train")]
             check_keys(self.train + self.val)
         self.tokenizer = self._tokenizer(config)
-        self.vocab_size = self.tokenizer.vocab_size if self.tokenizer else None
+        if data.chat_template:
+            if self.tokenizer is None:
+                raise InputError("data.chat_template needs a tokenizer. Set data.tokenizer, or remove it.")
+            self.tokenizer = self.tokenizer.with_templates(templates_named(data.chat_template))
+        self.chat = Chat(self.tokenizer, data.chat_date) if self.tokenizer else None
+        self.vocab_size = tokens_to_hold(config.model, self.tokenizer) if self.tokenizer else None
 
     def _tokenizer(self, config: Config) -> Tokenizer | None:
         """The one that the config names; else a prepared store's; else the model's, which for a preset is bytes."""
@@ -292,7 +340,7 @@ class Inputs:
         if is_preset(config.model.name) or all(file.format == "mnist" for file in files):
             return load_tokenizer("bytes") if needed else None
         try:
-            return load_tokenizer(config.model.name, config.model.revision)
+            return tokenizer_of_model(config)
         except InputError:
             model_spec(config, None)  # If the model is at fault, its error says more.
             if needed:

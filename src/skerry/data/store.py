@@ -3,6 +3,9 @@
 A shard is three files: NAME.bin (little-endian ids of 16 or 32 bits), NAME.idx (where each document ends,
 as int64) and NAME.json (its counts and hash), which is written last. A prepared folder is some shards,
 the tokenizer, and `store.json`, which lists them.
+
+Format 2 is for a shard with conversations, and for a store with such a shard. Its ids have 32 bits, of which the
+highest is set on a token that is no target. It is always set on a conversation's first token, and never in plain text.
 """
 
 import json
@@ -12,19 +15,26 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
 from skerry.bucket import is_url
 from skerry.cache import cache_dir
-from skerry.data.files import File, download, hash_stream
+from skerry.data.files import File, download
 from skerry.data.tokenfile import Layout, TokenFile
 from skerry.errors import InputError, RunError
+from skerry.hashing import hash_stream
 
-FORMAT = 1
+TEXT_FORMAT = 1
+FORMAT = 2
+NO_TARGET = 1 << 31
 MANIFEST = "store.json"
 _NOTE_SECONDS = 2.0
+
+
+Doubt = Literal["special", "tools", "both"]
+"""What may be amiss with a document that was kept. `prepare.warn_of_doubts` words each."""
 
 
 class Chunk(NamedTuple):
@@ -33,6 +43,7 @@ class Chunk(NamedTuple):
     ids: np.ndarray
     ends: np.ndarray
     text_bytes: int = 0
+    conversations: int = 0
 
 
 class Written(TypedDict):
@@ -45,6 +56,8 @@ class Written(TypedDict):
     documents: int
     text_bytes: int
     """The UTF-8 bytes of its text; 0 if they are not known."""
+    conversations: NotRequired[int]
+    """Of its documents."""
 
 
 class ShardCounts(Written):
@@ -54,6 +67,7 @@ class ShardCounts(Written):
     """Of NAME.bin."""
     skipped: dict[str, int]
     """Documents left out, by reason."""
+    doubts: NotRequired[dict[Doubt, int]]
     format: int
 
 
@@ -78,6 +92,8 @@ class StoreManifest(Totals):
     format: int
     tokenizer: str
     """The tokenizer's fingerprint."""
+    templates: NotRequired[str]
+    """The digest of its chat templates, if there are conversations."""
     shards: list[ListedShard]
 
 
@@ -103,7 +119,7 @@ class ShardWriter:
         self._note = prefix.with_suffix(".progress")
         self._start = Written(bits=bits, eos_id=eos_id, tokens=0, documents=0, text_bytes=0)
         noted: Written | None = read_json(self._note) if resume else None
-        if noted and _files_hold(prefix, noted):
+        if noted and (noted["bits"], noted["eos_id"]) == (bits, eos_id) and _files_hold(prefix, noted):
             self._start = noted
 
     @property
@@ -111,12 +127,15 @@ class ShardWriter:
         """How many documents an earlier writer left. The chunks given to `write` must start after them."""
         return self._start["documents"]
 
-    def write(self, chunks: Iterable[Chunk], skipped: Counter[str]) -> ShardCounts:
-        """`skipped` is read at the end, so whatever yields the chunks may still add to it."""
+    def write(self, chunks: Iterable[Chunk], skipped: Counter[str], doubts: Counter[Doubt]) -> ShardCounts:
+        """The counters are read at the end, so whatever yields the chunks may still add to them."""
         prefix = self._prefix
         try:
             written, ids_hash = self._append(chunks)
-            counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(skipped), "format": FORMAT}
+            format = FORMAT if "conversations" in written else TEXT_FORMAT
+            counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(skipped), "format": format}
+            if doubts:
+                counts["doubts"] = dict(doubts)
             write_json(prefix.with_suffix(".json"), counts)
         except OSError as error:
             raise RunError(f"cannot write {prefix.parent}: {error.strerror}. Make room, and run again.") from None
@@ -141,6 +160,8 @@ class ShardWriter:
                 written["tokens"] += len(chunk.ids)
                 written["documents"] += len(chunk.ends)
                 written["text_bytes"] += chunk.text_bytes
+                if chunk.conversations:
+                    written["conversations"] = written.get("conversations", 0) + chunk.conversations
                 if time.monotonic() - noted_at > _NOTE_SECONDS:
                     ids.flush()
                     ends.flush()
@@ -174,13 +195,16 @@ def finished(prefix: Path) -> ShardCounts | None:
 
 
 class StoredShard:
-    """A whole shard on the local disk, as a `rows.Shard`."""
+    """A whole shard on the local disk, as a `tokenfile.Shard`."""
 
     def __init__(self, prefix: Path, counts: ShardCounts) -> None:
         self._prefix = prefix
         self.counts = counts
         self.name = f"{prefix}.bin"
         self.bytes = _bin_bytes(counts)
+
+    def has_conversations(self) -> bool:
+        return "conversations" in self.counts
 
     def size(self, packed: bool) -> int:
         return self.counts["tokens"] if packed else self.counts["documents"]
@@ -225,6 +249,8 @@ def read_manifest(manifest: File, retries: int) -> StoreManifest:
     listed = read_json(_local_copy(manifest, [MANIFEST], retries) / MANIFEST)
     if not isinstance(listed, dict) or "format" not in listed:
         raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
-    if listed["format"] != FORMAT:
-        raise InputError(f"{manifest.path} has format {listed['format']}; this Skerry reads {FORMAT}. Upgrade it.")
+    if listed["format"] not in (TEXT_FORMAT, FORMAT):
+        raise InputError(
+            f"{manifest.path} has format {listed['format']}; this Skerry reads up to {FORMAT}. Upgrade it."
+        )
     return cast(StoreManifest, listed)

@@ -17,6 +17,7 @@ from skerry.data.tokenfile import TokenFile
 class ShardSize(NamedTuple):
     tokens: int
     documents: int
+    conversations: int = 0
 
 
 class _Cached(NamedTuple):
@@ -30,8 +31,8 @@ class _Cached(NamedTuple):
 class StreamCache:
     """The folder of streamed shards, and the sizes of all that were ever in it.
 
-    `sizes` has `[tokens, documents]` by a shard's key. They place every later shard in the order. Checkpoints keep
-    them, so a resume fetches nothing twice. Any thread that reads rows may add an entry, and none ever changes.
+    `sizes` has each `ShardSize` as a list, by a shard's key. They place every later shard in the order.
+    Checkpoints keep them, so a resume fetches nothing twice. Any thread that reads rows may add one, and none changes.
     """
 
     def __init__(self, gigabytes: float, sizes: dict[str, list[int]]) -> None:
@@ -43,7 +44,7 @@ class StreamCache:
         return ShardSize(*self.sizes[key]) if key in self.sizes else None
 
     def record_size(self, key: str, counts: ShardCounts) -> ShardSize:
-        size = ShardSize(counts["tokens"], counts["documents"])
+        size = ShardSize(counts["tokens"], counts["documents"], counts.get("conversations", 0))
         self.sizes[key] = list(size)
         return size
 
@@ -67,24 +68,31 @@ class StreamCache:
 
 
 class StreamedShard:
-    """A `rows.Shard` that is made on demand. `build` writes it at a prefix unless it is there, and gives its counts."""
+    """A shard that is made on demand. `build` writes it at a prefix unless it is there, and gives its counts."""
 
     def __init__(
-        self, name: str, size: int, key: str, build: Callable[[Path], ShardCounts], cache: StreamCache
+        self, name: str, size: int, key: str, stem: str, build: Callable[[Path], ShardCounts], cache: StreamCache
     ) -> None:
+        """`key` is its fingerprint, and `stem` names its files in the cache."""
         self.name = name
         self.bytes = size
         self._key = key
         self._build = build
         self._cache = cache
-        self._prefix = cache.folder / key
+        self._prefix = cache.folder / stem
 
-    def size(self, packed: bool) -> int:
+    def _size(self) -> ShardSize:
         size = self._cache.size_of(self._key)
         if size is None:
             counts = store.read_json(self._prefix.with_suffix(".json")) or self._fetch()
             size = self._cache.record_size(self._key, counts)
-        return size.tokens if packed else size.documents
+        return size
+
+    def size(self, packed: bool) -> int:
+        return self._size().tokens if packed else self._size().documents
+
+    def has_conversations(self) -> bool:
+        return bool(self._size().conversations)
 
     def _fetch(self) -> ShardCounts:
         counts = self._build(self._prefix)

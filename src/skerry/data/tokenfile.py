@@ -7,7 +7,7 @@ as the process's memory until it was as large as the data.
 import os
 import weakref
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -84,3 +84,21 @@ class TokenFile:
             marks[self.ends[low:high] - start - 1] = True
         if start + len(ids) == self.tokens:  # No document runs on into another file.
             marks[-1] = True
+
+
+class Shard(Protocol):
+    """Consecutive documents of a source. A streamed one may have to be fetched to answer."""
+
+    name: str
+    bytes: int
+
+    def size(self, packed: bool) -> int:
+        """Its tokens if `packed`, else its documents."""
+
+    def has_conversations(self) -> bool: ...
+
+    def open(self, packed: bool) -> TokenFile:
+        """Its ids; with `ends` unless `packed`."""
+
+    def fingerprint(self) -> str:
+        """Changes with its content."""

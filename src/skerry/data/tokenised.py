@@ -29,7 +29,7 @@ def index_of(path: str) -> str:
 
 
 class TokenisedShard:
-    """One such file, as a `rows.Shard`. Opening it reads only its header and index."""
+    """One such file, as a `tokenfile.Shard`. Opening it reads only its header and index."""
 
     def __init__(self, path: str, format: str, settings: SourceConfig, eos_id: int | None) -> None:
         self.name = path
@@ -141,6 +141,9 @@ class TokenisedShard:
 
     def size(self, packed: bool) -> int:
         return self.tokens if packed else len(self._document_ends())
+
+    def has_conversations(self) -> bool:
+        return False
 
     def open(self, packed: bool) -> TokenFile:
         ends = self._ends if packed else self._document_ends()

@@ -1,43 +1,26 @@
 """Tokenizers: `bytes`, and Hugging Face's, loaded without importing transformers where the files allow."""
 
 import array
+import copy
 import functools
 import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from types import SimpleNamespace
+from typing import Any, Self
 
 import numpy as np
 
+from skerry.data import tokenizer_files as files
+from skerry.data.tokenizer_files import Settings, Templates, spelling
 from skerry.errors import InputError
 from skerry.hashing import digest
-from skerry.models.hub import HUB_ID
+from skerry.models.hub import HUB_ID, HfConfig
 
-_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-"""Where a tokenizer's settings may be. An earlier file overrides a later one."""
 _BYTES_EOS = "<|endoftext|>"
-_KEPT_SETTINGS = ("bos_token", "unk_token", "pad_token", "chat_template")
-
-
-class _Token(TypedDict):
-    """A token as transformers writes it out in full. Its other keys are `tokenizers.AddedToken`'s."""
-
-    content: str
-
-
-class _Settings(TypedDict, total=False):
-    """The keys of the side files that decide how text is encoded."""
-
-    bos_token: str | _Token
-    eos_token: str | _Token
-    eos_token_id: int | list[int]
-    add_bos_token: bool
-    added_tokens_decoder: dict[str, _Token]
-    """By id."""
-    skerry_tokenizer: str
 
 
 class Tokenizer(ABC):
@@ -47,6 +30,17 @@ class Tokenizer(ABC):
     eos_id: int
     bos_id: int | None
     fingerprint: str
+    """Of how it encodes text. Its templates are no part of it."""
+    special_ids: dict[str, int]
+    """By spelling."""
+    settings: HfConfig
+    """Its `tokenizer_config.json`, without the templates."""
+    templates: Templates
+
+    @property
+    @abstractmethod
+    def backend(self) -> Any:
+        """The same tokenizer as a `tokenizers.Tokenizer`."""
 
     @abstractmethod
     def encode_documents(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -56,9 +50,42 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, without special tokens."""
 
-    @abstractmethod
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write files that both `load_tokenizer` and transformers load."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        settings = files.with_templates({"tokenizer_class": "PreTrainedTokenizerFast"} | self.settings, self.templates)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def prompt(self, text: str) -> list[int]:
+        """With nothing to go on, a model begins a document, as it does after the end of one."""
+        start = [] if self.bos_id is None else [self.bos_id]
+        return start + self.encode(text) or [self.eos_id]
+
+    def decode_after(self, before: list[int], ids: list[int]) -> str:
+        """Decoded alone, `ids` could lose the space that they begin with."""
+        return self.decode(before + ids)[len(self.decode(before)) :]
+
+    def with_templates(self, templates: Templates) -> Self:
+        changed = copy.copy(self)
+        changed.templates = templates
+        return changed
+
+    @property
+    def used_size(self) -> int:
+        """`vocab_size`, without the special tokens at its end that neither a document nor a template has."""
+        written = "".join(self.templates.values())
+        spare = {token_id for spelled, token_id in self.special_ids.items() if spelled not in written}
+        spare -= {self.bos_id, self.eos_id}
+        size = self.vocab_size
+        while size - 1 in spare:
+            size -= 1
+        return size
+
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether each of the other's tokens has the same id here."""
+        return bool(other.backend.get_vocab().items() <= self.backend.get_vocab().items())
 
     def encode(self, text: str) -> list[int]:
         """The ids of a text, with no BOS or EOS."""
@@ -75,6 +102,11 @@ class ByteTokenizer(Tokenizer):
     bos_id = None
     fingerprint = "bytes"
 
+    def __init__(self) -> None:
+        self.special_ids = {_BYTES_EOS: self.eos_id}
+        self.settings = {"eos_token": _BYTES_EOS, "skerry_tokenizer": "bytes"}
+        self.templates = {}
+
     def encode_documents(self, texts: Sequence[str | bytes]) -> tuple[np.ndarray, np.ndarray]:
         raw = [text.encode() if isinstance(text, str) else text for text in texts]
         joined = b"\0".join([*raw, b""])  # A byte after each text keeps a place for its EOS.
@@ -86,7 +118,8 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(int(i) for i in ids if i < 256).decode(errors="replace")
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    @property
+    def backend(self) -> Any:
         import tokenizers
 
         # A byte-level BPE with no merges. Its alphabet moves the unprintable bytes up past U+00FF.
@@ -96,13 +129,14 @@ class ByteTokenizer(Tokenizer):
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens([_BYTES_EOS])
-        _write(Path(folder), backend, {"eos_token": _BYTES_EOS, "skerry_tokenizer": "bytes"})
+        return backend
 
 
 class HubTokenizer(Tokenizer):
     """A `tokenizers` tokenizer, with truncation, padding and dropout off."""
 
-    def __init__(self, backend: Any, eos_id: int, settings: _Settings) -> None:
+    def __init__(self, backend: Any, eos_id: int, settings: Settings, folder: Path) -> None:
+        """`folder` is the one that it is loaded from."""
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
@@ -113,23 +147,29 @@ class HubTokenizer(Tokenizer):
         self.vocab_size = _vocab_size(backend)
         self.fingerprint = digest(backend.to_str(), eos_id, self.bos_id)
 
-        self._saved_settings = {
-            key: _spelling(value) for key, value in settings.items() if key in _KEPT_SETTINGS and value
+        named = {
+            key: spelling(value) for key, value in settings.items() if key in ("bos_token", "unk_token", "pad_token")
         }
-        self._saved_settings["eos_token"] = backend.id_to_token(eos_id)
-        self._saved_settings["add_bos_token"] = self.bos_id is not None
+        self.settings = named | files.settings_to_keep(folder)
+        self.settings["eos_token"] = backend.id_to_token(eos_id)
+        self.settings["add_bos_token"] = self.bos_id is not None
+        self.templates = files.read_templates(folder)
+        # llama.cpp and others convert a model from its SentencePiece file, so that stays with the tokenizer.
+        self._sentencepiece = {path.name: path.read_bytes() for path in folder.glob("*.model") if path.is_file()}
 
+        added = backend.get_added_tokens_decoder()
+        special = sorted({eos_id, *(token_id for token_id, token in added.items() if token.special)})
+        self.special_ids = {backend.id_to_token(token_id): token_id for token_id in special}
         backend.encode_special_tokens = True
         # That switch is not enough for a model that has the spelling in its own vocabulary, as T5's does.
-        added = backend.get_added_tokens_decoder()
-        special_ids = {eos_id, *(token_id for token_id, token in added.items() if token.special)}
-        self._spellings: dict[int, str] = {}
-        for token_id in special_ids:
-            spelling = backend.id_to_token(token_id)
-            if len(spelling) > 1:  # One character cannot be cut in two.
-                self._spellings[token_id] = spelling
+        # Such a spelling is cut in two, which one character cannot be.
+        self._spellings = {token_id: spelled for spelled, token_id in self.special_ids.items() if len(spelled) > 1}
         self._is_special = np.zeros(self.vocab_size, bool)
         self._is_special[list(self._spellings)] = True
+
+    @property
+    def backend(self) -> Any:
+        return self._backend
 
     def encode_documents(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -165,18 +205,9 @@ class HubTokenizer(Tokenizer):
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=True)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        _write(Path(folder), self._backend, self._saved_settings)
-
-
-def _write(folder: Path, backend: Any, settings: Mapping[str, object]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **settings}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
-
-
-def _spelling(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
+        super().save(folder)
+        for name, content in self._sentencepiece.items():
+            Path(folder, re.sub(r"[^\w.-]", "_", name)).write_bytes(content)
 
 
 def _vocab_size(backend: Any) -> int:
@@ -189,44 +220,16 @@ def _vocab_size(backend: Any) -> int:
     return size
 
 
-def _added_bos(backend: Any, settings: _Settings) -> int | None:
+def _added_bos(backend: Any, settings: Settings) -> int | None:
     """The id that the tokenizer puts before a text, by its own template or by its settings."""
     probe = backend.encode("a", add_special_tokens=True)
     if len(probe.ids) > 1 and probe.special_tokens_mask[0]:
         return int(probe.ids[0])
-    spelled = _spelling(settings.get("bos_token"))
+    spelled = spelling(settings.get("bos_token"))
     return backend.token_to_id(spelled) if spelled and settings.get("add_bos_token") else None
 
 
-def _hub_folder(name: str, revision: str | None) -> Path:
-    """A Hub repository's tokenizer files. A copy in the local cache costs no request."""
-    import huggingface_hub as hub
-
-    cached = hub.try_to_load_from_cache(name, "tokenizer.json", revision=revision)
-    if isinstance(cached, str) and (Path(cached).parent / "tokenizer_config.json").exists():
-        return Path(cached).parent
-    folder = None
-    for file in ("tokenizer.json", *_SIDE_FILES):
-        try:
-            folder = Path(hub.hf_hub_download(name, file, revision=revision)).parent
-        except hub.errors.EntryNotFoundError as error:
-            if folder is None and isinstance(error, hub.errors.LocalEntryNotFoundError):
-                raise
-    if folder is None:
-        raise FileNotFoundError("the repository has no tokenizer")
-    return folder
-
-
-def _read_settings(folder: Path) -> _Settings:
-    settings = {}
-    for name in reversed(_SIDE_FILES):
-        if (folder / name).exists():
-            own = json.loads((folder / name).read_bytes())
-            settings.update({key: value for key, value in own.items() if value is not None})
-    return cast(_Settings, settings)
-
-
-def _from_json(file: Path, settings: _Settings) -> HubTokenizer | None:
+def _from_json(file: Path, settings: Settings) -> HubTokenizer | None:
     """From a tokenizer.json. None if the settings do not say which token ends a document."""
     import tokenizers
 
@@ -236,41 +239,59 @@ def _from_json(file: Path, settings: _Settings) -> HubTokenizer | None:
         token = added[token_id]
         if backend.token_to_id(token["content"]) is None:
             backend.add_tokens([tokenizers.AddedToken(**token)])
-    spelled = _spelling(settings.get("eos_token"))
+    spelled = spelling(settings.get("eos_token"))
     eos_id = backend.token_to_id(spelled) if spelled else settings.get("eos_token_id")
     if isinstance(eos_id, int) and backend.id_to_token(eos_id) is not None:
-        return HubTokenizer(backend, eos_id, settings)
+        return HubTokenizer(backend, eos_id, settings, file.parent)
     return None
+
+
+def _converted(folder: Path, name: str, revision: str | None) -> Any:
+    """transformers converts the older formats, and knows each family's default tokens."""
+    import transformers
+
+    pieces = sorted(folder.glob("*.model"))
+    if pieces and not any(folder.glob("*config.json")):
+        return _from_sentencepiece(pieces[0])
+    return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def _from_sentencepiece(file: Path) -> Any:
+    """For a file that comes with no settings, as Llama 2's own does."""
+    from sentencepiece import SentencePieceProcessor
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import SpmConverter
+
+    model = SentencePieceProcessor(model_file=str(file))
+    ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
+    named = {key: model.id_to_piece(token_id) for key, token_id in ids.items() if token_id >= 0}
+    backend = SpmConverter(SimpleNamespace(vocab_file=str(file))).converted()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **named)
 
 
 def _load(name: str, revision: str | None) -> Tokenizer:
     path = Path(name).expanduser()
     if not path.exists() and not HUB_ID.fullmatch(name):
         raise FileNotFoundError("there is no such folder")
-    if path.is_file():
-        folder = path.parent
-        main = path
-    else:
-        folder = path if path.is_dir() else _hub_folder(name, revision)
-        main = folder / "tokenizer.json"
+    folder = path.parent if path.is_file() else path
+    if not path.exists():
+        folder = files.hub_folder(name, revision)
+    main = path if path.is_file() and path.suffix != ".model" else folder / "tokenizer.json"
 
-    settings = _read_settings(folder)
+    settings = files.read_settings(folder)
     if settings.get("skerry_tokenizer") == "bytes":
-        return ByteTokenizer()
+        return ByteTokenizer().with_templates(files.read_templates(folder))
     if main.exists():
         if tokenizer := _from_json(main, settings):
             return tokenizer
     elif not any(folder.glob("*.model")) and not any(folder.glob("vocab*")) and path.exists():
         raise FileNotFoundError("it holds no tokenizer.json")
 
-    # transformers converts the older formats, and knows each family's default tokens.
-    from transformers import AutoTokenizer
-
-    loaded: Any = AutoTokenizer.from_pretrained(folder if path.exists() else name, trust_remote_code=False)
+    loaded = _converted(folder, str(folder) if path.exists() else name, revision)
     eos_id = loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id
     if eos_id is None:
         raise ValueError('nothing ends a document: name an "eos_token" in its tokenizer_config.json')
-    return HubTokenizer(loaded.backend_tokenizer, eos_id, loaded.special_tokens_map)
+    return HubTokenizer(loaded.backend_tokenizer, eos_id, loaded.special_tokens_map, folder)
 
 
 @functools.lru_cache(maxsize=4)
@@ -288,13 +309,13 @@ def _load_once(name: str, revision: str | None, stamp: tuple[object, ...]) -> To
 
 
 def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> Tokenizer:
-    """`bytes`, a folder, a tokenizer.json or a Hub id."""
+    """`bytes`, a folder, a tokenizer.json, a SentencePiece file or a Hub id."""
     if name == "bytes":
         return ByteTokenizer()
     path = Path(name).expanduser()
-    files = []
+    own = []
     if path.exists():
         folder = path if path.is_dir() else path.parent
-        files = sorted(folder.glob("*token*.json"))
-    stamp = tuple(hash(file.read_bytes()) for file in files)
+        own = [*sorted(folder.glob("*token*.json")), *sorted(folder.glob("chat_template.*"))]
+    stamp = tuple(hash(file.read_bytes()) for file in own)
     return _load_once(os.fspath(name), revision, stamp)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from skerry.checkpoint.manifest import Provenance
 from skerry.config import Config
 from skerry.config.diloco import DilocoConfig
 from skerry.data.tokenizer import Tokenizer
@@ -33,6 +34,7 @@ class Origin(NamedTuple):
     tokenizer: Tokenizer | None
     is_whole: bool
     """Whether the lanes hold all of the model's tensors."""
+    provenance: Provenance
 
 
 @dataclass(frozen=True)

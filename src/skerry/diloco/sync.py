@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skerry import ranges
-from skerry.checkpoint.manifest import SyncRecord
+from skerry.checkpoint.manifest import Provenance, SyncRecord
 from skerry.checkpoint.store import Saved
 from skerry.config import Config
 from skerry.data.loader import Data
@@ -71,6 +71,7 @@ class DilocoSync:
         await_written: Callable[[], None],
         rolled_back_at: float = 0.0,
         connect: Callable[[Island, Header], Exchange] = open_exchange,
+        provenance: Provenance | None = None,
     ) -> None:
         """Waits until the island is part of the run, or `should_stop()`.
 
@@ -93,6 +94,8 @@ class DilocoSync:
         self._interrupted = False  # The exchange thread has ended before the run.
 
         spec = model.spec
+        provenance = provenance or Provenance()
+        tokenizer = data.tokenizer.fingerprint if data.tokenizer else None
         lanes = lanes_of(spec)
         owned = [lane for lane in lanes if lane.owner(world.size) == world.rank]
         state = GlobalState(owned, config.diloco, config.compute.threads or core_share(world.local_size))
@@ -105,9 +108,11 @@ class DilocoSync:
         self._island = Island(
             name=world.host.broadcast(island_name(config)),
             config=config.diloco,
-            origin=Origin(config, spec, data.tokenizer, not model.buffers and all(map(spec.trains, spec.shapes()))),
+            origin=Origin(
+                config, spec, data.tokenizer, not model.buffers and all(map(spec.trains, spec.shapes())), provenance
+            ),
             recipe=recipe_of(config, data.fingerprint),
-            settings=settings_of(config, spec.describe(), data.tokenizer.fingerprint if data.tokenizer else None),
+            settings=settings_of(config, spec.describe(), tokenizer, provenance.get("frozen")),
             size=ModelSize(spec.layers, updates),
             data=data.fingerprint,
             batch=config.data.batch_size,

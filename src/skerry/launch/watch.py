@@ -52,7 +52,9 @@ class Watch:
     That thread and the signal handlers may ask for a stop. Nothing takes the request back, so it needs no lock.
     """
 
-    def __init__(self, minutes: float | None, failed_at: float | None = None) -> None:
+    def __init__(self, minutes: float | None, failed_at: float | None = None, is_guest: bool = False) -> None:
+        """A guest runs in its caller's process, such as a notebook's."""
+        self._is_guest = is_guest
         self.failed_at = failed_at
         """When the try before this one failed, if a supervisor has started the run again."""
         self._deadline = time.monotonic() + 60 * minutes if minutes else math.inf
@@ -63,6 +65,11 @@ class Watch:
 
     def stop(self) -> None:
         self._stop = True
+
+    def quit(self) -> None:
+        if self._is_guest:
+            raise KeyboardInterrupt
+        os._exit(EXIT_INTERRUPTED)
 
     def should_stop(self, step: int | None = None) -> bool:
         """Asking is also this rank's sign of progress."""

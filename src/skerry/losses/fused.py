@@ -76,8 +76,8 @@ class _FusedLoss(torch.autograd.Function):
         picked, lse = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         if options.training:
             grad_hidden = torch.empty_like(hidden)
-            grad_weight = torch.empty_like(weight, dtype=torch.float32)
-            grad_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+            grad_weight = torch.empty_like(weight, dtype=torch.float32) if weight.requires_grad else None
+            grad_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
 
         for first in range(0, len(hidden), chunk):
             rows = slice(first, first + chunk)
@@ -107,7 +107,8 @@ class _FusedLoss(torch.autograd.Function):
                 logits *= slope
             scale = (real[rows] / sums)[:, None]
             grad_hidden[rows] = mm(logits, weight) * scale
-            add_mm(grad_weight, logits.T, (x * scale).to(x.dtype), first=first == 0)
+            if grad_weight is not None:
+                add_mm(grad_weight, logits.T, (x * scale).to(x.dtype), first=first == 0)
             if grad_bias is not None:
                 add_mm(grad_bias[:, None], logits.T, scale.to(x.dtype), first=False)
 

@@ -1,4 +1,4 @@
-"""The fields of the `start`, `ready`, `step` and `eval` events, as they are written.
+"""The fields of the `start`, `ready`, `step`, `eval` and `sample` events, as they are written.
 
 A field that ends in `_s` is in seconds, and one that ends in `_mib` in MiB.
 """
@@ -38,6 +38,7 @@ class Setup(TypedDict):
     model: str
     shape: Mapping[str, object]
     parameters: int
+    trained_parameters: int
     mesh: dict[str, int]
     """The ranks along each axis."""
     hosts: list[str]
@@ -68,6 +69,8 @@ class Progress(TypedDict):
     perplexity: float | None
     grad_norm: float
     tokens_per_s: float
+    targets_per_s: float
+    """Of the tokens that carry loss."""
     remaining_s: float
     skipped: NotRequired[int]
 
@@ -134,7 +137,16 @@ class Scores(TypedDict):
     val_perplexity: float | None
     targets: int
     bits_per_byte: NotRequired[float]
+    sets: dict[str, float]
+    """The loss on each source, by its name."""
 
 
 class EvalFields(Scores):
     step: int
+
+
+class Sample(TypedDict):
+    prompt: str
+    text: str
+    stopped: bool
+    """Whether the model ended it, and not the limit on its length."""

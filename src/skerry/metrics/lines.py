@@ -1,8 +1,8 @@
 """Events as the lines that a terminal shows."""
 
 from skerry.metrics.events import Event
-from skerry.metrics.fields import EvalFields, ReadyFields, StepFields
-from skerry.text import count, duration, fixed, size
+from skerry.metrics.fields import EvalFields, ReadyFields, Sample, StepFields
+from skerry.text import count, duration, fixed, printable, size
 
 # The slowest rank is named only when its lag exceeds both of these, since ranks always differ a little.
 _NOTABLE_LAG_SECONDS = 0.01
@@ -38,7 +38,14 @@ def eval_status(line: EvalFields | Event) -> str:
     ]
     if "bits_per_byte" in line:
         parts.append(f"{fixed(line['bits_per_byte'], 3)} bits/byte")
+    sets = line.get("sets", {})
+    if len(sets) > 1:
+        parts.append(f"({', '.join(f'{printable(name)} {fixed(loss)}' for name, loss in sets.items())})")
     return "  ".join(parts)
+
+
+def sample_status(step: int, sample: Sample) -> str:
+    return f"step {step}  {sample['prompt']!r} -> {sample['text']!r}{'' if sample['stopped'] else ' ...'}"
 
 
 def startup_summary(ready: ReadyFields) -> str:
@@ -54,8 +61,11 @@ def startup_summary(ready: ReadyFields) -> str:
     else:
         peak = "unknown for this device, so no MFU; set log.peak_tflops"
     phases = ", ".join(f"{name} {duration(seconds)}" for name, seconds in ready["phases"].items())
+    parameters = f"{count(ready['parameters'])} parameters"
+    if ready["trained_parameters"] < ready["parameters"]:
+        parameters += f", {count(ready['trained_parameters'])} trained"
     return (
-        f"model     {ready['model']}, {count(ready['parameters'])} parameters\n"
+        f"model     {ready['model']}, {parameters}\n"
         f"mesh      {ranks} {ready['device']} {noun}: {mesh}\n"
         f"dtypes    {dtypes}; {mode}\n"
         f"peak      {peak}\n"

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -23,7 +24,8 @@ class Interval(NamedTuple):
     seconds: float
     steps: int
     tokens: int
-    """Of the whole island."""
+    targets: int
+    """Both of the whole island."""
     attended: int
     """Of this rank. Summing them only when a line is due spares each step a collective."""
 
@@ -48,12 +50,14 @@ class Meter:
         self._losses: list[torch.Tensor] = []
         self._grad_norms: list[torch.Tensor] = []
         self._tokens = 0
+        self._targets = 0
         self._attended = 0
 
     def add(self, loss: torch.Tensor, grad_norm: torch.Tensor, batches: StepBatches) -> None:
         self._losses.append(loss.detach())
         self._grad_norms.append(grad_norm.detach())
         self._tokens += batches.tokens
+        self._targets += batches.targets
         self._attended += batches.attended
 
     def take(self, step: int, steps: int) -> tuple[Progress, Interval]:
@@ -62,7 +66,7 @@ class Meter:
         scalars = torch.stack(self._losses + self._grad_norms).tolist()  # One copy from the device.
         losses, norms = scalars[:count], scalars[count:]
         now = time.perf_counter()
-        interval = Interval(seconds=now - self._since, steps=count, tokens=self._tokens, attended=self._attended)
+        interval = Interval(now - self._since, count, self._tokens, self._targets, self._attended)
         self._recent.append(_Milestone(now, step))
         oldest = self._recent[0]
         remaining = (steps - step) * (now - oldest.time) / max(1, step - oldest.step)
@@ -72,6 +76,7 @@ class Meter:
             perplexity=perplexity(losses[-1]),
             grad_norm=norms[-1],
             tokens_per_s=_six_figures(interval.tokens / interval.seconds),
+            targets_per_s=_six_figures(interval.targets / interval.seconds),
             remaining_s=round(remaining, 1),
         )
         skipped = sum(not math.isfinite(loss + norm) for loss, norm in zip(losses, norms, strict=True))
@@ -85,17 +90,23 @@ class Meter:
 
     def utilisation(self, interval: Interval, attended: int) -> Utilisation:
         """`attended` counts the whole island's."""
-        tflops = self._spec.flops(interval.tokens, attended) / interval.seconds / 1e12
+        tflops = self._spec.flops(interval.tokens, attended, interval.targets) / interval.seconds / 1e12
         fields = Utilisation(tflops=_six_figures(tflops))
         if self._peak_tflops:
             fields["mfu"] = _six_figures(tflops / self._peak_tflops)
         return fields
 
 
-def scores(loss_sum: float, targets: int, text_bytes: int) -> Scores:
-    """The fields of a validation. Bits per byte need the length of the text, which token files do not give."""
+def scores(sums: Mapping[str, tuple[float, int]], text_bytes: int) -> Scores:
+    """The fields of a validation, from each source's summed loss and count of targets.
+
+    Bits per byte need the length of the text, which token files do not give.
+    """
+    loss_sum = sum(total for total, _ in sums.values())
+    targets = sum(count for _, count in sums.values())
+    sets = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
     loss = loss_sum / targets if targets else math.nan
-    fields = Scores(val_loss=loss, val_perplexity=perplexity(loss), targets=targets)
+    fields = Scores(val_loss=loss, val_perplexity=perplexity(loss), targets=targets, sets=sets)
     if text_bytes:
         fields["bits_per_byte"] = loss_sum / math.log(2) / text_bytes
     return fields

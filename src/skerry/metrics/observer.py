@@ -22,12 +22,12 @@ from skerry.metrics import ranks, startup
 from skerry.metrics.console import Console
 from skerry.metrics.diagnostics import Diagnostics
 from skerry.metrics.events import METRICS, Counters, Event, EventFile, plain
-from skerry.metrics.fields import EvalFields, RankMeasures, ReadyFields, StepFields, Training
-from skerry.metrics.lines import eval_status, startup_summary
+from skerry.metrics.fields import EvalFields, RankMeasures, ReadyFields, Sample, StepFields, Training
+from skerry.metrics.lines import eval_status, sample_status, startup_summary
 from skerry.metrics.meter import Meter, scores
 from skerry.metrics.profilers import Profilers
 from skerry.metrics.sections import Sections, marker
-from skerry.metrics.trackers import Trackers
+from skerry.metrics.trackers import Trackers, named_in
 from skerry.models.build import Model
 from skerry.parallel.device import synchronize
 from skerry.parallel.world import World
@@ -101,7 +101,9 @@ class Observer:
             self._metrics = self._outputs.enter_context(closing(_open(self._dir / METRICS)))
             self._outputs.push(self._conclude)  # It runs once the profilers have written what the report reads.
             self._outputs.enter_context(closing(_Warnings(self._warned)))
-            self._trackers = self._outputs.enter_context(closing(Trackers(config)))
+            self._trackers = self._outputs.enter_context(
+                closing(Trackers(named_in(config), config.log.tracker_timeout))
+            )
         if "ranks" in config.log.diagnostics:
             path = self._dir / "ranks" / f"rank-{world.rank}.jsonl"
             self._rank_metrics = self._outputs.enter_context(closing(_open(path)))
@@ -237,12 +239,16 @@ class Observer:
         self.event("step", **line)
         self._console.logged(line)
 
-    def evaluated(self, step: int, totals: tuple[float, int]) -> None:
-        """Records a validation, given its summed loss and its count of targets."""
-        loss_sum, targets = totals
-        line: EvalFields = {"step": step, **scores(loss_sum, targets, self._data.val_bytes)}
+    def evaluated(self, step: int, sums: Mapping[str, tuple[float, int]]) -> EvalFields:
+        """Records a validation, given each source's summed loss and count of targets."""
+        line: EvalFields = {"step": step, **scores(sums, self._data.val_bytes)}
         self.event("eval", **line)
         self._console.say(eval_status(line))
+        return line
+
+    def sampled(self, step: int, samples: list[Sample]) -> None:
+        self.event("sample", step=step, samples=samples)
+        self._console.say("\n".join(sample_status(step, sample) for sample in samples))
 
 
 def _event(name: str, /, **fields: Any) -> Event:

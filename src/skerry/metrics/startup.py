@@ -56,6 +56,7 @@ def setup_fields(config: Config, world: World, model: Model) -> Setup:
         "model": config.model.name,
         "shape": model.spec.describe(),
         "parameters": model.spec.parameters,
+        "trained_parameters": model.spec.trained_parameters,
         "mesh": asdict(world.mesh),
         "hosts": [rank["host"] for rank in ranks],
         "device": world.device.type,

@@ -12,12 +12,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from skerry.config import Config, dump_config
 from skerry.errors import InputError
 from skerry.metrics.events import Event
+from skerry.metrics.fields import Sample
 
 log = logging.getLogger(__name__)
 _BACKLOG = 10_000
@@ -27,14 +29,13 @@ _PREFIXES = {"step": "", "eval": "", "round": "round/", "diagnostics": "", "save
 
 
 class Tracker(Protocol):
-    """Made from the config, with which it opens its run or goes on with the one that the run folder names.
+    """Takes a run's numbers. One thread of its own calls it, so it may block or raise.
 
-    One thread of its own makes it and calls it, so it may block or raise.
+    It may also have `log_samples(step, samples)` and `close()`. Those in `KINDS` are made on that thread, from the
+    config, and open their run or go on with the one that the run folder names.
     """
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
-
-    def close(self) -> None: ...
 
 
 def _flat(values: Mapping[str, object], prefix: str = "", joint: str = "/") -> Iterator[tuple[str, Any]]:
@@ -49,8 +50,18 @@ def _name(config: Config) -> str:
     return config.log.name or Path(config.run.dir).resolve().name
 
 
+def _indented(text: str) -> str:
+    """Markdown shows it as it is."""
+    return "".join(f"    {line}\n" for line in text.splitlines())
+
+
+def _as_cell(text: str) -> str:
+    """A spreadsheet would take some texts for formulas."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
+
+
 class Csv:
-    """A row for each event, and a column for each number. Only numbers go in, so no cell is a formula."""
+    """A row for each event, and a column for each number. Samples have a file of their own."""
 
     def __init__(self, config: Config) -> None:
         self._path = Path(config.run.dir) / "metrics.csv"
@@ -69,18 +80,22 @@ class Csv:
         """The header grows, so the whole file is written again."""
         self._columns += new
         self._path.touch()
-        partial = self._path.with_suffix(".partial")
+        rewritten = self._path.with_suffix(".partial")
         with (
             open(self._path, newline="", encoding="utf-8") as old,
-            open(partial, "w", newline="", encoding="utf-8") as file,
+            open(rewritten, "w", newline="", encoding="utf-8") as file,
         ):
             writer = csv.DictWriter(file, self._columns)
             writer.writeheader()
             writer.writerows(csv.DictReader(old))
-        partial.replace(self._path)
+        rewritten.replace(self._path)
 
-    def close(self) -> None:
-        pass
+    def log_samples(self, step: int, samples: list[Sample]) -> None:
+        with open(self._path.with_name("samples.csv"), "a", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            if not file.tell():
+                writer.writerow(["step", "prompt", "text", "stopped"])
+            writer.writerows([step, _as_cell(own["prompt"]), _as_cell(own["text"]), own["stopped"]] for own in samples)
 
 
 class TensorBoard:
@@ -93,9 +108,16 @@ class TensorBoard:
         self._summary = summary_pb2.Summary
         names = [part.replace(os.sep, "_").strip(".") or "_" for part in (config.log.project, _name(config))]
         self._writer = EventFileWriter(str(Path(config.run.dir, "tensorboard", *names)), flush_secs=10)
-        indented = "".join(f"    {line}\n" for line in dump_config(config).splitlines())
-        self._writer.add_event(self._event(wall_time=time.time(), summary=text_pb("config", indented)))
+        self._text = text_pb
+        self._add_text("config", 0, dump_config(config))
         self._writer.flush()
+
+    def _add_text(self, tag: str, step: int, text: str) -> None:
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, summary=self._text(tag, _indented(text))))
+
+    def log_samples(self, step: int, samples: list[Sample]) -> None:
+        for number, sample in enumerate(samples, 1):
+            self._add_text(f"samples/{number}", step, f"{sample['prompt']}\n\n{sample['text']}")
 
     def log(self, step: int, values: dict[str, float]) -> None:
         scalars = [self._summary.Value(tag=key, simple_value=value) for key, value in values.items()]
@@ -132,6 +154,12 @@ class Wandb:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step, **values})
+
+    def log_samples(self, step: int, samples: list[Sample]) -> None:
+        import wandb
+
+        rows: list[list[Any]] = [[step, own["prompt"], own["text"], own["stopped"]] for own in samples]
+        self._run.log({"step": step, "samples": wandb.Table(["step", "prompt", "text", "stopped"], rows)})
 
     def close(self) -> None:
         self._run.finish()
@@ -173,6 +201,9 @@ class Mlflow:
         metrics = [self._metric(_mlflow_name(key), value, now_ms, step) for key, value in values.items()]
         self._client.log_batch(self._id, metrics)
 
+    def log_samples(self, step: int, samples: list[Sample]) -> None:
+        self._client.log_dict(self._id, {"step": step, "samples": samples}, f"samples/step-{step}.json")
+
     def close(self) -> None:
         self._client.set_terminated(self._id)
 
@@ -183,6 +214,10 @@ KINDS: dict[str, Callable[[Config], Tracker]] = {
     "wandb": Wandb,
     "mlflow": Mlflow,
 }
+
+
+def named_in(config: Config) -> dict[str, Callable[[], Tracker]]:
+    return {name: partial(KINDS[name], config) for name in config.log.trackers if name != "jsonl"}
 
 
 def require_trackers(config: Config) -> None:
@@ -200,19 +235,25 @@ def _require(module: str, why: str) -> None:
 
 class _Entry(NamedTuple):
     step: int
-    values: dict[str, float]
+    values: dict[str, float] | list[Sample]
+
+    def give_to(self, tracker: Tracker) -> None:
+        if isinstance(self.values, dict):
+            tracker.log(self.step, dict(self.values))
+        elif hasattr(tracker, "log_samples"):
+            tracker.log_samples(self.step, self.values)
 
 
 class _Worker:
     """One tracker's thread, which alone touches the tracker. Other threads reach it through the queue."""
 
-    def __init__(self, name: str, config: Config) -> None:
+    def __init__(self, name: str, make: Callable[[], Tracker], timeout: float) -> None:
         self._name = name
-        self._timeout = config.log.tracker_timeout
+        self._timeout = timeout
         self._queue: queue.Queue[_Entry | None] = queue.Queue()  # None asks the thread to close the tracker.
         self._busy_since: float | None = time.monotonic()  # Set by the thread; None while it waits for work.
         self._warned = False
-        self._thread = threading.Thread(target=self._run, args=(config,), daemon=True, name=f"skerry-{name}")
+        self._thread = threading.Thread(target=self._run, args=(make,), daemon=True, name=f"skerry-{name}")
         self._thread.start()
 
     def _warn(self, what: str) -> None:
@@ -220,18 +261,19 @@ class _Worker:
             self._warned = True
             log.warning("the %s tracker %s. Training goes on, and metrics.jsonl has everything.", self._name, what)
 
-    def _run(self, config: Config) -> None:
+    def _run(self, make: Callable[[], Tracker]) -> None:
         try:
-            tracker = KINDS[self._name](config)
+            tracker = make()
             self._busy_since = None
             while (entry := self._queue.get()) is not None:
                 self._busy_since = time.monotonic()
                 try:
-                    tracker.log(entry.step, entry.values)
+                    entry.give_to(tracker)
                 except Exception as error:  # It may recover, as a server does.
                     self._warn(f"failed: {error}")
                 self._busy_since = None
-            tracker.close()
+            if hasattr(tracker, "close"):
+                tracker.close()
         except Exception as error:
             self._warn(f"failed: {error}")
 
@@ -249,20 +291,26 @@ class _Worker:
             self._warn(f"did not finish within {self._timeout:g} s")
 
 
+def _entry(event: Event) -> _Entry | None:
+    if event["event"] == "sample":
+        return _Entry(event["step"], event["samples"])
+    prefix = _PREFIXES.get(event["event"])
+    if prefix is None:
+        return None
+    fields = {key: value for key, value in event.items() if key not in ("step", "time")}
+    return _Entry(event["step"], {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)})
+
+
 class Trackers:
-    def __init__(self, config: Config) -> None:
-        self._timeout = config.log.tracker_timeout
-        self._workers = [_Worker(name, config) for name in dict.fromkeys(config.log.trackers) if name != "jsonl"]
+    def __init__(self, makers: Mapping[str, Callable[[], Tracker]], timeout: float) -> None:
+        self._timeout = timeout
+        self._workers = [_Worker(name, make, timeout) for name, make in makers.items()]
 
     def send(self, event: Event) -> None:
         """Never waits."""
-        prefix = _PREFIXES.get(event["event"])
-        if prefix is None or not self._workers:
-            return
-        fields = {key: value for key, value in event.items() if key not in ("step", "time")}
-        numbers = {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)}
-        for worker in self._workers:
-            worker.send(_Entry(event["step"], numbers))
+        if self._workers and (entry := _entry(event)):
+            for worker in self._workers:
+                worker.send(entry)
 
     def close(self) -> None:
         deadline = time.monotonic() + self._timeout

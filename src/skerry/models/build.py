@@ -11,7 +11,7 @@ from skerry.models.network import Network
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
 from skerry.parallel.apply import parallelize, shard
-from skerry.parallel.budget import memory_choices, needs_fsdp
+from skerry.parallel.budget import memory_choices, needs_fsdp, needs_room
 from skerry.parallel.compiler import Compilation, choose_compilation
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
@@ -26,7 +26,10 @@ class Model:
     spec: ModelSpec
     network: Network
     parts: dict[str, Part]
-    """This rank's fp32 master weights. Writing to them changes the model."""
+    """This rank's weights: fp32 masters of the trained ones, and the frozen ones in `dtype`.
+
+    Writing to them changes the model.
+    """
     trained: dict[str, Part]
     """Those of `parts` that training changes. The others have no gradient and no optimizer state."""
     buffers: dict[str, Part]
@@ -37,7 +40,7 @@ class Model:
     """Whether whole gradients are kept until a step's last micro-batch."""
     parameters: dict[str, nn.Parameter]
     sharded: bool
-    """Whether FSDP wraps the network. If not, and `dtype` is bf16, the parameters are copies of `parts` in it."""
+    """Whether FSDP wraps the network. If not, and `dtype` is bf16, the trained parameters are copies in it."""
 
     def ready(self, device: torch.device) -> None:
         """Call once the weights are in place. Collective."""
@@ -48,8 +51,8 @@ class Model:
     def begin_pass(self) -> None:
         """Call before a step's micro-batches, and before each of validation's."""
         if not self.sharded and self.dtype != torch.float32:
-            copies = [self.parameters[name].detach() for name in self.parts]
-            torch._foreach_copy_(copies, [part.tensor for part in self.parts.values()])
+            copies = [self.parameters[name].detach() for name in self.trained]
+            torch._foreach_copy_(copies, [part.tensor for part in self.trained.values()])
         if self.compiled:  # CUDA graphs may now use their memory again.
             torch.compiler.cudagraph_mark_step_begin()
 
@@ -98,14 +101,14 @@ def _allocate(network: Network, device: torch.device, dtype: torch.dtype) -> Non
 
 
 def _master_weights(spec: ModelSpec, parameters: dict[str, nn.Parameter], world: World) -> dict[str, Part]:
-    """A parameter in fp32 is its own master. Any other gets one beside it."""
+    """A parameter in fp32 is its own master. Any other gets one beside it, unless it is frozen."""
     mesh = world.mesh
     parts = {}
     for name, shape in spec.shapes().items():
         tp_dim = spec.tp_dim(name) if mesh.tp > 1 else None
         box = mesh.box(shape, tp_dim, world.rank)
         tensor = _local(parameters[name]).view(box.shape)
-        if tensor.dtype != torch.float32:
+        if tensor.dtype != torch.float32 and spec.trains(name):
             tensor = torch.empty_like(tensor, dtype=torch.float32)
             parameters[name].grad_dtype = torch.float32  # Micro-batches then add up in fp32, as they do under FSDP.
         parts[name] = Part(tensor, box, shape, tp_dim, primary=mesh.nearest(tp_dim, world.rank))
@@ -125,19 +128,23 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
     """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective."""
     dtype = devices.compute_dtype(config.compute, world.device)
     tokens = config.data.batch_size * config.data.seq_len * steps
-    flops_a_rank = 6 * spec.matmul_params * tokens / world.size
+    flops_a_rank = spec.flops(tokens, attended=0) / world.size
     compilation = choose_compilation(config, world, flops_a_rank)
     compiled = compilation is not Compilation.EAGER
     # Every rank has to make the same choices, so they all go by the smallest device.
     memory = min(world.host.gather(devices.memory_bytes(world.device)))
     on_cpu = world.device.type == "cpu"
-    reshard, keeps_gradients = memory_choices(config, spec.parameters, dtype.itemsize, memory, on_cpu)
+    reshard, keeps_gradients = memory_choices(
+        config, spec.parameters, spec.trained_parameters, dtype.itemsize, memory, on_cpu
+    )
 
     network = spec.network(config, world, dtype, compiled)
     for name, parameter in network.core.named_parameters():
         if not spec.trains(name):
             parameter.requires_grad_(False)
-    sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and dtype != torch.float32)
+            parameter.data = parameter.data.to(dtype)
+    copies = dtype != torch.float32 and needs_room(spec.trained_parameters, spec.parameters)
+    sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and copies)
     parallelize(network.blocks(), config, world, compilation)
     if sharded:
         shard(network, network.blocks(), config, world, dtype, reshard)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from skerry.config.model import ModelConfig
+from skerry.errors import InputError
 from skerry.models.hub import HfConfig, Source
 from skerry.models.spec import Description, ModelSpec
 
@@ -20,8 +21,8 @@ class Family:
 
     kind: str
     """The `kind` in its specs' `describe()`. Checkpoints store it, so it never changes."""
-    from_hub: Callable[[HfConfig, Source, ModelConfig], ModelSpec | None]
-    """The spec of a Hugging Face model, or None to leave that model to the next family."""
+    from_hub: Callable[[HfConfig, Source, ModelConfig, int | None], ModelSpec | None]
+    """The spec of a Hugging Face model, given a size as for a preset; or None to leave it to the next family."""
     from_description: Callable[[Description, bool], ModelSpec]
     """Undoes `describe()`, given its result less the `kind`, and whether remote code is trusted."""
     presets: Mapping[str, Preset] = field(default_factory=dict)
@@ -31,4 +32,14 @@ class Family:
 
 def overridden_keys(model: ModelConfig) -> list[str]:
     """The keys that the user has set to change a model's shape."""
-    return [key for key in model.changed() if key != "name" and key not in HUB_KEYS]
+    return [key for key in model.changed() if key not in ("name", "freeze", *HUB_KEYS)]
+
+
+def rows_for(published: int, model: ModelConfig, tokens: int | None) -> int:
+    """The rows of a Hugging Face model's embedding, which grows to hold the tokenizer's tokens."""
+    if model.pretrained and model.vocab_size and model.vocab_size < published:
+        raise InputError(
+            f"model.vocab_size = {model.vocab_size} would drop rows of the {published} that {model.name} has. "
+            "Remove it, or set model.pretrained = false."
+        )
+    return model.vocab_size or max(published, tokens or 0)

@@ -1,28 +1,64 @@
 """A Hugging Face model's files, in a folder or on the Hub."""
 
-from __future__ import annotations
-
+import functools
 import json
-import logging
 import re
-from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skerry.errors import InputError
-from skerry.parallel.mesh import Box
-
-if TYPE_CHECKING:
-    from skerry.parallel.parts import Part
-
-log = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 """The shape of a repository's name on Hugging Face's Hub."""
 HfConfig = dict[str, Any]
 """JSON whose keys Hugging Face defines: a `config.json`, a part of one, or an index of weights."""
+
+
+# Each form of weights has one file, or an index of several. An earlier form is preferred.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# What training makes stale: the weights in any form, and a trainer's own state.
+_STALE = (
+    *(f"*.{ending}" for ending in ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "ot", "nemo")),
+    *("*.index.json", "*.onnx*", "*.tflite", "*.mlmodel", "*tfevents*", "trainer_state.json"),
+    *("onnx/*", "original/*", "metal/*", "coreml/*", "checkpoint-*/*", ".*"),
+)
+
+
+class Unreachable(InputError):
+    """The Hub gave no answer, so the file may well be there."""
+
+
+def vocabulary_in(settings: HfConfig) -> int | None:
+    return (settings.get("text_config") or settings).get("vocab_size")
+
+
+def _hub_error(name: str, what: str, error: Exception) -> InputError:
+    import huggingface_hub as hub
+
+    if isinstance(error, hub.errors.GatedRepoError):
+        return InputError(
+            f"{name} is gated. Accept its terms on its Hub page, then set HF_TOKEN to an access "
+            "token of that account: `export HF_TOKEN=...`."
+        )
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    return Unreachable(
+        f"cannot get {what} of {name!r} from the Hub: {reason}. "
+        "Check the name and the network; a private or gated model needs HF_TOKEN."
+    )
+
+
+@functools.cache
+def _download(name: str, revision: str | None, file: str) -> Path | None:
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.hf_hub_download(name, file, revision=revision))
+    except hub.errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # The client raises its own errors, its HTTP library's, and OSError.
+        raise _hub_error(name, file, error) from None
 
 
 @dataclass(frozen=True)
@@ -32,34 +68,22 @@ class Source:
     name: str
     revision: str | None = None
 
+    @property
+    def folder(self) -> Path | None:
+        """None for a model on the Hub."""
+        folder = Path(self.name).expanduser()
+        return folder if folder.is_dir() else None
+
     def file(self, file: str) -> Path | None:
         """One of the model's files, downloaded if need be; None if it has no such file."""
-        folder = Path(self.name).expanduser()
-        if folder.is_dir():
-            if self.revision:
-                raise InputError(f"model.revision is for Hub models, and {folder} is a folder. Remove it.")
-            return folder / file if (folder / file).is_file() else None
-        import huggingface_hub as hub
+        folder = self.folder
+        if folder is None:
+            return _download(self.name, self.revision, file)
+        if self.revision:
+            raise InputError(f"model.revision is for Hub models, and {folder} is a folder. Remove it.")
+        return folder / file if (folder / file).is_file() else None
 
-        try:
-            return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-        except hub.errors.RemoteEntryNotFoundError:
-            return None
-        except hub.errors.GatedRepoError:
-            raise InputError(
-                f"{self.name} is gated. Accept its terms on its Hub page, then set HF_TOKEN to an access "
-                "token of that account: `export HF_TOKEN=...`."
-            ) from None
-        except Exception as error:  # The client raises its own errors, its HTTP library's, and OSError.
-            if file != "config.json" and isinstance(error, hub.errors.LocalEntryNotFoundError):
-                return None
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-            raise InputError(
-                f"cannot get {file} of model.name = {self.name!r} from the Hub: {reason}. "
-                "Check the name and the network; a private or gated model needs HF_TOKEN."
-            ) from None
-
-    def _json(self, file: str) -> HfConfig | None:
+    def json(self, file: str) -> HfConfig | None:
         path = self.file(file)
         if path is None:
             return None
@@ -69,7 +93,7 @@ class Source:
             raise InputError(f"{path} is not a JSON object: {error}.") from None
 
     def config(self) -> HfConfig:
-        settings = self._json("config.json")
+        settings = self.json("config.json")
         if not settings or "model_type" not in settings:
             raise InputError(
                 f"{self.name} has no config.json with a model_type. Name a transformers model; "
@@ -77,63 +101,55 @@ class Source:
             )
         return settings
 
-    def _weight_files(self) -> list[Path]:
-        if single := self.file("model.safetensors"):
-            return [single]
-        index = self._json("model.safetensors.index.json") or {}
-        files = sorted(set(index.get("weight_map", {}).values()))
-        return [path for file in files if (path := self.file(file))]
+    def pinned(self) -> "Source":
+        """The same files from any working directory, and after any later commit."""
+        if folder := self.folder:
+            return Source(str(folder.resolve()))
+        config = self.file("config.json")
+        return Source(self.name, config.parent.name if config else self.revision)  # The cache's folders are commits.
 
-    def load(self, parts: Mapping[str, Part], prefix: str = "") -> list[str]:
-        """Reads each part's box alone from the safetensors files. Returns the names that they lack.
-
-        `prefix` is that of the base model, which some checkpoints leave out of their names.
-        """
-        from safetensors import SafetensorError, safe_open
-
-        missing = dict(parts)
-        for path in self._weight_files():
-            with ExitStack() as stack:
-                try:
-                    file = stack.enter_context(safe_open(path, "pt"))
-                except SafetensorError as error:
-                    raise InputError(f"cannot read {path}: {error}. Download it again.") from None
-                for key in file.keys():  # noqa: SIM118
-                    part = missing.pop(key, None) or missing.pop(prefix + key, None)
-                    if part is None:
-                        continue
-                    stored = file.get_slice(key)
-                    if tuple(stored.get_shape()) != part.shape:
-                        raise InputError(
-                            f"{key} in {path} is {stored.get_shape()}, but config.json makes it {part.shape}."
-                        )
-                    part.fill_from(stored, Box.whole(part.shape))
-        return list(missing)
-
-    def stream_or_load(self, parts: Mapping[str, Part], prefix: str = "", trust: bool = False) -> None:
-        """As `load`. Weights in another format, or that transformers renames, go through it, whole."""
-        missing = self.load(parts, prefix)
-        if not missing:
-            return
-        from transformers import AutoModelForCausalLM
-
-        loader: Any = AutoModelForCausalLM
-        try:
-            model, report = loader.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=trust, output_loading_info=True
-            )
-        except OSError:
-            report = {"missing_keys": missing}
-        if lacking := sorted(report["missing_keys"]):
-            raise InputError(
-                f"{self.name} has no weights for {lacking[0]}. "
-                "Set model.pretrained = false to train from its config alone."
-            )
-        log.warning(
-            "%s has no %s in safetensors form, so each rank loaded the whole model once.",
-            self.name,
-            missing[0],
+    def weight_files(self) -> list[Path]:
+        # With no network, the cache may have the weights in a later form than the first that is asked for.
+        failure = None
+        for name in (f"{file}{ending}" for file in _WEIGHT_FILES for ending in ("", ".index.json")):
+            try:
+                path = self.file(name)
+            except Unreachable as error:
+                failure = failure or error
+                continue
+            if path:
+                return self._shards(name) if name.endswith(".json") else [path]
+        raise failure or InputError(
+            f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}. "
+            "Set model.pretrained = false to train from its config alone."
         )
-        tensors = model.state_dict()
-        for name in missing:
-            parts[name].fill_from(tensors[name], Box.whole(parts[name].shape))
+
+    def _shards(self, index: str) -> list[Path]:
+        paths = []
+        for name in sorted(set((self.json(index) or {}).get("weight_map", {}).values())):
+            path = self.file(name)
+            if path is None:
+                raise InputError(f"{self.name} lacks {name}, which its {index} names. Download it again.")
+            paths.append(path)
+        return paths
+
+    def side_files(self) -> dict[str, Path]:
+        """All that is not made stale by training, by its path within the model's folder."""
+        folder = self.folder
+        if folder is None:
+            import huggingface_hub as hub
+
+            try:
+                folder = Path(hub.snapshot_download(self.name, revision=self.revision, ignore_patterns=list(_STALE)))
+            except Exception as error:
+                raise _hub_error(self.name, "the files", error) from None
+
+        # A run or an export may have been put inside the model's folder.
+        others = [path.parent for path in [*folder.glob("*/**/config.toml"), *folder.glob("*/**/model*.safetensors")]]
+        files = {}
+        for path in sorted(folder.rglob("*")):
+            name = path.relative_to(folder).as_posix()
+            is_stale = any(fnmatch(name, pattern) for pattern in _STALE)
+            if path.is_file() and not is_stale and not any(map(path.is_relative_to, others)):
+                files[name] = path
+        return files

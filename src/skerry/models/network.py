@@ -1,6 +1,7 @@
 """The module that FSDP wraps: a model's body and its loss, so that the head's weight is whole for both."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -55,9 +56,17 @@ class Network(nn.Module):
     def ready(self, device: torch.device) -> None:
         """Called once the weights are in place. Collective."""
 
+    def rows_of(self, length: int) -> AbstractContextManager[None]:
+        """While this is open, the network takes rows of one document with this length, in place of the run's."""
+        return nullcontext()
+
     def forward(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
         hidden, head, auxiliary = self.features(batch)
-        objective, total = loss(hidden, head, batch.targets.flatten())
+        targets = batch.targets.flatten()
+        if batch.scored is not None:
+            hidden = hidden.index_select(0, batch.scored)
+            targets = targets[batch.scored]
+        objective, total = loss(hidden, head, targets)
         if auxiliary is not None:
             objective = objective + auxiliary * (batch.targets >= 0).sum()
         return objective, total

@@ -1,16 +1,17 @@
 """The families of models, and the way from `model.name` or a checkpoint to a spec."""
 
 import difflib
-from pathlib import Path
 
 from skerry.config import Config
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
+from skerry.models import peft
 from skerry.models.family import HUB_KEYS, Family
 from skerry.models.hf.family import TRANSFORMERS
 from skerry.models.hub import HUB_ID, Source
 from skerry.models.native.family import LLAMA
 from skerry.models.spec import Description, ModelSpec
+from skerry.models.tuning import tuned, tuned_as, untuned
 
 # A model goes to the first family that takes it. transformers declines none, so it comes last.
 FAMILIES: list[Family] = [
@@ -19,30 +20,51 @@ FAMILIES: list[Family] = [
 ]
 
 
-def model_spec(config: Config, tokens: int | None) -> ModelSpec:
-    """`tokens` is the size of the tokenizer's vocabulary, if the data has one."""
-    spec = _from_preset(config.model, tokens) or _from_hub(config.model)
+def model_spec(config: Config, tokens: int | None, began_as: Description | None = None) -> ModelSpec:
+    """`tokens` is how many the embedding must hold, if the data has a tokenizer. `began_as` is a resume's model."""
+    config = with_adapter_settings(config)
+    spec = _from_preset(config.model, tokens) or _from_hub(config.model, tokens)
     if tokens and spec.vocab_size < tokens:
         raise InputError(
             f"the model's vocabulary is {spec.vocab_size}, but the tokenizer has {tokens} tokens. "
             f"Set model.vocab_size to {tokens} or more, or use the model's own tokenizer."
         )
+    spec = tuned(spec, config, began_as)
     spec.check(config)
     return spec
 
 
 def spec_from(description: Description, trust_remote_code: bool = False) -> ModelSpec:
     """The spec that `describe` gave, as a checkpoint keeps it."""
-    fields = dict(description)
+    fields = untuned(description)
     kind = fields.pop("kind")
     # A transformers model is described by its config.json, which may have a `kind` of its own.
     family = next((family for family in FAMILIES if family.kind == kind), TRANSFORMERS)
-    return family.from_description(fields, trust_remote_code)
+    return tuned_as(family.from_description(fields, trust_remote_code), description)
 
 
 def is_preset(name: str) -> bool:
     """Whether a `model.name` means a preset of any family, and so is neither a folder nor a Hub id."""
     return any(family.preset_name(name) for family in FAMILIES)
+
+
+def with_adapter_settings(config: Config) -> Config:
+    """For a run that goes on from a PEFT adapter: with its base as the model, and its `lora` keys filled in."""
+    model = config.model
+    if not is_preset(model.name):
+        source = Source(model.name, model.revision)
+        if source.folder is None:
+            _check_hub_id(model.name)
+        if peft.is_adapter(source):
+            if config.lora.adapter:
+                raise InputError(f"model.name = {model.name!r} is an adapter, and so is lora.adapter. Name its base.")
+            base = peft.base_of(source)
+            config = config.replace(model={"name": base.name, "revision": base.revision}, lora={"adapter": model.name})
+    lora = config.lora
+    if not lora.adapter or (lora.rank and lora.alpha and lora.targets):
+        return config
+    given = lora.model_dump(exclude_none=True)
+    return config.replace(lora=peft.lora_settings(Source(lora.adapter)) | given)
 
 
 def _from_preset(model: ModelConfig, tokens: int | None) -> ModelSpec | None:
@@ -57,14 +79,12 @@ def _from_preset(model: ModelConfig, tokens: int | None) -> ModelSpec | None:
     return None
 
 
-def _from_hub(model: ModelConfig) -> ModelSpec:
-    if not Path(model.name).expanduser().is_dir():
-        _check_hub_id(model.name)
+def _from_hub(model: ModelConfig, tokens: int | None) -> ModelSpec:
     source = Source(model.name, model.revision)
     settings = source.config()
     families = FAMILIES if model.implementation == "auto" else [TRANSFORMERS]
     for family in families:
-        spec = family.from_hub(settings, source, model)
+        spec = family.from_hub(settings, source, model, tokens)
         if spec is not None:
             return spec
     raise AssertionError("transformers declines no model")

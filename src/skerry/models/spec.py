@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.hub import HfConfig
+from skerry.models.hub import HfConfig, Source
 from skerry.parallel.mesh import Box, Shape, divisors, either
 
 if TYPE_CHECKING:
     import torch
 
     from skerry.models.network import Network
+    from skerry.models.published import Group, Published
     from skerry.parallel.parts import Part
     from skerry.parallel.world import World
 
 Description = dict[str, Any]
 """A model as checkpoints store it, in JSON: its family's `kind`, and whatever else that family needs."""
+
+
+class Linear(NamedTuple):
+    inputs: int
+    outputs: int
+    is_transposed: bool = False
+    """Its weight is [inputs, outputs], as in GPT-2."""
 
 
 class ModelSpec(ABC):
@@ -35,6 +43,8 @@ class ModelSpec(ABC):
     embedding: str
     head: str
     """The two matrices' names, which are the same when they are tied."""
+    weights: Source | None
+    """Where the pretrained weights are, if the run starts from any."""
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
@@ -65,8 +75,11 @@ class ModelSpec(ABC):
         """The `config.json` with which `transformers` computes the same function."""
 
     @abstractmethod
-    def export_config(self, seq_len: int) -> HfConfig:
-        """`hf_config`, completed for the export of a run whose rows had `seq_len` tokens."""
+    def export_config(self, published: HfConfig | None, is_whole: bool) -> HfConfig:
+        """The base's `config.json`, if there is one, with the values that this spec has changed.
+
+        Unless `is_whole`, the export lacks any tensors of the base that this model does not have.
+        """
 
     @abstractmethod
     def hf_model(self, settings: HfConfig) -> Any:
@@ -77,8 +90,52 @@ class ModelSpec(ABC):
         """This rank's tensor-parallel slice, with its parameters on the meta device."""
 
     @abstractmethod
+    def draw(self, parts: Mapping[str, Part], seed: int) -> None:
+        """Fills the parts with values that depend on the seed and the name alone."""
+
+    @abstractmethod
+    def linears(self) -> dict[str, Linear]:
+        """The blocks' linear layers, which can take an adapter."""
+
+    @abstractmethod
+    def groups(self, keys: Collection[str]) -> list[Group]:
+        """How the tensors that a model's files hold under these keys make canonical ones."""
+
+    def published_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        """Canonical tensors by the keys, and in the shapes, that `save_pretrained` gives them."""
+        return shapes
+
+    def stays_in_fp32(self, name: str) -> bool:
+        """Whether the model needs a tensor in fp32 where the others are narrower."""
+        return False
+
+    def towers(self) -> list[str]:
+        """The modules that text never passes through."""
+        return []
+
+    @property
+    def untuned(self) -> ModelSpec:
+        """This model with no adapters, and nothing frozen."""
+        return self
+
+    @cached_property
+    def published(self) -> Published:
+        from skerry.models.published import Published
+
+        assert self.weights
+        return Published(self.weights, self.groups, self.by_token)
+
+    @property
+    def by_token(self) -> set[str]:
+        """The tensors with a row for each token, which grow with the vocabulary."""
+        return {self.embedding, self.head, self.head.removesuffix("weight") + "bias"} & self.shapes().keys()
+
     def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
-        """Fills the parts with values that depend on the seed and the name alone, or with pretrained ones."""
+        """Gives some of the tensors their first values."""
+        if self.weights:
+            self.published.fill(parts, required=self.shapes())
+        else:
+            self.draw(parts, seed)
 
     def trains(self, name: str) -> bool:
         """Whether training changes a tensor. One that it does not has no gradient, and is never merged."""
@@ -97,15 +154,30 @@ class ModelSpec(ABC):
         return sum(map(math.prod, self.shapes().values()))
 
     @cached_property
-    def matmul_params(self) -> int:
-        """The weights that multiply each token: the blocks' matrices and the head, tied or not."""
-        shapes = self.shapes()
-        hidden = (box.numel for name, shape in shapes.items() for box in self.matrices(name, shape))
-        return sum(hidden) + math.prod(shapes[self.head])
+    def trained_parameters(self) -> int:
+        return sum(map(math.prod, self.trained_shapes().values()))
 
-    def flops(self, tokens: int, attended: int) -> int:
-        """Forward and backward, without recomputation. `attended` sums, over tokens, the keys that each sees."""
-        return 6 * self.matmul_params * tokens + 12 * self.layers * self.attention_width * attended
+    def _flops_a_weight(self, name: str) -> int:
+        """Two for each product: the forward one, its input's gradient, and the weight's own unless it is frozen."""
+        return 6 if self.trains(name) else 4
+
+    @cached_property
+    def _matrix_flops(self) -> int:
+        """Of the blocks, for one token."""
+        return sum(
+            self._flops_a_weight(name) * box.numel
+            for name, shape in self.shapes().items()
+            for box in self.matrices(name, shape)
+        )
+
+    def flops(self, tokens: int, attended: int, targets: int | None = None) -> int:
+        """Forward and backward, without recomputation. `attended` sums, over tokens, the keys that each sees.
+
+        Only `targets` go through the head; unset, all the tokens.
+        """
+        head = self._flops_a_weight(self.head) * math.prod(self.shapes()[self.head])
+        attention = 12 * self.layers * self.attention_width * attended
+        return self._matrix_flops * tokens + head * (tokens if targets is None else targets) + attention
 
     def check(self, config: Config) -> None:
         """Refuses settings that cannot work with this model."""

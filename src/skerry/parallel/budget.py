@@ -13,7 +13,9 @@ class MemoryChoices(NamedTuple):
     """Whether whole gradients are kept until a step's last micro-batch."""
 
 
-def memory_choices(config: Config, parameters: int, element: int, memory: int, on_cpu: bool) -> MemoryChoices:
+def memory_choices(
+    config: Config, parameters: int, trained: int, element: int, memory: int, on_cpu: bool
+) -> MemoryChoices:
     """Keeping weights or gradients saves traffic. `auto` keeps what takes less than a tenth of the device.
 
     `element` is the bytes of a gathered weight, and `memory` those of the device.
@@ -26,8 +28,13 @@ def memory_choices(config: Config, parameters: int, element: int, memory: int, o
     elif reshard == "auto":
         reshard = count * element > memory / 10
     if reduce == "auto":
-        reduce = count * 4 > memory / 10
+        reduce = trained // config.parallel.tp * 4 > memory / 10
     return MemoryChoices(reshard=bool(reshard), keeps_gradients=not reduce)
+
+
+def needs_room(trained: int, parameters: int) -> bool:
+    """Whether bf16 copies of the trained tensors count for much. Frozen ones have no copies."""
+    return trained > parameters / 10
 
 
 def needs_fsdp(config: Config, mesh: Mesh, short_of_memory: bool) -> bool:

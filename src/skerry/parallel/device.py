@@ -10,8 +10,8 @@ import platform
 import resource
 import shutil
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -28,6 +28,7 @@ _ALIGNMENT = 256
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+_may_tune_allocator = True
 
 
 def available(device: str) -> tuple[str, list[int]]:
@@ -49,13 +50,28 @@ def available(device: str) -> tuple[str, list[int]]:
     return kind, indices
 
 
+@contextmanager
+def as_a_guest(tune_allocator: bool) -> Iterator[None]:
+    """In someone else's process, whose threads, random numbers and allocator should stay as they were."""
+    global _may_tune_allocator
+    threads = torch.get_num_threads()
+    _may_tune_allocator = tune_allocator
+    try:
+        with torch.random.fork_rng([]), torch.enable_grad():
+            yield
+    finally:
+        _may_tune_allocator = True
+        torch.set_num_threads(threads)
+
+
 def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.device:
     """This rank's device, made current, with the host's threads and allocator set up for it."""
     kind, indices = available(compute.device)
     if compute.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(compute.threads or core_share(local_size, torch.get_num_threads()))
     if kind == "cpu":
-        _tune_allocator()
+        if _may_tune_allocator:
+            _tune_allocator()
         return torch.device("cpu")
     if len(indices) == 1 and os.environ.get("SLURM_GPUS_PER_TASK"):
         local_rank = 0  # Slurm shows each task only its own device.
@@ -66,7 +82,7 @@ def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.dev
         )
     device = torch.device(kind, indices[local_rank])
     torch.get_device_module(device).set_device(device)
-    if is_nvidia(device):
+    if is_nvidia(device) and _may_tune_allocator:
         _expand_segments()
     return device
 

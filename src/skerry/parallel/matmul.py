@@ -4,6 +4,8 @@ Weights stay apart, in their canonical form, and are joined only for the length 
 several to `project`. A GPU joins none: there the copies cost more than they save.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -71,21 +73,42 @@ def _forward(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
     return mm(x, _joined(weights).T)
 
 
-def _backward(grad: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    return mm(grad, _joined(weights)), mm(grad.T, x)
+def _backward(
+    grad: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor], first: int, stop: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of `x`, and of the joined weights' rows from `first` to `stop`."""
+    return mm(grad, _joined(weights)), mm(grad[:, first:stop].T, x)
+
+
+def _trained_rows(weights: Sequence[torch.Tensor], trained: Sequence[bool]) -> tuple[int, int]:
+    """The shortest range of the joined weights' rows that has all those of the trained ones."""
+    starts = [0, *accumulate(len(weight) for weight in weights)]
+    numbers = [number for number, is_trained in enumerate(trained) if is_trained]
+    return (starts[numbers[0]], starts[numbers[-1] + 1]) if numbers else (0, 0)
+
+
+def _by_weight(
+    rows: torch.Tensor, first: int, weights: Sequence[torch.Tensor], trained: Sequence[bool]
+) -> list[torch.Tensor | None]:
+    """Cuts a gradient of the joined weights' rows, from `first` on. A frozen weight gets None."""
+    starts = accumulate((len(weight) for weight in weights), initial=-first)
+    return [
+        rows[start : start + len(weight)] if is_trained else None
+        for start, weight, is_trained in zip(starts, weights, trained, strict=False)
+    ]
 
 
 # The compiler sees these as opaque operators. Otherwise it would keep the joined weights for the backward
 # pass, which under FSDP is the whole model on every rank.
 _library = torch.library.Library("skerry", "FRAGMENT")
 _library.define("project(Tensor x, Tensor[] weights) -> Tensor")
-_library.define("project_backward(Tensor grad, Tensor x, Tensor[] weights) -> (Tensor, Tensor)")
+_library.define("project_backward(Tensor grad, Tensor x, Tensor[] weights, int first, int stop) -> (Tensor, Tensor)")
 _library.impl("project", _forward, "CompositeExplicitAutograd")
 _library.impl("project_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("project", lambda x, weights: x.new_empty(len(x), sum(map(len, weights))), "Meta")
 _library.impl(
     "project_backward",
-    lambda grad, x, weights: (x.new_empty(x.shape), x.new_empty(grad.shape[1], x.shape[1])),
+    lambda grad, x, weights, first, stop: (x.new_empty(x.shape), x.new_empty(stop - first, x.shape[1])),
     "Meta",
 )
 
@@ -93,12 +116,14 @@ _library.impl(
 def _save(ctx: Any, inputs: tuple[torch.Tensor, list[torch.Tensor]], output: torch.Tensor) -> None:
     x, weights = inputs
     ctx.save_for_backward(x, *weights)
+    ctx.trained = [weight.requires_grad for weight in weights]
 
 
-def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     x, *weights = ctx.saved_tensors
-    grad_x, grad_weights = torch.ops.skerry.project_backward(grad, x, weights)
-    return grad_x, list(grad_weights.split([weight.shape[0] for weight in weights]))
+    first, stop = _trained_rows(weights, ctx.trained)
+    grad_x, grad_rows = torch.ops.skerry.project_backward(grad, x, weights, first, stop)
+    return grad_x, _by_weight(grad_rows, first, weights, ctx.trained)
 
 
 torch.library.register_autograd("skerry::project", _gradients, setup_context=_save, lib=_library)
@@ -113,21 +138,25 @@ def project(x: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]
 
 class _ProjectGated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return torch.ops.skerry.project(F.silu(gate).mul_(up), [weight])
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(gate, up, *weights)
+        return torch.ops.skerry.project(F.silu(gate).mul_(up), list(weights))
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        gate, up, weight = ctx.saved_tensors
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gate, up, *weights = ctx.saved_tensors
+        trained = ctx.needs_input_grad[2:]
+        first, stop = _trained_rows(weights, trained)
         opened = F.silu(gate)
-        grad, grad_weight = _backward(grads[0], opened * up, [weight])
+        grad, grad_rows = _backward(grads[0], opened * up, weights, first, stop)
         grad_up = opened.mul_(grad)
-        return torch.ops.aten.silu_backward(grad.mul_(up), gate), grad_up, grad_weight
+        grad_gate = torch.ops.aten.silu_backward(grad.mul_(up), gate)
+        return grad_gate, grad_up, *_by_weight(grad_rows, first, weights, trained)
 
 
-def project_gated(gate: torch.Tensor, up: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """(silu(gate) * up) @ weight.T. It forms the left side again in the backward pass, and does not keep it."""
-    if not torch.compiler.is_compiling():  # The compiler does so unasked.
-        return _ProjectGated.apply(gate, up, weight)
-    return project(F.silu(gate) * up, weight)[0]
+def project_gated(gate: torch.Tensor, up: torch.Tensor, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """`project` of silu(gate) * up. It forms that again in the backward pass, and does not keep it."""
+    if torch.compiler.is_compiling():  # The compiler does so unasked.
+        return project(F.silu(gate) * up, *weights)
+    joined = _ProjectGated.apply(gate, up, *weights)
+    return joined.split([len(weight) for weight in weights], dim=1) if len(weights) > 1 else (joined,)

@@ -30,7 +30,7 @@ COLUMNS = [
 ]
 _STEP = COLUMNS.index("step")
 _NAN = float("nan")
-_REPLAYED = {"eval": "step", "round": "round", "diagnostics": "step", "histograms": "step"}
+_REPLAYED = {"eval": "step", "sample": "step", "round": "round", "diagnostics": "step", "histograms": "step"}
 """The other events that a resumed run writes again, and the field that orders each."""
 
 
@@ -128,6 +128,23 @@ def _abandons_after(event: Event) -> float:
 
 def _drop_after(step: float, events: list[Event]) -> None:
     events[:] = [event for event in events if not _number(event.get("step")) > step]
+
+
+def living(events: Iterable[Event]) -> list[Event]:
+    """Without the measurements of steps that were taken again."""
+    measures = {"step", *_REPLAYED}
+    kept: list[Event] = []
+    for event in events:
+        if (step := _abandons_after(event)) >= 0:
+            kept = [own for own in kept if own["event"] not in measures or not _number(own.get("step")) > step]
+        kept.append(event)
+    # A validation at the very step that a run resumes from may be there twice.
+    latest = {(own["event"], own.get("step"), own.get("round")): own for own in kept}
+    return [
+        own
+        for own in kept
+        if own["event"] not in measures or latest[own["event"], own.get("step"), own.get("round")] is own
+    ]
 
 
 def read_history(run_dir: Path, label: str) -> History:

@@ -150,6 +150,14 @@ async function draw({ title, runs, frames }) {
   fillTable("warnings", ["", "step", ""], warnings.map((e) => [e.label, e.step, e.message]));
   byId("warned").hidden = !warnings.length;
 
+  const samples = runs.flatMap((run) => run.sample.flatMap((e) => e.samples.map((own) => [run.label, e.step, own.prompt, own.text + (own.stopped ? "" : " …")])));
+  fillTable("samples", ["", "step", "prompt", "sample"], samples.sort((a, b) => a[2].localeCompare(b[2]) || a[1] - b[1]));
+  byId("sampled").hidden = !samples.length;
+  const bySource = runs.flatMap((run) => {
+    const names = Object.keys(run.eval.at(-1)?.sets ?? {});
+    return names.length > 1 ? names.map((name) => [runs.length > 1 ? `${run.label}: ${name}` : name, run.eval, name]) : [];
+  });
+
   const axis = byId("axis").value, fromZero = { y: { rangemode: "tozero" } };
   const series = (name, x = "step", more = {}) =>
     runs.flatMap((run, i) => (run.series[name] ? [line(run, i, run.series[name][x], run.series[name].y, more)] : []));
@@ -163,6 +171,8 @@ async function draw({ title, runs, frames }) {
       { x: axis === "time" ? "seconds" : axis, y: scale, wide: true, layout: { uirevision: axis + scale.type } }),
     timeline(runs),
     plot("Validation loss", events("eval", "step", "val_loss", { mode: "lines+markers" }), { y: scale }),
+    plot("Validation loss by source", bySource.map(([label, evals, name], i) =>
+      line({ label }, i, evals.map((e) => e.step), evals.map((e) => e.sets?.[name]), { mode: "lines+markers" })), { y: scale }),
     plot("Tokens a second", series("tokens_per_s"), fromZero),
     plot("MFU", series("mfu"), { y: { tickformat: ".1~%", rangemode: "tozero" } }),
     plot("Time in a step", Object.keys(runs[0].split).map((name, i) => ({

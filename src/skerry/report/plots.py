@@ -20,6 +20,7 @@ _MOST_POINTS_A_RUN = 2000
 _MOST_STRETCHES = 500
 _MOST_DIAGNOSTICS = 100
 _MOST_WARNINGS = 50
+_MOST_SAMPLINGS = 20
 _MOST_FRAMES = 40
 _SERIES = ("loss", "loss_max", "grad_norm", "lr", "tokens_per_s", "mfu", "peak_mib", "host_mib")
 _ROUND_FIELDS = ("round", "time", "blocked_s", "bytes_sent", "update_norm", "agreement", "islands")
@@ -47,6 +48,7 @@ class RunData(TypedDict):
     config: Mapping[str, object]
     environment: Mapping[str, object]
     eval: list[Event]
+    sample: list[Event]
     round: list[Event]
     member: list[Event]
     checkpoint: list[Event]
@@ -114,7 +116,8 @@ def _run_data(run: History, points: int, origin: float) -> RunData:
         histograms=run.last("histograms"),
         config=start.get("config", {}),
         environment=start.get("environment", {}) | setup,
-        eval=_picked(run, "eval", ("step", "val_loss"), most_events),
+        eval=_picked(run, "eval", ("step", "val_loss", "sets"), most_events),
+        sample=_picked(run, "sample", ("step", "samples"), _MOST_SAMPLINGS),
         round=_picked(run, "round", _ROUND_FIELDS, most_events),
         member=_picked(run, "member", ("time", "island", "change", "step"), most_events),
         checkpoint=_picked(run, "checkpoint", ("time", "step", "error"), most_events),

@@ -13,20 +13,21 @@ import numpy as np
 from skerry import ranges
 from skerry.checkpoint import checks, resume
 from skerry.checkpoint.keeper import Keeper
+from skerry.checkpoint.provenance import leaves_frozen_to_base, with_pinned_revision
 from skerry.checkpoint.saver import Saver, State
 from skerry.config import Config
-from skerry.config.defaults import with_defaults_of_its_run
 from skerry.data.loader import Data, open_data
 from skerry.data.sources import Inputs
 from skerry.errors import EXIT_PREEMPTED, Diverged
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.registry import model_spec
+from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
 from skerry.training import opening
 from skerry.training.guard import Guard, RollBack, Rollbacks
+from skerry.training.review import Review, prompts_of
 from skerry.training.step import Stepper
 from skerry.training.sync import Sync
 
@@ -40,6 +41,7 @@ class _Parts:
     schedule: Schedule
     sync: Sync
     guard: Guard
+    review: Review
     saver: Saver
     observer: Observer
     stored: tuple[int, bool] | None
@@ -74,10 +76,12 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
         keeper = Keeper(config)
         start = resume.choose_start(config, world, keeper, restarted)
         saved = start.saved
-        config = with_defaults_of_its_run(config, saved.meta["config"] if saved else None)
+        config = with_adapter_settings(config)
+        pinned = with_pinned_revision(config, saved.meta if saved else None)
     with observer.phase("data"):
-        inputs = Inputs(config)
-        spec = model_spec(config, inputs.vocab_size)
+        inputs = Inputs(pinned)
+        spec = model_spec(pinned, inputs.vocab_size, began_as=saved.meta["model"] if saved else None)
+        config = opening.with_its_defaults(config, spec, saved)
         if saved:
             checks.check_model(saved, config, spec, inputs.tokenizer.fingerprint if inputs.tokenizer else None)
         sizes = saved.meta["shard_sizes"] if saved else {}
@@ -85,14 +89,17 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
         if saved:
             checks.check_data(saved, config, data.fingerprint)
     first_weights = opening.first_weights(config, world, spec, data, saved)
-    saver = Saver(config, world, keeper, spec, data, observer)
+    with observer.phase("model"):
+        provenance = opening.provenance(pinned, world, spec, data, saved, first_weights)
+    prompts_of(config, data)  # A bad one is refused while nothing of the run has been changed.
+    saver = Saver(config, world, keeper, spec, provenance, data, observer)
     stack.callback(saver.wait)
     opening.begin(start, keeper, config, world, spec, data, observer)
 
     with observer.phase("model"):
         model = build_model(config, spec, world, steps=opening.solo(config, data, None).steps)
         stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
-        stepper.begin(saved, global_weights=not config.diloco.has_islands, first_weights=first_weights)
+        stepper.begin(saved, not config.diloco.has_islands, first_weights, leaves_frozen_to_base(provenance))
     guard = Guard(config, data, spec.vocab_size, stepper, observer, saved, start.lineage.skipped())
 
     def weights_replaced() -> None:
@@ -119,6 +126,7 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
                 weights_replaced,
                 saver.await_written,
                 rolled_back_at,
+                provenance=provenance,
             )
     else:
         sync = opening.solo(config, data, saved)
@@ -132,7 +140,8 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
     observer.start(model, data, int(sync.progress), sync.steps, watch.failed_at)
     schedule = opening.schedule(config, data, saved, sync.steps)
     stored = (saved.step, saved.meta["sync"]["done"]) if saved and start.is_stored else None
-    return _Parts(data, stepper, schedule, sync, guard, saver, observer, stored)
+    review = Review(config, world, model, stepper, sync, data, observer, provenance, saved)
+    return _Parts(data, stepper, schedule, sync, guard, review, saver, observer, stored)
 
 
 def _conclude(folder: Path) -> str:
@@ -145,23 +154,29 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
     data = parts.data
     sync = parts.sync
     guard = parts.guard
+    review = parts.review
     saver = parts.saver
     observer = parts.observer
 
     def state() -> State:
         tensors, record = sync.state()
-        return State(parts.stepper.state(), tensors, record, parts.schedule.state(), guard.state(), guard.sound_until)
-
-    def validate() -> None:
-        with sync.global_weights():
-            observer.evaluated(step, parts.stepper.evaluate(data.val_batches()))
+        return State(
+            parts.stepper.state(),
+            tensors,
+            record,
+            parts.schedule.state(),
+            guard.state(),
+            guard.sound_until,
+            review.first_validation,
+        )
 
     step = int(sync.progress)
     stop_after = config.run.stop_after or float("inf")
-    eval_every = config.log.eval_every if data.has_val else 0
     (stopped,) = world.host.any(watch.should_stop())
     last = stopped or sync.done or step >= stop_after
     is_stored = last and (step, sync.done) == parts.stored
+    if step == 0 and not last:
+        review.at_start()
     while not last:
         with observer.section("data"):
             rows = sync.rows()
@@ -179,8 +194,8 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
         last = stopped or sync.done or step >= stop_after
         observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
         guard.watch_merges(sync.barren_turns)
-        if eval_every and before // eval_every < step // eval_every and not last:
-            validate()
+        if not last:
+            review.if_due(before, step)
         if save and not last and guard.is_worth_saving():
             if config.checkpoint.keep == 1:  # The checkpoint before may go only if this one is known to be healthy.
                 guard.examine(step)
@@ -195,8 +210,7 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
     if stopped and not sync.done:
         log.info("Stopped at step %d. The same command resumes.", step)
         return EXIT_PREEMPTED
-    if data.has_val:
-        validate()
+    review.at_end(step)
     return 0
 
 

@@ -2,15 +2,19 @@
 
 import json
 import logging
+from contextlib import suppress
 from typing import Any
 
 from skerry.checkpoint import checks
 from skerry.checkpoint.keeper import Keeper
-from skerry.checkpoint.manifest import Damaged, SyncRecord
+from skerry.checkpoint.manifest import Damaged, Provenance, SyncRecord
+from skerry.checkpoint.provenance import first_provenance, resumed_provenance
 from skerry.checkpoint.resume import Start, open_named
 from skerry.checkpoint.store import Saved
 from skerry.checkpoint.together import on_rank_zero, together
+from skerry.checkpoint.trained import TrainedModel
 from skerry.config import Config
+from skerry.config.defaults import with_defaults_of_its_run
 from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
 from skerry.data.loader import Data
@@ -25,7 +29,21 @@ from skerry.training.sync import Solo, planned_steps
 log = logging.getLogger(__name__)
 
 
-def first_weights(config: Config, world: World, spec: ModelSpec, data: Data, saved: Saved | None) -> Saved | None:
+def with_its_defaults(config: Config, spec: ModelSpec, saved: Saved | None) -> Config:
+    """Says which it has chosen for fine-tuning."""
+    chosen = with_defaults_of_its_run(
+        config, saved.meta["config"] if saved else None, spec.dim if spec.weights else None
+    )
+    if (spec.weights or config.lora.rank) and not saved:
+        keys = [key for key in ("name", "lr", "weight_decay") if key not in config.optim.model_fields_set]
+        if settings := ", ".join(f"optim.{key} = {getattr(chosen.optim, key)!r}" for key in keys):
+            log.info("This run fine-tunes, so it gets %s.", settings)
+    return chosen
+
+
+def first_weights(
+    config: Config, world: World, spec: ModelSpec, data: Data, saved: Saved | None
+) -> TrainedModel | None:
     """What `checkpoint.init_from` names, for a run with no checkpoint. Collective."""
     name = config.checkpoint.init_from
     if saved:
@@ -38,7 +56,30 @@ def first_weights(config: Config, world: World, spec: ModelSpec, data: Data, sav
         raise InputError(f"cannot start from checkpoint.init_from = {name!r}: {reason}.") from None
     checks.check_first_weights(weights, spec, data.tokenizer.fingerprint if data.tokenizer else None)
     log.info("Starting from the weights of %s, at step 0 and with a fresh optimizer.", weights.path)
-    return weights
+    return TrainedModel(weights, config.model.trust_remote_code)
+
+
+def provenance(
+    config: Config, world: World, spec: ModelSpec, data: Data, saved: Saved | None, first: TrainedModel | None
+) -> Provenance:
+    """Collective."""
+
+    def find() -> Provenance:
+        if saved:
+            return resumed_provenance(config, saved.meta)
+        if spec.weights and world.rank == 0:  # So that an export needs no network.
+            with suppress(InputError):
+                spec.weights.side_files()
+        return first_provenance(config, spec, first.saved.meta if first else None)
+
+    found, *others = together(world.host, find)
+    if any(other.get("frozen") != found.get("frozen") for other in others):
+        raise InputError(f"{config.model.name} has other weights on some ranks. Give every machine the same files.")
+    if data.chat and data.chat.end_of_turn is not None:
+        found["end_of_turn"] = data.chat.end_of_turn
+    elif data.chat and world.rank == 0:
+        log.warning("the chat template ends a reply with no token of its own, so the model will not learn to stop.")
+    return found
 
 
 def solo(config: Config, data: Data, saved: Saved | None) -> Solo:

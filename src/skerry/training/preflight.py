@@ -40,7 +40,7 @@ def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
     from skerry.metrics.trackers import require_trackers
     from skerry.models.registry import model_spec
 
-    if config.log.eval_every and config.data.val is None:
+    if config.log.eval_every and config.data.val is None and not config.log.prompts:
         raise InputError("log.eval_every has nothing to validate on. Set data.val, or remove it.")
     require_trackers(config)
     inputs = Inputs(config)

@@ -16,22 +16,29 @@ from skerry.parallel.mesh import Mesh
 
 HostUse = Literal["outer state", "offloaded", "checkpoint copy"]
 _FP32 = 4
+_BF16 = 2
 _PROCESS_BYTES = 3e8
 """Python and torch, at their least."""
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def _trained(spec: ModelSpec) -> int:
-    return sum(map(math.prod, spec.trained_shapes().values()))
+def _saved_values(config: Config, spec: ModelSpec) -> int:
+    is_left_to_base = spec.weights and not config.checkpoint.init_from
+    return (spec.trained_parameters if is_left_to_base else spec.parameters) + state_values(config.optim, spec)
+
+
+def weight_bytes(spec: ModelSpec, element: int) -> int:
+    """Trained weights are in fp32, and frozen ones in the precision that a step computes in."""
+    return _FP32 * spec.trained_parameters + element * (spec.parameters - spec.trained_parameters)
 
 
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
     """The tensors of one checkpoint, at their most."""
-    values: float = spec.parameters + state_values(config.optim, spec)
+    values: float = _saved_values(config, spec)
     if config.diloco.has_islands:
         from skerry.diloco.merge.footprint import stored_copies  # A plain run does without the whole package.
 
-        values += _trained(spec) * stored_copies(config.diloco, config.diloco.min_islands)
+        values += spec.trained_parameters * stored_copies(config.diloco, config.diloco.min_islands)
     return round(_FP32 * values)
 
 
@@ -44,13 +51,14 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
         outer_state = host_bytes(config.diloco, spec, islands, mesh.size)
 
     # Unlike the outer state, these are not split over replicas.
-    inner_state = _FP32 * (spec.parameters + state_values(config.optim, spec)) / (mesh.shard * mesh.tp)
-    gradients = _FP32 * _trained(spec) / (mesh.shard * mesh.tp)
+    ranks_per_copy = mesh.shard * mesh.tp
+    weights = weight_bytes(spec, _FP32 if config.compute.precision == "fp32" else _BF16)
+    offloaded = weights + _FP32 * (spec.trained_parameters + state_values(config.optim, spec))
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous
     return {
         "outer state": outer_state,
-        "offloaded": inner_state + gradients if config.parallel.cpu_offload else 0.0,
-        "checkpoint copy": inner_state if is_copied else 0.0,
+        "offloaded": offloaded / ranks_per_copy if config.parallel.cpu_offload else 0.0,
+        "checkpoint copy": _FP32 * _saved_values(config, spec) / ranks_per_copy if is_copied else 0.0,
     }
 
 

@@ -19,9 +19,9 @@ def status_of(outcome: Outcome) -> int:
     return outcome.status
 
 
-def train_island(config: Config) -> int:
+def train_island(config: Config, is_guest: bool = False) -> int:
     """Returns the exit status."""
-    watch = Watch(config.run.time_limit)
+    watch = Watch(config.run.time_limit, is_guest=is_guest)
     place = find_placement()
     if place and (place.size > 1 or place.launcher == "torchrun"):
         check(config, place.size, read_data=False)

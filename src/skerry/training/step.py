@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from skerry.batch import Batch, StepBatches
 from skerry.checkpoint.store import Saved
+from skerry.checkpoint.trained import TrainedModel
 from skerry.config import Config
 from skerry.losses import choose_loss
 from skerry.metrics.observer import Observer
@@ -16,6 +17,7 @@ from skerry.models.build import Model
 from skerry.models.network import Loss, seed_of
 from skerry.optim.inner import Optimizer
 from skerry.parallel.crowding import Crowding
+from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 
@@ -42,6 +44,7 @@ class Stepper:
         # The tensors of whose gradient each tensor-parallel rank computes only a part.
         self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.tp_partial(name)]
         self._crowding = Crowding(world.device)
+        self._left_to_base: set[str] = set()  # The tensors that no checkpoint holds.
 
     def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """This rank's part of the mean loss, and its shards of the trained tensors' gradients."""
@@ -106,20 +109,41 @@ class Stepper:
 
     def state(self) -> dict[str, Part]:
         weights = self._model.parts | self._model.buffers
-        return {f"model/{name}": part for name, part in weights.items()} | self._optimizer.state()
+        saved = {f"model/{name}": part for name, part in weights.items() if name not in self._left_to_base}
+        return saved | self._optimizer.state()
 
-    def begin(self, saved: Saved | None, global_weights: bool = False, first_weights: Saved | None = None) -> None:
+    def begin(
+        self,
+        saved: Saved | None,
+        global_weights: bool = False,
+        first_weights: TrainedModel | None = None,
+        leaves_frozen_to_base: bool = False,
+    ) -> None:
         """Fills the model and the optimizer from a checkpoint, or else gives the model its first weights."""
         model = self._model
+        seed = self._config.run.seed
+        tensors = model.parts | model.buffers
+        if leaves_frozen_to_base:
+            self._left_to_base = model.parts.keys() - model.trained.keys()
         if saved:
+            if self._left_to_base:
+                model.spec.initialise(
+                    {name: part for name, part in tensors.items() if name in self._left_to_base}, seed
+                )
             saved.fill(self.state())
             if global_weights and "diloco" in saved.meta["sync"]:
                 saved.fill({saved.weights_key(name): part for name, part in model.trained.items()})
-        elif first_weights:
-            tensors = model.parts | model.buffers
-            first_weights.fill({first_weights.weights_key(name): part for name, part in tensors.items()})
-        else:
-            model.spec.initialise(model.parts | model.buffers, self._config.run.seed)
+        elif first_weights is None:
+            model.spec.initialise(tensors, seed)
+        elif first_weights.spec.describe() == model.spec.describe():
+            first_weights.fill(tensors)
+        else:  # Its adapters are merged, and this run's start afresh.
+            adapters = model.parts.keys() - model.spec.untuned.shapes().keys()
+            if adapters:
+                model.spec.initialise({name: model.parts[name] for name in adapters}, seed)
+            for name, part in tensors.items():
+                if name not in adapters:
+                    part.fill_from(first_weights.tensor(name), Box.whole(part.shape))
         model.ready(self._world.device)
 
     def close(self) -> None:

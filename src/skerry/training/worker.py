@@ -12,14 +12,14 @@ from skerry.config import Config, load_config
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
 from skerry.launch.control import ControlFolder
 from skerry.launch.placement import Placement, find_placement
-from skerry.launch.watch import EXIT_INTERRUPTED, Watch, stop_signals
+from skerry.launch.watch import Watch, stop_signals
 
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Socket closed|Failed to recv")
 
 
 def run_rank(config: Config, place: Placement, note: Path | None, watch: Watch) -> int:
     """Returns the exit status. The ranks find each other through the file `note`, or else by MASTER_ADDR."""
-    with stop_signals(watch.stop, lambda: os._exit(EXIT_INTERRUPTED)):
+    with stop_signals(watch.stop, watch.quit):
         # Importing torch takes seconds, so the handlers go in first.
         from skerry.parallel.rendezvous import meet
         from skerry.parallel.world import open_world

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from skerry.config import Config
-from skerry.config.changes import MERGING
+from skerry.config.changes import MERGING, model_settings
 from skerry.config.optim import Decay
 
 Settings = dict[str, JsonValue]
@@ -17,12 +17,15 @@ STRUCTURE = ("diloco.inner_steps", "diloco.fragments", "diloco.delay_rule", "dil
 """A checkpoint that was written with other values for these starts its rounds afresh."""
 
 
-def settings_of(config: Config, model: Mapping[str, JsonValue], tokenizer: str | None) -> Settings:
-    """`model` is the spec's description, and `tokenizer` a fingerprint."""
+def settings_of(
+    config: Config, model: Mapping[str, JsonValue], tokenizer: str | None, frozen: str | None = None
+) -> Settings:
+    """`model` is the spec's description. `tokenizer` and `frozen`, of the unmerged weights, are fingerprints."""
     diloco = config.diloco.model_dump(exclude_none=True)
     return {
         "data.tokenizer": tokenizer or "none",
-        **{f"model.{key}": value for key, value in model.items() if key != "code_from"},
+        **({"the frozen weights' hash": frozen} if frozen else {}),
+        **model_settings(model),
         "run.steps": config.run.step_limit,
         "run.tokens": config.run.tokens,
         "run.epochs": config.run.epochs,

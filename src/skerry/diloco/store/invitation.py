@@ -8,12 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from pydantic import TypeAdapter, ValidationError
+
 from skerry import bucket
+from skerry.checkpoint.manifest import Provenance
+from skerry.checkpoint.provenance import find_base, leaves_frozen_to_base
 from skerry.config.changes import LENGTH, MERGING, dotted, sections_of
 from skerry.diloco.plan.settings import Settings
 from skerry.diloco.store.objects import Invitation
 from skerry.errors import InputError
-from skerry.models.hub import HUB_ID, Source
+from skerry.models.hub import HUB_ID, Source, vocabulary_in
 from skerry.models.registry import is_preset
 
 if TYPE_CHECKING:  # Joining is settled before any rank starts, and does without torch.
@@ -23,6 +27,7 @@ FOLDER = "from-store"
 """In a joiner's run folder, for the invitation's files."""
 _TOKENIZER = ("tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json")
 _MODEL = "model/config.json"
+_GENERATION = "model/generation_config.json"
 _SHARED = (
     *LENGTH,
     "run.seed",
@@ -35,6 +40,7 @@ _SHARED = (
 _SITES_OWN = (
     "model.trust_remote_code",
     "data.tokenizer",
+    "data.chat_template",  # It comes with the tokenizer.
     "data.micro_batch_size",
     "data.cache_gb",
     "data.allow_change",
@@ -58,6 +64,8 @@ def invitation_to(origin: "Origin", data: str) -> Invitation:
             files = {name: (Path(folder) / name).read_text("utf-8") for name in _TOKENIZER}
     if not is_preset(config.model.name) and Path(config.model.name).expanduser().is_dir():
         files[_MODEL] = json.dumps(Source(config.model.name).config())
+        if generation := Source(config.model.name).json(Path(_GENERATION).name):
+            files[_GENERATION] = json.dumps(generation)
     return Invitation(
         config=json.loads(without_credentials(json.dumps(sections_of(config)))),
         data=data,
@@ -65,7 +73,15 @@ def invitation_to(origin: "Origin", data: str) -> Invitation:
         model=dict(origin.spec.describe()),
         is_whole=origin.is_whole,
         files=files,
+        provenance=json.loads(json.dumps(origin.provenance)),
     )
+
+
+def provenance_of(invitation: Invitation) -> Provenance:
+    try:
+        return TypeAdapter(Provenance).validate_python(invitation.provenance)
+    except ValidationError:
+        raise InputError("the store's invitation does not say rightly where its model came from.") from None
 
 
 def write_files(invitation: Invitation, folder: Path, names: tuple[str, ...] = _TOKENIZER) -> None:
@@ -119,10 +135,21 @@ def settings_from(
         taken["data.tokenizer"] = str(folder / "tokenizer")
     name = taken.get("model.name", "debug")
     is_from_folder = _MODEL in invitation.files or not (is_preset(str(name)) or _is_hub_id(name))
-    if is_from_folder and "model.name" not in given:
+    provenance = provenance_of(invitation)
+    base = provenance.get("base")
+    taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
+    if not is_preset(str(name)):  # Its own tokenizer, which says whether it grows, may not be at hand.
+        taken["model.vocab_size"] = vocabulary_in(invitation.model)
+    if "model.name" in given:
+        taken.pop("model.revision", None)
+    elif base and not is_from_folder:
+        taken["model.revision"] = base["revision"]
+    elif base and leaves_frozen_to_base(provenance) and Path(base["name"]).is_dir():
+        taken["model.name"] = find_base(base, None).name  # A path counts only if it leads to the very weights.
+    elif is_from_folder:
         if not invitation.is_whole or _MODEL not in invitation.files:
             raise InputError(f"the store does not hold all of the model {name!r}. Give --model.name a copy of it.")
-        write_files(invitation, folder, (_MODEL,))
+        write_files(invitation, folder, (_MODEL, _GENERATION))
         taken |= {"model.name": str(folder / "model"), "model.pretrained": False}  # The weights come from the store.
 
     sections: dict[str, dict[str, object]] = {}

@@ -44,6 +44,8 @@ class Invitation:
     """Whether the lanes hold all of the model's tensors."""
     files: dict[str, str]
     """The text of the tokenizer's files, and of the config of a model that came from a folder."""
+    provenance: dict[str, JsonValue] = field(default_factory=dict)
+    """As a checkpoint has it."""
 
 
 @dataclass(frozen=True)

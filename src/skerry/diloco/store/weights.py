@@ -5,13 +5,14 @@ from pathlib import Path
 
 from skerry.checkpoint import manifest
 from skerry.checkpoint.files import write_parts
+from skerry.checkpoint.folder import describe_file
 from skerry.checkpoint.manifest import FileFacts, Manifest, SyncRecord
-from skerry.data.files import hash_stream
+from skerry.checkpoint.provenance import leaves_frozen_to_base
 from skerry.diloco.merge.gather import views_of
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.merge.state import GlobalState
 from skerry.diloco.store.client import Store
-from skerry.diloco.store.invitation import write_files
+from skerry.diloco.store.invitation import provenance_of, write_files
 from skerry.diloco.store.replay import replay
 from skerry.errors import InputError
 from skerry.models.registry import spec_from
@@ -22,7 +23,8 @@ def fetch_checkpoint(store: Store, folder: Path, trust_remote_code: bool) -> Non
     """It has no optimizer. `folder` is empty."""
     run = store.run()
     invitation = store.invitation(run)
-    if not invitation.is_whole:
+    provenance = provenance_of(invitation)
+    if not invitation.is_whole and not leaves_frozen_to_base(provenance):
         raise InputError(
             f"{store.where} holds only the tensors that are trained, and this model has others. "
             "Name an island's run folder instead."
@@ -42,8 +44,7 @@ def fetch_checkpoint(store: Store, folder: Path, trust_remote_code: bool) -> Non
     header = replay(store, run, lanes_of(spec), os.cpu_count() or 1, whole=False, take=write).header
     write_files(invitation, folder)
     for path in folder.glob("tokenizer/*"):
-        with open(path, "rb") as file:
-            files[f"tokenizer/{path.name}"] = FileFacts(bytes=path.stat().st_size, xxh3=hash_stream(file))
+        files[f"tokenizer/{path.name}"] = describe_file(path)
     position = header.leases.cursors.get(invitation.data, 0)
     facts = Manifest(
         format=manifest.FORMAT,
@@ -54,6 +55,7 @@ def fetch_checkpoint(store: Store, folder: Path, trust_remote_code: bool) -> Non
         tokenizer=invitation.tokenizer,
         origin="auto",
         config=invitation.config,
+        provenance=provenance,
         shard_sizes={},
         files=files,
     )

@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+import json
 from typing import Any
 
 import torch
@@ -24,6 +25,23 @@ STYLES = {
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
 
 
+def _with_floats(table: HfConfig) -> Any:
+    """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
+    return float(table["__float__"]) if table.keys() == {"__float__"} else table
+
+
+def _towers(model: Any) -> list[str]:
+    """The largest modules of a multimodal model that hold no weight of its text decoder or its head."""
+    text = [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
+    used = {id(parameter) for module in text for parameter in module.parameters()}
+    towers: list[str] = []
+    for name, module in model.named_modules():
+        own = set(map(id, module.parameters()))
+        if own and not own & used and not name.startswith(tuple(f"{tower}." for tower in towers)):
+            towers.append(name)
+    return towers
+
+
 class Architecture:
     """Learns all this from a copy of the model on the meta device. The spec and the network both build on it."""
 
@@ -39,7 +57,7 @@ class Architecture:
         built_in = self.settings["model_type"] in CONFIG_MAPPING
         self.own_code = "auto_map" in self.settings and (trust or not built_in)
         self.config = self._read_config()
-        model = self.instantiate()
+        self.model = model = self.instantiate()
         self.text = self.config.get_text_config()
         self.base_prefix: str = model.base_model_prefix
 
@@ -50,8 +68,14 @@ class Architecture:
         self._head_bias = names.get(id(getattr(model.get_output_embeddings(), "bias", None)))
         self.vocab_size, self.dim = self.shapes[self.head]
 
+        self.towers = _towers(model) if self.text is not self.config else []
+
         # Each model has its own name for its blocks. They are the list with the most weights.
-        lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
+        lists = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{tower}." for tower in self.towers))
+        }
         self.blocks: str = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
         self.layers = len(lists[self.blocks])
 
@@ -75,10 +99,12 @@ class Architecture:
                 "If you trust it, set --model.trust_remote_code true."
             )
         if self.own_code and self.source:
-            return AutoConfig.from_pretrained(self.source.name, revision=self.source.revision, trust_remote_code=True)
+            config = AutoConfig.from_pretrained(self.source.name, revision=self.source.revision, trust_remote_code=True)
+            config.update({key: self.settings[key] for key in self.settings.keys() & {"vocab_size"}})
+            return config
         if kind not in CONFIG_MAPPING:
             raise InputError(f"transformers has no model type {kind!r}. Upgrade transformers.")
-        return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(self.settings))
+        return CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(self.settings), object_hook=_with_floats))
 
     def instantiate(self, **options: Any) -> Any:
         """The model with its parameters on the meta device, and its buffers, such as RoPE's, real."""

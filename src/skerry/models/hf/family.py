@@ -2,17 +2,21 @@
 
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
-from skerry.models.family import Family, overridden_keys
+from skerry.models.family import Family, overridden_keys, rows_for
 from skerry.models.hub import HfConfig, Source
 from skerry.models.spec import Description, ModelSpec
 
 
-def _from_hub(settings: HfConfig, source: Source, model: ModelConfig) -> ModelSpec:
-    if changed := overridden_keys(model):
+def _from_hub(settings: HfConfig, source: Source, model: ModelConfig, tokens: int | None) -> ModelSpec:
+    if changed := [key for key in overridden_keys(model) if key != "vocab_size"]:
         raise InputError(f"model.{changed[0]} applies to Llama models only. Edit {model.name}'s config.json instead.")
-    from skerry.models.hf.spec import TransformersSpec
+    from skerry.models.hf.spec import TransformersSpec, with_vocabulary
 
-    return TransformersSpec(settings, source, pretrained=model.pretrained, trust=model.trust_remote_code)
+    spec = TransformersSpec(settings, source, model.pretrained, model.trust_remote_code)
+    rows = rows_for(spec.vocab_size, model, tokens)
+    if rows == spec.vocab_size:
+        return spec
+    return TransformersSpec(with_vocabulary(settings, rows), source, model.pretrained, model.trust_remote_code)
 
 
 def _from_description(description: Description, trust_remote_code: bool) -> ModelSpec:

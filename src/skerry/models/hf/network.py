@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
+from skerry.models.adapters import adapted
 from skerry.models.hf.architecture import STYLES, Architecture
 from skerry.models.network import Head, Network
 from skerry.parallel import flash
@@ -25,11 +26,13 @@ _KERNELS = {"auto": None, "sdpa": "sdpa", "flex": "flex_attention", "math": "eag
 
 def _split_linear(linear: Any, style: str, tp: TensorParallel) -> None:
     def colwise(x: torch.Tensor) -> torch.Tensor:
-        y = F.linear(tp.share(x), linear.weight, linear.bias)
+        x = tp.share(x)
+        y = adapted(linear, x, F.linear(x, linear.weight, linear.bias))
         return y if style == "colwise" else tp.gather_features(y)
 
     def rowwise(x: torch.Tensor) -> torch.Tensor:
-        y = tp.sum(F.linear(x if style == "rowwise" else tp.own_features(x), linear.weight))
+        x = x if style == "rowwise" else tp.own_features(x)
+        y = tp.sum(adapted(linear, x, F.linear(x, linear.weight)))
         return y if linear.bias is None else y + linear.bias
 
     linear.forward = rowwise if STYLES[style] == 1 else colwise

@@ -2,28 +2,44 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from skerry.config import Config
 from skerry.errors import InputError
+from skerry.models.hf import naming
 from skerry.models.hf.architecture import STYLES, Architecture
 from skerry.models.hf.network import TransformersNetwork
 from skerry.models.hub import HfConfig, Source
 from skerry.models.network import Network, seed_of
-from skerry.models.spec import Description, ModelSpec
+from skerry.models.published import Group
+from skerry.models.spec import Description, Linear, ModelSpec
 from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
+
+_VOCABULARY_KEYS = ("vocab_size", "text_config")
+_ROUTERS = (".router", ".gate")
+"""Some of these subclass a linear layer and return more than its product."""
+
+
+def with_vocabulary(settings: HfConfig, rows: int) -> HfConfig:
+    """A multimodal model keeps the size in its text model's config, and some at the top too."""
+    changed = dict(settings)
+    if "text_config" in settings:
+        changed["text_config"] = settings["text_config"] | {"vocab_size": rows}
+    if "vocab_size" in settings or "text_config" not in settings:
+        changed["vocab_size"] = rows
+    return changed
 
 
 class TransformersSpec(ModelSpec):
     def __init__(self, settings: HfConfig, source: Source | None, pretrained: bool, trust: bool) -> None:
         architecture = Architecture(settings, source, trust)
         self._architecture = architecture
-        self._weights_from = source if pretrained else None
+        self.weights = source if pretrained else None
         self._code_from = source if architecture.own_code else None
         self.vocab_size = architecture.vocab_size
         self.dim = architecture.dim
@@ -107,11 +123,44 @@ class TransformersSpec(ModelSpec):
             }
         return settings
 
-    def export_config(self, seq_len: int) -> HfConfig:
-        settings = self.hf_config()
-        if settings["model_type"] == "llama":  # It gets the same length whichever implementation trained it.
-            settings.setdefault("max_position_embeddings", seq_len)
+    def export_config(self, published: HfConfig | None, is_whole: bool) -> HfConfig:
+        model = self._architecture.model
+        if model.config.model_type != self._architecture.config.model_type and not is_whole:
+            # transformers builds only the text model of this one, so that is all there is to export.
+            return json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+        if published is None or (self._code_from and not is_whole):
+            return self.hf_config()
+        has_grown = any(published.get(key) != self._architecture.settings.get(key) for key in _VOCABULARY_KEYS)
+        settings = with_vocabulary(published, self.vocab_size) if has_grown else dict(published)
+        if not is_whole:  # The base may have had another head.
+            settings["architectures"] = [type(model).__name__]
         return settings
+
+    def linears(self) -> dict[str, Linear]:
+        from transformers.pytorch_utils import Conv1D
+
+        linears = {}
+        for name, module in self._architecture.model.named_modules():
+            if self.layer_of(name) is None or f"{name}.weight" not in self.shapes():
+                continue
+            if isinstance(module, Conv1D):
+                linears[name] = Linear(inputs=module.nx, outputs=module.nf, is_transposed=True)
+            elif isinstance(module, torch.nn.Linear) and not name.endswith(_ROUTERS):
+                linears[name] = Linear(inputs=module.in_features, outputs=module.out_features)
+        return linears
+
+    def groups(self, keys: Collection[str]) -> list[Group]:
+        return naming.groups(self._architecture.model, keys)
+
+    def published_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        return naming.published_shapes(self._architecture.model, shapes)
+
+    def stays_in_fp32(self, name: str) -> bool:
+        modules = getattr(self._architecture.model, "_keep_in_fp32_modules_strict", None) or []
+        return name not in self.shapes() or any(module in name for module in modules)
+
+    def towers(self) -> list[str]:
+        return self._architecture.towers
 
     def hf_model(self, settings: HfConfig) -> Any:
         # It is built from its own config, which knows where the model's code is.
@@ -120,12 +169,10 @@ class TransformersSpec(ModelSpec):
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
         return TransformersNetwork(self._architecture, config, world, dtype)
 
-    def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
-        if self._weights_from:
-            self._weights_from.stream_or_load(parts, self._architecture.base_prefix + ".", self._architecture.trust)
-            return
+    def draw(self, parts: Mapping[str, Part], seed: int) -> None:
         for name, tensor in self._drawn(seed):
-            parts[name].fill_from(tensor, Box.whole(parts[name].shape))
+            if name in parts:
+                parts[name].fill_from(tensor, Box.whole(parts[name].shape))
 
     def _drawn(self, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
         """The model's own initial values, one block at a time."""

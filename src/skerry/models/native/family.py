@@ -5,7 +5,7 @@ from typing import cast
 
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
-from skerry.models.family import Family, overridden_keys
+from skerry.models.family import Family, overridden_keys, rows_for
 from skerry.models.hub import HfConfig, Source
 from skerry.models.native.presets import PRESETS, ffn_width, preset_name
 from skerry.models.native.shape import ShapeFields, fields_in
@@ -38,10 +38,11 @@ def _from_preset(preset: ShapeFields, model: ModelConfig, tokens: int | None) ->
     return LlamaSpec(**_reshaped(fields, model))
 
 
-def _from_hub(settings: HfConfig, source: Source, model: ModelConfig) -> ModelSpec | None:
+def _from_hub(settings: HfConfig, source: Source, model: ModelConfig, tokens: int | None) -> ModelSpec | None:
     published = fields_in(settings)
     if published is None:
         return None
+    published["vocab_size"] = rows_for(published["vocab_size"], model, tokens)
     weights = source if model.pretrained else None
     spec = LlamaSpec(**_reshaped(published, model), weights=weights)
     if weights and spec.shapes() != LlamaSpec(**published).shapes():

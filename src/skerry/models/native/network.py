@@ -1,7 +1,10 @@
 """The native Llama. Activations are [tokens, dim]; between blocks each tensor-parallel rank has its share."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +13,8 @@ from torch.nn import functional as F
 
 from skerry.batch import Batch
 from skerry.config import Config
-from skerry.models.native.attention import Attention, choose_attention
+from skerry.models.adapters import through
+from skerry.models.native.attention import Attention, Sdpa, choose_attention
 from skerry.models.native.shape import LlamaShape
 from skerry.models.network import Head, Network
 from skerry.parallel.matmul import project, project_gated
@@ -69,12 +73,12 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(dim, shape.norm_eps)
         self.mlp = _linears(gate_proj=(dim, ffn), up_proj=(dim, ffn), down_proj=(ffn, dim))
 
-    def project(self, x: torch.Tensor, *linears: Any) -> tuple[torch.Tensor, ...]:
-        if self.products is Products.JOINED:
-            return project(x, *[linear.weight for linear in linears])
+    def project(self, x: torch.Tensor, *linears: Any) -> list[torch.Tensor]:
+        if self.products is Products.LAYERS:
+            return [linear(x) for linear in linears]
         if self.products is Products.APART:
-            return tuple(project(x, linear.weight)[0] for linear in linears)
-        return tuple(linear(x) for linear in linears)
+            return [y for linear in linears for y in through(partial(project, x), [linear])]
+        return through(partial(project, x), linears)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
         tp = self.tp
@@ -92,7 +96,7 @@ class Block(nn.Module):
         down: Any = mlp.down_proj
         if self.products is Products.LAYERS:
             return x + tp.scatter_tokens(down(F.silu(gate) * up))
-        return x + tp.scatter_tokens(project_gated(gate, up, down.weight))
+        return x + tp.scatter_tokens(through(partial(project_gated, gate, up), [down])[0])
 
 
 def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:
@@ -127,6 +131,20 @@ class LlamaNetwork(Network):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.core.model.layers)
+
+    @contextmanager
+    def rows_of(self, length: int) -> Iterator[None]:
+        usual = self.attention
+        self._attend_with(Sdpa(length, masked=False, dtype=torch.float32, takes_groups=False))
+        try:
+            yield
+        finally:
+            self._attend_with(usual)
+
+    def _attend_with(self, attention: Attention) -> None:
+        self.attention = attention
+        for block in self.core.model.layers:
+            block.attention = attention
 
     def features(self, batch: Batch) -> tuple[torch.Tensor, Head, None]:
         body = self.core.model

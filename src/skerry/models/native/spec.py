@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from skerry.config import Config
 from skerry.models.hub import HfConfig, Source
-from skerry.models.native.shape import HF_NAMES, LlamaShape
-from skerry.models.spec import Description, ModelSpec
+from skerry.models.native.shape import HF_NAMES, LlamaShape, fields_in
+from skerry.models.spec import Description, Linear, ModelSpec
 from skerry.parallel.mesh import Shape
 
 if TYPE_CHECKING:
     import torch
 
     from skerry.models.network import Network
+    from skerry.models.published import Group
     from skerry.parallel.parts import Part
     from skerry.parallel.world import World
 
@@ -38,7 +39,6 @@ _STD = 0.02
 @dataclass
 class LlamaSpec(LlamaShape, ModelSpec):
     weights: Source | None = field(default=None, compare=False)
-    """Where the pretrained weights are, if the run starts from any."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -97,10 +97,36 @@ class LlamaSpec(LlamaShape, ModelSpec):
             settings["max_position_embeddings"] = self.positions
         return settings
 
-    def export_config(self, seq_len: int) -> HfConfig:
-        settings = self.hf_config()
-        settings.setdefault("max_position_embeddings", seq_len)
+    def export_config(self, published: HfConfig | None, is_whole: bool) -> HfConfig:
+        before = fields_in(published) if published else None
+        if published is None or before is None:
+            return self.hf_config()
+        old = LlamaShape(**before)
+        settings = dict(published)
+        for own, key in HF_NAMES.items():
+            if getattr(self, own) != getattr(old, own) or (own in ("head_dim", "kv_heads") and self.heads != old.heads):
+                settings[key] = getattr(self, own)
+        if self.rope_theta != old.rope_theta:
+            settings["rope_theta"] = self.rope_theta
+            for key in ("rope_parameters", "rope_scaling"):
+                if "rope_theta" in (settings.get(key) or {}):
+                    settings[key] = settings[key] | {"rope_theta": self.rope_theta}
         return settings
+
+    def linears(self) -> dict[str, Linear]:
+        return {
+            name.removesuffix(".weight"): Linear(inputs=shape[1], outputs=shape[0])
+            for name, shape in self.shapes().items()
+            if name.endswith("_proj.weight")
+        }
+
+    def groups(self, keys: Collection[str]) -> list[Group]:
+        from skerry.models.published import Group
+
+        names = {name: name for name in self.shapes()} | {"lm_head.weight": self.head}
+        # A model that was saved without its head has no prefix either.
+        found = {key: names.get(key) or names.get(f"model.{key}") for key in keys}
+        return [Group([key], [name] if name else []) for key, name in found.items()]
 
     def hf_model(self, settings: HfConfig) -> Any:
         from skerry.models.hf.architecture import Architecture
@@ -112,11 +138,9 @@ class LlamaSpec(LlamaShape, ModelSpec):
 
         return LlamaNetwork(self, config, world, dtype, compiled)
 
-    def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
+    def draw(self, parts: Mapping[str, Part], seed: int) -> None:
         from skerry.models.network import fill_normal
 
-        if self.weights:
-            return self.weights.stream_or_load(parts)
         for name, part in parts.items():
             if len(part.shape) == 1:
                 part.tensor.fill_(1.0)

@@ -1,0 +1,96 @@
+"""The tensors of an export: under the base's keys and in its dtypes, and copied from it where they are untrained."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from skerry.checkpoint.trained import TrainedModel
+from skerry.models import peft
+from skerry.models.published import Group, Published, Stored, Tensors
+from skerry.parallel.mesh import Shape
+from skerry.parallel.parts import Part
+
+
+class Entry(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    read: Callable[[], torch.Tensor]
+
+
+Entries = dict[str, Entry]
+
+
+def main_dtype(tensors: Iterable[Entry | Stored]) -> torch.dtype:
+    values: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        values[tensor.dtype] += math.prod(tensor.shape) if tensor.dtype.is_floating_point else 0
+    return values.most_common(1)[0][0]
+
+
+def _is_unchanged(model: TrainedModel, name: str, published: Published) -> bool:
+    is_adapted = name.removesuffix(".weight") + peft.DOWN in model.spec.shapes()
+    has_grown = name in model.spec.by_token and published.rows(name) != model.spec.vocab_size
+    return name not in model.held and not is_adapted and not has_grown
+
+
+def model_entries(model: TrainedModel, published: Published | None, dtype: torch.dtype | None) -> Entries:
+    """`dtype` takes the place of the one that most of the base has. With no base, that is fp32."""
+    spec = model.spec.untuned
+    saved = model.saved
+    buffers = sorted(model.held - model.spec.shapes().keys())
+    shapes = spec.shapes() | {name: saved.shape(f"model/{name}") for name in buffers}
+    stored_shapes = {} if published else spec.published_shapes(shapes)
+    groups = published.groups if published else spec.groups(stored_shapes)
+
+    @functools.lru_cache(maxsize=1)  # A group's keys are written one after another.
+    def converted(number: int) -> Tensors:
+        _, names, converter = groups[number]
+        assert converter
+        return converter.to_stored({name: model.tensor(name) for name in names})
+
+    def read_converted(number: int, key: str) -> torch.Tensor:
+        return converted(number)[key]
+
+    def entry(number: int, group: Group, key: str) -> Entry:
+        if published:
+            _, shape, own_dtype = published.files.stored[key]
+            if all(_is_unchanged(model, name, published) for name in group.names):
+                return Entry(shape, own_dtype, partial(published.files.tensor, key))
+        else:
+            shape = stored_shapes[key]
+            own_dtype = saved.dtype(f"model/{group.names[0]}") if group.names[0] in buffers else torch.float32
+        if group.converter:
+            return Entry(shape, own_dtype, partial(read_converted, number, key))
+        (name,) = group.names
+        return Entry(shapes[name], own_dtype, partial(model.tensor, name))
+
+    entries = {key: entry(number, group, key) for number, group in enumerate(groups) for key in group.keys}
+    if dtype is None:
+        return entries
+    usual = main_dtype(entries.values())
+    for group in groups:
+        stays_wide = dtype != torch.float32 and any(map(spec.stays_in_fp32, group.names))
+        for key in group.keys:
+            if entries[key].dtype == usual and not (stays_wide and usual == torch.float32):
+                entries[key] = entries[key]._replace(dtype=dtype)
+    return entries
+
+
+def adapter_entries(model: TrainedModel, in_full: Collection[str], dtype: torch.dtype) -> Entries:
+    """PEFT wants all the tensors of a module `in_full`, even one that is frozen."""
+
+    def read(name: str) -> torch.Tensor:
+        part = Part.whole(torch.empty(model.spec.shapes()[name]))
+        model.fill({name: part})
+        return part.tensor
+
+    return {
+        peft.PREFIX + name: Entry(shape, dtype, partial(read, name))
+        for name, shape in model.spec.shapes().items()
+        if model.spec.trains(name) or name.rpartition(".")[0] in in_full
+    }

@@ -1,0 +1,147 @@
+"""A pretrained model's tensors as its files hold them, and reading canonical ones from those."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from skerry.errors import InputError
+from skerry.models.hub import Source
+from skerry.parallel.mesh import Box, Shape
+from skerry.parallel.parts import Part
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Converter(Protocol):
+    def to_canonical(self, stored: Tensors) -> Tensors: ...
+
+    def to_stored(self, canonical: Tensors) -> Tensors: ...
+
+
+class Group(NamedTuple):
+    """Stored tensors, and the canonical ones that they make: none, if the model has no use for them."""
+
+    keys: list[str]
+    names: list[str]
+    converter: Converter | None = None
+    """None if there is one of each, and they differ in name at most."""
+
+
+class Stored(NamedTuple):
+    path: Path
+    shape: Shape
+    dtype: torch.dtype
+
+
+class TensorFiles:
+    """A file is open only while a tensor is read from it, as mapped pages count as the process's memory."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.stored: dict[str, Stored] = {}
+        for path in paths:
+            with _opened(path) as (keys, view):
+                for key in keys:
+                    self.stored[key] = _describe(path, view(key))
+
+    def fill(self, key: str, part: Part) -> None:
+        """Reads only the part's box."""
+        stored = self.stored[key]
+        with _opened(stored.path) as (_, view):
+            part.fill_from(view(key), Box.whole(stored.shape))
+
+    def tensor(self, key: str) -> torch.Tensor:
+        stored = self.stored[key]
+        whole = Part.whole(torch.empty(stored.shape, dtype=stored.dtype))
+        self.fill(key, whole)
+        return whole.tensor
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Collection[str], Callable[[str], Any]]]:
+    """A file's keys, and a function from a key to something that slices as its tensor does."""
+    if path.suffix == ".bin":
+        tensors = torch.load(path, "cpu", weights_only=True)  # It runs no code of the file's.
+        yield tensors.keys(), tensors.__getitem__
+        return
+    try:
+        with safe_open(path, "pt") as file:
+            # A scalar cannot be sliced.
+            yield (
+                file.keys(),
+                lambda key: file.get_slice(key) if file.get_slice(key).get_shape() else file.get_tensor(key),
+            )
+    except SafetensorError as error:
+        raise InputError(f"cannot read {path}: {error}. Download it again.") from None
+
+
+def _describe(path: Path, view: Any) -> Stored:
+    if isinstance(view, torch.Tensor):
+        return Stored(path, tuple(view.shape), view.dtype)
+    return Stored(path, tuple(view.get_shape()), view[:0].dtype)
+
+
+class Published:
+    def __init__(self, source: Source, group: Callable[[Collection[str]], list[Group]], by_token: set[str]) -> None:
+        """`by_token` names the tensors that may have more rows in the model than in the files."""
+        self._source = source
+        self._by_token = by_token
+        self.files = TensorFiles(source.weight_files())
+        self.groups = group(self.files.stored.keys())
+        self._groups_of: dict[str, list[Group]] = {}
+        """Tied tensors may be stored under each of their names."""
+        for own in self.groups:
+            for name in own.names:
+                self._groups_of.setdefault(name, []).append(own)
+
+    def rows(self, name: str) -> int:
+        """Of a tensor with one for each token."""
+        return self.files.stored[self._groups_of[name][0].keys[0]].shape[0]
+
+    def fill(self, parts: Mapping[str, Part], required: Collection[str]) -> None:
+        """Parts that are neither stored nor `required` keep their values."""
+        converted: Tensors = {}
+        for name, part in parts.items():
+            if name not in self._groups_of:
+                if name in required:
+                    raise InputError(
+                        f"{self._source.name} has no weights for {name}. Check that its config.json is its own, or "
+                        "set model.pretrained = false to train from that alone."
+                    )
+                continue
+            group, *twins = self._groups_of[name]
+            if group.converter is None:
+                self._check_twins(group, twins)
+                self._read(name, group.keys[0], part)
+                continue
+            if name not in converted:
+                converted = group.converter.to_canonical({key: self.files.tensor(key) for key in group.keys})
+            self._check_shape(name, tuple(converted[name].shape), part.shape)
+            part.fill_from(converted.pop(name), Box.whole(part.shape))
+
+    def _read(self, name: str, key: str, part: Part) -> None:
+        shape = self.files.stored[key].shape
+        added = part.shape[0] - shape[0] if name in self._by_token else 0
+        self._check_shape(key, (shape[0] + added, *shape[1:]) if added > 0 else shape, part.shape)
+        self.files.fill(key, part)
+        new_rows = Box.whole(part.shape).narrow(0, shape[0], added) if added else None
+        if new_rows and new_rows.overlap(part.box):
+            # The mean row gives a new token a middling logit, so that the model's other odds hardly change.
+            mean = self.files.tensor(key).mean(0, dtype=torch.float32)
+            part.fill_from(mean.expand(new_rows.shape), new_rows)
+
+    def _check_shape(self, key: str, found: Shape, expected: Shape) -> None:
+        if found != expected:
+            raise InputError(f"{key} of {self._source.name} is {found}, but its config.json makes it {expected}.")
+
+    def _check_twins(self, group: Group, twins: list[Group]) -> None:
+        (key,) = group.keys
+        for twin in twins:
+            if not torch.equal(self.files.tensor(key), self.files.tensor(twin.keys[0])):
+                raise InputError(
+                    f"{self._source.name} has different weights in {key} and {twin.keys[0]}, which its config.json "
+                    "ties. Set tie_word_embeddings to false there."
+                )

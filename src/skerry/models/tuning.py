@@ -1,0 +1,292 @@
+"""A model of any family with some tensors frozen, and with LoRA's adapters beside its linear layers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from skerry.config import Config
+from skerry.errors import InputError
+from skerry.models import peft
+from skerry.models.hub import HfConfig, Source, vocabulary_in
+from skerry.models.peft import DOWN, UP
+from skerry.models.spec import Description, Linear, ModelSpec
+from skerry.parallel.mesh import Box, Shape
+
+if TYPE_CHECKING:
+    import torch
+
+    from skerry.models.network import Network
+    from skerry.models.published import Group
+    from skerry.parallel.parts import Part
+    from skerry.parallel.world import World
+
+log = logging.getLogger(__name__)
+
+_USUAL_ALPHA = 32.0
+_EVERY_LINEAR = "all-linear"
+"""PEFT's word for it."""
+
+
+@dataclass(frozen=True)
+class Lora:
+    """As `config.lora`, with nothing unset."""
+
+    rank: int
+    alpha: float
+    targets: list[str]
+    also_train: list[str]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+def matching(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The names that have a run of whole parts for which some pattern is a glob."""
+    globs = [f"*.{pattern}.*" for pattern in patterns]
+    return [name for name in names if any(fnmatchcase(f".{name}.", glob) for glob in globs)]
+
+
+def shortest_patterns(chosen: Collection[str], modules: Iterable[str]) -> list[str]:
+    """The last parts of the chosen modules' names, if those match no others; or else their whole names."""
+    endings = sorted({name.rpartition(".")[2] for name in chosen})
+    return endings if set(matching(endings, modules)) == set(chosen) else sorted(chosen)
+
+
+class TunedSpec(ModelSpec):
+    """An adapter's matrices are named as PEFT saves them: MODULE.lora_A.weight is [rank, inputs], and B follows it."""
+
+    def __init__(self, plain: ModelSpec, freeze: list[str], lora: Lora | None, adapter: Source | None = None) -> None:
+        """`adapter` has the adapters' first values."""
+        self._plain = plain
+        self._freeze = freeze
+        self._adapter = adapter
+        self.lora = lora
+        self.vocab_size = plain.vocab_size
+        self.dim = plain.dim
+        self.layers = plain.layers
+        self.attention_width = plain.attention_width
+        self.embedding = plain.embedding
+        self.head = plain.head
+        self.weights = plain.weights
+
+        self._shapes = dict(plain.shapes())
+        self._trained = set(matching(lora.also_train, self._shapes) if lora else self._shapes)
+        frozen = set(matching(freeze, self._shapes))
+        self._trained -= frozen
+        self.adapted: dict[str, Linear] = {}
+        if lora:
+            linears = plain.linears()
+            without_adapter = frozen | self._trained
+            for module in matching(lora.targets, linears):
+                if f"{module}.weight" not in without_adapter:
+                    self.adapted[module] = linears[module]
+                    self._shapes[module + DOWN] = (lora.rank, linears[module].inputs)
+                    self._shapes[module + UP] = (linears[module].outputs, lora.rank)
+                    self._trained |= {module + DOWN, module + UP}
+
+    @property
+    def untuned(self) -> ModelSpec:
+        return self._plain
+
+    def shapes(self) -> dict[str, Shape]:
+        return self._shapes
+
+    def trains(self, name: str) -> bool:
+        return name in self._trained
+
+    def adapted_patterns(self) -> list[str]:
+        """PEFT looks for its targets in the whole model, towers too, and not only in the blocks."""
+        return shortest_patterns(self.adapted, (name.rpartition(".")[0] for name in self._plain.shapes()))
+
+    def _split_of(self, name: str) -> tuple[int | None, int] | None:
+        """For an adapter's matrix: the dimension that TP cuts in its layer, and the one that it shares with that."""
+        for ending, shared in ((DOWN, 1), (UP, 0)):
+            if name.endswith(ending):
+                return self._plain.tp_dim(name.removesuffix(ending) + ".weight"), shared
+        return None
+
+    def tp_dim(self, name: str) -> int | None:
+        if split := self._split_of(name):
+            cut, shared = split
+            return cut if cut == shared else None
+        return self._plain.tp_dim(name)
+
+    def tp_partial(self, name: str) -> bool:
+        if split := self._split_of(name):
+            cut, shared = split
+            return cut not in (None, shared)  # It meets only this rank's slice of the other matrix.
+        return self._plain.tp_partial(name)
+
+    def describe(self) -> Description:
+        description = self._plain.describe()
+        if self._freeze:
+            description["freeze"] = self._freeze
+        if self.lora:
+            description |= {f"lora.{key}": value for key, value in vars(self.lora).items()}
+        return description
+
+    def check(self, config: Config) -> None:
+        self._plain.check(config)
+        if self.lora and config.compute.float8:
+            raise InputError("compute.float8 does not work with LoRA. Remove one of them.")
+
+    def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
+        from skerry.models.adapters import attach
+
+        network = self._plain.network(config, world, dtype, compiled)
+        for module, linear in self.adapted.items():
+            assert self.lora
+            attach(network.core.get_submodule(module), self.lora.rank, self.lora.scale, linear.is_transposed)
+        return network
+
+    def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
+        adapters = {name: part for name, part in parts.items() if name.endswith((DOWN, UP))}
+        if len(adapters) < len(parts):
+            self._plain.initialise({name: part for name, part in parts.items() if name not in adapters}, seed)
+        self.draw(adapters, seed)
+        trained = {name: part for name, part in parts.items() if self.trains(name)}
+        if self._adapter and trained:
+            self._read_adapter(self._adapter, trained)
+
+    def draw(self, parts: Mapping[str, Part], seed: int) -> None:
+        """B starts at zero, so that the model starts as its base. A has the variance that PEFT gives it."""
+        from skerry.models.network import fill_normal
+
+        for name, part in parts.items():
+            if name.endswith(UP):
+                part.tensor.zero_()
+            else:
+                fill_normal(part, (3 * part.shape[1]) ** -0.5, seed, name)
+
+    def _read_adapter(self, adapter: Source, parts: Mapping[str, Part]) -> None:
+        from skerry.models.published import TensorFiles
+
+        files = TensorFiles([peft.weights_of(adapter)])
+        for key, stored in files.stored.items():
+            name = peft.name_in(key)
+            name = self.head if name == "lm_head.weight" else name
+            if not self.trains(name) or stored.shape != self._shapes[name]:
+                raise InputError(
+                    f"{adapter.name} has {name} of shape {stored.shape}, which this run does not train. Check that "
+                    "model.name is its base, and leave lora.rank, lora.targets and lora.also_train unset."
+                )
+            if name in parts:
+                files.fill(key, parts[name])
+
+    # The rest is the plain model's.
+
+    def layer_of(self, name: str) -> int | None:
+        return self._plain.layer_of(name)
+
+    def matrices(self, name: str, shape: Shape) -> list[Box]:
+        return super().matrices(name, shape) if self._split_of(name) else self._plain.matrices(name, shape)
+
+    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
+        return self._plain.tp_must_divide(seq_len)
+
+    def hf_config(self) -> HfConfig:
+        return self._plain.hf_config()
+
+    def export_config(self, published: HfConfig | None, is_whole: bool) -> HfConfig:
+        return self._plain.export_config(published, is_whole)
+
+    def hf_model(self, settings: HfConfig) -> Any:
+        return self._plain.hf_model(settings)
+
+    def linears(self) -> dict[str, Linear]:
+        return self._plain.linears()
+
+    def groups(self, keys: Collection[str]) -> list[Group]:
+        return self._plain.groups(keys)
+
+
+def merged(spec: ModelSpec, name: str, fill: Callable[[Mapping[str, Part]], None]) -> torch.Tensor:
+    """A whole tensor in fp32, with the product of its adapter added, if it has one. `fill` reads the stored ones."""
+    import torch
+
+    from skerry.parallel.parts import Part
+
+    module = name.removesuffix(".weight")
+    names = [name, module + DOWN, module + UP] if module + DOWN in spec.shapes() else [name]
+    parts = {own: Part.whole(torch.empty(spec.shapes()[own])) for own in names}
+    fill(parts)
+    weight, *adapter = (part.tensor for part in parts.values())
+    if adapter:
+        assert isinstance(spec, TunedSpec)
+        assert spec.lora
+        down, up = adapter
+        (weight.T if spec.adapted[module].is_transposed else weight).addmm_(up, down, alpha=spec.lora.scale)
+    return weight
+
+
+def _require_matches(key: str, patterns: Iterable[str], names: Collection[str], what: str) -> None:
+    for pattern in patterns:
+        if not matching([pattern], names):
+            examples = dict.fromkeys(name.removesuffix(".weight").rpartition(".")[2] for name in names)
+            raise InputError(
+                f"{key} has {pattern!r}, which matches none of the model's {what}. A pattern is a glob for whole "
+                f"parts of a name like {list(names)[len(names) // 2]}; there are {', '.join(examples)}."
+            )
+
+
+def _has_grown(spec: ModelSpec) -> bool:
+    if spec.weights is None:
+        return False
+    return spec.vocab_size > (vocabulary_in(spec.weights.config()) or spec.vocab_size)
+
+
+def _lora_of(spec: ModelSpec, config: Config) -> Lora | None:
+    given = config.lora
+    if not given.rank:
+        return None
+    linears = spec.linears()
+    if not linears:
+        raise InputError("this model's blocks have no linear layers to adapt. Remove lora.rank.")
+    targets = ["*" if pattern == _EVERY_LINEAR else pattern for pattern in given.targets or ["*"]]
+    _require_matches("lora.targets", targets, linears, "linear layers in its blocks")
+    also_train = given.also_train
+    if also_train is None:
+        also_train = sorted(spec.by_token) if _has_grown(spec) else []
+    also_train = [spec.head if pattern in ("lm_head", "lm_head.weight") else pattern for pattern in also_train]
+    _require_matches("lora.also_train", also_train, spec.shapes(), "tensors")
+    return Lora(
+        rank=given.rank,
+        alpha=given.alpha or _USUAL_ALPHA,
+        # Islands compare these, so patterns that choose the same layers have to be spelt the same.
+        targets=shortest_patterns(matching(targets, linears), linears),
+        also_train=matching(also_train, spec.shapes()),
+    )
+
+
+def tuned(spec: ModelSpec, config: Config, began_as: Description | None) -> ModelSpec:
+    """`spec` with what `model.freeze` and the `lora` section ask for."""
+    freeze = config.model.freeze or []
+    _require_matches("model.freeze", freeze, spec.shapes(), "tensors")
+    # A run that began by merging its towers has them in its lanes.
+    if began_as is None or "freeze" in began_as:
+        freeze = sorted({*freeze, *spec.towers()})
+    lora = _lora_of(spec, config)
+    if not freeze and not lora:
+        return spec
+    adapter = Source(config.lora.adapter) if config.lora.adapter else None
+    changed = TunedSpec(spec, freeze, lora, adapter)
+    if not changed.trained_parameters:
+        raise InputError(f"model.freeze = {freeze} leaves nothing to train. Narrow it.")
+    return changed
+
+
+def untuned(description: Description) -> Description:
+    return {key: value for key, value in description.items() if key != "freeze" and not key.startswith("lora.")}
+
+
+def tuned_as(spec: ModelSpec, description: Description) -> ModelSpec:
+    """Undoes `TunedSpec.describe`."""
+    lora = {key.removeprefix("lora."): value for key, value in description.items() if key.startswith("lora.")}
+    if not lora and "freeze" not in description:
+        return spec
+    return TunedSpec(spec, description.get("freeze", []), Lora(**lora) if lora else None)
