@@ -78,3 +78,17 @@ def bucket(monkeypatch):
     fsspec.filesystem("s3").mkdir(name := f"bucket-{server.get_host_and_port()[1]}")
     yield f"s3://{name}"
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def chat_tokenizer(tmp_path_factory):
+    from tests.chats import save_tokenizer
+
+    return save_tokenizer(tmp_path_factory.mktemp("chat-tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    from tests.chats import made_up, write_chats
+
+    return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl", made_up(60))

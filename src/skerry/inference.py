@@ -142,6 +142,7 @@ def load(place: Place, device: str = "auto") -> Loaded:
         config = with_adapter_settings(load_config(None, (), place.settings()))
         tokenizer = tokenizer_of_model(config)
         if config.lora.adapter:
+            config = config.replace(data={"seq_len": 1})  # No row is made, and the usual length is past some models'.
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
             weights = {
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()

@@ -1,10 +1,13 @@
 """Reading whole sources back, to compare them."""
 
+import numpy as np
+
 from skerry import Config
 from skerry.data.corpus import Corpus
 from skerry.data.rows import Block
 from skerry.data.shards import ShardOpener
 from skerry.data.sources import Inputs
+from skerry.data.store import NO_TARGET
 from skerry.data.stream import StreamCache
 
 
@@ -20,12 +23,15 @@ def tokens_of(texts):
     return [id for text in texts for id in (*text.encode(), 256)]
 
 
-def stream_of(settings, vocab_size=1 << 32):
-    """The training data's tokens, in the order of its files."""
+def _files_of(settings, packed, vocab_size=1 << 32):
     inputs = Inputs(config := config_of(settings))
     opener = ShardOpener(config, inputs.chat, vocab_size, StreamCache(1, {}), quiet=True)
-    files = [shard.open(True) for source in inputs.train for shard in opener.open(source)]
-    return [id for file in files for id in file.read(0, file.tokens).tolist()]
+    return [shard.open(packed) for source in inputs.train for shard in opener.open(source)]
+
+
+def stream_of(settings, vocab_size=1 << 32):
+    """The training data's tokens, in the order of its files."""
+    return [id for file in _files_of(settings, True, vocab_size) for id in file.read(0, file.tokens).tolist()]
 
 
 def corpus_of(settings, sizes=None):
@@ -36,3 +42,12 @@ def corpus_of(settings, sizes=None):
 def rows_of(corpus, positions, seq_len=8):
     corpus.fill(list(positions), block := Block(len(positions), seq_len))
     return block.ids.tolist()
+
+
+def examples_of(settings):
+    """The training data's documents, each as its ids and whether each of those is a target."""
+    examples = []
+    for file in _files_of(settings, packed=False):
+        for marked in np.split(file.read(0, file.tokens).astype(np.int64), file.ends[:-1]):
+            examples.append(((marked % NO_TARGET).tolist(), (marked < NO_TARGET).tolist()))
+    return examples

@@ -240,7 +240,7 @@ def test_descriptors_threads_and_memory_are_level_after_50_membership_changes(tm
 def test_islands_that_diverge_stop_and_go_on_from_a_healthy_checkpoint(corpus, tmp_path):
     settings = {"run.steps": 60, "data.train": corpus, "checkpoint.every": 4, "checkpoint.keep": 1, "diloco.delay": 1}
     with Fleet(tmp_path, settings | {"optim.decay": "none", "diloco.stall_timeout": 3}) as fleet:
-        for changes, status in (({"run.stop_after": 14}, 0), ({"optim.lr": 1e4, "optim.max_skipped": 99}, 1), ({}, 0)):
+        for changes, status in (({"run.stop_after": 14}, 0), ({"optim.lr": 1e30, "optim.max_skipped": 99}, 1), ({}, 0)):
             for name in "ab":
                 fleet.start(name, changes)
             fleet.wait("a", "b", status=status)

@@ -72,6 +72,7 @@ def test_chromium_draws_the_report_of_a_run_with_a_killed_and_rejoined_island(tm
         pytest.skip("Chromium is not installed")
     name = "</script><img src=x onerror=alert(1)>"
     settings = {"run.steps": 10**6, "log.project": name, "profile.sections": True, "checkpoint.every": 20}
+    settings |= {"data.tokenizer": "bytes", "log.prompts": ["<i>Ahoy"], "log.sample_tokens": 2}
     with Fleet(
         tmp_path, settings | {"log.diagnostics": ["layers", "histograms"], "log.diagnostics_every": 10}
     ) as fleet:
@@ -106,6 +107,7 @@ def test_chromium_draws_the_report_of_a_run_with_a_killed_and_rejoined_island(tm
         assert {"MFU", "Time in a step", "Histograms: a", "Rounds, frame by frame"} <= set(
             tab.locator("h2").all_text_contents()
         )
+        assert "<i>Ahoy" in tab.locator("#samples").text_content()
         assert "diloco.island" in tab.locator("#config").text_content()
         assert name not in tab.locator("#config").text_content()
         tab.get_by_text("Config", exact=True).click()

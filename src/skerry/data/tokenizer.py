@@ -9,7 +9,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -258,14 +257,19 @@ def _converted(folder: Path, name: str, revision: str | None) -> Any:
 
 def _from_sentencepiece(file: Path) -> Any:
     """For a file that comes with no settings, as Llama 2's own does."""
-    from sentencepiece import SentencePieceProcessor
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import SpmConverter
 
-    model = SentencePieceProcessor(model_file=str(file))
-    ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
-    named = {key: model.id_to_piece(token_id) for key, token_id in ids.items() if token_id >= 0}
-    backend = SpmConverter(SimpleNamespace(vocab_file=str(file))).converted()
+    proto = ModelProto.FromString(file.read_bytes())
+    trained = proto.trainer_spec
+    scored = [(own.piece, own.score) for own in proto.pieces]
+    by_piece = {own.piece: token_id for token_id, own in enumerate(proto.pieces)}
+    backend = SpmConverter.build_tokenizer_from_spm_proto(
+        proto, by_piece if trained.model_type == trained.BPE else scored
+    )
+    ids = {"bos_token": trained.bos_id, "eos_token": trained.eos_id, "unk_token": trained.unk_id}
+    named = {key: proto.pieces[token_id].piece for key, token_id in ids.items() if token_id >= 0}
     return PreTrainedTokenizerFast(tokenizer_object=backend, **named)
 
 

@@ -1,0 +1,209 @@
+"""Fine-tuning a pretrained model: its defaults, a chat task on islands, its speed beside TRL, and lm-eval."""
+
+import gzip
+import itertools
+import json
+import random
+import re
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import SKERRY, corpus_settings, events, finish, flags, in_process, run_parts, show, start, train
+
+BOATS = ["Petrel", "Fulmar", "Gannet", "Puffin", "Curlew", "Dunlin", "Osprey", "Kestrel", "Merlin", "Plover", "Skua"]
+BOATS += ["Tern", "Heron", "Avocet", "Bittern", "Eider", "Godwit", "Harrier", "Kittiwake", "Lapwing", "Shearwater"]
+UNSEEN_BOATS = ["Albatross", "Cormorant", "Sandpiper", "Turnstone"]
+CARGOES = ["herring", "timber", "salt", "wool", "coal", "barley", "slate", "rope"]
+QUESTIONS = [
+    "This is the {boat}, with {cargo}. May we come in?",
+    "{boat} here. Where do we land our {cargo}?",
+    "We have {cargo} aboard the {boat}. Is there room?",
+]
+GREETINGS = ["Ahoy", "Aye", "Welcome", "Hail"]
+ANSWER = "{greeting}, {boat}. Take berth {berth} and land your {cargo}. Over."
+TRL_VARIANTS = {
+    "padded": {"per_device_train_batch_size": 4},
+    "padded, by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
+    "packed": {"packing": True},
+    "packed, compiled": {"packing": True, "torch_compile": True},
+}
+
+
+def write_chats(path, pairs):
+    with open(path, "w") as file:
+        for asked, said in pairs:
+            messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+            print(json.dumps({"messages": messages}), file=file)
+    return path
+
+
+def harbour_calls(boats, count):
+    """The greeting and the berth are drawn, so the loss has a floor, and a ratio of two losses means something."""
+    chance = random.Random(count)
+    for _ in range(count):
+        call = {"boat": chance.choice(boats), "cargo": chance.choice(CARGOES)}
+        answer = ANSWER.format(greeting=chance.choice(GREETINGS), berth=chance.randint(1, 9), **call)
+        yield chance.choice(QUESTIONS).format(**call), answer
+
+
+def paragraphs(path):
+    with gzip.open(path, "rt") if path.suffix == ".gz" else open(path) as file:
+        for line in file:
+            yield from (text for text in json.loads(line)["text"].split("\n\n") if 200 < len(text) < 900)
+
+
+def text_settings(args):
+    corpus = corpus_settings(args.corpus)["data.train"]
+    data = {"data.train": min(corpus.glob("train*")), "data.val": corpus, "data.val_tokens": 4096}
+    return data | {"model.name": args.model, "data.seq_len": 256, "data.batch_size": 2, "run.steps": args.steps}
+
+
+def defaults(args):
+    """Held-out loss on text, with the defaults and with their neighbours."""
+    lora = {"lora.rank": 16}
+    cases = {
+        "defaults": {},
+        "a third of the rate": {"optim.lr": 3e-5},
+        "three times the rate": {"optim.lr": 3e-4},
+        "weight decay 0.1": {"optim.weight_decay": 0.1},
+        "Muon": {"optim.name": "muon"},
+        "Muon at 3e-3, as from scratch": {"optim.name": "muon", "optim.lr": 3e-3, "optim.weight_decay": 0.1},
+        "LoRA, defaults": lora,
+        "LoRA, a third of the rate": lora | {"optim.lr": 3e-4},
+        "LoRA, three times the rate": lora | {"optim.lr": 3e-3},
+    }
+    rows = [["", "loss at step 0", "at the end"]]
+    for name, settings in cases.items():
+        with tempfile.TemporaryDirectory() as folder:
+            run_dir = Path(folder, "run")
+            train(run_dir, text_settings(args) | settings | {"checkpoint.enabled": False})
+            rows.append([name, *(event["val_loss"] for event in events(run_dir, "eval"))])
+    show(rows)
+
+
+def right_answers(export):
+    """Of the questions about boats that it has never met, as transformers generates from the export."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(export)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(export)
+    right = 0
+    for boat, cargo, question in zip(UNSEEN_BOATS * 2, CARGOES, itertools.cycle(QUESTIONS)):
+        messages = [{"role": "user", "content": question.format(boat=boat, cargo=cargo)}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        ids = model.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :]
+        expected = ANSWER.format(greeting=f"({'|'.join(GREETINGS)})", berth=r"\d", boat=boat, cargo=cargo)
+        right += bool(re.fullmatch(expected + re.escape(tokenizer.eos_token), tokenizer.decode(ids)))
+    return f"{right} of {len(CARGOES)}"
+
+
+def chat(args):
+    """LoRA learns to answer as a harbour master, on one island and on two that share its rows."""
+    outers = {
+        "two islands": {},
+        "two islands, plain mean": {"diloco.outer": "sgd"},
+        "two islands, DiLoCo's 0.7 and 0.9": {"diloco.outer_lr": 0.7, "diloco.outer_momentum": 0.9},
+    }
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        settings = {
+            "model.name": args.model,
+            "lora.rank": 16,
+            "data.train": write_chats(folder / "train.jsonl", harbour_calls(BOATS, 2000)),
+            "data.val": write_chats(folder / "val.jsonl", harbour_calls(UNSEEN_BOATS, 100)),
+            "data.seq_len": 160,
+            "data.batch_size": 4,
+            "run.steps": 2 * args.steps,
+            "compute.compile": False,
+        }
+        train(folder / "one island", settings)
+        for label, outer in outers.items():
+            own = {"run.dir": folder / label, "data.batch_size": 2, "diloco.inner_steps": 10} | outer
+            finish([start([*SKERRY, "local", 2, *flags(settings | own)], folder / "log")], 3600)
+
+        rows = [["", "loss at step 0", "at the end", "of one island's", "answers that are right, and stop"]]
+        for label in ("one island", *outers):
+            first, last = (
+                event["val_loss"] for event in events(folder / label / ("island-0" * (label in outers)), "eval")
+            )
+            finish([start([*SKERRY, "export", folder / label, "--out", folder / label / "out"], folder / "log")], 600)
+            rows.append(
+                [label, first, last, last / (rows[1][2] if rows[1:] else last), right_answers(folder / label / "out")]
+            )
+    show(rows)
+
+
+def trl(args):
+    """Target tokens a second and peak memory with LoRA, beside TRL's SFTTrainer with PEFT."""
+    corpus = corpus_settings(args.corpus)["data.train"]
+    texts = list(itertools.islice(paragraphs(min(corpus.glob("train*"))), 1000))
+    runs = {name: [] for name in ("Skerry", *TRL_VARIANTS)}
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "model.name": args.model,
+            "lora.rank": 16,
+            "data.train": write_chats(Path(folder, "chats.jsonl"), zip(texts[::2], texts[1::2], strict=True)),
+            "data.seq_len": 512,
+            "data.batch_size": 2,
+            "run.steps": 12,
+            "compute.device": "cpu",
+        }
+        for repeat in range(args.repeats):
+            steps = train(Path(folder, str(repeat)), settings | {"compute.compile": True, "log.every": 1})[3:]
+            seconds = sum(step["step_s"] for step in steps)
+            targets = sum(step["step_s"] * step["targets_per_s"] for step in steps)
+            runs["Skerry"].append({"targets_per_s": targets / seconds, "peak_mib": steps[-1]["peak_mib"]})
+            for name, options in TRL_VARIANTS.items():
+                peer = Path(__file__).with_name("trl_peer.py")
+                runs[name].append(in_process(peer, json.dumps(settings, default=str), json.dumps(options)))
+    speeds = {name: statistics.median(run["targets_per_s"] for run in own) for name, own in runs.items()}
+    peaks = {name: statistics.median(run["peak_mib"] for run in own) for name, own in runs.items()}
+    rows = [["", "targets/s", "peak MiB", "Skerry's speed / its", "Skerry's memory / its"]]
+    rows += [
+        [name, speeds[name], peaks[name], speeds["Skerry"] / speeds[name], peaks["Skerry"] / peaks[name]]
+        for name in runs
+    ]
+    show(rows)
+
+
+def lm_eval(args):
+    """lm-eval scores the base and an export on held-out paragraphs. It needs `pip install lm-eval accelerate`."""
+    rows = [["", "bits per byte"]]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        train(folder / "run", text_settings(args))
+        finish([start([*SKERRY, "export", folder / "run", "--out", folder / "export"], folder / "log")], 600)
+        held_out = itertools.islice(paragraphs(min(args.corpus.glob("val*"))), 40)
+        (folder / "held-out.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in held_out))
+        task = {
+            "task": "held_out",
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": str(folder / "held-out.jsonl")}},
+            "test_split": "test",
+            "output_type": "loglikelihood_rolling",
+            "doc_to_text": "",
+            "doc_to_target": "text",
+            "metric_list": [{"metric": "bits_per_byte"}],
+        }
+        (folder / "held_out.yaml").write_text(json.dumps(task))
+        for label, model in {"base": args.model, "export": folder / "export"}.items():
+            command = [sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={model}"]
+            command += [
+                "--tasks",
+                folder / "held_out.yaml",
+                "--device",
+                "cpu",
+                "--output_path",
+                folder / "scores" / label,
+            ]
+            finish([start(command, folder / "log")], 1800)
+            (scores,) = (folder / "scores" / label).rglob("results*.json")
+            rows.append([label, json.loads(scores.read_text())["results"]["held_out"]["bits_per_byte,none"]])
+    show(rows)
+
+
+if __name__ == "__main__":
+    parts = [defaults, chat, trl, lm_eval]
+    run_parts(__doc__, parts, corpus=None, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=30, repeats=3)
