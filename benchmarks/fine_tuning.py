@@ -56,7 +56,7 @@ def paragraphs(path):
 
 def text_settings(args):
     corpus = corpus_settings(args.corpus)["data.train"]
-    data = {"data.train": min(corpus.glob("train*")), "data.val": corpus, "data.val_tokens": 4096}
+    data = {"data.train": min(corpus.glob("train*")), "data.val": corpus, "data.val_tokens": 2048}
     return data | {"model.name": args.model, "data.seq_len": 256, "data.batch_size": 2, "run.steps": args.steps}
 
 
@@ -112,7 +112,7 @@ def chat(args):
             "model.name": args.model,
             "lora.rank": 16,
             "data.train": write_chats(folder / "train.jsonl", harbour_calls(BOATS, 2000)),
-            "data.val": write_chats(folder / "val.jsonl", harbour_calls(UNSEEN_BOATS, 100)),
+            "data.val": write_chats(folder / "val.jsonl", harbour_calls(UNSEEN_BOATS, 64)),
             "data.seq_len": 160,
             "data.batch_size": 4,
             "run.steps": 2 * args.steps,
@@ -147,7 +147,7 @@ def trl(args):
             "data.train": write_chats(Path(folder, "chats.jsonl"), zip(texts[::2], texts[1::2], strict=True)),
             "data.seq_len": 512,
             "data.batch_size": 2,
-            "run.steps": 12,
+            "run.steps": 10,
             "compute.device": "cpu",
         }
         for repeat in range(args.repeats):
@@ -206,4 +206,4 @@ def lm_eval(args):
 
 if __name__ == "__main__":
     parts = [defaults, chat, trl, lm_eval]
-    run_parts(__doc__, parts, corpus=None, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=30, repeats=3)
+    run_parts(__doc__, parts, corpus=None, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20, repeats=1)

@@ -102,6 +102,15 @@ def test_a_trained_model_that_is_stored_in_another_form_scores_as_it_did(kind, c
         assert torch.equal(tensor.float(), after[name]) != is_text, name
 
 
+def test_weights_in_torchs_own_format_load(corpus, chat_tokenizer, tmp_path):
+    settings = save_base("llama", tmp_path / "base", chat_tokenizer)
+    weights = load_file(tmp_path / "base/model.safetensors")
+    torch.save(weights, tmp_path / "base/pytorch_model.bin")
+    (tmp_path / "base/model.safetensors").unlink()
+    out = exported(tmp_path, settings, {"data.train": corpus, "optim.lr": 0})
+    torch.testing.assert_close(load_file(out / "model.safetensors"), weights, rtol=0, atol=0)
+
+
 def test_values_that_training_has_made_untrue_are_corrected(chats, chat_tokenizer, tmp_path):
     from transformers import AutoConfig, AutoTokenizer
 

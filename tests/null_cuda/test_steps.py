@@ -7,6 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from skerry import InputError
+from tests.chats import chat_model
 from tests.models.tiny import NO_MODEL_KEYS, saved_model
 from tests.null_cuda.device import ON_GPU, first_rank_of, on_card, recording, steady_step, take_step
 from tests.ranks import assembled, configure
@@ -200,3 +201,14 @@ def test_a_step_through_transformers(corpus, tokenizer_dir, tmp_path, card, kind
     record = on_card(card, stepped_through_transformers, ranks, settings)
     assert not record.of("sync")
     assert attention_kernels(record) == {kernel}
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "settings"),
+    [("llama", 1, COMPILED), ("llama", 4, SELECTIVE | {"parallel.tp": 2}), ("qwen3", 2, {})],
+    ids=str,
+)
+def test_a_lora_step_on_conversations(chats, chat_tokenizer, tmp_path, kind, ranks, settings):
+    _, model = chat_model(kind, tmp_path, chat_tokenizer)
+    settings = model | {"data.train": chats, "data.val": chats, "lora.rank": 8} | settings
+    assert not on_card("h100", stepped_through_transformers, ranks, settings).of("sync")

@@ -15,6 +15,7 @@ UNBROKEN = [5.55158, 5.54807, 5.52824, 5.5385, 5.5243, 5.52024, 5.48013, 5.47534
 PLAIN = [3.47654, 3.45857, 3.47771, 3.45789, 3.45722, 3.44019, 3.48118, 3.46647, 3.46916, 3.44622]
 ROLLED_BACK = [3.44062, 3.47929, 3.46518, 3.47763, 3.44835]
 IN_A_STORE = [3.47619, 3.45958, 3.47821, 3.45732, 3.45741, 3.44066, 3.48225, 3.46812]
+WITH_LORA = [6.15104, 6.06296, 6.04883, 6.38383, 6.31954, 6.31872]
 STORE_DIGEST = "9b9702ebc0ebd286b51e07f0945b9e61"
 
 
@@ -64,6 +65,13 @@ def test_a_format_1_store_replays_to_its_digest_and_is_joined(enter, capsys):
     for command in (["status"], ["report"], ["export", "--out", "model"], ["join", "--compute.compile", "false"]):
         assert main([*command, "store"]) == 0
     assert events("runs/joined-store", "round")[-1]["step"] == 8
+
+
+def test_a_format_3_adapter_goes_on_with_its_base_and_its_format_2_token_store(enter):
+    enter("format-3")
+    assert main(["export", "lora", "--base", "base", "--out", "merged"]) == 0
+    assert main(["train", "lora"]) == 0
+    assert losses("lora") == pytest.approx(WITH_LORA, abs=1e-4)
 
 
 def test_an_encrypted_object_of_format_1_opens():

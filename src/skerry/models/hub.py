@@ -140,7 +140,10 @@ class Source:
             import huggingface_hub as hub
 
             try:
-                folder = Path(hub.snapshot_download(self.name, revision=self.revision, ignore_patterns=list(_STALE)))
+                with hub.utils.disable_progress_bars():  # It would show one even for files that are in the cache.
+                    folder = Path(
+                        hub.snapshot_download(self.name, revision=self.revision, ignore_patterns=list(_STALE))
+                    )
             except Exception as error:
                 raise _hub_error(self.name, "the files", error) from None
 

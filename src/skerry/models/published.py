@@ -1,5 +1,6 @@
 """A pretrained model's tensors as its files hold them, and reading canonical ones from those."""
 
+import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,7 +65,7 @@ class TensorFiles:
 def _opened(path: Path) -> Iterator[tuple[Collection[str], Callable[[str], Any]]]:
     """A file's keys, and a function from a key to something that slices as its tensor does."""
     if path.suffix == ".bin":
-        tensors = torch.load(path, "cpu", weights_only=True)  # It runs no code of the file's.
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))  # It runs no code.
         yield tensors.keys(), tensors.__getitem__
         return
     try:
