@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from harness import SKERRY, config_of, corpus_settings, run_parts, show, start, timed, train
+from harness import SKERRY, config_of, corpus_settings, events, finish, flags, run_parts, show, start, timed, train
 
 from skerry.data import store
 from skerry.data.loader import open_data
@@ -88,6 +88,26 @@ def loader(args):
     show([["million tokens/s", "of a bare copy's"], [rate / 1e6, rate / copied]])
 
 
+def files(args):
+    """100,000 small files: the seconds until a run says something, and until its first step, cold and warm"""
+    rows = [["", "first line", "first step"]]
+    with tempfile.TemporaryDirectory() as folder:
+        (texts := Path(folder, "texts")).mkdir()
+        for number in range(100_000):
+            (texts / f"{number}.txt").write_text(f"document number {number} says hello")
+        time.sleep(2)  # A file that is newer than this is read every time.
+        for label, data in {"cold": texts, "warm": texts, "random data": "random"}.items():
+            settings = {"data.train": data, "data.seq_len": 16, "run.steps": 1, "run.dir": Path(folder, label)}
+            started = time.time()
+            process = start([*SKERRY, "train", *flags(settings)], log := Path(folder, f"{label}.log"))
+            while not log.stat().st_size:
+                time.sleep(0.01)
+            first = time.time() - started
+            finish([process], 600)
+            rows.append([label, first, events(Path(folder, label), "step")[0]["time"] - started])
+    show(rows)
+
+
 def report(args):
     """a million steps of real metrics lines as a report, against parsing them with `json`"""
     with tempfile.TemporaryDirectory() as folder:
@@ -109,4 +129,4 @@ def report(args):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [prepare, trillion, loader, report], corpus=None)
+    run_parts(__doc__, [prepare, trillion, loader, files, report], corpus=None)

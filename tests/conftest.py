@@ -67,6 +67,11 @@ def bucket(monkeypatch):
     lock, serve = threading.Lock(), server._server.app
 
     def one_create_at_a_time(request, respond):
+        # A key for one prefix has no right to the bucket itself.
+        is_outside = "/" not in request["PATH_INFO"].strip("/") and "prefix=mine" not in request["QUERY_STRING"]
+        if is_outside and "=limited/" in request.get("HTTP_AUTHORIZATION", ""):
+            respond("403 Forbidden", [])
+            return [b"<Error><Code>AccessDenied</Code></Error>"]
         with lock if "HTTP_IF_NONE_MATCH" in request else nullcontext():
             return serve(request, respond)
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,25 +20,35 @@ def cache_dir() -> Path:
     return folder
 
 
+def remembered(stamp: str, find_hash: Callable[[], str]) -> str:
+    """A hash that is worked out only once for each `stamp`."""
+    note = cache_dir() / "hashes" / stamp
+    with suppress(OSError):
+        known = note.read_text()
+        if len(known) == 32:  # Otherwise another process is still writing it.
+            return known
+    hashed = find_hash()
+    note.parent.mkdir(exist_ok=True)
+    note.write_text(hashed)
+    return hashed
+
+
+def version_of(status: os.stat_result) -> str:
+    """Changes when a file does. Empty for one that is new, as a change within the clock's resolution would not show."""
+    return str(status.st_mtime_ns + status.st_ctime_ns) if time.time() - status.st_ctime > 2 else ""
+
+
 def file_hash(path: str | Path) -> str:
     """Of its content. A large file is read once, and again only after it has been touched."""
+
+    def read() -> str:
+        try:
+            with open(path, "rb") as file:
+                return hash_stream(file)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
     status = os.stat(path)
-    stamp = (os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    note = cache_dir() / "hashes" / digest(*stamp)
-    # A change within the clock's resolution would leave the stamp the same.
-    settled = time.time() - status.st_ctime > 2
-    remember = settled and status.st_size > 1 << 24
-    if remember:
-        with suppress(OSError):
-            known = note.read_text()
-            if len(known) == 32:  # Otherwise another process is still writing it.
-                return known
-    try:
-        with open(path, "rb") as file:
-            hashed = hash_stream(file)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    if remember:
-        note.parent.mkdir(exist_ok=True)
-        note.write_text(hashed)
-    return hashed
+    if status.st_size > 1 << 24 and (version := version_of(status)):
+        return remembered(digest(os.path.realpath(path), status.st_size, version), read)
+    return read()

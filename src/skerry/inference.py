@@ -141,14 +141,14 @@ def load(place: Place, device: str = "auto") -> Loaded:
     else:
         config = with_adapter_settings(load_config(None, (), place.settings()))
         tokenizer = tokenizer_of_model(config)
-        if config.lora.adapter:
+        if adapter := config.lora.adapter:
             config = config.replace(data={"seq_len": 1})  # No row is made, and the usual length is past some models'.
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
             weights = {
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
             }
             model = _assembled(spec, spec.hf_config(), weights)
-            sources = [Source(config.lora.adapter), Source(config.model.name, config.model.revision)]
+            sources = [Source(adapter), Source(config.model.name, config.model.revision)]
             generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
         else:
             name = str(Source(place.where).folder or place.where)

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 import torch
-from filelock import FileLock
 
 import skerry
 from skerry.checkpoint import folder, writer
 from skerry.checkpoint.store import open_checkpoint
 from skerry.launch.watch import Watch
+from skerry.locks import locked
 from skerry.training.loop import run as run_loop
 from tests.command import events, hashes
 from tests.ranks import configure, on_ranks
@@ -92,7 +92,8 @@ def test_an_unusable_run_folder_fails_before_the_first_step(train, tmp_path, mon
     (tmp_path / "file").touch()
     with pytest.raises(skerry.InputError, match="cannot write"):
         train(name="file/run")
-    with FileLock(tmp_path / "run/.lock"), pytest.raises(skerry.InputError, match="another job"):
+    (tmp_path / "run").mkdir()
+    with locked(tmp_path / "run/.lock"), pytest.raises(skerry.InputError, match="another job"):
         train()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: type("Full", (), {"free": 1000}))
     with pytest.raises(skerry.InputError, match="Make room"):
@@ -134,6 +135,17 @@ def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_named(train):
     (path / "checkpoint.json").write_text(json.dumps({"format": 4}))
     with pytest.raises(skerry.InputError, match="Upgrade Skerry"):
         train()
+
+
+@pytest.mark.slow
+def test_rights_to_a_prefix_are_enough_for_a_remote_and_its_path_is_no_glob(train, bucket, monkeypatch):
+    import fsspec
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "limited")
+    train({"checkpoint.remote": f"{bucket}/mine/[a]", "checkpoint.keep": 1})
+    found = fsspec.filesystem("s3", skip_instance_cache=True).find(f"{bucket}/mine")
+    assert any(path.endswith("mine/[a]/step-8/checkpoint.json") for path in found)
+    assert not any("step-2" in path for path in found)
 
 
 @pytest.mark.slow

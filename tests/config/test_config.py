@@ -7,7 +7,8 @@ import pytest
 from skerry import InputError
 from skerry.cli import COMMANDS, main
 from skerry.config import dump_config, load_config
-from skerry.config.reference import markdown
+from skerry.config.reference import keys, markdown
+from skerry.config.synonyms import SYNONYMS
 from skerry.models.registry import model_spec
 from skerry.parallel.mesh import mesh_of
 
@@ -79,3 +80,9 @@ def test_shipped_configs_fit_their_meshes(path):
     config = load_config(path)
     assert model_spec(config, None).parameters
     assert mesh_of(config, 4 * (config.parallel.nproc or 1)).size
+
+
+def test_another_trainers_name_for_a_key_gets_ours_as_its_hint():
+    assert SYNONYMS.keys() <= keys().keys()
+    with pytest.raises(InputError, match=r"Did you mean optim\.lr\?"):
+        load_config(None, [("optim.learning_rate", "1")])

@@ -5,7 +5,7 @@ import pytest
 
 from skerry.cli import main
 from skerry.config.load import validate
-from skerry.convert import ezpz, zeroband
+from skerry.convert import ezpz, zeroband, zeroband_main
 from skerry.models.registry import model_spec
 from tests.command import events, skerry
 from tests.data.test_formats import packed_bits
@@ -73,12 +73,73 @@ def test_every_zeroband_key_changes_the_run_or_is_reported():
         "dataset_ratio": "3",
         "interval": 7,
         "inner_steps": 7,
+        "max_train_samples": 7,
     }
     plain = zeroband.convert(base)
     for prefix, keys in zeroband._DEFAULTS.items():
         for key, default in keys.items():
             other = {bool: not default, int: 7, float: 1e-4}.get(type(default), "other")
             assert zeroband.convert([*base, f"--{prefix}{key}", str(special.get(key, other))]) != plain, prefix + key
+
+
+MAIN = """
+name_model = "1B"
+type_model = "llama2"
+[train]
+micro_bs = 4
+ac_ckpt = true
+[optim]
+sched_type = "wsd-sqrt"
+batch_size = 64
+stable_steps = 7000
+total_steps = 9000
+z_loss = true
+[data]
+dataset_name_or_paths = "web,some/code:python"
+dataset_ratio = "3:1"
+val_dataset_name_or_paths = "held"
+max_eval_samples = 10
+reverse_data_files = true
+[diloco]
+inner_steps = 100
+compression = "uint8"
+"""
+
+
+def test_a_run_of_zerobands_main_branch_converts_and_is_planned_with_no_network(tmp_path):
+    (tmp_path / "old.toml").write_text(MAIN)
+    (tmp_path / "new.toml").write_text(text := zeroband.convert([f"{tmp_path}/old.toml"]))
+    config = converted(text)
+    optim = config.optim
+    assert (optim.name, optim.lr, optim.decay, optim.decay_steps, optim.z_loss) == ("adamw", 4e-4, "sqrt", 2000, 2e-4)
+    sources = [(own.path, own.hf_config, own.weight) for own in config.data.sources("train")]
+    assert sources == [("web", None, 3), ("some/code", "python", 1)]
+    assert (config.data.tokenizer, config.data.val_tokens) == ("mistralai/Mistral-7B-v0.1", 10240)
+    assert (config.diloco.outer_lr, config.diloco.outer_momentum, config.diloco.codec) == (0.7, 0.9, "int8")
+    assert "data.reverse_data_files has no effect" in text
+    assert main(["plan", str(tmp_path / "new.toml")]) == 0
+
+
+def test_every_key_of_zerobands_main_branch_changes_the_run_or_is_reported():
+    base = ["--train.micro_bs", "1", "--diloco.inner_steps", "5"]
+    words = {"name_model": "1B", "type_model": "llama2", "log_level": "DEBUG", "metric_logger_type": "dummy"}
+    words |= {"sched_type": "linear", "compression": "uint8", "attn_fn": "math"}
+    words |= dict.fromkeys(["dataset_ratio", "interval", "topk", "inner_steps", "max_train_samples"], 7)
+    plain = zeroband.convert(base)
+    for prefix, keys in zeroband_main.DEFAULTS.items():
+        for key in keys.keys() - {"type"}:
+            other = {bool: not keys[key], int: 7, float: 1e-4}.get(type(keys[key]), "other")
+            assert zeroband.convert([*base, f"--{prefix}{key}", str(words.get(key, other))]) != plain, prefix + key
+
+
+def test_ezpz_keeps_its_data_and_its_switches():
+    config = converted(ezpz.convert(["-p", "--no-with-stack", "--train-iters", "9", "--lora-rank", "4"], 2))
+    assert (config.data.train, config.data.tokenizer) == (
+        "eliplutchok/fineweb-small-sample",
+        "meta-llama/llama-2-7b-hf",
+    )
+    assert (config.run.steps, config.run.epochs, config.lora.rank) == (9, 5, 4)
+    assert (config.profile.torch, config.profile.with_stack, config.profile.with_flops) == (True, False, True)
 
 
 def test_every_ezpz_flag_changes_the_run_or_is_reported():

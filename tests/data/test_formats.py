@@ -21,8 +21,10 @@ from hypothesis import strategies as st
 
 from skerry import InputError
 from skerry.cli import main
+from skerry.data.corpus import Corpus
+from skerry.data.sources import Inputs
 from skerry.data.tokenizer import load_tokenizer
-from tests.data.stores import stream_of, tokens_of
+from tests.data.stores import config_of, stream_of, tokens_of
 
 TEXTS = ["Call me Ishmael.", 'She said "déjà vu", twice; then left.', "two\nlines … €5", "42 tab\there"]
 PACKERS = {"": bytes, ".gz": gzip.compress, ".BZ2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
@@ -93,6 +95,81 @@ def test_every_format_gives_the_same_store(texts, packing):
 def test_files_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert stream_of({"data.train": tmp_path / name}) == tokens_of(TEXTS)
+
+
+OLD_ENCODINGS = {
+    "cp1251": "Корабль вышел из гавани на рассвете, и чайки летели следом.",
+    "shift_jis": "船は夜明けに港を出て、かもめが後を追った。",
+    "gbk": "船在黎明时分离开港口。海鸥跟在后面。",
+    "cp1250": "Loď vyplula z přístavu za úsvitu a rackové letěli za ní.",
+    "cp1252": "Müller sails at dawn.",
+    "utf-8": "naïve",
+}
+
+
+@pytest.mark.parametrize("ascii_before", [0, 300_000])
+@pytest.mark.parametrize("encoding", OLD_ENCODINGS)
+def test_an_encoding_is_found_wherever_ascii_ends_and_is_logged(encoding, ascii_before, tmp_path, caplog):
+    text = "sea " * (ascii_before // 4) + OLD_ENCODINGS[encoding]
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert main(["prepare", str(tmp_path / "a.txt"), "--tokenizer", "bytes", "--out", str(tmp_path / "out")]) == 0
+    assert stream_of({"data.train": tmp_path / "out"}) == tokens_of([text])
+    assert ("not UTF-8" in caplog.text) == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize("text", [*OLD_ENCODINGS.values(), "It\u2019s a \u201cfine\u201d day, and the tide is in."])
+def test_a_stray_byte_in_utf_8_spoils_nothing_else(text, tmp_path):
+    (tmp_path / "a.txt").write_bytes(text.encode() * 20 + b" caf\xe9 " + text.encode())
+    assert stream_of({"data.train": tmp_path / "a.txt"}) == tokens_of([text * 20 + " café " + text])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"text": "a\tb", "x": NaN}\n{"text": "c\\ud83d", "x": 1%s}' % ("0" * 30)),
+        ("a.json", '[{"text": "a\\tb"}, {"text": "c\\ud83d"}]'),
+        ("a.json", '[{"text": "a\\tb"}, {"text": NaN}, {"text": "c\\ud83d"},]'),
+        ("a.json", '{\n"text": "a\tb"\n}\n{\n"text": "c\\udc00"}'),
+    ],
+)
+def test_json_as_python_writes_it(name, content, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert stream_of({"data.train": tmp_path / name}) == tokens_of(["a\tb", "c\ufffd"])
+
+
+def test_a_nul_in_a_table_is_text_and_a_binary_file_is_not(tmp_path):
+    (tmp_path / "a.csv").write_text(as_csv(texts := ["a\0", *["The ferry left."] * 50]))
+    assert stream_of({"data.train": tmp_path / "a.csv"}) == tokens_of(texts)
+    (tmp_path / "a.txt").write_bytes(bytes(range(256)) * 4)
+    with pytest.raises(InputError, match="is not text"):
+        stream_of({"data.train": tmp_path / "a.txt"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a", "x": [%s[]]}' % ("[]," * 2000), "line 1: it has over 1,000 values"),
+        ("a.json", '[{"text": "a"}, {"x": [%s[]]}]' % ("[]," * 2000), "row 2: it is too large"),
+        ("a.json", "[" * 10**5, "row 1: it is too large"),
+        ("a.json", '[{"text": "a"}, {"text": "b}]', "row 2: it is not valid JSON"),
+        ("store.json", "[" * 10**5, "is damaged"),
+    ],
+    ids=["wide line", "wide item", "deep", "cut", "deep manifest"],
+)
+def test_json_past_a_limit_is_refused(name, content, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("skerry.data.json_rows.MOST_VALUES", 1000)
+    monkeypatch.setattr("skerry.data.readers.MOST_VALUES", 1000)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        stream_of({"data.train": tmp_path / name, "data.tokenizer": "bytes"})
+
+
+@pytest.mark.parametrize(("eos_id", "warns"), [(128001, True), (128000, False)])
+def test_an_end_token_that_never_occurs_is_warned_of(eos_id, warns, tmp_path, caplog):
+    np.save(tmp_path / "a.npy", np.array([128000, 5, 6] * 9))
+    config = config_of({"data.train": tmp_path / "a.npy", "data.eos_id": eos_id, "data.seq_len": 8})
+    Corpus(config, Inputs(config), 128256, {})
+    assert ("does not occur" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "txt"])

@@ -4,12 +4,17 @@ import json
 import os
 import shutil
 import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
 import skerry
 from skerry.cache import cache_dir
 from skerry.cli import main
+from skerry.cli.arguments import Parser
+from skerry.data.prepare import Progress
+from skerry.training.step import Stepper
 from tests.command import SKERRY, events, wait_for
 from tests.data.stores import corpus_of, rows_of, stream_of, tokens_of
 from tests.ranks import configure
@@ -34,6 +39,112 @@ def test_a_folder_gives_its_training_files_only(tmp_path, tokenizer_dir):
     assert corpus_of({"data.train": tmp_path, "data.val": tmp_path}).val[str(tmp_path)].targets == len("val")
     with pytest.raises(skerry.InputError, match=r"data\.delimiter is for csv files"):
         stream_of({"data.train": tmp_path, "data.delimiter": ";"})
+
+
+BOOKS = ["A Test of Nerve.txt", "Harbour Tales.txt", "The Night Train.txt"]
+
+
+@pytest.mark.parametrize(
+    ("used", "left_out"),
+    [
+        (BOOKS, []),
+        ([name.lower().replace(" ", "_") for name in BOOKS], ["map.pdf"]),
+        ([f"train/{name}" for name in BOOKS], ["val/Train Smoke.txt"]),
+        (["web_train_001.txt", "web_train_002.txt"], ["notes.txt", "web_val_000.txt"]),
+        (["data/train-00000-of-00001-0123456789abcdef.txt"], ["data/test-00000-of-00001-fedcba9876543210.txt"]),
+        (["part-0.txt", "part-1.txt"], ["val.txt"]),
+    ],
+    ids=str,
+)
+def test_only_a_tools_names_make_splits_and_what_is_left_out_is_said(used, left_out, tmp_path, capsys):
+    for name in used + left_out:
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text(name)
+    assert main(["prepare", str(tmp_path / "in"), "--tokenizer", "bytes", "--out", str(tmp_path / "out")]) == 0
+    assert stream_of({"data.train": tmp_path / "out"}) == tokens_of(used)
+    said = capsys.readouterr().out.splitlines()[0]
+    assert said.startswith(f"using {len(used)} of {len(used + left_out)} files")
+    assert all(os.path.basename(name) in said.partition("left out")[2] for name in left_out)
+
+
+@pytest.mark.slow
+def test_a_saved_data_set_gives_its_split_without_what_map_has_cached(tmp_path):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "train_extra", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"text": row["text"].upper()})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    assert stream_of({"data.train": tmp_path}) == stream_of({"data.train": tmp_path / "train"}) == tokens_of(["train"])
+    assert stream_of({"data.train": tmp_path, "data.split": "train_extra"}) == tokens_of(["train_extra"])
+
+
+def test_a_glob_with_no_quotes_means_what_the_quoted_one_does(tmp_path):
+    paths = [str(write(tmp_path / f"{name}.jsonl", [name])) for name in ("b", "C", "a")]
+    (tmp_path / "run.toml").write_text("run.steps = 7")
+    words = ["--data.train", *paths, str(tmp_path / "run.toml"), "--log.trackers", "wandb,csv"]
+    _, config = Parser("train", "").parse_with_config(words)
+    assert (config.run.steps, config.log.trackers) == (7, ["wandb", "csv"])
+    assert stream_of({"data.train": config.data.train}) == stream_of({"data.train": f"{tmp_path}/*.jsonl"})
+
+
+def test_a_warm_start_reads_no_file_unless_one_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr("skerry.cache.time", SimpleNamespace(time=lambda: time.time() + 60))
+    paths = [write(tmp_path / f"{name}.jsonl", [name]) for name in "ab"]
+    assert stream_of({"data.train": tmp_path}) == tokens_of("ab")
+    with monkeypatch.context() as patch:
+        patch.setattr("skerry.data.files.file_hash", None)
+        assert stream_of({"data.train": tmp_path}) == tokens_of("ab")
+    write(paths[1], ["sea"])
+    assert stream_of({"data.train": tmp_path}) == tokens_of(["a", "sea"])
+
+
+def locks_that_fail(*arguments):
+    raise OSError(524, "Unknown error 524")
+
+
+@pytest.mark.parametrize("flock", [lambda *arguments: None, locks_that_fail], ids=["local to a node", "failing"])
+def test_two_writers_of_one_shard_need_no_lock(flock, tmp_path, documents, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr("skerry.data.encoding._BATCH_CHARS", 500)
+    monkeypatch.setattr("skerry.data.store._NOTE_SECONDS", 0)
+    command = [
+        "prepare",
+        str(write(tmp_path / "a.jsonl", documents)),
+        "--tokenizer",
+        "bytes",
+        "--out",
+        f"{tmp_path}/out",
+    ]
+    add = Progress.add
+
+    def let_another_in(progress, chunk):
+        if list(tmp_path.glob("out/*.progress")):
+            monkeypatch.setattr(Progress, "add", add)
+            assert main(command) == 0
+        return chunk
+
+    monkeypatch.setattr(Progress, "add", let_another_in)
+    assert main(command) == 0
+    assert Progress.add is add
+    assert stream_of({"data.train": tmp_path / "out"}) == tokens_of(documents)
+    assert sorted(path.suffix for path in tmp_path.glob("out/shard*")) == [".bin", ".idx", ".json"]
+
+
+def test_without_locks_a_run_trains_and_gives_way_to_a_second_job(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fcntl.flock", locks_that_fail)
+    config = configure({"run.dir": tmp_path, "run.steps": 4, "checkpoint.patience": 0})
+    step = Stepper.step
+
+    def let_another_in(*arguments):
+        monkeypatch.setattr(Stepper, "step", step)
+        assert skerry.train(config.replace(run={"steps": 2}, checkpoint={"resume": "never"})) == 0
+        return step(*arguments)
+
+    monkeypatch.setattr(Stepper, "step", let_another_in)
+    with pytest.raises(skerry.RunError, match="another job has taken over"):
+        skerry.train(config)
+    assert [path.name for path in tmp_path.glob("checkpoints/step-*")] == ["step-2"]
 
 
 @pytest.mark.slow

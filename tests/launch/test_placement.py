@@ -9,6 +9,7 @@ from skerry import InputError
 from skerry.cli import main
 from skerry.launch.hosts import expand_nodelist, read_hostfile
 from skerry.launch.placement import find_placement
+from skerry.training.worker import _take_place
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=8 SLURM_TASK_PID=1"
 
@@ -24,6 +25,7 @@ def env(text):
         ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_TASK_PID=1", None),
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290", None),
         (SRUN, ("srun", 5, 8)),
+        (f"{SRUN} SLURM_PTY_PORT=4000", None),
         (f"{SRUN} RANK=1 WORLD_SIZE=4 TORCHELASTIC_RUN_ID=x", ("torchrun", 1, 4)),
         (f"{SRUN} PMI_RANK=20 PMI_SIZE=32 MPI_LOCALNRANKS=4", ("MPICH", 20, 32)),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2", ("Open MPI", 1, 2)),
@@ -84,6 +86,32 @@ def test_dry_runs_print_each_launchers_command(tmp_path, monkeypatch, capsys):
     assert (
         "srun --nodes=2 --ntasks=8 --ntasks-per-node=4 --nodelist=n1,n2 --cpus-per-task=8 --cpu-bind=cores" in printed()
     )
+
+
+def test_on_a_login_node_the_jobs_own_cores_and_gpus_count(tmp_path, monkeypatch, capsys):
+    (tmp_path / "srun").write_text("#!/bin/sh\necho 4\n")
+    (tmp_path / "srun").chmod(0o755)
+    for name, value in env(f"PATH={tmp_path} SLURM_JOB_NODELIST=n[1-3] SLURM_JOB_CPUS_PER_NODE=96(x2),64").items():
+        monkeypatch.setenv(name, value)
+    assert main(["launch", "--dry-run", "--data.train", "random", "--data.batch_size", "12"]) == 0
+    assert {"--ntasks=12", "--cpus-per-task=16", "--overlap"} <= set(capsys.readouterr().out.split())
+
+
+def test_under_pals_a_spare_is_no_part_of_the_size(tmp_path, monkeypatch):
+    (tmp_path / "nodes").write_text("x1\nx2\nspare\n")
+    for name, value in env(f"PALS_RANKID=5 PALS_LOCAL_SIZE=4 PBS_NODEFILE={tmp_path}/nodes").items():
+        monkeypatch.setenv(name, value)
+    assert _take_place((), {"size": 8})[:3] == ("PALS", 5, 8)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "line"), [("pbs", "#PBS -l filesystems=home:flare"), ("slurm", "#SBATCH -C gpu")]
+)
+def test_a_batch_script_takes_further_directives(scheduler, line, capsys):
+    command = ["launch", "--dry-run", "--scheduler", scheduler]
+    assert main([*command, f"--directive={line.partition(' ')[2]}"]) == 0
+    assert line in capsys.readouterr().out.splitlines()
+    assert main([*command, "--directive=-x\ntouch ran"]) == 2
 
 
 @pytest.mark.parametrize("scheduler", ["slurm", "pbs"])

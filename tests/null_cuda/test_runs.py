@@ -7,8 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from skerry.errors import Diverged
+from skerry.errors import Diverged, InputError
 from skerry.launch.watch import Watch
+from skerry.parallel.device import claim
 from skerry.training import loop
 from skerry.training.guard import Guard
 from tests.chats import chat_model
@@ -69,6 +70,24 @@ def nccls_device(world_for):
 
 def test_nccl_is_on_the_device_that_was_named():
     assert on_card("h100", nccls_device, ranks=2) == (torch.device("cuda:2"),) * 2
+
+
+def device_when_shown_one(_, shown):
+    store = torch.distributed.HashStore()
+    devices = []
+    for rank, own in enumerate(shown):
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=own):
+            try:
+                devices.append(claim(configure(ON_GPU).compute, rank, len(shown), store))
+            except InputError as error:
+                devices.append(str(error))
+    return devices
+
+
+def test_ranks_that_each_see_one_gpu_take_it_unless_it_is_the_same():
+    first, second, third = on_card("h100", device_when_shown_one, ["0", "1", "1"])
+    assert first == second == torch.device("cuda:0")
+    assert "one rank for each device" in third
 
 
 def segments(world_for, given):

@@ -9,6 +9,7 @@ from skerry.config.changes import LENGTH, ORDER, differences, model_settings, re
 from skerry.errors import InputError
 from skerry.models.spec import Description, ModelSpec
 from skerry.models.tuning import untuned
+from skerry.redaction import redacted
 
 
 def _model_changes(saved: Saved, before: Description, now: Description, tokenizer: str | None) -> list[str]:
@@ -37,8 +38,8 @@ def check_first_weights(weights: Saved, spec: ModelSpec, tokenizer: str | None) 
 
 def check_init_from(saved: Saved, config: Config) -> None:
     """Refuses first weights for a run that has begun from others."""
-    now = config.checkpoint.init_from
-    before = saved.meta["config"]["checkpoint"].get("init_from")
+    now = redacted(config.checkpoint.init_from)
+    before = redacted(saved.meta["config"]["checkpoint"].get("init_from"))
     if now in (None, before):
         return
     writer = lineage_of(saved.meta).head

@@ -6,24 +6,23 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from skerry.checkpoint.catalogue import LINEAGE, encode_lineage, step_of
 from skerry.checkpoint.lineage import Lineage
 from skerry.checkpoint.manifest import MANIFEST, Damaged, FileFacts, Manifest, decode, encode
 from skerry.errors import InputError
 from skerry.hashing import hash_stream
+from skerry.locks import locked
 
 HOME = "checkpoints"
 ASIDE = "set-aside"
 
 
 def lock(run_dir: Path, stack: ExitStack) -> None:
-    """Keeps other jobs out of a run folder until `stack` closes."""
+    """Keeps other jobs out of a run folder until `stack` closes. Where that fails, the keeper finds them out."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(run_dir / ".lock", timeout=2))
-    except Timeout:
+        stack.enter_context(locked(run_dir / ".lock", seconds=2))
+    except TimeoutError:
         raise InputError(f"another job is writing to {run_dir}. Stop it, or choose another run.dir.") from None
     except OSError as error:
         raise InputError(f"cannot write to run.dir = {str(run_dir)!r}: {error.strerror}. Choose another.") from None

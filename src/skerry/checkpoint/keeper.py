@@ -24,6 +24,7 @@ from skerry.checkpoint.remote import Remote
 from skerry.config import Config, dump_config
 from skerry.errors import InputError, RunError
 from skerry.ranges import Ranges
+from skerry.redaction import redacted
 
 log = logging.getLogger(__name__)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -42,7 +43,7 @@ _OF_ONE_RUN = (
 
 
 def new_stretch(reason: Reason, parent: Point | None, request: Request, source: str | None = None) -> Stretch:
-    return Stretch(secrets.token_hex(6), reason, parent, request, time.time(), source)
+    return Stretch(secrets.token_hex(6), reason, parent, request, time.time(), redacted(source))
 
 
 class Keeper:
@@ -222,6 +223,8 @@ class Keeper:
 
     def publish(self, snapshot: Snapshot, files: dict[str, FileFacts], sound_until: int) -> None:
         """Makes a checkpoint of the partial folder, and prunes."""
+        if not self.lineage.extends(stored_lineage(self.folder)):
+            raise RunError(f"another job has taken over {self.folder.run_dir}. Give each job a run.dir of its own")
         lineage = self.lineage
         if self._abandoned_after is not None:
             lineage = lineage.followed_by(self._fork("healed", self._abandoned_after))

@@ -78,6 +78,8 @@ class Provenance(TypedDict, total=False):
     base: BaseRecord
     frozen: str
     """Identifies the values of the tensors that are not trained, if there are any."""
+    data_commits: dict[str, str]
+    """Of the data sets from the Hub, by `lookups.pin_of`."""
     end_of_turn: int
     """The token that the run's conversations end a reply with."""
 

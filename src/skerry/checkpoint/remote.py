@@ -9,12 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from skerry.bucket import SCHEMES
 from skerry.checkpoint import folder
 from skerry.checkpoint.catalogue import LINEAGE, encode_lineage, step_of
 from skerry.checkpoint.lineage import Lineage
 from skerry.checkpoint.manifest import MANIFEST, Damaged, Manifest, decode
-from skerry.data.files import retried
 from skerry.errors import InputError
+from skerry.redaction import redacted
+from skerry.retrying import retried
 
 T = TypeVar("T")
 
@@ -36,7 +38,12 @@ class Remote:
         self._manifests: dict[int, Manifest] = {}  # Pruning looks at them all, after every save.
 
     def __str__(self) -> str:
-        return self.url
+        return redacted(self.url)
+
+    def _make_folder(self, path: str) -> None:
+        """A bucket has none, and its library would try to create the bucket itself."""
+        if self.url.partition("://")[0] not in (*SCHEMES, "gcs"):
+            self._storage.makedirs(path, exist_ok=True)
 
     def _retried(self, action: Callable[[], T]) -> T:
         return retried(action, self.url, self._retries)
@@ -58,7 +65,7 @@ class Remote:
             raise InputError(f"checkpoint.remote = {self.url!r} is a run folder's own. Choose a folder outside it.")
         probe = f"{self._root}/.writable-{secrets.token_hex(4)}"
         try:
-            self._storage.makedirs(self._root, exist_ok=True)
+            self._make_folder(self._root)
             self._storage.pipe_file(probe, b"")
             self._storage.rm_file(probe)
         except Exception as error:  # Each storage library has errors of its own.
@@ -92,7 +99,7 @@ class Remote:
 
     def _put(self, source: Path, target: str) -> None:
         parent = target.rpartition("/")[0]
-        self._retried(lambda: self._storage.makedirs(parent, exist_ok=True))
+        self._retried(lambda: self._make_folder(parent))
         self._retried(lambda: self._storage.put_file(str(source), target))
 
     def download(self, name: str, path: Path) -> None:
@@ -136,5 +143,5 @@ class Remote:
         self.remove(step)
 
     def _copy(self, source: str, target: str) -> None:
-        self._retried(lambda: self._storage.makedirs(target.rpartition("/")[0], exist_ok=True))
+        self._retried(lambda: self._make_folder(target.rpartition("/")[0]))
         self._retried(lambda: self._storage.cp_file(source, target))

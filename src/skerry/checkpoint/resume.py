@@ -25,6 +25,7 @@ from skerry.config import Config
 from skerry.config.changes import training_digest
 from skerry.errors import InputError
 from skerry.parallel.world import World
+from skerry.redaction import redacted
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ _PREFERENCE = {"local": 0, "remote": 1, "source": 2}
 def request_of(config: Config) -> Request:
     resume = config.checkpoint.resume
     return Request(
-        resume=resume.rstrip("/") if is_url(resume) else os.path.normpath(resume),
+        resume=redacted(resume).rstrip("/") if is_url(resume) else os.path.normpath(resume),
         settings=training_digest(config),
         island=config.diloco.island,
         dir=str(Path(config.run.dir).resolve()),
@@ -219,7 +220,8 @@ class _Chooser:
         return None
 
     def named(self) -> Start:
-        resume = self.request.resume
+        given = self._config.checkpoint.resume
+        resume = given.rstrip("/") if is_url(given) else self.request.resume  # The request has no password.
         step = step_of(resume)
         if step is not None and not Path(resume).exists():
             saved = self.newest(step)

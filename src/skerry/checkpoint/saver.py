@@ -26,6 +26,7 @@ from skerry.parallel.device import host_buffers, synchronize
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 from skerry.ranges import Ranges
+from skerry.redaction import redacted
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60.0
@@ -74,7 +75,7 @@ class Saver:
             model=spec.describe(),
             data=data.fingerprint,
             tokenizer=data.tokenizer.fingerprint if data.tokenizer else None,
-            origin=config.checkpoint.resume,
+            origin=redacted(config.checkpoint.resume),
             config=sections_of(config),
             provenance=provenance,
         )

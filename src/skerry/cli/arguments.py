@@ -1,7 +1,10 @@
 """Parsing a command's own options beside a run file and its dotted flags."""
 
 import argparse
+import json
+import os
 import re
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +15,25 @@ from skerry.config.reference import flag_help
 from skerry.errors import InputError
 
 _DOTTED = re.compile(r"--[\w-]+\.[\w.-]+(=|$)")
+
+
+def _belongs_with(first: Path, path: Path) -> bool:
+    """Not so a run file, a run, a store or a model, which the command itself may be waiting for."""
+    if path.is_dir():
+        marks = ("config.toml", "config.json", "adapter_config.json", "checkpoint.json", "island-0", "run")
+        return path.parent == first.parent and not any((path / mark).exists() for mark in marks)
+    return path.suffix != ".toml" and path.is_file()
+
+
+def _with_rest_of_glob(value: str, words: deque[str]) -> str:
+    """The shell makes several words of a glob that has no quotes. Takes those from `words`, as one source."""
+    paths = [value]
+    while words and os.path.exists(value) and os.path.exists(words[0]) and _belongs_with(Path(value), Path(words[0])):
+        paths.append(words.popleft())
+    if len(paths) == 1:
+        return value
+    # Each shell has an order of its own, and this is the quoted glob's.
+    return f"[{{path = {json.dumps(sorted(paths), ensure_ascii=False)}}}]"
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,16 +55,19 @@ class Parser(argparse.ArgumentParser):
         """The command's own options, and the (key, text) of each `--section.key VALUE`."""
         own: list[str] = []
         flags: list[tuple[str, str]] = []
-        words = iter(argv)
-        for word in words:
+        words = deque(argv)
+        while words:
+            word = words.popleft()
             if not _DOTTED.match(word):
                 own.append(word)
                 continue
             key, equals, value = word[2:].partition("=")
             if not equals:
-                value = next(words, "--")  # The end of the line counts as another flag.
+                value = words.popleft() if words else "--"  # The end of the line counts as another flag.
                 if value.startswith("--"):
                     raise InputError(f"--{key} has no value. Write `--{key} VALUE`; booleans take true or false.")
+            if key in ("data.train", "data.val"):
+                value = _with_rest_of_glob(value, words)
             flags.append((key, value))
         args, unknown = self.parse_known_args(own)
         for word in unknown:

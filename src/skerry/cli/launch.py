@@ -14,14 +14,16 @@ from pathlib import Path
 
 from skerry.bucket import is_url
 from skerry.cli.arguments import Parser, amount, positive, whole
+from skerry.config import Config
 from skerry.errors import InputError, RunError
 from skerry.launch import batch
-from skerry.launch.commands import LAUNCHERS, commands_for
+from skerry.launch.commands import LAUNCHERS, commands_for, gpus_on
 from skerry.launch.hosts import allocation, read_hostfile
 from skerry.launch.island import Commands, Island, local_commands
 from skerry.launch.supervise import Policy, Supervisor, say
+from skerry.redaction import redacted
 
-_JOB_OPTIONS = ("scheduler", "time", "account", "queue", "job_name", "gpus", "script")
+_JOB_OPTIONS = ("scheduler", "time", "account", "queue", "job_name", "gpus", "script", "directive")
 _PASSED_TO_JOB = ("launcher", "spares", "retries", "patience", "backoff", "watchdog")
 _SCHEDULERS_LAUNCHER = {"slurm": "srun", "pbs": "mpiexec"}
 
@@ -66,6 +68,7 @@ def _parser() -> Parser:
     job("--account")
     job("--queue", "--partition")
     job("--job-name")
+    job("--directive", action="append", metavar="TEXT", help="any other, as in --directive='-l filesystems=home'")
     return parser
 
 
@@ -96,12 +99,17 @@ def _batch_job(args: argparse.Namespace, run_dir: str, flags: list[tuple[str, st
         time=args.time,
         account=args.account,
         queue=args.queue,
+        directives=args.directive or [],
     )
     text = batch.script(scheduler, job, _job_arguments(args, flags))
     if args.dry_run:
         print(text, end="")
         return 0
     path = Path(args.script or Path(run_dir) / "job.sh").resolve()
+    if redacted(text) != text and path.is_relative_to(Path(run_dir).resolve()):
+        raise InputError(
+            "a flag has a password, and the run folder keeps none. Move it to the run file, or give --script."
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -126,6 +134,16 @@ def _launcher_and_hosts(args: argparse.Namespace) -> tuple[str, list[str]]:
     return launcher, hosts
 
 
+def _gpus_a_host(config: Config, launcher: str, host: str) -> int:
+    from skerry.training.preflight import gpus
+
+    kind, _, named = config.compute.device.partition(":")
+    if named or kind == "cpu":
+        return len(named.split(",")) if named else 0
+    is_elsewhere = launcher == "srun" and os.environ.get("SLURMD_NODENAME") is None
+    return gpus_on(host) if is_elsewhere else len(gpus(config)[1])
+
+
 def main(argv: list[str]) -> int:
     parser = _parser()
     args, config = parser.parse_with_config(argv)
@@ -134,7 +152,7 @@ def main(argv: list[str]) -> int:
         return _batch_job(args, config.run.dir, flags)
     if unused := [key for key in _JOB_OPTIONS if getattr(args, key)]:
         raise InputError(f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit.")
-    from skerry.training.preflight import check, gpus, ranks_here
+    from skerry.training.preflight import check, ranks_here
 
     launcher, hosts = _launcher_and_hosts(args)
     nodes = args.nodes or max(1, len(hosts) - args.spares)
@@ -144,8 +162,7 @@ def main(argv: list[str]) -> int:
         )
     per_host = config.parallel.nproc
     if not per_host:
-        _, devices = gpus(config)
-        per_host = max(1, ranks_here(config, nodes * len(devices)) // nodes)
+        per_host = max(1, ranks_here(config, nodes * _gpus_a_host(config, launcher, hosts[0])) // nodes)
     size = nodes * per_host
     direct = launcher == "local"
     bind = not args.no_bind

@@ -109,7 +109,7 @@ def main(argv: list[str]) -> int:
 
     # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
     config = with_adapter_settings(config)
-    tokenizer = config.data.tokenizer
+    tokenizer = None if config.model.vocab_size else config.data.tokenizer
     spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
     config = with_defaults_of_its_run(config, None, spec.dim if spec.weights else None)
     ranks = args.ranks or ranks_here(config, 0)

@@ -64,6 +64,7 @@ def main(argv: list[str]) -> int:
 
     from skerry.data import prepare, publish, sources
     from skerry.data.chat.marking import Chat, templates_named
+    from skerry.data.lookups import Lookups
     from skerry.data.showing import shown
     from skerry.data.tokenizer import load_tokenizer
 
@@ -71,11 +72,13 @@ def main(argv: list[str]) -> int:
     if data.chat_template:
         tokenizer = tokenizer.with_templates(templates_named(data.chat_template))
     chat = Chat(tokenizer, data.chat_date)
-    found = [sources.locate(source, "train", data.retries) for source in data.sources("train")]
+    found = [sources.locate(source, "train", data.retries, Lookups()) for source in data.sources("train")]
     sources.check_keys(found)
     for source in found:
         if not source.files or any(file.format == "store" for file in source.files):
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
+        if words := sources.files_used(source):
+            print(words, flush=True)
     units = [unit for source in found for unit in prepare.units_of(source, source.files, chat, data.retries)]
     for text in shown(units, args.show or 0, in_colour=sys.stdout.isatty()):
         print(text, end="\n\n")
@@ -86,6 +89,6 @@ def main(argv: list[str]) -> int:
     else:
         counts, lacking = publish.prepare_bucket(units, tokenizer, args.out, shard, data.retries)
     print(prepare.describe(counts))
-    prepare.warn_of_doubts(", ".join(args.sources), found[0].settings, counts)
+    prepare.warn_of_doubts(", ".join(source.name for source in found[:5]), found[0].settings, counts)
     print(f"{lacking} shards are left for the other parts." if lacking else f"{args.out} is ready.")
     return 0

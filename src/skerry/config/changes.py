@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from skerry.config.schema import Config
 from skerry.hashing import digest
+from skerry.redaction import redacted
 
 T = TypeVar("T")
 
@@ -31,7 +32,8 @@ _WATCHING = ("optim.max_skipped", "optim.spike_steps", "optim.on_divergence")
 
 
 def sections_of(config: Config) -> dict[str, dict[str, object]]:
-    return config.model_dump(mode="json", exclude_none=True)
+    """As it may be shown and stored."""
+    return redacted(config.model_dump(mode="json", exclude_none=True))
 
 
 def dotted(sections: Sections) -> dict[str, object]:

@@ -29,7 +29,7 @@ class Reading(Section):
     """Read a special token's spelling as that token, for text with a template already applied. Unset, it stays text,
     with a warning; false gives none."""
     encoding: Text | None = None
-    """Of text files. Unset, UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised."""
+    """Of text files. Unset, it is detected, and logged unless it is UTF-8."""
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """Of CSV files. Unset, the header shows it."""
     skip_broken: bool | None = None
@@ -38,6 +38,8 @@ class Reading(Section):
     """The longest document to accept. Unset, 16 million characters."""
     hf_config: Text | None = None
     """The configuration of a Hugging Face data set."""
+    revision: Text | None = None
+    """The branch, tag or commit of a data set on the Hub. A run keeps the commit that it began with."""
     split: Text | None = None
     """The split of a data set or folder to train on. Unset, `train`."""
     limit: PositiveInt | None = None

@@ -1,7 +1,7 @@
 """From a run file and dotted flags to a Config, with every error reported at once, and back."""
 
-import codecs
 import difflib
+import io
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -13,19 +13,22 @@ from pydantic import ValidationError
 from skerry.config.reference import keys
 from skerry.config.schema import Config
 from skerry.config.section import Section, alternatives
+from skerry.config.synonyms import SYNONYMS
+from skerry.decoding import AsUtf8
 from skerry.errors import InputError
+from skerry.redaction import redacted
 
 MAX_FILE_BYTES = 1 << 20
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """A small file in UTF-8, UTF-16 or Windows-1252, with or without a BOM, with any line endings."""
+    """A small file in any encoding, with any line endings."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
             raise InputError(f"{path} is over 1 MiB, too large for a {what}. Check the path.")
-        return _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BufferedReader(AsUtf8(io.BytesIO(raw), None)), "utf-8").read()
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", "it is not text")
         raise InputError(f"cannot read the {what} {path}: {reason}. Check the path.") from None
@@ -36,18 +39,6 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         return tomllib.loads(read_text(path, "run file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "debug".') from None
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    # With no BOM, UTF-16 shows as a zero byte in the first character, which is all but always ASCII.
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
 
 
 def _types_of(key: str) -> list[Any]:
@@ -148,7 +139,7 @@ def _key_at(place: list[str]) -> str | None:
 
 
 def _shown(value: object) -> str:
-    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    text = str(value).lower() if isinstance(value, bool) else redacted(repr(value))
     return text if len(text) <= 80 else text[:77] + "..."
 
 
@@ -159,6 +150,8 @@ def _unknown(place: list[str], value: object) -> list[str]:
     key = ".".join(place)
     # A right name in the wrong section is likelier than a misspelling.
     leaf = place[-1].lower()
+    if meant := next((own for own, others in SYNONYMS.items() if leaf in others.split()), None):
+        return [f"there is no key {key}. Did you mean {meant}?"]
     known = [name for name in keys() if name.rpartition(".")[2] == leaf] or list(keys())
     if len(place) > 1 and (nested := _nested_keys(".".join(place[:2]))):
         known = nested
@@ -174,7 +167,9 @@ def _nested_keys(key: str) -> list[str]:
     return [f"{key}.{name}" for table in tables for name in table.model_fields]
 
 
-def dump_config(config: Config, *, only_given: bool = False) -> str:
-    """TOML that loads back into an equal Config."""
+def dump_config(config: Config, *, only_given: bool = False, with_passwords: bool = False) -> str:
+    """TOML that loads back into an equal Config, but for the passwords in its URLs."""
     values = config.model_dump(mode="json", exclude_none=True, exclude_unset=only_given)
+    if not with_passwords:
+        values = redacted(values)
     return tomli_w.dumps({name: section for name, section in values.items() if section})

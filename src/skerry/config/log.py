@@ -1,10 +1,10 @@
 """The `log` and `profile` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from skerry.config.section import Section, Text
+from skerry.config.section import AT_COMMAS, Section, Text
 
 Diagnostic = Literal["ranks", "hash", "batch", "stats", "layers", "histograms", "nonfinite"]
 
@@ -30,13 +30,15 @@ class LogConfig(Section):
     """The project's name, in the report and the trackers."""
     name: str | None = Field(None, min_length=1)
     """The run's name, in the report and the trackers. Unset, the run folder's name."""
-    trackers: list[Literal["jsonl", "csv", "tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    trackers: Annotated[list[Literal["jsonl", "csv", "tensorboard", "wandb", "mlflow"]], AT_COMMAS] = Field(
+        default_factory=list
+    )
     """Where metrics go besides `metrics.jsonl`."""
     tracker_timeout: PositiveFloat = 30.0
     """Seconds before a busy tracker counts as stalled, and the longest wait for trackers at the end."""
     peak_tflops: PositiveFloat | None = None
     """One rank's peak TFLOP/s, for MFU. Unset, it is looked up, or measured on a CPU."""
-    diagnostics: list[Diagnostic] = Field(default_factory=list)
+    diagnostics: Annotated[list[Diagnostic], AT_COMMAS] = Field(default_factory=list)
     """Extra measurements: a file for each of the `ranks`, a `hash` of the weights, the `batch`'s ids and
     targets, parameter and gradient `stats`, gradient norms of `layers`, `histograms` of logits and
     activations, and a check for `nonfinite` values at every step."""

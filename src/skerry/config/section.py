@@ -13,8 +13,9 @@ def _at_commas(value: object) -> object:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Patterns = Annotated[list[Text], BeforeValidator(_at_commas)]
-"""A list, which may also be written as `q_proj,v_proj`."""
+AT_COMMAS = BeforeValidator(_at_commas)
+"""For a list that may also be written as `q_proj,v_proj`, or as one word."""
+Patterns = Annotated[list[Text], AT_COMMAS]
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:

@@ -69,4 +69,4 @@ class Conversion:
         notes = [f"Converted from {self._tool}.", *self._notes]
         lines = [line for note in notes for line in textwrap.wrap(printable(note), 100, subsequent_indent="  ")]
         comments = "".join(f"# {line}\n" for line in lines)
-        return comments + "\n" + dump_config(config, only_given=True)
+        return comments + "\n" + dump_config(config, only_given=True, with_passwords=True)

@@ -37,7 +37,9 @@ _SWITCHES = (
     "profile",
     "pyinstrument-profiler",
     "rank-zero-only",
+    "acc-events",
     *_PROFILER,
+    *(f"no-{key}" for key in _PROFILER),
 )
 # Flags that have no default, by the type of their value.
 _TEXTS = (
@@ -65,9 +67,12 @@ _WHOLE = (
     "hf-limit",
     "num-workers",
     "test-batch-size",
+    "lora-rank",
     *_CYCLE,
 )
-_REAL = ("ffn-dim-multiplier", "act-mem-budget")
+_REAL = ("ffn-dim-multiplier", "act-mem-budget", "lora-alpha")
+_DATASET = "eliplutchok/fineweb-small-sample"
+_TOKENIZER = "meta-llama/llama-2-7b-hf"
 
 _DEFAULTS: dict[str, bool | int | float | None] = {
     "dim": 256,
@@ -136,6 +141,7 @@ def _value(key: str, text: str | None) -> bool | int | float | str:
 
 def _read(words: list[str]) -> dict[str, bool | int | float | str]:
     """What comes before the first flag, such as `python -m ezpz.examples.fsdp_tp`, is passed over."""
+    words = ["--profile" if word == "-p" else word for word in words]
     words = list(itertools.dropwhile(lambda word: not word.startswith("--"), words))
     given = {}
     while words:
@@ -160,8 +166,10 @@ def _native_model(old: Conversion, preset: str | None) -> None:
     old.set("model", name=preset or "debug", **shape)
 
     if "vocab-size" not in old.given:
-        if (old["dataset"] or "random") not in ("random", "mnist"):
-            old.unset("model", "vocab_size")  # With text, it follows the tokenizer.
+        if old["dataset"] not in ("random", "mnist") and old["tokenizer-name"]:
+            old.unset("model", "vocab_size")  # It follows the tokenizer.
+        elif old["dataset"] not in ("random", "mnist"):
+            old.set("model", vocab_size=_DEFAULTS["vocab-size"])  # That of ezpz's own tokenizer.
         elif preset:
             old.set("model", vocab_size=PRESETS[preset]["vocab_size"])
 
@@ -220,8 +228,8 @@ def _layout(old: Conversion, batch: _Batch, data_ranks: int) -> None:
     old.set("data", seq_len=batch.seq_len, batch_size=batch.rows * data_ranks)
 
 
-def _data(old: Conversion) -> None:
-    dataset = old["dataset"] or "random"
+def _data(old: Conversion, is_native: bool) -> None:
+    dataset = old["dataset"] or _DATASET
     old.set("data", train=dataset)
     if dataset != "random":
         old.set("data", pack=False)
@@ -233,19 +241,15 @@ def _data(old: Conversion) -> None:
         old.set("data", tokenizer=old["tokenizer-name"], split=old["hf-split"], text_column=old["hf-text-column"])
         if old["hf-limit"] and old["hf-limit"] > 0:
             old.set("data", limit=old["hf-limit"])
-        if not old["tokenizer-name"]:
-            old.note("There is no --tokenizer_name, so a preset trains on bytes. Set data.tokenizer.")
-    if not old["dataset"]:
-        old.note("There is no --dataset, so the data is random. Set data.train.")
+        if not old["tokenizer-name"] and is_native:
+            old.set("data", tokenizer=_TOKENIZER)
+            old.note(f"ezpz's tokenizer, {_TOKENIZER}, is gated, and needs HF_TOKEN.")
 
-    if old["train-iters"]:
-        old.set("run", steps=old["train-iters"])
-        old.without_effect("--train-iters sets the length", "epochs")
-    elif dataset == "random":
-        old.set("run", steps=1000)
+    if dataset == "random":
+        old.set("run", steps=old["train-iters"] or 1000)
         old.without_effect("random data has no epochs", "epochs")
     else:
-        old.set("run", epochs=old["epochs"])
+        old.set("run", epochs=old["epochs"], steps=old["train-iters"] or None)  # The shorter ends the run.
 
 
 def _compute(old: Conversion) -> None:
@@ -284,10 +288,13 @@ def _saving_and_profiling(old: Conversion) -> None:
         old.note("Checkpoints are written in the run folder, and copied to --ckpt-dir.")
     old.set("profile", pyinstrument=old["pyinstrument-profiler"] or None)
     if old["profile"]:
-        options = {new: old[key] for key, new in (_PROFILER | _CYCLE).items() if key in old.given}
-        old.set("profile", torch=True, **options)
+        old.set("profile", torch=True, **{new: old[key] for key, new in _CYCLE.items()})
+        old.set("profile", **{new: not old[f"no-{key}"] for key, new in _PROFILER.items()})
+        old.without_effect("each cycle has a trace and a table of its own", "acc-events")
     else:
-        old.without_effect("there is no --profile", *_PROFILER, *_CYCLE)
+        old.without_effect(
+            "there is no --profile", *_PROFILER, *(f"no-{key}" for key in _PROFILER), *_CYCLE, "acc-events"
+        )
     if old["profile"] or old["pyinstrument-profiler"]:
         old.set("profile", all_ranks=not old["rank-zero-only"])
     else:
@@ -316,7 +323,11 @@ def convert(words: list[str], ranks: int | None) -> str:
         decay_vectors=True,
     )
     old.set("log", every=1)
-    _data(old)
+    if old["lora-rank"]:
+        old.set("lora", rank=old["lora-rank"], alpha=old["lora-alpha"])
+    else:
+        old.without_effect("LoRA is off", "lora-")
+    _data(old, is_native=bool(preset) or not old["model"])
     _compute(old)
     _saving_and_profiling(old)
     return old.text()

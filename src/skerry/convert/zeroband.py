@@ -1,4 +1,4 @@
-"""zeroband's run file and flags."""
+"""zeroband's run file and flags, and the keys of its PCCL branch."""
 
 import re
 import tomllib
@@ -8,9 +8,9 @@ from pydantic import JsonValue
 
 from skerry.arithmetic import ceil_div
 from skerry.config.load import read_toml
+from skerry.convert import zeroband_main
 from skerry.convert.conversion import Conversion
-from skerry.errors import InputError
-from skerry.models.native.presets import PRESETS, preset_name
+from skerry.convert.zeroband_shared import CODECS, DATA, HARDWARE, YES, data, hardware, log_level, model
 
 _OPTIMIZER: dict[str, JsonValue] = {
     "betas1": 0.9,
@@ -46,37 +46,18 @@ _DEFAULTS: dict[str, dict[str, JsonValue]] = {
         "wandb_resume": None,
         "metric_logger_type": None,
     },
-    "data.": {
-        "dataset_name_or_paths": None,
-        "dataset_ratio": None,
-        "seq_length": 1024,
-        "token_bit_size": 16,
-        "fake": False,
-        "num_workers": 1,
-    },
+    "data.": DATA | {"token_bit_size": 16, "num_workers": 1},
     "train.": {"batch_size": 512},
     "train.optimizer.": {"type": "adam", **_OPTIMIZER},
     "train.outer_optimizer.": {"type": "sgd", **_OPTIMIZER},
     "train.lr_scheduler.": _SCHEDULE | {"lr": 6e-4, "num_warmup_steps": 2000, "num_decay_steps": 60000},
     "train.outer_lr_scheduler.": _SCHEDULE | {"lr": 1.0},
     "diloco.": {"inner_steps": None, "delayed_update": False, "outer_lr": 0.7, "compression": "no"},
-    "hardware.": {
-        "micro_batch_size": 1,
-        "act_ckpt": False,
-        "reshard_after_forward": True,
-        "reduce_fp32": False,
-        "fsdp_cpu_offload": False,
-        "torch_compile": True,
-        "attn_fn": "flex",
-        "log_model_hash": False,
-    },
-    "hardware.memory_profiler.": {"freq": 10, "snapshot_dir": None},
+    "hardware.": HARDWARE | {"micro_batch_size": 1, "act_ckpt": False},
     "ckpt.": {"path": None, "interval": None, "resume": None},
     "pccl.": {"ccoip_host": None},
 }
 _DECAYS = {"linear": "linear", "sqrt": "sqrt", "cosine": "quarter_sine"}
-_YES = {True: True, False: False}
-_EOS_IDS = {"llama2": 2, "llama3": 128001}
 
 
 def _flat(values: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -121,45 +102,6 @@ def _read(words: list[str]) -> dict[str, object]:
             negated = switch != key
             flags[switch] = not negated
     return files | flags
-
-
-def _model(old: Conversion) -> None:
-    family = old.choice("model_type", {"llama2": "llama2", "llama3": "llama3"})
-    preset = preset_name(f"{family}-{old['model_name']}")
-    if not preset:
-        sizes = [name.partition("-")[2] for name in PRESETS if name.startswith(family)]
-        raise InputError(f"zeroband has no {family} model {old['model_name']!r}. It has {', '.join(sizes)}.")
-    old.set("model", name=preset, vocab_size=PRESETS[preset]["vocab_size"])
-
-
-def _data(old: Conversion) -> None:
-    old.set("data", seq_len=old["data.seq_length"], batch_size=old["train.batch_size"])
-    old.set("data", micro_batch_size=old["hardware.micro_batch_size"])
-    old.without_effect("one thread reads ahead, many times faster than a GPU trains", "data.num_workers")
-    if old.choice("data.fake", _YES):
-        old.set("data", train="random")
-        old.without_effect("data.fake replaces the files", "data.dataset", "data.token_bit_size")
-        return
-    if not old["data.dataset_name_or_paths"]:
-        raise InputError("the run names no data. Add --data.dataset_name_or_paths FILES, or --data.fake.")
-    paths = [path.strip() for path in str(old["data.dataset_name_or_paths"]).split(",")]
-    ratio = str(old["data.dataset_ratio"] or "")
-    if ratio and not re.fullmatch(":".join([r"\s*\d+\.?\d*\s*"] * len(paths)), ratio):
-        raise InputError(f"data.dataset_ratio = {ratio!r} needs one number for each of the {len(paths)} paths.")
-    weights = [float(weight) for weight in ratio.split(":")] if ratio else [None] * len(paths)
-    sources = []
-    for path, weight in zip(paths, weights, strict=True):
-        if weight == 0:
-            continue
-        source: dict[str, JsonValue] = {"path": path, "weight": weight}
-        if path.lower().endswith(".bin"):
-            source["format"] = "zeroband"
-            source["token_bits"] = old["data.token_bit_size"]
-            source["eos_id"] = _EOS_IDS[old["model_type"]]
-        sources.append(source)
-    old.set("data", train=sources)
-    if any("format" not in source for source in sources):
-        old.note("Paths that do not end in .bin are read as text. Set data.tokenizer to the one that you used.")
 
 
 def _optimizer_kind(old: Conversion, prefix: str) -> str:
@@ -244,8 +186,8 @@ def _diloco(old: Conversion, steps: int) -> None:
         return
     kind = _optimizer_kind(old, "train.outer_optimizer")
     old.set("diloco", inner_steps=inner, min_islands=1, fragments=1)
-    old.set("diloco", codec=old.choice("diloco.compression", {"no": "none", "uint8": "int8"}))
-    if old.choice("diloco.delayed_update", _YES):
+    old.set("diloco", codec=old.choice("diloco.compression", CODECS))
+    if old.choice("diloco.delayed_update", YES):
         old.set("diloco", delay_rule="zeroband")
     else:
         old.set("diloco", delay=0)
@@ -259,44 +201,14 @@ def _diloco(old: Conversion, steps: int) -> None:
         old.note("Run this with `skerry local N`, or set diloco.store or diloco.coordinator.")
 
 
-def _hardware(old: Conversion) -> None:
-    # This is true for every block, or a number N for every Nth.
-    every = old["hardware.act_ckpt"]
-    if every:
-        old.set("compute", activation_checkpoint="block")
-        if every is not True:
-            old.set("compute", activation_checkpoint_every=every)
-    old.set(
-        "compute",
-        compile=old["hardware.torch_compile"],
-        attention=old.choice("hardware.attn_fn", {"flex": "auto", "math": "math"}),
-    )
-    old.set(
-        "parallel",
-        reshard_after_forward=old["hardware.reshard_after_forward"],
-        cpu_offload=old["hardware.fsdp_cpu_offload"],
-        reduce_dtype=old.choice("hardware.reduce_fp32", {True: "fp32", False: "bf16"}),
-    )
-    if any(key.startswith("hardware.memory_profiler.") for key in old.given):
-        old.set(
-            "profile",
-            snapshot_every=old["hardware.memory_profiler.freq"],
-            snapshot_dir=old["hardware.memory_profiler.snapshot_dir"],
-        )
-
-
 def _saving_and_logging(old: Conversion) -> None:
     old.set("run", dir=old["ckpt.path"])
     old.set("checkpoint", every=old["ckpt.interval"])
     old.without_effect("zeroband's checkpoints do not load. Export one, and give it as model.name", "ckpt.resume")
 
-    level = str(old["log_level"]).lower()
-    level = {"notset": "debug", "critical": "error"}.get(level, level)
-    old.set("log", project=old["project"], level=level, all_ranks=old["log_all_ranks"], every=1)
-    if old.choice("wandb", _YES):
+    old.set("log", project=old["project"], level=log_level(old), all_ranks=old["log_all_ranks"], every=1)
+    if old.choice("wandb", YES):
         old.set("log", trackers=["wandb"])
-    if old.choice("hardware.log_model_hash", _YES):
-        old.set("log", diagnostics=["hash"])
     old.without_effect(
         "zeroband does not use it either",
         "run_id",
@@ -310,15 +222,22 @@ def _saving_and_logging(old: Conversion) -> None:
 def convert(words: list[str]) -> str:
     """The run file for zeroband's files and flags."""
     given = _read(words)
-    defaults = {prefix + key: value for prefix, keys in _DEFAULTS.items() for key, value in keys.items()}
+    is_main = any(key.startswith(zeroband_main.OWN_KEYS) for key in given)
+    tables = zeroband_main.DEFAULTS if is_main else _DEFAULTS
+    defaults = {prefix + key: value for prefix, keys in tables.items() for key, value in keys.items()}
     # Any key under `monitor` is let in, to be reported as having no effect.
     defaults |= {key: None for key in given if key.startswith("monitor.")}
     old = Conversion("zeroband", given, defaults)
-    _model(old)
-    _data(old)
+    if is_main:
+        zeroband_main.convert(old)
+        return old.text()
+    model(old, "model_type", "model_name")
+    old.set("data", batch_size=old["train.batch_size"], micro_batch_size=old["hardware.micro_batch_size"])
+    if data(old, "model_type"):
+        old.note("Paths that do not end in .bin are read as text. Set data.tokenizer to the one that you used.")
     _inner_optimizer(old)
     steps = _inner_schedule(old)
     _diloco(old, steps)
-    _hardware(old)
+    hardware(old, "hardware", "act_ckpt")
     _saving_and_logging(old)
     return old.text()

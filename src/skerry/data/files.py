@@ -3,25 +3,28 @@
 import bz2
 import gzip
 import io
-import logging
 import lzma
 import os
 import re
+import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
 
 from skerry import bucket
 from skerry.bucket import is_url
 from skerry.cache import file_hash
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError
 from skerry.hashing import digest
+from skerry.locks import PRIVATE, private
+from skerry.redaction import HIDDEN
+from skerry.retrying import retried
 
-log = logging.getLogger(__name__)
-T = TypeVar("T")
+_SILENT_SECONDS = 60
+_ABANDONED_SECONDS = 24 * 3600
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _FORMATS = {
@@ -35,46 +38,41 @@ _FORMATS = {
 }
 
 
+def without_query(path: str) -> tuple[str, str]:
+    """A URL up to its query or fragment, and those. In a path or a bucket's key they are ordinary characters."""
+    match = re.fullmatch(r"(https?://[^?#]*)(.*)", path, re.IGNORECASE)
+    return (match[1], match[2]) if match else (path, "")
+
+
+def _names_in(path: str) -> list[str]:
+    """What may be a file's name, the likeliest first: a web address may have it in its query."""
+    name, query = without_query(path.partition("::")[0] if is_url(path) else path)
+    return [unquote(name) if is_url(name) else name, *(value for _, value in parse_qsl(query[1:]))]
+
+
 def suffix(path: str) -> str:
     """A file's extension in lower case, behind any that only says it is compressed."""
-    stem, last = os.path.splitext(path.lower())
-    return os.path.splitext(stem)[1] if last in _COMPRESSED else last
+    suffixes = []
+    for name in _names_in(path):
+        stem, last = os.path.splitext(name.lower())
+        suffixes.append(os.path.splitext(stem)[1] if last in _COMPRESSED else last)
+    return next((own for own in suffixes if own in _FORMATS), suffixes[0])
 
 
 def format_of(path: str) -> str | None:
-    if re.search(r"idx3[-.]ubyte(\.\w+)?$", path.lower()):
+    if (plain := _FORMATS.get(path[path.rfind(".") :])) and "://" not in path:  # A folder may have a million.
+        return plain
+    if "ubyte" in path and re.search(r"idx3[-.]ubyte(\.\w+)?$", without_query(path)[0].lower()):
         return "mnist"
     return _FORMATS.get(suffix(path))
 
 
-def retried(action: Callable[[], T], what: str, retries: int) -> T:
-    """Runs a remote read until it works. Each storage library has errors of its own, so any counts."""
-    for attempt in range(retries + 1):
-        try:
-            return action()
-        except (InputError, RunError):
-            raise
-        except ImportError as error:
-            raise InputError(f"cannot read {what}: {error}.") from None
-        except (FileNotFoundError, PermissionError) as error:
-            reason = "there is no such file" if isinstance(error, FileNotFoundError) else "access is denied"
-            raise InputError(f"cannot read {what}: {reason}. Check the URL and your credentials.") from None
-        except Exception as error:
-            if attempt == retries:
-                raise RunError(f"cannot read {what}, after {attempt + 1} tries: {error}") from None
-            pause = min(60.0, 0.5 * 2**attempt)
-            log.warning("reading %s failed (%s). Trying again in %g s.", what, error, pause)
-            time.sleep(pause)
-    raise AssertionError
-
-
-@dataclass(frozen=True)
-class File:
+class File(NamedTuple):
     path: str
     size: int
     format: str
     version: str = ""
-    """What a remote store says changes with the content."""
+    """What changes with the content: a remote store's word for it, or the times of a file here."""
 
     def fingerprint(self) -> str:
         """Changes with the content."""
@@ -92,7 +90,15 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     """fsspec's file system for a URL, and the path in it. A bucket is read even without s3fs, gcsfs or adlfs."""
     import fsspec
 
+    if f":{HIDDEN}@" in url or f"={HIDDEN}" in url:
+        raise InputError(f"a run's folder keeps no password, so {url} lacks its own. Give that URL again.")
     scheme = url.partition("://")[0]
+    if scheme in ("http", "https"):
+        import aiohttp
+
+        # Unless it is told, aiohttp gives a whole download five minutes, and ignores the proxy's variables.
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        return fsspec.filesystem(scheme, client_kwargs={"timeout": timeout, "trust_env": True}), url
     try:
         return fsspec.core.url_to_fs(url)
     except ImportError:
@@ -105,12 +111,59 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     return filesystem, filesystem._strip_protocol(url)
 
 
-def download(url: str, target: Path, retries: int) -> None:
-    def fetch() -> None:
-        filesystem, path = filesystem_of(url)
-        filesystem.get_file(path, str(target))
+def _fetch_rest(filesystem: Any, url: str, target: Path) -> None:
+    with open(target, "ab") as file:
+        # A range counts the bytes as they are sent, so they must not be packed on the way.
+        headers = {"Accept-Encoding": "identity"}
+        if file.tell():  # With the last byte again, as a server refuses a range that is empty.
+            file.truncate(file.seek(file.tell() - 1))
+            headers["Range"] = f"bytes={file.tell()}-"
+        # With no blocks and a size given, this is one plain request.
+        with filesystem.open(url, block_size=0, size=1, headers=headers) as remote:
+            if remote.r.status != 206:
+                file.truncate(0)
+            shutil.copyfileobj(remote, file)
 
-    retried(fetch, url, retries)
+
+def download(url: str, target: Path, retries: int) -> None:
+    """From a web server, it goes on from what `target` holds. Other stores' libraries do so within one call."""
+    filesystem, path = retried(lambda: filesystem_of(url), url, 0)
+    if not url.startswith(("http://", "https://")):
+        retried(lambda: filesystem.get_file(path, str(target)), url, retries)
+        return
+
+    def fetch() -> bool:
+        """False if it was cut off after getting further, which uses up no try."""
+        before = target.stat().st_size if target.exists() else 0
+        try:
+            _fetch_rest(filesystem, url, target)
+        except Exception:
+            if target.stat().st_size <= before:
+                raise
+            return False
+        return True
+
+    while not retried(fetch, url, retries):
+        pass
+
+
+@contextmanager
+def fetched(file: File, folder: Path, retries: int) -> Iterator[Path]:
+    """A remote file, in `folder` for as long as this is open. A download that was killed or failed is taken up."""
+    name = f".download-{file.fingerprint()}"
+    own = private(folder / name).with_suffix(".bin")
+    with suppress(OSError, ValueError):
+        # Its process may be alive on another machine, so the file is copied.
+        earlier = max(folder.glob(f"{name}{PRIVATE}*.bin"), key=os.path.getsize)
+        shutil.copyfile(earlier, own)
+    download(file.path, own, retries)
+    try:
+        yield own
+    finally:
+        for path in folder.glob(".download-*"):
+            with suppress(FileNotFoundError):
+                if path.stem == own.stem or time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
 
 
 @contextmanager

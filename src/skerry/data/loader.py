@@ -52,6 +52,7 @@ class Data:
 
         self._picks_targets = config.compute.loss != "compiled"  # That would compile again for each count.
         self.tokenizer = inputs.tokenizer
+        self.commits = inputs.lookups.commits
         self.chat = inputs.chat if corpus.has_conversations else None
         """Set if the run trains on conversations."""
         self.fingerprint = corpus.fingerprint

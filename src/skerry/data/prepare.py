@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-import shutil
+import os
 import sys
 import time
 from collections import Counter
@@ -13,27 +13,42 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from skerry.bucket import is_url
+from skerry.cache import remembered
 from skerry.config.data import SourceConfig
 from skerry.data import store
 from skerry.data.chat.marking import Chat, Marked
 from skerry.data.encoding import encoded
-from skerry.data.files import File, download, filesystem_of, retried, suffix
-from skerry.data.readers import Document, DocumentReader, Tally
+from skerry.data.files import File, download, fetched, filesystem_of, suffix
+from skerry.data.readers import Document, DocumentReader
 from skerry.data.sources import TOKENISED, Source
-from skerry.data.store import MANIFEST, Chunk, Doubt, ListedShard, ShardCounts, ShardWriter, StoreManifest, Totals
+from skerry.data.store import (
+    MANIFEST,
+    Chunk,
+    Doubt,
+    ListedShard,
+    ShardCounts,
+    ShardWriter,
+    StoreManifest,
+    Tally,
+    Totals,
+)
 from skerry.data.tokenised import TokenisedShard, index_of
 from skerry.data.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
+from skerry.locks import locked, private
+from skerry.redaction import redacted
+from skerry.retrying import retried
 
 log = logging.getLogger(__name__)
 
 _UNIT_BYTES = 1 << 24
 """Small files share a shard until they hold this much."""
-_PLACE_KEYS = {"path", "weight", "name", "hf_config", "split", "limit", "stream", "format"}
+_MANY_FILES = 1000
+_READERS = 2
+"""Goes up when some file reads differently than before, so that the cache does not serve the old tokens."""
+_PLACE_KEYS = {"path", "weight", "name", "hf_config", "revision", "split", "limit", "stream", "format"}
 """A source's keys that only choose its files, so that a shard's key can leave them out."""
 _DOUBTS: dict[Doubt, str] = {
     "special": "spell a special token, which stays text. If a template has been applied to them, set "
@@ -47,7 +62,9 @@ _DOUBTS: dict[Doubt, str] = {
 class Progress:
     """Counts on stderr, once tokenising has taken long enough to wonder about."""
 
-    def __init__(self, shards: int, quiet: bool = False) -> None:
+    def __init__(self, shards: int, quiet: bool = False, files: int = 0) -> None:
+        if files >= _MANY_FILES and not quiet:
+            print(f"reading {files:,} files", file=sys.stderr, flush=True)
         self._shards = shards
         self._quiet = quiet
         self._shards_done = 0
@@ -126,30 +143,36 @@ class Unit:
     @cached_property
     def key(self) -> str:
         """Changes with anything that could change the shard, but for the chat template. Checkpoints hold it."""
-        files = [(file.fingerprint(), file.format, suffix(file.path)) for file in self.files]
         reading = self.settings.model_dump(exclude=_PLACE_KEYS, exclude_none=True)
         if not self.settings.special_tokens:
             reading.pop("special_tokens", None)
         if self.settings.format == "chat":
             reading["format"] = "chat"
         tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
-        return digest(store.TEXT_FORMAT, files, reading, tokenizer)
+
+        def of_contents() -> str:
+            files = [(file.fingerprint(), file.format, suffix(file.path)) for file in self.files]
+            return digest(store.TEXT_FORMAT, files, reading, tokenizer)
+
+        if any(is_url(file.path) or not file.version for file in self.files):
+            return of_contents()
+        return remembered(digest(os.getcwd(), self.files, reading, tokenizer), of_contents)
 
     @property
     def stem(self) -> str:
         """Names the shard's files. Only reading would show whether the template matters, so it always counts."""
         template = self.chat.fingerprint if self.chat else None
-        return digest(self.key, template) if template else self.key
+        return digest(self.key, template, _READERS)
 
     def build(self, prefix: Path, progress: Progress) -> ShardCounts:
-        """The shard's counts, after writing it unless it is there. Other processes wait for their turn."""
+        """The shard's counts, after writing it unless it is there."""
         prefix.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(prefix.with_suffix(".lock")):
+        with locked(prefix.with_suffix(".lock")):
             if counts := store.finished(prefix):
                 return counts
             if self.files[0].format in TOKENISED:
                 writer = ShardWriter(prefix, self._bits, eos_id=None, resume=False)
-                return writer.write(map(progress.add, self._ids(prefix)), Counter(), Counter())
+                return writer.write(map(progress.add, self._ids(prefix)), Tally())
             try:
                 return self._tokenise(prefix, progress, has_conversations=False)
             except _HasConversations:
@@ -175,7 +198,7 @@ class Unit:
                 writer = ShardWriter(prefix, self._bits, tokenizer.eos_id if is_only_at_ends else None, resume=True)
                 documents = _only_text(documents)
             chunks = encoded(itertools.islice(documents, writer.documents_kept, None), self.chat, keeps_specials)
-            return writer.write(map(progress.add, chunks), tally.skipped, tally.doubts)
+            return writer.write(map(progress.add, chunks), tally)
 
     @contextmanager
     def _local_path(self, file: File, prefix: Path) -> Iterator[str]:
@@ -183,15 +206,10 @@ class Unit:
         if not is_url(file.path):
             yield file.path
             return
-        folder = prefix.with_suffix(".download")
-        folder.mkdir(exist_ok=True)
-        try:
-            download(file.path, folder / "file.bin", self.retries)
+        with fetched(file, prefix.parent, self.retries) as path:
             if file.format in ("bin", "megatron") and _exists(index_of(file.path), self.retries):
-                download(index_of(file.path), folder / "file.idx", self.retries)
-            yield str(folder / "file.bin")
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+                download(index_of(file.path), path.with_suffix(".idx"), self.retries)
+            yield str(path)
 
     def documents(self, prefix: Path, tally: Tally) -> Generator[Document, None, None]:
         """A remote file is downloaded beside `prefix`."""
@@ -261,7 +279,12 @@ def warn_of_doubts(name: str, settings: SourceConfig, shards: Sequence[ShardCoun
         if doubt == "special" and settings.special_tokens is False:
             continue
         if count := sum(shard.get("doubts", {}).get(doubt, 0) for shard in shards):
-            log.warning("%s documents of %s %s.", f"{count:,}", name, words)
+            log.warning("%s documents of %s %s.", f"{count:,}", redacted(name), words)
+    for encoding, count in sum((Counter(shard.get("encodings", {})) for shard in shards), Counter[str]()).items():
+        log.warning(
+            "%s has %s files that are not UTF-8, and are read as %s. If that is wrong, set data.encoding.",
+            redacted(name), f"{count:,}", encoding,
+        )  # fmt: skip
 
 
 class Prepared(NamedTuple):
@@ -282,20 +305,16 @@ def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tup
     _claim_folder(out, names)
 
     own = list(zip(units, names, strict=True))[index::parts]
-    progress = Progress(len(own))
+    progress = Progress(len(own), files=sum(len(unit.files) for unit, _ in own))
     written = []
     for unit, name in own:
         written.append(unit.build(out / name, progress))
         progress.finish_shard()
     progress.close()
 
-    with FileLock(out / ".lock"):
-        shards: list[ListedShard] = []
-        for name in names:
-            if counts := store.finished(out / name):
-                shards.append({**counts, "name": name})
-        if len(shards) == len(names):
-            _finish_folder(out, shards, tokenizer)
+    shards: list[ListedShard] = [{**counts, "name": name} for name in names if (counts := store.finished(out / name))]
+    if len(shards) == len(names):
+        _finish_folder(out, shards, tokenizer)
     return Prepared(written, lacking=len(names) - len(shards))
 
 
@@ -303,11 +322,10 @@ def _claim_folder(out: Path, names: list[str]) -> None:
     """`plan.json` marks the folder as a store that is not finished yet."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / ".lock"):
-            is_store = (out / MANIFEST).exists() or (out / "plan.json").exists()
-            if not is_store and any(not path.name.startswith(".") for path in out.iterdir()):
-                raise InputError(f"{out} holds other files. Choose an empty folder for --out.")
-            store.write_json(out / "plan.json", names)
+        there = {name for name in os.listdir(out) if not name.startswith(".")}
+        if there and not there & {MANIFEST, "plan.json"}:
+            raise InputError(f"{out} holds other files. Choose an empty folder for --out.")
+        store.write_json(out / "plan.json", names)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
 
@@ -329,7 +347,12 @@ def manifest_of(shards: list[ListedShard], tokenizer: Tokenizer) -> StoreManifes
 
 def _finish_folder(out: Path, shards: list[ListedShard], tokenizer: Tokenizer) -> None:
     manifest = manifest_of(shards, tokenizer)
-    tokenizer.save(out / "tokenizer")
+    own = private(out / ".tokenizer")  # Several parts may end at once.
+    tokenizer.save(own)
+    (out / "tokenizer").mkdir(exist_ok=True)
+    for path in own.iterdir():
+        path.replace(out / "tokenizer" / path.name)
+    own.rmdir()
     store.write_json(out / MANIFEST, manifest)
     (out / "plan.json").unlink(missing_ok=True)
 
@@ -337,3 +360,5 @@ def _finish_folder(out: Path, shards: list[ListedShard], tokenizer: Tokenizer) -
     for path in out.glob("shard-*"):  # What an earlier source or tokenizer left.
         if path.stem not in names or path.suffix == ".lock":
             path.unlink(missing_ok=True)
+    for path in out.glob(".download-*"):
+        path.unlink(missing_ok=True)

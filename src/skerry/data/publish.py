@@ -9,12 +9,12 @@ from typing import TypeVar
 from skerry.bucket import Bucket, Unavailable
 from skerry.cache import cache_dir
 from skerry.data import store
-from skerry.data.files import retried
 from skerry.data.prepare import Prepared, Progress, Unit, manifest_of, shard_names
 from skerry.data.store import MANIFEST, ListedShard, ShardCounts
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
+from skerry.retrying import retried
 
 T = TypeVar("T")
 _TIMEOUT = 60.0

@@ -1,6 +1,5 @@
 """The documents in a file of text, JSON, CSV, Parquet, Arrow or MNIST images, however it was saved."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -9,44 +8,23 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TextIO
-
-import orjson
 
 from skerry.config.data import SourceConfig
 from skerry.data.chat.formats import COLUMNS_WANTED, Malformed, chat_columns, conversation_of
 from skerry.data.chat.marking import Chat, Marked
 from skerry.data.files import suffix, unpacked
-from skerry.data.store import Doubt
+from skerry.data.json_rows import MOST_VALUES, TooLarge, has_too_many_values, lax_rows, streamed_rows
+from skerry.data.store import Doubt, Tally
+from skerry.decoding import STRAY_BYTES, AsUtf8
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
 Document = str | bytes | Marked
-# UTF-32 goes first, as its little-endian mark starts with UTF-16's.
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _IDX_IMAGES_MAGIC = 0x803
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-
-
-def _as_windows(error: Any) -> tuple[str, int]:
-    """Bytes that are not UTF-8 are taken for Windows-1252."""
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("skerry-windows", _as_windows)
-
-
-@dataclass
-class Tally:
-    skipped: Counter[str] = field(default_factory=Counter)
-    """Documents left out, by reason."""
-    doubts: Counter[Doubt] = field(default_factory=Counter)
+_MOST_LAX_CHARS = 1 << 30
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _ChatFields(dict[str, Any]):
@@ -81,23 +59,22 @@ class DocumentReader:
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
         self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
         self._column = settings.text_column or "text"
+        self._encodings = tally.encodings
+        self._encoding = "utf-8"
+        self._unit = "line"
         self._line = 0
-        """The line, or a table's row, that errors name."""
+        """The line, or the row, that errors name."""
 
     def documents(self, format: str) -> Iterator[Document]:
-        with unpacked(self._path, self._name) as file:
-            if format == "mnist":
-                yield from self._images(file)
-                return
-            if format in ("parquet", "arrow"):
-                values = self._table(file, format)
-            else:
-                parsers = {"text": self._plain, "json": self._json, "csv": self._csv}
-                values = parsers[format](self._decoded(file))
-            try:
-                yield from self._checked(values)
-            except UnicodeError as error:
-                raise InputError(f"{self._name} is not valid text: {error}. Set data.encoding.") from None
+        if format in ("mnist", "parquet", "arrow"):
+            with unpacked(self._path, self._name) as file:
+                yield from self._images(file) if format == "mnist" else self._checked(self._table(file, format))
+            return
+        parsers = {"text": self._plain, "json": self._json, "csv": self._csv}
+        with self._opened_as_text() as text:
+            yield from self._checked(parsers[format](text))
+        if self._encoding != "utf-8":
+            self._encodings[self._encoding] += 1
 
     def _checked(self, values: Iterable[Any]) -> Iterator[str | Marked]:
         spelling = None if self._settings.special_tokens else self._chat.specials.pattern
@@ -120,7 +97,7 @@ class DocumentReader:
             else:
                 if spelling and spelling.search(value):
                     self._doubts["special"] += 1
-                yield value
+                yield _mended(value)
 
     def _conversation(self, fields: _ChatFields) -> Iterator[Marked]:
         settings = self._settings
@@ -138,14 +115,14 @@ class DocumentReader:
             self._too_long()
         elif marked.targets:
             self._doubts += doubts
-            yield marked
+            yield marked._replace(text=_mended(marked.text))
         else:
             self._skipped["with no reply to learn"] += 1
 
     def _broken(self, reason: str, kind: str = "broken", fix: str = "Mend it") -> None:
         if not self._settings.skip_broken:
             raise InputError(
-                f"{self._name}, line {self._line}: {reason}. {fix}, or set data.skip_broken = true to skip it."
+                f"{self._name}, {self._unit} {self._line}: {reason}. {fix}, or set data.skip_broken = true to skip it."
             )
         self._skipped[kind] += 1
 
@@ -187,29 +164,15 @@ class DocumentReader:
             wanted = chat if self._settings.format == "chat" else f"{wanted}, nor the {chat}"
         return InputError(f"{self._name} has no {wanted}. Set data.text_column. It has: {there}.")
 
-    def _decoded(self, file: io.BufferedReader) -> TextIO:
-        encoding = self._settings.encoding or self._wide_encoding(file.peek(4096)[:4096])
-        if encoding is None:
-            return io.TextIOWrapper(file, "utf-8-sig", "skerry-windows")
-        if codecs.lookup(encoding).name == "utf-8":
-            return io.TextIOWrapper(file, "utf-8-sig", "strict")
-        return io.TextIOWrapper(file, encoding)
-
-    def _wide_encoding(self, head: bytes) -> str | None:
-        """UTF-16 or UTF-32, if a file's first bytes show it."""
-        for mark, encoding in _BOMS.items():
-            if head.startswith(mark):
-                return encoding
-        if b"\0" not in head:
-            return None
-        # UTF-16 has many zero bytes, nearly all on the same side of their pairs.
-        even = head[::2].count(0)
-        odd = head[1::2].count(0)
-        on_both_sides = min(even, odd) * 4 > max(even, odd)
-        too_few = max(even, odd) * 16 < len(head)
-        if on_both_sides or too_few:
-            raise InputError(f"{self._name} is not text. Set data.format, or data.encoding if it is.")
-        return "utf-16-le" if odd > even else "utf-16-be"
+    @contextmanager
+    def _opened_as_text(self) -> Iterator[TextIO]:
+        with unpacked(self._path, self._name) as file:
+            utf8 = AsUtf8(file, self._settings.encoding)
+            try:
+                yield io.TextIOWrapper(io.BufferedReader(utf8), "utf-8")
+            except UnicodeError as error:
+                raise InputError(f"{self._name} is not text: {error}. Set data.format or data.encoding.") from None
+            self._encoding = utf8.found
 
     def _lines(self, text: TextIO, longest: int) -> Iterator[str]:
         """Lines, counted. One that is too long is never held whole."""
@@ -250,9 +213,9 @@ class DocumentReader:
 
     def _json(self, text: TextIO) -> Iterator[Any]:
         """Each object's value. A row that is no object is itself the value."""
-        head = text.buffer.peek(4096)[:4096].decode(text.encoding, "ignore").lstrip()  # type: ignore[attr-defined]
+        head = text.buffer.peek(4096)[:4096].decode("utf-8", "ignore").lstrip()  # type: ignore[attr-defined]
         spans_lines = head.startswith("[") or re.match(r"\{\s*[\r\n]", head)
-        rows = self._json_values(text) if spans_lines else self._json_lines(text)
+        rows = self._json_values(text, head.startswith("[")) if spans_lines else self._json_lines(text)
         names: tuple[str, ...] = ()
         columns = self._columns(names)
         found = False
@@ -275,55 +238,37 @@ class DocumentReader:
 
     def _json_lines(self, text: TextIO) -> Iterator[Any]:
         for line in self._lines(text, self._longest_json):
-            try:
-                yield orjson.loads(line)
-            except orjson.JSONDecodeError:  # It is strict about NaN, huge integers and lone surrogates.
+            if has_too_many_values(line):
+                self._broken(f"it has over {MOST_VALUES:,} values", "too long")
+            elif line := line.strip().lstrip("\ufeff"):
                 try:
-                    if line := line.strip().lstrip("\ufeff"):
-                        yield _mended(json.loads(line, strict=False))
+                    yield json.loads(line, strict=False)
                 except (ValueError, RecursionError) as error:
                     self._broken(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
 
-    def _json_values(self, text: TextIO) -> Iterator[Any]:
-        """An array's items, or objects that each span lines, without holding the file."""
-        decode = json.JSONDecoder(strict=False).raw_decode
-        buffer = ""
-        at = 0
-        file_ended = False
-        in_array = False
-        self._line = 1
-        while True:
-            start = _BETWEEN_VALUES.match(buffer, at).end()  # type: ignore[union-attr]
-            self._line += buffer.count("\n", at, start)
-            at = start
-            bracket = "]" if in_array else "["
-            if buffer.startswith(bracket, at):
-                at += 1
-                in_array = not in_array
-                continue
+    def _json_values(self, text: TextIO, is_array: bool) -> Iterator[Any]:
+        self._unit = "row"
+        try:
             try:
-                value, end = decode(buffer, at)
-                if end < len(buffer) or file_ended:  # A number at the buffer's end may have more digits to come.
-                    yield _mended(value)
-                    self._line += buffer.count("\n", at, end)
-                    at = end
-                    continue
-            except (ValueError, RecursionError) as error:
-                if file_ended and at == len(buffer) and not in_array:
-                    return
-                at_buffer_end = getattr(error, "pos", 0) > len(buffer) - 8 or str(error).startswith("Unterminated")
-                needs_more = at_buffer_end and not file_ended
-                if not needs_more or len(buffer) - at > self._longest_json:
-                    why = "is too long" if needs_more else "is not valid JSON"
-                    raise InputError(
-                        f"{self._name}, line {self._line}: this value {why}, and nothing after it can be "
-                        "read. Mend it, or save the file as JSONL, whose rows can be skipped one by one."
-                    ) from None
-            # The buffer at least doubles, so that a long value is not parsed again for each piece of it.
-            more = text.read(max(1 << 20, len(buffer) - at))
-            buffer = buffer[at:] + more
-            at = 0
-            file_ended = not more
+                for row in streamed_rows(text.buffer, is_array, self._longest_json):
+                    self._line += 1
+                    yield row
+            except ValueError:  # Python itself writes NaN, which is no JSON. Such a file is read whole.
+                with self._opened_as_text() as again:
+                    whole = again.read(_MOST_LAX_CHARS)
+                    if again.read(1):
+                        raise
+                for row in itertools.islice(lax_rows(whole), self._line, None):
+                    self._line += 1
+                    yield row
+        except (ValueError, RecursionError, TooLarge) as error:
+            if isinstance(error, InputError | UnicodeError):
+                raise
+            why = f"is not valid JSON ({error})" if isinstance(error, ValueError) else "is too large"
+            raise InputError(
+                f"{self._name}, row {self._line + 1}: it {why}, and nothing after it can be read. "
+                "Mend it, or save the file as JSONL, whose rows can be skipped one by one."
+            ) from None
 
     def _csv(self, text: TextIO) -> Iterator[Any]:
         csv.field_size_limit(self._limit + (1 << 20))
@@ -451,7 +396,7 @@ def _from_arrow(value: Any) -> Any:
         return {key: _from_arrow(item) for key, item in value.items() if item is not None}
     if type(value) is list:
         return [_from_arrow(item) for item in value]
-    return value.decode("utf-8", "skerry-windows") if type(value) is bytes else value
+    return value.decode("utf-8", STRAY_BYTES) if type(value) is bytes else value
 
 
 def _has_bare_quotes(lines: list[str]) -> bool:
@@ -463,12 +408,6 @@ def _has_bare_quotes(lines: list[str]) -> bool:
     return False
 
 
-def _mended(row: Any) -> Any:
-    """A JSON row with no lone surrogates, which a tokenizer would refuse."""
-    if type(row) is dict:
-        return {key: _mended(value) for key, value in row.items()}
-    if type(row) is list:
-        return [_mended(item) for item in row]
-    if type(row) is str:
-        return row.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return row
+def _mended(text: str) -> str:
+    """JSON may hold half of a surrogate pair, which a tokenizer would refuse."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -3,13 +3,12 @@
 import itertools
 import logging
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from skerry.bucket import is_url
 from skerry.cache import cache_dir
@@ -20,13 +19,14 @@ from skerry.data.files import File, download
 from skerry.data.order import permute
 from skerry.data.prepare import Progress, Unit, describe, eos_id_of, units_of, warn_of_doubts
 from skerry.data.rows import ShardChain
-from skerry.data.sources import TOKENISED, Source
-from skerry.data.store import Chunk, ShardCounts, ShardWriter, StoredShard
+from skerry.data.sources import TOKENISED, Source, say_files
+from skerry.data.store import Chunk, ShardCounts, ShardWriter, StoredShard, Tally
 from skerry.data.stream import StreamCache, StreamedShard
 from skerry.data.tokenfile import Shard
 from skerry.data.tokenised import TokenisedShard
 from skerry.errors import InputError
 from skerry.hashing import digest, key_of
+from skerry.locks import locked, private
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +42,12 @@ class ShardOpener:
         self._vocab_size = vocab_size
         self._stream = stream
         self._quiet = quiet
-        self._has_warned = False  # Of a streamed shard. The others are likely to be the same.
+        self._has_warned = False  # Of a streamed shard, or a token file. The others are likely to be the same.
 
     def open(self, source: Source) -> list[Shard]:
         """A source's shards, in the order of its files."""
+        if not self._quiet:
+            say_files(source)
         shards: list[Shard] = []
         for in_place, files in itertools.groupby(source.files, _in_place):
             if not in_place:
@@ -66,14 +68,21 @@ class ShardOpener:
         needs_documents = self._data.doc_mask or not self._data.pack
         if needs_documents and not shard.knows_documents:
             raise InputError(
-                f"which id ends a document in {file.path}? Set data.eos_id (2 for Llama 2, 128001 for "
-                "Llama 3, 50256 for GPT-2) or data.tokenizer, or train with data.doc_mask = false."
+                f"which id ends a document in {file.path}? Set data.eos_id (2 for Llama 2, 50256 for GPT-2, and "
+                "for Llama 3 128000 in llm.c's files and 128001 in zeroband's) or data.tokenizer, or train with "
+                "data.doc_mask = false."
             )
         if shard.tokens and (largest := shard.sample().max()) >= self._vocab_size:
             raise InputError(
                 f"{file.path} has id {largest}, but the model's vocabulary is {self._vocab_size}. "
                 "Raise model.vocab_size, or check data.token_bits and data.byte_order."
             )
+        if needs_documents and not self._quiet and not self._has_warned and shard.lacks_ends():
+            self._has_warned = True
+            log.warning(
+                "the id %d, which should end each document, does not occur in the start of %s. Set data.eos_id to the "
+                "one that does; llm.c's Llama 3 files have 128000.", shard.eos_id, file.path,
+            )  # fmt: skip
         return shard
 
     def _prepared(self, manifest: File) -> Sequence[Shard]:
@@ -103,7 +112,7 @@ class ShardOpener:
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
         """Files that must be written in the store's format first: now, or for a stream when rows need them."""
         units = units_of(source, files, self._chat, self._data.retries)
-        progress = Progress(len(units), quiet=self._quiet or source.streamed)
+        progress = Progress(len(units), quiet=self._quiet or source.streamed, files=len(files))
         if source.streamed:
             streamed = []
             for unit in units:
@@ -114,8 +123,9 @@ class ShardOpener:
 
         shards = []
         built_any = False
+        folder = cache_dir() / "tokens"
         for unit in units:
-            prefix = cache_dir() / "tokens" / unit.stem
+            prefix = folder / unit.stem
             counts = store.finished(prefix)
             if counts is None:
                 counts = unit.build(prefix, progress)
@@ -133,7 +143,7 @@ class ShardOpener:
 
     def _build_streamed(self, unit: Unit, progress: Progress, prefix: Path) -> ShardCounts:
         counts = unit.build(prefix, progress)
-        if "doubts" in counts and not self._quiet and not self._has_warned:
+        if counts.keys() & {"doubts", "encodings"} and not self._quiet and not self._has_warned:
             self._has_warned = True
             warn_of_doubts(unit.files[0].path, unit.settings, [counts])
         return counts
@@ -164,11 +174,11 @@ class ShardOpener:
                     ids = file.read(start, stop)
                     yield Chunk(ids, ends=np.array([len(ids)]), conversations=int(ids[0] >= store.NO_TARGET))
 
-        with FileLock(prefix.with_suffix(".lock")):
+        with locked(prefix.with_suffix(".lock")):
             counts = store.finished(prefix)
             if counts is None:
                 writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)
-                counts = writer.write(chunks(), Counter(), Counter())
+                counts = writer.write(chunks(), Tally())
         return StoredShard(prefix, counts)
 
 
@@ -180,12 +190,13 @@ def _in_place(file: File) -> bool:
 def _copy_shard(url: str, counts: ShardCounts, retries: int, prefix: Path) -> ShardCounts:
     """Downloads a shard of a remote store, unless it is there. Its counts go last, as they mark it whole."""
     prefix.parent.mkdir(exist_ok=True)
-    with FileLock(prefix.with_suffix(".lock")):
+    with locked(prefix.with_suffix(".lock")):
         if not store.finished(prefix):
-            prefix.with_suffix(".json").unlink(missing_ok=True)
+            own = private(prefix)
             for suffix in (".idx", ".bin"):
-                download(url + suffix, prefix.with_suffix(suffix), retries)
-            store.write_json(prefix.with_suffix(".json"), counts)
+                download(url + suffix, own.with_suffix(suffix), retries)
+            with suppress(FileNotFoundError):  # Another process has finished first, and has tidied up.
+                store.adopt(own, prefix, counts)
             if not store.finished(prefix):
                 raise InputError(f"{url}.bin is shorter than its store says. Upload it again.")
     return counts

@@ -10,9 +10,8 @@ import numpy as np
 
 from skerry.data.encoding import encoded
 from skerry.data.prepare import Unit
-from skerry.data.readers import Tally
 from skerry.data.sources import TOKENISED
-from skerry.data.store import NO_TARGET
+from skerry.data.store import NO_TARGET, Tally
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.text import printable

@@ -1,43 +1,39 @@
 """From what `data.train` and `data.val` say to lists of files, and to the tokenizer that goes with them."""
 
-import glob
+import logging
 import os
-import re
 import sysconfig
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
 from skerry.bucket import is_url
 from skerry.config import Config
 from skerry.config.data import SourceConfig
 from skerry.config.model import ModelConfig
 from skerry.data.chat.marking import Chat, templates_named
-from skerry.data.files import File, filesystem_of, format_of, retried
+from skerry.data.files import File, format_of
+from skerry.data.folders import Role, data_in
+from skerry.data.listing import Listing, data_set, has_configs, listing_of
+from skerry.data.lookups import Lookups
 from skerry.data.store import MANIFEST, tokenizer_folder
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
 from skerry.models.hub import HUB_ID, vocabulary_in
 from skerry.models.hub import Source as ModelSource
 from skerry.models.registry import is_preset, model_spec, with_adapter_settings
+from skerry.redaction import redacted
+from skerry.text import printable
 
-Role = Literal["train", "val"]
+log = logging.getLogger(__name__)
+_NAMED = 5
+"""The most files that a message names."""
 TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "store")
 _STREAM_BYTES = 4e9
 """A source with more remote data than this is streamed, unless `data.stream` says."""
-_VERSION_KEYS = ("ETag", "etag", "e_tag", "md5Hash", "blob_id", "LastModified", "mtime", "updated", "created")
-"""What remote stores call a fact that changes with a file's content, best first."""
-_SPLITS = {
-    "train": "train|training",
-    "validation": "val|valid|validation|dev|eval",
-    "test": "test|testing",
-}
-_NOT_DATA = re.compile(
-    r"(readme|licen[sc]e|copying)(\.\w+)?|(state|dataset_(info|infos|dict)|(meta|meta_?data|manifest))\.json"
-    r"|.*labels.*ubyte.*|.*\.idx",
-    re.IGNORECASE,
-)
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # The formats that read each key. Set for a source that has none of them, the key would do nothing.
 _READ_BY = {
@@ -62,133 +58,41 @@ class Source:
     name: str
     settings: SourceConfig
     files: list[File]
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def is_random(self) -> bool:
         return not self.files
 
-    @property
+    @cached_property
     def streamed(self) -> bool:
         if self.settings.stream is not None:
             return self.settings.stream
-        remote_bytes = sum(file.size for file in self.files if is_url(file.path))
-        return remote_bytes > _STREAM_BYTES
+        return sum(file.size for file in self.remote) > _STREAM_BYTES
+
+    @cached_property
+    def remote(self) -> list[File]:
+        return [file for file in self.files if is_url(file.path)]
 
 
-class _Listing(NamedTuple):
-    """What a path, glob or folder names."""
-
-    files: list[File]
-    """With their formats left empty."""
-    folder: str | None
-    """The folder, if it is one."""
+def _some(names: Sequence[str], root: str = "") -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return printable(redacted(", ".join(name.removeprefix(root) for name in names[:_NAMED]) + more))
 
 
-def _listing(path: str, retries: int) -> _Listing:
-    if is_url(path):
-        return retried(lambda: _remote_listing(path), path, retries)
-    return _local_listing(os.path.expanduser(path))
+def files_used(source: Source) -> str | None:
+    """Which files a folder or a glob has given, and which it has not. None if there is nothing to tell."""
+    if (len(source.files) < 2 and not source.left_out) or source.settings.path == "builtin":
+        return None
+    used = [file.path for file in source.files]
+    root = os.path.dirname(os.path.commonprefix(used + source.left_out)) + "/"  # noqa: RUF071
+    words = f"using {len(used):,} of {len(used) + len(source.left_out):,} files: {_some(used, root)}"
+    return f"{words}; left out: {_some(source.left_out, root)}" if source.left_out else words
 
 
-def _local_listing(path: str) -> _Listing:
-    named = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-    found = [name for name in named if not os.path.isdir(name)]
-    for folder in set(named) - set(found):
-        inside = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True)
-        found += filter(os.path.isfile, inside)
-    if not named and os.path.exists(path + ".idx"):  # Megatron names a data set by its prefix.
-        found = glob.glob(glob.escape(path) + ".bin")
-    for name in found:
-        if not os.path.isfile(name):
-            raise InputError(f"{name} is not a regular file. Data is read more than once, so save it first.")
-    files = [File(name, os.path.getsize(name), format="") for name in sorted(set(found))]
-    return _Listing(files, path if os.path.isdir(path) else None)
-
-
-def _remote_listing(url: str) -> _Listing:
-    try:
-        filesystem, path = filesystem_of(url)
-    except ValueError as error:
-        raise InputError(f"cannot read {url}: {error}.") from None
-
-    # In a web address a `?` starts a query, so only `*` makes it a glob.
-    is_glob = "*" in path if url.startswith("http") else glob.has_magic(path)
-    folder = None
-    if is_glob:
-        entries = filesystem.glob(path, detail=True)
-    else:
-        entries = {path: filesystem.info(path)}
-        if entries[path]["type"] == "directory":
-            entries = filesystem.find(path, detail=True)
-            folder = filesystem.unstrip_protocol(path)
-
-    files = []
-    for name, info in sorted(entries.items()):
-        if info["type"] == "file":
-            version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-            files.append(File(filesystem.unstrip_protocol(name), info["size"] or 0, format="", version=str(version)))
-    return _Listing(files, folder)
-
-
-def _in_split(files: list[File], folder: str, split: str) -> list[File]:
-    """The files whose paths within the folder have a word for the split. MNIST calls its test split `t10k`."""
-    spellings = _SPLITS.get(split, re.escape(split))
-    word = re.compile(rf"(?<![a-z])({spellings})(?![a-z])", re.IGNORECASE)
-    return [file for file in files if word.search(file.path.removeprefix(folder).replace("t10k", "test"))]
-
-
-def _data_files(files: list[File], settings: SourceConfig) -> list[File]:
-    """Without what lies beside data: licences, metadata, labels, indexes, a tokenizer's files and unknown formats."""
-    paths = [PurePosixPath(file.path) for file in files]
-    tokenizer_folders = {path.parent for path in paths if path.name == "tokenizer_config.json"}
-    kept = []
-    for file, path in zip(files, paths, strict=True):
-        has_format = settings.file_format or format_of(file.path)
-        of_tokenizer = path.parent in tokenizer_folders and re.search("token|vocab|merges|config", path.name)
-        if has_format and not of_tokenizer and not _NOT_DATA.fullmatch(path.name):
-            kept.append(file)
-    return kept
-
-
-def _data_in(files: list[File], folder: str, settings: SourceConfig, role: Role) -> list[File]:
-    """A folder's data files. Where their names tell splits apart, those of the right one."""
-    files = _data_files(files, settings)
-    if settings.split:
-        if chosen := _in_split(files, folder, settings.split):
-            return chosen
-        there = [split for split in _SPLITS if _in_split(files, folder, split)]
-        raise InputError(f"{folder} has no split {settings.split!r}. It has: {', '.join(there) or 'none'}.")
-    held_out = _in_split(files, folder, "validation") or _in_split(files, folder, "test")
-    if role == "val":
-        return held_out or files
-    if held_out:
-        return _in_split(files, folder, "train") or files
-    return files
-
-
-def _data_set(name: str, settings: SourceConfig, role: Role, retries: int) -> tuple[list[File], SourceConfig]:
-    """The files of a Hugging Face data set's split, as the `datasets` library resolves them."""
-    import datasets
-
-    try:
-        builder = datasets.load_dataset_builder(name, settings.hf_config)
-    except Exception as error:  # It raises a dozen kinds, among them its HTTP library's.
-        reason = " ".join(str(error).split())[:400].rstrip(".")
-        raise InputError(
-            f"{name!r} is no file or folder here, and does not load as a Hugging Face data set: {reason}. "
-            "Check the path; a private or gated data set needs HF_TOKEN."
-        ) from None
-    splits = {str(split): urls for split, urls in builder.config.data_files.items()}
-    usual = ["train"] if role == "train" else ["validation", "test"]
-    wanted = [settings.split] if settings.split else usual
-    split = next((split for split in wanted if split in splits), None)
-    if split is None:
-        key = "data.split" if role == "train" else "data.val_split"
-        raise InputError(f"{name} has no split {wanted[0]!r}. Set {key} to one of: {', '.join(splits)}.")
-    files = [file for url in splits[split] for file in _listing(str(url), retries).files]
-    if builder.name == "text" and not settings.text_unit:
-        settings = settings.model_copy(update={"text_unit": "line"})
-    return files, settings
+def say_files(source: Source) -> None:
+    if words := files_used(source):
+        log.info("%s: %s", source.name, words)
 
 
 def _builtin(role: Role) -> list[File]:
@@ -197,12 +101,6 @@ def _builtin(role: Role) -> list[File]:
     held_out = paths[10::20]
     chosen = held_out if role == "val" else [path for path in paths if path not in held_out]
     return [File(str(path), path.stat().st_size, "text") for path in chosen]
-
-
-def _has_configs(folder: str) -> bool:
-    """Whether a folder has a Hugging Face data set's card, which says which files make each split."""
-    readme = Path(folder) / "README.md"
-    return readme.is_file() and bool(re.match(rb"---\s.*?^configs:", readme.read_bytes(), re.S | re.M))
 
 
 def _mnist(role: Role) -> str:
@@ -214,55 +112,96 @@ def _mnist(role: Role) -> str:
     return f"{_MNIST}/{split}-images-idx3-ubyte.gz"
 
 
-def _files_at(path: str, settings: SourceConfig, role: Role, retries: int) -> tuple[list[File], SourceConfig]:
-    """One path's files with their formats, and the settings to read them with, which a data set may add to."""
-    if path == "builtin":
-        return _builtin(role), settings
-    if path == "mnist":
-        path = _mnist(role)
-    found, folder = _listing(path, retries)
+def _named(name: str, files: list[File]) -> list[File]:
+    ending = f"/{name}"
+    return [file for file in files if file.path.endswith(ending)]
 
-    manifests = [file for file in found if file.path.endswith("/" + MANIFEST)]
-    if manifests:
-        return [replace(file, format="store") for file in manifests], settings
 
-    is_hub_id = not found and not folder and HUB_ID.fullmatch(path) and not format_of(path)
-    is_data_set_folder = folder and (settings.hf_config or _has_configs(folder))
-    if is_hub_id or is_data_set_folder:
-        found, settings = _data_set(folder or path, settings, role, retries)
-    elif folder:
-        if any(file.path.endswith("/plan.json") for file in found):
-            raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
-        found = _data_in(found, folder, settings, role)
-    elif settings.hf_config or settings.split:
+def _listing(path: str, settings: SourceConfig, role: Role, retries: int, lookups: Lookups) -> Listing:
+    listing = lookups.url(path, retries) if is_url(path) else listing_of(path, retries)
+    folder = listing.folder
+    if not listing.files and not folder and HUB_ID.fullmatch(path) and not format_of(path):
+        return lookups.on_hub(path, settings, role, retries)
+    if settings.revision:
+        raise InputError(f"data.revision is for a Hub id, and {path} is none. Give it in that source's own table.")
+    if folder and (settings.hf_config or has_configs(folder)):
+        return data_set(folder, None, settings, role, retries)
+    if not folder and (settings.hf_config or settings.split) and not _named(MANIFEST, listing.files):
         key = "hf_config" if settings.hf_config else "split"
         raise InputError(f"data.{key} is for a data set or a folder, and {path} is neither. Remove it.")
+    return listing
 
+
+def _chosen(path: str, listing: Listing, settings: SourceConfig, role: Role) -> tuple[list[File], list[str]]:
+    """The files to read, with their formats, and the paths of those that are left out."""
+    found = listing.files
+    if stores := [file._replace(format="store") for file in _named(MANIFEST, found)]:
+        homes = tuple(file.path.removesuffix(MANIFEST) for file in stores)
+        return stores, [file.path for file in found if not file.path.startswith(homes)]
+    if listing.folder:
+        if _named("plan.json", found):
+            raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
+        found = data_in(found, listing.folder, settings, role)
     found = [file for file in found if not file.path.endswith(".idx")]
     if not found:
         raise InputError(f"data.{role} = {path!r} names no data file. Check the path, or set data.format.")
     usual = "json" if settings.format == "chat" else "text"
-    files = [replace(file, format=settings.file_format or format_of(file.path) or usual) for file in found]
-    for file in files:
-        if settings.format == "chat" and file.format not in _READ_BY["loss_on"]:
+    given = settings.file_format
+    files = [file._replace(format=given or usual) if given or not file.format else file for file in found]
+    for file in files if settings.format == "chat" else []:
+        if file.format not in _READ_BY["loss_on"]:
             raise InputError(
                 f"data.format = 'chat' reads JSON, CSV, Parquet and Arrow, and {file.path} is none of them. "
                 "Give the format in the tables of those sources that have conversations."
             )
-    return files, settings
+    if len(files) == len(listing.files):
+        return files, []
+    used = {file.path for file in files}
+    return files, [file.path for file in listing.files if file.path not in used and not file.path.endswith(".idx")]
 
 
-def locate(settings: SourceConfig, role: Role, retries: int) -> Source:
+_located: ContextVar[dict[str, Source]] = ContextVar("located")
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """For a job that looks at its data before it starts, and again when it does. A large folder takes a second."""
+    token = _located.set({})
+    try:
+        yield
+    finally:
+        _located.reset(token)
+
+
+def locate(settings: SourceConfig, role: Role, retries: int, lookups: Lookups) -> Source:
     """Lists a source's files, and reads none."""
+    known = _located.get({})
+    key = role + settings.model_dump_json()
+    source = known.get(key) or _locate(settings, role, retries, lookups)
+    if not source.remote:  # `lookups` sees to the others.
+        known[key] = source
+    return source
+
+
+def _locate(settings: SourceConfig, role: Role, retries: int, lookups: Lookups) -> Source:
     paths = [settings.path] if isinstance(settings.path, str) else settings.path
-    name = settings.name or ", ".join(paths)
+    name = settings.name or _some(paths)
     if paths == ["random"]:
         return Source(name, settings, [])
     files: list[File] = []
+    left_out: list[str] = []
     for path in paths:
-        found, settings = _files_at(path, settings, role, retries)
-        files += found
-    return Source(name, settings, files)
+        if path == "builtin":
+            files += _builtin(role)
+            continue
+        path = _mnist(role) if path == "mnist" else path
+        listing = _listing(path, settings, role, retries, lookups)
+        if listing.is_by_line and not settings.text_unit:
+            settings = settings.model_copy(update={"text_unit": "line"})
+        used, unused = _chosen(path, listing, settings, role)
+        files += used
+        left_out += unused
+    return Source(name, settings, files, left_out)
 
 
 def check_keys(sources: list[Source]) -> None:
@@ -307,14 +246,15 @@ def tokens_to_hold(model: ModelConfig, tokenizer: Tokenizer) -> int:
 class Inputs:
     """A run's sources and its tokenizer. Making this reads no data."""
 
-    def __init__(self, config: Config, for_training: bool = True) -> None:
+    def __init__(self, config: Config, for_training: bool = True, lookups: Lookups | None = None) -> None:
         config = with_adapter_settings(config)
         data = config.data
         self.for_training = for_training
-        self.val = [locate(source, "val", data.retries) for source in data.sources("val")]
+        self.lookups = lookups or Lookups()
+        self.val = [locate(source, "val", data.retries, self.lookups) for source in data.sources("val")]
         self.train = self.val
         if for_training:
-            self.train = [locate(source, "train", data.retries) for source in data.sources("train")]
+            self.train = [locate(source, "train", data.retries, self.lookups) for source in data.sources("train")]
             check_keys(self.train + self.val)
         self.tokenizer = self._tokenizer(config)
         if data.chat_template:

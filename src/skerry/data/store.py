@@ -9,11 +9,12 @@ highest is set on a token that is no target. It is always set on a conversation'
 """
 
 import json
-import os
+import shutil
 import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
@@ -25,6 +26,7 @@ from skerry.data.files import File, download
 from skerry.data.tokenfile import Layout, TokenFile
 from skerry.errors import InputError, RunError
 from skerry.hashing import hash_stream
+from skerry.locks import PRIVATE, private
 
 TEXT_FORMAT = 1
 FORMAT = 2
@@ -37,6 +39,17 @@ Doubt = Literal["special", "tools", "both"]
 """What may be amiss with a document that was kept. `prepare.warn_of_doubts` words each."""
 
 
+@dataclass
+class Tally:
+    """What reading has noticed."""
+
+    skipped: Counter[str] = field(default_factory=Counter)
+    """Documents left out, by reason."""
+    doubts: Counter[Doubt] = field(default_factory=Counter)
+    encodings: Counter[str] = field(default_factory=Counter)
+    """Files that are not UTF-8."""
+
+
 class Chunk(NamedTuple):
     """Some ids; where documents end among them; and the UTF-8 bytes of their text, if it is known."""
 
@@ -47,7 +60,7 @@ class Chunk(NamedTuple):
 
 
 class Written(TypedDict):
-    """How much of a shard has been written. NAME.progress holds it until the shard is whole."""
+    """How much of a shard has been written. A writer's .progress file holds it until the shard is whole."""
 
     bits: int
     eos_id: int | None
@@ -68,6 +81,7 @@ class ShardCounts(Written):
     skipped: dict[str, int]
     """Documents left out, by reason."""
     doubts: NotRequired[dict[Doubt, int]]
+    encodings: NotRequired[dict[str, int]]
     format: int
 
 
@@ -99,47 +113,75 @@ class StoreManifest(Totals):
 
 def write_json(path: Path, value: object) -> None:
     """Atomically, so that a reader sees all of it or the version before."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = private(path.with_name(f".{path.name}"))
     temporary.write_text(json.dumps(value))
     temporary.replace(path)
 
 
 def read_json(path: Path) -> Any:
     """None if the file is not there, or is cut."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, RecursionError):
         return json.loads(path.read_bytes())
     return None
 
 
+def adopt(own: Path, prefix: Path, counts: ShardCounts) -> None:
+    """Gives a writer's private files the shard's name, and deletes what all other writers have begun."""
+    if not finished(prefix):  # Any writer's are the same, but over NFS a reader would lose those that it has open.
+        for suffix in (".bin", ".idx"):
+            own.with_suffix(suffix).replace(prefix.with_suffix(suffix))
+        write_json(prefix.with_suffix(".json"), counts)
+    for path in prefix.parent.glob(f"{prefix.name}{PRIVATE}*"):
+        path.unlink(missing_ok=True)
+
+
 class ShardWriter:
-    """Appends to a shard, noting its progress so that a killed writer's successor carries on from there."""
+    """Writes files of its own, so that several writers need no lock. A killed one's successor copies its work."""
 
     def __init__(self, prefix: Path, bits: int, eos_id: int | None, resume: bool) -> None:
-        self._prefix = prefix
-        self._note = prefix.with_suffix(".progress")
+        self._final = prefix
+        self._prefix = private(prefix)
+        self._note = self._prefix.with_suffix(".progress")
         self._start = Written(bits=bits, eos_id=eos_id, tokens=0, documents=0, text_bytes=0)
-        noted: Written | None = read_json(self._note) if resume else None
-        if noted and (noted["bits"], noted["eos_id"]) == (bits, eos_id) and _files_hold(prefix, noted):
-            self._start = noted
+        if resume:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        furthest = self._start
+        source = None
+        for note in self._final.parent.glob(f"{self._final.name}{PRIVATE}*.progress"):
+            noted: Written | None = read_json(note)
+            is_alike = noted and (noted["bits"], noted["eos_id"]) == (furthest["bits"], furthest["eos_id"])
+            if noted and is_alike and noted["tokens"] > furthest["tokens"]:
+                furthest = noted
+                source = note
+        if source:
+            with suppress(OSError):  # Its writer was alive after all, and has finished.
+                for suffix in (".bin", ".idx"):
+                    shutil.copyfile(source.with_suffix(suffix), self._prefix.with_suffix(suffix))
+            if _files_hold(self._prefix, furthest):
+                self._start = furthest
 
     @property
     def documents_kept(self) -> int:
         """How many documents an earlier writer left. The chunks given to `write` must start after them."""
         return self._start["documents"]
 
-    def write(self, chunks: Iterable[Chunk], skipped: Counter[str], doubts: Counter[Doubt]) -> ShardCounts:
-        """The counters are read at the end, so whatever yields the chunks may still add to them."""
-        prefix = self._prefix
+    def write(self, chunks: Iterable[Chunk], tally: Tally) -> ShardCounts:
+        """`tally` is read at the end, so whatever yields the chunks may still add to it."""
         try:
             written, ids_hash = self._append(chunks)
             format = FORMAT if "conversations" in written else TEXT_FORMAT
-            counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(skipped), "format": format}
-            if doubts:
-                counts["doubts"] = dict(doubts)
-            write_json(prefix.with_suffix(".json"), counts)
+            counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(tally.skipped), "format": format}
+            if tally.doubts:
+                counts["doubts"] = dict(tally.doubts)
+            if tally.encodings:
+                counts["encodings"] = dict(tally.encodings)
+            adopt(self._prefix, self._final, counts)
         except OSError as error:
-            raise RunError(f"cannot write {prefix.parent}: {error.strerror}. Make room, and run again.") from None
-        self._note.unlink(missing_ok=True)
+            if theirs := finished(self._final):
+                return theirs
+            raise RunError(f"cannot write {self._final.parent}: {error.strerror}. Make room, and run again.") from None
         return counts
 
     def _append(self, chunks: Iterable[Chunk]) -> tuple[Written, str]:
@@ -234,7 +276,7 @@ def _local_copy(manifest: File, names: Iterable[str], retries: int) -> Path:
         target = folder / name
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f".{target.name}.{os.getpid()}")
+            partial = private(target)
             download(f"{base}/{name}", partial, retries)
             partial.replace(target)
     return folder
@@ -253,4 +295,6 @@ def read_manifest(manifest: File, retries: int) -> StoreManifest:
         raise InputError(
             f"{manifest.path} has format {listed['format']}; this Skerry reads up to {FORMAT}. Upgrade it."
         )
+    if not {"tokenizer", "shards"} <= listed.keys():
+        raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
     return cast(StoreManifest, listed)

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
 from skerry.cache import cache_dir
 from skerry.data import store
 from skerry.data.store import ShardCounts, StoredShard
 from skerry.data.tokenfile import TokenFile
+from skerry.errors import InputError
+from skerry.locks import PRIVATE
 
 
 class ShardSize(NamedTuple):
@@ -52,6 +52,8 @@ class StreamCache:
         """Drops the least recently used shards until the rest fit. Their counts stay."""
         shards = []
         for path in self.folder.glob("*.bin"):
+            if PRIVATE in path.name:
+                continue
             with suppress(FileNotFoundError):  # Another process is evicting too.
                 ids = path.stat()
                 ends = path.with_suffix(".idx").stat()
@@ -60,11 +62,9 @@ class StreamCache:
         used = sum(shard.bytes for shard in shards)
         for shard in sorted(shards):
             if used > self._room and shard.path.stem != keep.stem:
-                # One that is locked is being written or opened, and is passed over.
-                with suppress(Timeout), FileLock(shard.path.with_suffix(".lock"), timeout=0):
-                    shard.path.unlink(missing_ok=True)
-                    shard.path.with_suffix(".idx").unlink(missing_ok=True)
-                    used -= shard.bytes
+                shard.path.unlink(missing_ok=True)
+                shard.path.with_suffix(".idx").unlink(missing_ok=True)
+                used -= shard.bytes
 
 
 class StreamedShard:
@@ -100,11 +100,13 @@ class StreamedShard:
         return counts
 
     def open(self, packed: bool) -> TokenFile:
-        while True:  # Another process may evict it between the two steps.
-            self._fetch()
-            with FileLock(self._prefix.with_suffix(".lock")):
-                if counts := store.finished(self._prefix):
-                    os.utime(self._prefix.with_suffix(".bin"))  # Eviction goes by this time.
+        while True:
+            counts = self._fetch()
+            try:
+                os.utime(self._prefix.with_suffix(".bin"))  # Eviction goes by this time.
+                return StoredShard(self._prefix, counts).open(packed)
+            except (FileNotFoundError, InputError):
+                if store.finished(self._prefix):  # Otherwise another process has just evicted it.
                     return StoredShard(self._prefix, counts).open(packed)
 
     def fingerprint(self) -> str:

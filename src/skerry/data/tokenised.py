@@ -1,5 +1,6 @@
 """Other tools' token files, read in place: zeroband's, nanoGPT's, llm.c's, NumPy's and Megatron's."""
 
+import itertools
 import os
 import struct
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ import numpy as np
 import xxhash
 
 from skerry.config.data import SourceConfig
-from skerry.data.files import readable
+from skerry.data.files import readable, without_query
 from skerry.data.tokenfile import Layout, TokenFile
 from skerry.errors import InputError
 
@@ -25,7 +26,8 @@ _SAMPLE_TOKENS = 1024
 
 
 def index_of(path: str) -> str:
-    return os.path.splitext(path)[0] + ".idx"
+    name, query = without_query(path)
+    return os.path.splitext(name)[0] + ".idx" + query
 
 
 class TokenisedShard:
@@ -123,6 +125,10 @@ class TokenisedShard:
     @property
     def knows_documents(self) -> bool:
         return self.eos_id is not None or self._ends is not None
+
+    def lacks_ends(self) -> bool:
+        """Whether no document ends in its first four million tokens."""
+        return self.eos_id is not None and any(self.eos_id not in ids for ids, _ in itertools.islice(self.chunks(), 1))
 
     def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All its ids, a stretch at a time, each with the ends of the documents that end in it."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from skerry.data import tokenizer_files as files
 from skerry.data.tokenizer_files import Settings, Templates, spelling
-from skerry.errors import InputError
+from skerry.errors import InputError, RunError
 from skerry.hashing import digest
 from skerry.models.hub import HUB_ID, HfConfig
 
@@ -257,7 +257,7 @@ def _converted(folder: Path, name: str, revision: str | None) -> Any:
 
 def _from_sentencepiece(file: Path) -> Any:
     """For a file that comes with no settings, as Llama 2's own does."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import SpmConverter
 
@@ -303,6 +303,8 @@ def _load_once(name: str, revision: str | None, stamp: tuple[object, ...]) -> To
     """`stamp` only keys the cache, so that files that have changed are loaded again."""
     try:
         return _load(name, revision)
+    except RunError:
+        raise
     except Exception as error:  # `tokenizers` raises bare Exceptions, and the Hub client many kinds.
         lines = str(error).strip().splitlines()
         reason = lines[0].rstrip(".") if lines else type(error).__name__

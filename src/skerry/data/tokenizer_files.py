@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from skerry.config.load import read_text
-from skerry.models.hub import HfConfig
+from skerry.models.hub import HfConfig, Source, Unreachable
 
 Templates = dict[str, str]
 """Jinja, by name. Most tokenizers have none, or only a `default`; some have a `tool_use` too."""
@@ -50,16 +50,14 @@ def hub_folder(name: str, revision: str | None) -> Path:
 
     folder = None
     for file in _ON_THE_HUB:
-        path = hub.try_to_load_from_cache(name, file, revision=revision)
+        path: object = hub.try_to_load_from_cache(name, file, revision=revision)
         if path is None:
             try:
-                path = hub.hf_hub_download(name, file, revision=revision)
-            except hub.errors.LocalEntryNotFoundError:  # There is no network, so the cache has to do.
+                path = Source(name, revision).file(file)
+            except Unreachable:  # The cache has to do.
                 if folder is None:
                     raise
-            except hub.errors.EntryNotFoundError:
-                pass
-        if isinstance(path, str):
+        if isinstance(path, str | Path):
             folder = Path(path).parent
     if folder is None:
         raise FileNotFoundError("the repository has no tokenizer")

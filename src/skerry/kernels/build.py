@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 import xxhash
-from filelock import FileLock
 
 from skerry.cache import cache_dir
 from skerry.errors import InputError
+from skerry.locks import locked, private
 
 _HERE = Path(__file__).parent
 
@@ -45,7 +45,7 @@ def _library(name: str, sources: list[str], flags: list[str]) -> ctypes.CDLL:
     target = cache_dir() / f"{name}-{xxhash.xxh3_64_hexdigest(recipe.encode())}.so"
     try:
         if not target.exists():
-            with FileLock(f"{target}.lock"):  # On a shared disk, replacing a loaded library crashes other machines.
+            with locked(target.with_suffix(".lock")):
                 if not target.exists():
                     _compile([*command, *(str(_HERE / source) for source in sources), *flags], target)
         return ctypes.CDLL(str(target))
@@ -54,11 +54,14 @@ def _library(name: str, sources: list[str], flags: list[str]) -> ctypes.CDLL:
 
 
 def _compile(command: list[str], target: Path) -> None:
-    built = target.with_suffix(".part")
+    built = private(target)
     done = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True, errors="replace")
     if done.returncode:
         reasons = [line for line in done.stderr.splitlines() if "error" in line]
         raise OSError(reasons[0] if reasons else f"{command[0]} exited with {done.returncode}")
     with open(built, "rb") as file:
         os.fsync(file.fileno())
-    built.replace(target)
+    if target.exists():  # On a shared disk, replacing a loaded library crashes other machines.
+        built.unlink()
+    else:
+        built.replace(target)

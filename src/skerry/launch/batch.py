@@ -18,6 +18,8 @@ class Job(NamedTuple):
     time: str | None
     account: str | None
     queue: str | None
+    directives: list[str]
+    """Further options for the scheduler, as it spells them."""
 
 
 def minutes_of(time: str) -> float:
@@ -39,7 +41,7 @@ def _slurm_directives(job: Job) -> list[str]:
         "open-mode": "append",  # A requeued job keeps its log.
     }
     flags = [f"--{key}={value}" for key, value in options.items() if value]
-    flags += ["--exclusive", "--requeue", "--no-kill"]
+    flags += ["--exclusive", "--requeue", "--no-kill", *job.directives]
     return [f"#SBATCH {flag}" for flag in flags]
 
 
@@ -54,7 +56,7 @@ def _pbs_directives(job: Job) -> list[str]:
         flags.append(f"-A {job.account}")
     if job.queue:
         flags.append(f"-q {job.queue}")
-    flags += ["-l place=scatter", "-j oe", "-V"]
+    flags += ["-l place=scatter", "-j oe", "-V", *job.directives]
     return [f"#PBS {flag}" for flag in flags]
 
 
@@ -64,6 +66,11 @@ def script(scheduler: str, job: Job, arguments: list[str]) -> str:
     for option, value in (("job-name", job.name), ("account", job.account), ("queue", job.queue)):
         if value is not None and not re.fullmatch(r"\w[\w.,@:+-]*", value, re.ASCII):
             raise InputError(f"--{option} {value!r} cannot go in a batch script. Use letters, digits, - _ and dots.")
+    for directive in job.directives:
+        if not directive.startswith("-") or not directive.isprintable():
+            raise InputError(
+                f"--directive {directive!r} is not one line of options. Write it as in '-l filesystems=home'."
+            )
     if job.time:
         minutes = minutes_of(job.time)
         minutes_to_save = min(10.0, minutes / 10)

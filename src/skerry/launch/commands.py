@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 from skerry.errors import InputError
+from skerry.launch.hosts import allocated_cores
 from skerry.launch.island import Commands, rank_command
+from skerry.launch.placement import without_placement
 
 LAUNCHERS = ("local", "srun", "mpiexec", "ssh")
 _PASSED_ON = ("SKERRY_", "HF_", "NCCL_", "GLOO_", "TORCH", "PYTHONPATH", "LD_LIBRARY_PATH", "PATH")
@@ -19,6 +21,20 @@ def cores_here() -> int:
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def gpus_on(host: str) -> int:
+    """Those that this Slurm job has there. Inside `salloc` this machine may be a login node, which has none."""
+    command = ["srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "printenv", "SLURM_GPUS_ON_NODE"]
+    try:
+        done = subprocess.run(
+            command, env=without_placement(os.environ), stdin=subprocess.DEVNULL, capture_output=True, timeout=120
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        raise InputError(
+            f"srun cannot count the GPUs of {host}. Set parallel.nproc to the ranks on each host."
+        ) from None
+    return int(done.stdout.strip() or 0)
 
 
 def mpi_kind() -> str:
@@ -44,7 +60,8 @@ def mpi_kind() -> str:
 def _srun(hosts: list[str], per_host: int, cores: int) -> list[str]:
     counts = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts) * per_host}", f"--ntasks-per-node={per_host}"]
     binding = [f"--cpus-per-task={cores}", "--cpu-bind=cores"] if cores else ["--cpu-bind=none"]
-    return ["srun", *counts, f"--nodelist={','.join(hosts)}", *binding, "--export=ALL"]
+    # Without --overlap it would wait for ever for the cores of a shell that srun has started.
+    return ["srun", *counts, f"--nodelist={','.join(hosts)}", *binding, "--export=ALL", "--overlap"]
 
 
 def _openmpi_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
@@ -93,8 +110,7 @@ def _ssh(hosts: list[str], per_host: int, control: Path) -> list[list[str]]:
 def commands_for(launcher: str, hosts: list[str], per_host: int, bind: bool) -> Commands:
     cores = 0
     if bind:
-        host_cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or cores_here())
-        cores = host_cores // per_host
+        cores = (allocated_cores(os.environ) or cores_here()) // per_host
     if launcher == "ssh":
         return lambda control: _ssh(hosts, per_host, control)
     start = _srun(hosts, per_host, cores) if launcher == "srun" else _mpiexec(mpi_kind(), hosts, per_host, cores)

@@ -19,6 +19,7 @@ class Notes(RankOptions):
     direct: bool
     """Whether the ranks are the launcher's own children."""
     cwd: str
+    size: int
 
 
 class RankRecord(TypedDict, total=False):

@@ -49,6 +49,12 @@ def read_hostfile(path: str) -> list[str]:
     return list(dict.fromkeys(hosts))
 
 
+def allocated_cores(env: Mapping[str, str]) -> int | None:
+    """The fewest that a Slurm job has on any of its hosts. It writes them as `64(x2),32`."""
+    listed = env.get("SLURM_JOB_CPUS_PER_NODE") or env.get("SLURM_CPUS_ON_NODE")
+    return min(int(item.partition("(")[0]) for item in listed.split(",")) if listed else None
+
+
 def allocation(env: Mapping[str, str]) -> tuple[str | None, list[str]]:
     """The scheduler that this process runs under, and its job's hosts."""
     if nodelist := env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST"):

@@ -124,8 +124,8 @@ class Island:
         try:
             self._control.path.mkdir(0o700, parents=True)
             # Some defaults depend on the checkpoint that the ranks will find.
-            self._control.config.write_text(dump_config(config, only_given=True), encoding="utf-8")
-            notes: Notes = {"direct": direct, "cwd": os.getcwd(), **options}
+            self._control.config.write_text(dump_config(config, only_given=True, with_passwords=True), encoding="utf-8")
+            notes: Notes = {"direct": direct, "cwd": os.getcwd(), "size": size, **options}
             self._control.notes.write_text(json.dumps(notes))
         except OSError as error:
             raise InputError(f"cannot write to {home}: {error.strerror}. Choose another run.dir.") from None

@@ -72,6 +72,8 @@ def _figure(env: Mapping[str, str], names: list[str]) -> _Figure | None:
 
 def _in_slurm_step(env: Mapping[str, str]) -> bool:
     """A batch script has SLURM_PROCID and the job's SLURM_NTASKS too, yet is only one process."""
+    if "SLURM_PTY_PORT" in env:  # And so is a shell that `srun --pty` has started.
+        return False
     step = env.get("SLURM_STEP_ID")
     if step is None:
         return "SLURM_TASK_PID" not in env
@@ -124,4 +126,6 @@ def _check_not_stale(env: Mapping[str, str], rank: int, size: int) -> None:
 def without_placement(env: Mapping[str, str]) -> dict[str, str]:
     """An environment for processes that get their place from us."""
     stale = {"MASTER_PORT", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK", "TORCHELASTIC_RUN_ID"}
-    return {name: value for name, value in env.items() if name not in stale}
+    # A shell that srun has started has those of its own step, which a new step would take for requests.
+    of_a_step = ("SLURM_CPU_BIND", "SLURM_PTY_", "SLURM_DISTRIBUTION", "SLURM_TRES_PER_TASK", "PMI_")
+    return {name: value for name, value in env.items() if name not in stale and not name.startswith(of_a_step)}

@@ -11,6 +11,7 @@ from skerry import text
 from skerry.config.log import LogConfig
 from skerry.metrics.fields import StepFields
 from skerry.metrics.lines import step_status
+from skerry.redaction import redacted
 
 REDRAW_SECONDS = 1.0
 
@@ -70,7 +71,7 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         kind = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        self._write(sys.stderr, kind + self.format(record))
+        self._write(sys.stderr, kind + redacted(self.format(record)))
 
     def _write(self, stream: TextIO, message: str) -> None:
         lines = "".join(f"{self._prefix}{text.printable(line)}\n" for line in message.splitlines())

@@ -31,6 +31,7 @@ from skerry.metrics.trackers import Trackers, named_in
 from skerry.models.build import Model
 from skerry.parallel.device import synchronize
 from skerry.parallel.world import World
+from skerry.redaction import redacted
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class _Warnings(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Without a handler's own lock, which two threads would take in other orders with the observer's."""
-        self._take(record.getMessage())
+        self._take(redacted(record.getMessage()))
         return True
 
     def close(self) -> None:

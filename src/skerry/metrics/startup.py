@@ -10,6 +10,7 @@ import torch
 
 from skerry import kernels
 from skerry.config import Config
+from skerry.config.changes import sections_of
 from skerry.metrics import flops
 from skerry.metrics.events import FORMAT
 from skerry.metrics.fields import Setup, StartFields
@@ -31,7 +32,7 @@ def start_fields(config: Config, world: World) -> StartFields:
         "project": config.log.project,
         "name": config.log.name or Path(config.run.dir).resolve().name,
         "island": config.diloco.island,
-        "config": config.model_dump(mode="json", exclude_none=True),
+        "config": sections_of(config),
         "environment": {
             "skerry": __version__,
             "torch": str(torch.__version__),

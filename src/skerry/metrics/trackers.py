@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from skerry.config import Config, dump_config
+from skerry.config.changes import sections_of
 from skerry.errors import InputError
 from skerry.metrics.events import Event
 from skerry.metrics.fields import Sample
@@ -146,7 +147,7 @@ class Wandb:
             id=_remembered(config, "wandb", lambda: secrets.token_hex(6)),
             resume="allow",
             dir=config.run.dir,
-            config=config.model_dump(mode="json", exclude_none=True),
+            config=dict(sections_of(config)),
             allow_val_change=True,
             settings=wandb.Settings(console="off", silent=True),
         )
@@ -188,7 +189,7 @@ class Mlflow:
             artifacts = None if given_uri else (folder / "mlflow").as_uri()
             experiment = known.experiment_id if known else client.create_experiment(config.log.project, artifacts)
             run_id = client.create_run(experiment, run_name=_name(config)).info.run_id
-            settings = _flat(config.model_dump(mode="json", exclude_none=True), joint=".")
+            settings = _flat(sections_of(config), joint=".")
             params = [entities.Param(key, json.dumps(value)[:500]) for key, value in settings]
             client.log_batch(run_id, params=params)
             return run_id

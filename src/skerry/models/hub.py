@@ -8,10 +8,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from skerry.errors import InputError
+from skerry.errors import InputError, RunError
+from skerry.retrying import is_busy, retrying
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 """The shape of a repository's name on Hugging Face's Hub."""
+COMMIT = re.compile(r"[0-9a-f]{40}")
+_RETRIES = 6
 HfConfig = dict[str, Any]
 """JSON whose keys Hugging Face defines: a `config.json`, a part of one, or an index of weights."""
 
@@ -53,10 +56,15 @@ def _hub_error(name: str, what: str, error: Exception) -> InputError:
 def _download(name: str, revision: str | None, file: str) -> Path | None:
     import huggingface_hub as hub
 
+    # What the cache knows of a commit stays true, even that it has no such file.
+    if COMMIT.fullmatch(revision or "") and (known := hub.try_to_load_from_cache(name, file, revision=revision)):
+        return Path(known) if isinstance(known, str) else None
     try:
-        return Path(hub.hf_hub_download(name, file, revision=revision))
+        return Path(retrying(lambda: hub.hf_hub_download(name, file, revision=revision), name, _RETRIES, is_busy))
     except hub.errors.RemoteEntryNotFoundError:
         return None
+    except RunError:
+        raise
     except Exception as error:  # The client raises its own errors, its HTTP library's, and OSError.
         raise _hub_error(name, file, error) from None
 

@@ -9,9 +9,11 @@ import os
 import platform
 import resource
 import shutil
+import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -22,6 +24,7 @@ from skerry.kernels import build
 
 log = logging.getLogger(__name__)
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _SLAB = 1 << 30
 _ALIGNMENT = 256
 # The numbers of mallopt's parameters, from glibc's malloc.h.
@@ -64,8 +67,8 @@ def as_a_guest(tune_allocator: bool) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.device:
-    """This rank's device, made current, with the host's threads and allocator set up for it."""
+def claim(compute: ComputeConfig, local_rank: int, local_size: int, store: Any = None) -> torch.device:
+    """This rank's device, made current, with the host's threads and allocator set up for it. Ranks share `store`."""
     kind, indices = available(compute.device)
     if compute.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(compute.threads or core_share(local_size, torch.get_num_threads()))
@@ -73,8 +76,12 @@ def claim(compute: ComputeConfig, local_rank: int, local_size: int) -> torch.dev
         if _may_tune_allocator:
             _tune_allocator()
         return torch.device("cpu")
-    if len(indices) == 1 and os.environ.get("SLURM_GPUS_PER_TASK"):
-        local_rank = 0  # Slurm shows each task only its own device.
+    if len(indices) == 1 and local_size > 1 and store is not None:
+        # Slurm or a wrapper may show each rank only its own device.
+        own = getattr(torch.get_device_module(kind).get_device_properties(indices[0]), "uuid", None)
+        shown = [os.environ.get(name) for name in _VISIBLE_DEVICES]
+        # The ranks that see the same one are numbered among themselves.
+        local_rank = store.add(f"device/{socket.gethostname()}/{own}/{shown}", 1) - 1
     if local_rank >= len(indices):
         raise InputError(
             f"{local_size} ranks run on this machine, but compute.device = {compute.device!r} gives "

@@ -139,7 +139,7 @@ def open_world(
 ) -> Iterator[World]:
     """Collective. `store` is where the ranks meet; a lone rank needs none."""
     mesh = mesh_of(config, size)
-    device = devices.claim(config.compute, local_rank, local_size)
+    device = devices.claim(config.compute, local_rank, local_size, store)
     use_onednn(devices.wants_onednn(config.compute, device))
     kernels.enable(devices.wants_kernels(config.compute, device))
     mixed = devices.compute_dtype(config.compute, device) != torch.float32

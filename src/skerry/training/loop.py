@@ -13,20 +13,20 @@ import numpy as np
 from skerry import ranges
 from skerry.checkpoint import checks, resume
 from skerry.checkpoint.keeper import Keeper
-from skerry.checkpoint.provenance import leaves_frozen_to_base, with_pinned_revision
+from skerry.checkpoint.provenance import leaves_frozen_to_base
 from skerry.checkpoint.saver import Saver, State
 from skerry.config import Config
 from skerry.data.loader import Data, open_data
-from skerry.data.sources import Inputs
 from skerry.errors import EXIT_PREEMPTED, Diverged
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.registry import model_spec, with_adapter_settings
+from skerry.models.registry import model_spec
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
 from skerry.training import opening
 from skerry.training.guard import Guard, RollBack, Rollbacks
+from skerry.training.looking_up import look_up
 from skerry.training.review import Review, prompts_of
 from skerry.training.step import Stepper
 from skerry.training.sync import Sync
@@ -76,10 +76,8 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
         keeper = Keeper(config)
         start = resume.choose_start(config, world, keeper, restarted)
         saved = start.saved
-        config = with_adapter_settings(config)
-        pinned = with_pinned_revision(config, saved.meta if saved else None)
     with observer.phase("data"):
-        inputs = Inputs(pinned)
+        config, pinned, inputs = look_up(config, world, saved.meta if saved else None)
         spec = model_spec(pinned, inputs.vocab_size, began_as=saved.meta["model"] if saved else None)
         config = opening.with_its_defaults(config, spec, saved)
         if saved:

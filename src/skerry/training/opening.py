@@ -72,9 +72,14 @@ def provenance(
                 spec.weights.side_files()
         return first_provenance(config, spec, first.saved.meta if first else None)
 
+    if world.size > 1:  # Its downloads then serve the others.
+        on_rank_zero(world.host, world.rank, find)
     found, *others = together(world.host, find)
     if any(other.get("frozen") != found.get("frozen") for other in others):
         raise InputError(f"{config.model.name} has other weights on some ranks. Give every machine the same files.")
+    found.pop("data_commits", None)  # They may be those of the run that gave the first weights.
+    if data.commits:
+        found["data_commits"] = data.commits
     if data.chat and data.chat.end_of_turn is not None:
         found["end_of_turn"] = data.chat.end_of_turn
     elif data.chat and world.rank == 0:

@@ -1,11 +1,17 @@
 """What is settled before a rank starts: how many there are, and whether the run can work at all."""
 
 import glob
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from skerry.checkpoint.manifest import Manifest
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import mesh_of
+
+if TYPE_CHECKING:
+    from skerry.data.sources import Inputs
 
 _GPU_FILES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")
 
@@ -33,28 +39,70 @@ def _keys_for_islands(config: Config) -> list[str]:
     return [key for key in config.diloco.changed() if key not in harmless]
 
 
-def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
-    """Raises all the InputErrors that can be known before a rank starts. With `read_data` it tokenises too."""
-    from skerry.data.corpus import Corpus
-    from skerry.data.sources import Inputs
+def check_settings(config: Config, ranks: int) -> None:
+    """Raises the InputErrors that need neither the model nor the data."""
     from skerry.metrics.trackers import require_trackers
-    from skerry.models.registry import model_spec
 
     if config.log.eval_every and config.data.val is None and not config.log.prompts:
         raise InputError("log.eval_every has nothing to validate on. Set data.val, or remove it.")
     require_trackers(config)
-    inputs = Inputs(config)
-    spec = model_spec(config, inputs.vocab_size)
     mesh_of(config, ranks)
-    if config.diloco.has_islands:
-        from skerry.diloco.connect import check_islands
-
-        check_islands(config, spec)
-    elif changed := _keys_for_islands(config):
+    if not config.diloco.has_islands and (changed := _keys_for_islands(config)):
         raise InputError(
             f"diloco.{changed[0]} does nothing on one plain island. "
             "Set diloco.store or diloco.coordinator, use `skerry local N`, or remove it."
         )
+
+
+class Resolved(NamedTuple):
+    config: Config
+    """With the settings of any adapter that it names."""
+    pinned: Config
+    """And with the commit of a model from the Hub."""
+    inputs: "Inputs"
+    spec: ModelSpec
+
+
+def resolve(config: Config, saved: Manifest | None) -> Resolved:
+    """A job's model and data. One that goes on from `saved` has the commits that its run began with."""
+    from skerry.checkpoint.provenance import with_pinned_revision
+    from skerry.data.lookups import Lookups
+    from skerry.data.sources import Inputs
+    from skerry.models.hub import Source
+    from skerry.models.registry import is_preset, model_spec, with_adapter_settings
+
+    pinned = with_pinned_revision(config, saved)
+    if pinned is config or config.lora.adapter:  # Otherwise the model is known to be no adapter.
+        config = with_adapter_settings(config)
+        pinned = with_pinned_revision(config, saved)
+    source = Source(pinned.model.name, pinned.model.revision)
+    if not is_preset(source.name) and not source.folder:
+        pinned = pinned.replace(model={"revision": source.pinned().revision})
+    inputs = Inputs(pinned, lookups=Lookups(saved.get("provenance", {}).get("data_commits") if saved else None))
+    spec = model_spec(pinned, inputs.vocab_size)
+    if config.diloco.has_islands:
+        from skerry.diloco.connect import check_islands
+
+        check_islands(config, spec)
+    return Resolved(config, pinned, inputs, spec)
+
+
+def _likely_start(config: Config) -> Manifest | None:
+    """The run folder's newest checkpoint. The ranks choose with more care."""
+    from skerry.checkpoint.catalogue import survey
+    from skerry.checkpoint.folder import HOME, Folder
+
+    found = survey(Folder(Path(config.run.dir) / HOME))
+    living = found.living(found.lineage)
+    return living[max(living)] if living and config.checkpoint.resume != "never" else None
+
+
+def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
+    """Raises all the InputErrors that can be known before a rank starts. With `read_data` it tokenises too."""
+    from skerry.data.corpus import Corpus
+
+    check_settings(config, ranks)
+    _, _, inputs, spec = resolve(config, _likely_start(config))
     if read_data and not any(source.streamed for source in inputs.train):
         Corpus(config, inputs, spec.vocab_size, {}).close()
     return spec

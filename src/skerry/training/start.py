@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 
 from skerry.config import Config
+from skerry.data.sources import listing_once
 from skerry.errors import EXIT_BAD_INPUT, InputError, RunError
 from skerry.launch.island import Island, Outcome, local_commands
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.supervise import Policy, Supervisor
 from skerry.launch.watch import Watch
-from skerry.training.preflight import check, gpus, ranks_here
+from skerry.training.preflight import check, check_settings, gpus, ranks_here
 from skerry.training.worker import run_rank
 
 
@@ -24,16 +25,17 @@ def train_island(config: Config, is_guest: bool = False) -> int:
     watch = Watch(config.run.time_limit, is_guest=is_guest)
     place = find_placement()
     if place and (place.size > 1 or place.launcher == "torchrun"):
-        check(config, place.size, read_data=False)
+        check_settings(config, place.size)  # Rank 0 does the rest for all.
         has_address = os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")
         note = None if has_address else Path(config.run.dir) / f".meet-{place.job}.json"
         return run_rank(config, place, note, watch)
 
     _, devices = gpus(config)
     ranks = ranks_here(config, len(devices))
-    check(config, ranks, read_data=ranks > 1)
-    if ranks == 1:
-        return run_rank(config, Placement("", 0, 1, True, ""), None, watch)
+    with listing_once():
+        check(config, ranks, read_data=ranks > 1)
+        if ranks == 1:
+            return run_rank(config, Placement("", 0, 1, True, ""), None, watch)
     policy = Policy(retries=0, minutes=config.run.time_limit)
     supervisor = Supervisor(lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir)
     return status_of(supervisor.run())

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from skerry.config import Config, load_config
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError
-from skerry.launch.control import ControlFolder
+from skerry.launch.control import ControlFolder, Notes
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.watch import Watch, stop_signals
 
@@ -54,14 +54,15 @@ def _bind(local_rank: int, local_size: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(len(own_cores)))
 
 
-def _take_place(given: tuple[str, ...], bind: bool) -> Placement:
+def _take_place(given: tuple[str, ...], notes: Notes) -> Placement:
     """`given` is the rank, the size and the ranks on this machine. Without it, srun or mpiexec says."""
     if not given:
-        place = find_placement()
+        # PALS does not tell a rank the size, and the node file has the spares too.
+        place = find_placement({**os.environ, "PALS_WORLD_SIZE": str(notes["size"])})
         assert place, "the launcher gave this process no rank"
         return place
     rank, size, local_size = map(int, given)
-    if bind:
+    if notes.get("bind"):
         _bind(rank % local_size, local_size)
     return Placement(launcher="", rank=rank, size=size, one_machine=size == local_size, job="")
 
@@ -72,7 +73,7 @@ def main(folder: Path, *given: str) -> NoReturn:
     notes = control.read_notes()
     os.chdir(notes["cwd"])
     watch = Watch(minutes=None, failed_at=notes.get("failed_at"))  # The launcher keeps the time limit.
-    place = _take_place(given, notes.get("bind", False))
+    place = _take_place(given, notes)
     interval = 0.2 if place.size <= 16 else 3.0  # Many ranks would crowd a shared file system.
     watch.report_to(control, place.rank, interval, remote=not notes["direct"])
     status = EXIT_FAILED

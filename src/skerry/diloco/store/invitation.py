@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +14,7 @@ from skerry import bucket
 from skerry.checkpoint.manifest import Provenance
 from skerry.checkpoint.provenance import find_base, leaves_frozen_to_base
 from skerry.config.changes import LENGTH, MERGING, dotted, sections_of
+from skerry.data.lookups import pin_of
 from skerry.diloco.plan.settings import Settings
 from skerry.diloco.store.objects import Invitation
 from skerry.errors import InputError
@@ -116,6 +117,16 @@ def _is_hub_id(path: object) -> bool:
     return isinstance(path, str) and bool(HUB_ID.fullmatch(path)) and not Path(path).exists()
 
 
+def _pinned(sources: object, revision: Any, commits: dict[str, str]) -> object:
+    """A `data.train` or `data.val`, with each data set from the Hub at the founder's commit."""
+    tables = []
+    for source in sources if isinstance(sources, list) else [sources]:
+        table = source if isinstance(source, dict) else {"path": source}
+        commit = commits.get(pin_of(str(table.get("path")), table.get("revision", revision)))
+        tables.append(table | {"revision": commit} if commit else source)
+    return tables if commits else sources
+
+
 def settings_from(
     invitation: Invitation, agreed: Settings, run_dir: Path, given: set[str]
 ) -> dict[str, dict[str, object]]:
@@ -138,6 +149,10 @@ def settings_from(
     provenance = provenance_of(invitation)
     base = provenance.get("base")
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
+    for key in taken.keys() & {"data.train", "data.val"}:
+        taken[key] = _pinned(taken[key], taken.get("data.revision"), provenance.get("data_commits", {}))
+    if provenance.get("data_commits"):
+        taken.pop("data.revision", None)
     if not is_preset(str(name)):  # Its own tokenizer, which says whether it grows, may not be at hand.
         taken["model.vocab_size"] = vocabulary_in(invitation.model)
     if "model.name" in given:
