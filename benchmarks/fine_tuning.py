@@ -24,10 +24,10 @@ QUESTIONS = [
 GREETINGS = ["Ahoy", "Aye", "Welcome", "Hail"]
 ANSWER = "{greeting}, {boat}. Take berth {berth} and land your {cargo}. Over."
 TRL_VARIANTS = {
-    "padded": {"per_device_train_batch_size": 4},
     "padded, by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
     "packed": {"packing": True},
-    "packed, compiled": {"packing": True, "torch_compile": True},
+    # Without the padding, each new length compiles again, for five minutes.
+    "packed, compiled": {"packing": True, "torch_compile": True, "pad_to_multiple_of": 1024},
 }
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from collections import Counter
 
 import numpy as np
@@ -17,6 +18,7 @@ from skerry.cli import main
 from skerry.data.packing import best_fit
 from skerry.data.tokenizer import load_tokenizer
 from tests.chats import made_up, turns, write_chats, write_rows
+from tests.command import skerry
 from tests.data.stores import corpus_of, examples_of, stream_of
 from tests.ranks import assembled, configure
 
@@ -149,6 +151,15 @@ def test_text_with_a_template_applied_needs_the_switch(chat_tokenizer, chats, tm
     for switch in (True, False, None):
         epoch_of(data | {"data.special_tokens": switch})
         assert ("60 documents" in caplog.text and "data.special_tokens = true" in caplog.text) == (switch is None)
+
+
+@pytest.mark.slow
+def test_an_example_is_shown_in_an_ascii_locale(chat_tokenizer, tmp_path):
+    path = write_chats(tmp_path / "a.jsonl", [turns("a", "naïve")])
+    done = skerry(
+        "prepare", path, "--tokenizer", chat_tokenizer, "--show", env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert "[[na\\xefve<end>]]" in done.stdout
 
 
 def test_prepare_shows_targets_and_stores_them(chat_tokenizer, chats, tmp_path, capsys):

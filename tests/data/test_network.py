@@ -127,6 +127,8 @@ def test_a_run_keeps_its_commits_asks_once_and_resumes_with_no_hub(documents, ch
         hub.requests.clear()
         command.skerry("train", *run, env=env)
         assert [path for _, path, _ in hub.requests] == []
+        command.skerry("export", tmp_path / "run", "--out", tmp_path / "out", env=env)
+        assert (tmp_path / "out/a.jsonl").read_bytes() == jsonl(documents)  # A file of the first commit.
 
         pinned = flags(settings | {"run.dir": tmp_path / "pinned", "data.revision": first, "parallel.nproc": 2})
         torchrun = [

@@ -5,6 +5,7 @@ Each subcommand is a module here with `main(argv) -> int`, imported only when it
 
 import difflib
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -53,6 +54,8 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may lack the letters of a sample or a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (InputError, RunError) as error:

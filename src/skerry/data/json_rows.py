@@ -8,6 +8,7 @@ from typing import IO, Any
 
 MOST_VALUES = 1_000_000
 """In one row. Parsed, a value takes up to thirty times the room of its text."""
+_DEEPEST = 1000
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
@@ -45,15 +46,17 @@ def streamed_rows(file: IO[bytes], is_array: bool, most_bytes: int) -> Iterator[
     parser = ijson.get_backend("python")  # The one in C turns half a surrogate pair into "?".
     bounded = _Bounded(file, most_bytes)
 
-    def events() -> Iterator[tuple[str, str, object]]:
-        for event in parser.parse(bounded, multiple_values=True, use_float=True):
+    def events() -> Iterator[tuple[str, object]]:
+        depth = 0
+        for kind, value in parser.basic_parse(bounded, multiple_values=True, use_float=True):
             bounded.values += 1
-            if bounded.values > 2 * MOST_VALUES or len(event[0]) > 4096:  # A path grows with its depth.
+            depth += kind.startswith("start_") - kind.startswith("end_")
+            if bounded.values > 2 * MOST_VALUES or depth > _DEEPEST:
                 raise TooLarge
-            yield event
+            yield kind, value
 
     try:
-        for row in parser.items(events(), "item" if is_array else ""):
+        for row in parser.items(parser.parse(events()), "item" if is_array else ""):
             bounded.bytes = 0
             bounded.values = 0
             yield row

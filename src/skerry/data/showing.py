@@ -40,6 +40,7 @@ def _with_marks(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> st
 
 def shown(units: Sequence[Unit], count: int, in_colour: bool) -> Iterator[str]:
     """The first `count` documents."""
+    wanted = count
     for unit in units:
         if not count:
             return
@@ -52,3 +53,5 @@ def shown(units: Sequence[Unit], count: int, in_colour: bool) -> Iterator[str]:
         for chunk in encoded(documents, unit.chat, bool(unit.settings.special_tokens)):
             for ids in np.split(chunk.ids.astype(np.int64), chunk.ends[:-1]):
                 yield _with_marks(ids, unit.chat.tokenizer, in_colour)
+    if count and count == wanted:
+        raise InputError("the sources hold no documents. Check the paths, and --text-column.")

@@ -38,9 +38,9 @@ def vocabulary_in(settings: HfConfig) -> int | None:
 
 
 def _hub_error(name: str, what: str, error: Exception) -> InputError:
-    import huggingface_hub as hub
+    from huggingface_hub.errors import GatedRepoError
 
-    if isinstance(error, hub.errors.GatedRepoError):
+    if isinstance(error, GatedRepoError):
         return InputError(
             f"{name} is gated. Accept its terms on its Hub page, then set HF_TOKEN to an access "
             "token of that account: `export HF_TOKEN=...`."
@@ -55,13 +55,14 @@ def _hub_error(name: str, what: str, error: Exception) -> InputError:
 @functools.cache
 def _download(name: str, revision: str | None, file: str) -> Path | None:
     import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     # What the cache knows of a commit stays true, even that it has no such file.
     if COMMIT.fullmatch(revision or "") and (known := hub.try_to_load_from_cache(name, file, revision=revision)):
         return Path(known) if isinstance(known, str) else None
     try:
         return Path(retrying(lambda: hub.hf_hub_download(name, file, revision=revision), name, _RETRIES, is_busy))
-    except hub.errors.RemoteEntryNotFoundError:
+    except RemoteEntryNotFoundError:
         return None
     except RunError:
         raise
@@ -146,9 +147,10 @@ class Source:
         folder = self.folder
         if folder is None:
             import huggingface_hub as hub
+            from huggingface_hub.utils import disable_progress_bars
 
             try:
-                with hub.utils.disable_progress_bars():  # It would show one even for files that are in the cache.
+                with disable_progress_bars():  # It would show one even for files that are in the cache.
                     folder = Path(
                         hub.snapshot_download(self.name, revision=self.revision, ignore_patterns=list(_STALE))
                     )
