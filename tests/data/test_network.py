@@ -62,10 +62,10 @@ def test_a_url_keeps_its_host_and_its_archive(tmp_path):
 @pytest.mark.parametrize("takes_ranges", [True, False])
 def test_a_download_that_is_cut_goes_on_where_it_was(takes_ranges, web, documents):
     web.takes_ranges = takes_ranges
-    web.files["/a.jsonl"] *= 30
-    web.cuts = [200_000, 300_000]
-    assert stream_of({"data.train": f"{web.url}/a.jsonl"}) == tokens_of(documents) * 30
-    assert [bool(headers["Range"]) for method, _, headers in web.requests if method == "GET"] == [False, True, True]
+    web.files["/a.jsonl"] *= 250
+    web.cuts = [3_000_000]  # More than the client buffers, and drops when the line is cut.
+    assert stream_of({"data.train": f"{web.url}/a.jsonl"}) == tokens_of(documents) * 250
+    assert [bool(headers["Range"]) for method, _, headers in web.requests if method == "GET"] == [False, True]
 
 
 def test_a_busy_server_is_asked_again_and_a_missing_file_is_not(web, documents):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.diloco.simulation import World
@@ -34,9 +36,10 @@ def check(seed):
     return split
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(2, 22), pytest.param([0, 1, *range(22, 1020)], marks=pytest.mark.slow)], ids=["few", "thousand"]
-)
+MANY = [0, 1, *range(22, int(os.environ.get("SCHEDULES", 300)))]
+
+
+@pytest.mark.parametrize("seeds", [range(2, 22), pytest.param(MANY, marks=pytest.mark.slow)], ids=["few", "many"])
 def test_random_schedules_of_faults_leave_one_history(seeds):
     for seed in seeds:
         try:

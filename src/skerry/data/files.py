@@ -122,7 +122,7 @@ def _fetch_rest(filesystem: Any, url: str, target: Path) -> None:
         with filesystem.open(url, block_size=0, size=1, headers=headers) as remote:
             if remote.r.status != 206:
                 file.truncate(0)
-            shutil.copyfileobj(remote, file)
+            shutil.copyfileobj(remote, file, 1 << 20)
 
 
 def download(url: str, target: Path, retries: int) -> None:

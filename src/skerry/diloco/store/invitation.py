@@ -121,7 +121,7 @@ def _pinned(sources: object, revision: Any, commits: dict[str, str]) -> object:
     """A `data.train` or `data.val`, with each data set from the Hub at the founder's commit."""
     tables = []
     for source in sources if isinstance(sources, list) else [sources]:
-        table = source if isinstance(source, dict) else {"path": source}
+        table: dict[str, Any] = source if isinstance(source, dict) else {"path": source}
         commit = commits.get(pin_of(str(table.get("path")), table.get("revision", revision)))
         tables.append(table | {"revision": commit} if commit else source)
     return tables if commits else sources
