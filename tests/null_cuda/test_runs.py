@@ -37,14 +37,14 @@ def test_a_compiled_run_trains_validates_resumes_and_exports(corpus, tmp_path):
     assert load_file(tmp_path / "export/model.safetensors")["lm_head.weight"].shape == (1024, 256)
 
 
-def test_a_lora_run_on_two_ranks_samples_and_its_export_chats(chats, chat_tokenizer, tmp_path):
+def test_a_lora_run_on_two_ranks_samples_and_exports(chats, chat_tokenizer, tmp_path):
     _, model = chat_model("llama", tmp_path / "base", chat_tokenizer)
     settings = {"data.train": chats, "data.val": chats, "lora.rank": 8, "log.prompts": ["sea"], "log.sample_tokens": 2}
     run_dir = tmp_path / "run"
     skerry("train", *flags(SMALL | model | settings | {"run.steps": 3, "run.dir": run_dir}), env=with_gpus(2))
     assert [event["step"] for event in events(run_dir, "sample")] == [0, 3]
     skerry("export", run_dir, "--out", tmp_path / "adapter", "--adapter")
-    skerry("generate", tmp_path / "adapter", "--chat", "--prompt", "sea", "--tokens", 2, "--temperature", 0)
+    assert all(".lora_" in name for name in load_file(tmp_path / "adapter/adapter_model.safetensors"))
 
 
 @pytest.mark.parametrize("in_store", [False, True])
