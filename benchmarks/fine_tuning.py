@@ -189,7 +189,15 @@ def lm_eval(args):
         }
         (folder / "held_out.yaml").write_text(json.dumps(task))
         for label, model in {"base": args.model, "export": folder / "export"}.items():
-            command = [sys.executable, "-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={model}"]
+            command = [
+                sys.executable,
+                "-m",
+                "lm_eval",
+                "--model",
+                "hf",
+                "--model_args",
+                f"pretrained={model},dtype=float32",
+            ]
             command += [
                 "--tasks",
                 folder / "held_out.yaml",
