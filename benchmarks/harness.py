@@ -35,6 +35,8 @@ LOSS_WORKLOAD = {
     "compute.precision": "fp32",
     "compute.threads": 1,
 }
+# On top of that. A token meets as many weights as in the dense model.
+MIXTURE = {"model.name": "qwen3-moe-debug", "model.experts": 8, "model.experts_per_token": 2, "model.ffn_dim": 192}
 REFERENCE_WORKLOAD = {
     "model.name": "llama2-70m",
     "data.train": "random",

@@ -8,7 +8,7 @@ import json
 import statistics
 from pathlib import Path
 
-from harness import LOSS_WORKLOAD, corpus_settings, events, finish, show, train
+from harness import LOSS_WORKLOAD, MIXTURE, corpus_settings, events, finish, show, train
 from network import Network
 
 from skerry.config.defaults import ISLANDS_WITH_MUON
@@ -22,6 +22,10 @@ RUNS = {
     "int4": FOUR | {"diloco.codec": "int4"},
     "none": FOUR | {"diloco.codec": "none"},
     "topk": FOUR | {"diloco.codec": "topk"},
+    "mixture": MIXTURE,
+    "mixture-unbalanced": MIXTURE | {"optim.balance_loss": 0},
+    "mixture-weak": MIXTURE | {"optim.balance_loss": 0.001},
+    "mixture-islands": MIXTURE | FOUR,
 }
 
 
@@ -47,6 +51,7 @@ def measure(folder, settings):
         "bytes": sent or all_reduce,
         "all_reduce": all_reduce,
         "update": update,
+        "loads": [events(run_dir, "step")[-1].get(f"expert_load_{end}") for end in ("min", "max")],
     }
 
 
@@ -77,16 +82,20 @@ def main():
             if not (path := args.out / f"{name}-{seed}.json").exists():
                 settings = LOSS_WORKLOAD | corpus_settings(args.corpus) | RUNS[name] | {"run.seed": seed}
                 path.write_text(json.dumps(measure(path.with_suffix(""), settings | {"compute.compile": True})))
-    rows, points = [["run", "seeds", "losses", "mean", "MB sent", "fewer bytes", "its update alone"]], {}
+    rows, points = (
+        [["run", "seeds", "losses", "mean", "MB sent", "fewer bytes", "its update alone", "expert loads"]],
+        {},
+    )
     for name in RUNS:
-        if runs := [json.loads(path.read_text()) for path in sorted(args.out.glob(f"{name}-*.json"))]:
+        if runs := [json.loads(path.read_text()) for path in sorted(args.out.glob(f"{name}-[0-9]*.json"))]:
             loss, sent = points[name] = [statistics.mean(run[key] for run in runs) for key in ("loss", "bytes")]
             losses = ", ".join(f"{run['loss']:.3f}" for run in runs)
             alone = statistics.mean(run["all_reduce"] / run["update"] for run in runs) if runs[0]["update"] else None
-            rows.append([name, len(runs), losses, loss, sent / 1e6, runs[0]["all_reduce"] / sent, alone])
+            loads = ", ".join("{:.2f} to {:.2f}".format(*run["loads"]) for run in runs) if "mixture" in name else None
+            rows.append([name, len(runs), losses, loss, sent / 1e6, runs[0]["all_reduce"] / sent, alone, loads])
     show(rows)
     if args.plot:
-        plot(points, args.plot)
+        plot({name: point for name, point in points.items() if "mixture" not in name}, args.plot)
 
 
 if __name__ == "__main__":

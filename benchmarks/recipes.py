@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import LOSS_WORKLOAD, config_of, corpus_settings, show
+from harness import LOSS_WORKLOAD, MIXTURE, config_of, corpus_settings, show
 
 from skerry.data.loader import open_data
 from skerry.data.sources import Inputs
@@ -29,6 +29,7 @@ DELAY = 2
 ROUND = 20
 WORKLOADS = {
     "loss": LOSS_WORKLOAD,
+    "mixture": LOSS_WORKLOAD | MIXTURE,
     # The same tokens, in four times the rounds.
     "long": LOSS_WORKLOAD
     | {
@@ -67,6 +68,8 @@ class Recipe:
     iso: int = 0
     """IsoLoCo for the hidden matrices, at its own outer rate and momentum of 1.8 and 0.8."""
     coarseness: float = 2.0
+    by_load: int = 0
+    """Weigh each island's update of an expert by the tokens that the expert saw there."""
 
     @classmethod
     def of(cls, text):
@@ -89,23 +92,26 @@ class Adam:
 
 
 class Muon:
-    def __init__(self, like, recipe):
+    def __init__(self, like, recipe, matrix):
+        self.matrix = matrix
         self.beta = recipe.momentum
         self.momentum = torch.zeros_like(like)
 
     def direction(self, grad, count):
         self.momentum.mul_(self.beta).add_(grad)
         ahead = grad.add(self.momentum, alpha=self.beta)
-        return orthogonalise(ahead[None], 5, 0.2 * max(grad.shape) ** 0.5, torch.float32)[0]
+        return orthogonalise(ahead.view(-1, *self.matrix), 5, 0.2 * max(self.matrix) ** 0.5, torch.float32).view_as(
+            grad
+        )
 
 
 class Soap(Adam):
     """Adam in the eigenbases of the gradient's two Gram matrices."""
 
-    def __init__(self, like, recipe):
+    def __init__(self, like, recipe, matrix):
         super().__init__(like, recipe)
-        self.grams = [torch.zeros(side, side) for side in like.shape]
-        self.bases = [torch.eye(side) for side in like.shape]
+        self.grams = [torch.zeros(side, side) for side in matrix]
+        self.bases = [torch.eye(side) for side in matrix]
 
     def direction(self, grad, count):
         left, right = self.bases
@@ -137,7 +143,11 @@ class Run:
         self.stepper = Stepper(config, model, world, Observer(config, world))
         self.stepper.begin(None)
         self.live = {name: part.tensor for name, part in model.trained.items()}
-        self.hidden = {name for name, own in self.live.items() if spec.matrices(name, own.shape)}
+        self.spec = spec
+        self.balancer = model.network.balancer
+        self.loads = torch.zeros(recipe.islands, spec.layers, spec.experts)
+        matrices = {name: spec.matrices(name, own.shape) for name, own in self.live.items()}
+        self.hidden = {name: boxes[0].shape[-2:] for name, boxes in matrices.items() if boxes}
         self.scales = {spec.embedding: recipe.embedding, spec.head: recipe.head}
 
         inner = {"muon": Muon, "soap": Soap}[recipe.inner]
@@ -145,7 +155,10 @@ class Run:
         self.outer_momenta = {name: torch.zeros_like(own) for name, own in self.live.items()}
         self.islands = [{name: own.clone() for name, own in self.live.items()} for _ in range(recipe.islands)]
         self.optimizers = [
-            {name: (inner if name in self.hidden else Adam)(own, recipe) for name, own in self.live.items()}
+            {
+                name: inner(own, recipe, self.hidden[name]) if name in self.hidden else Adam(own, recipe)
+                for name, own in self.live.items()
+            }
             for _ in self.islands
         ]
 
@@ -159,6 +172,8 @@ class Run:
         _, grads = self.stepper.gradients(
             self.data.batches(np.arange(batch) + (step * recipe.islands + island) * batch)
         )
+        if self.balancer:
+            self.loads[island] += self.balancer.take_load()
         norm = torch.stack([grad.flatten() @ grad.flatten() for grad in grads.values()]).sum().sqrt()
         for name, weight in self.islands[island].items():
             direction = self.optimizers[island][name].direction(grads[name].div_(norm.clamp(min=1)), step + 1)
@@ -179,6 +194,9 @@ class Run:
         lr, momentum = recipe.outer_lr * self.scales.get(name, 1), recipe.outer_momentum
         updates = [self.sent(name, island[name]) for island in self.islands]
         mean = torch.stack(updates).mean(0)
+        if recipe.by_load and self.spec.is_of_experts(name):
+            loads = self.loads[:, self.spec.layer_of(name)] + 1
+            mean = torch.einsum("ie,ierc->erc", loads / loads.sum(0), torch.stack(updates))
         if recipe.iso and name in self.hidden:
             left, values, right = torch.linalg.svd(mean, full_matrices=False)
             mean, lr, momentum = values.mean() * left @ right, 1.8, 0.8
@@ -204,6 +222,7 @@ class Run:
                 ratio = summed_rates[-1] / summed_rates[-2]
                 landings[step + DELAY] = {name: self.outer_step(name, ratio) for name in self.shared}
                 summed_rates.append(0.0)
+                self.loads.zero_()
         self.load(self.shared if ends else self.islands[0])
         total, targets = self.stepper.evaluate(self.data.val_batches())
         self.data.close()

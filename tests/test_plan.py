@@ -23,6 +23,7 @@ RUNS = [
     (1, {"data.batch_size": 4, "compute.loss": "plain"}),
     (2, {"data.batch_size": 16}),
     (2, {"data.batch_size": 8, "parallel.tp": 2}),
+    (2, {"data.batch_size": 8, "parallel.cp": 2, "parallel.ep": 2, "model.name": "qwen3-moe-debug"}),
 ]
 
 
@@ -55,6 +56,38 @@ def test_a_run_that_does_not_fit_is_told_what_would(capsys):
     assert not plan["fits"]
     assert plan["round"]["seconds"] == pytest.approx(405.85e9 * 1.37 * 3 / 1e9, rel=1e-3)
     assert planned(capsys, *run, "--ranks", plan["would_fit"]["ranks"], *flags(plan["would_fit"]["settings"]))["fits"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "seq_len", "rows", "ranks", "key"),
+    [("qwen3-8b", 131072, 1, 8, "parallel.cp"), ("qwen3-30b-a3b", 4096, 64, 16, "parallel.ep")],
+)
+def test_the_layouts_found_fit_when_given_as_flags(model, seq_len, rows, ranks, key, capsys):
+    run = ["--model.name", model, "--data.seq_len", seq_len, "--data.batch_size", rows, "--ranks", ranks]
+    best = planned(capsys, *run)["layouts"]
+    times = [layout["relative_time"] for layout in best]
+    assert times == sorted(times)
+    assert times[0] == 1 < times[-1]
+    assert best[0]["settings"][key] > 1
+    for layout in best:
+        again = planned(capsys, *run, *flags(layout["settings"]))
+        assert again["fits"]
+        assert again["memory"]["peak"] == layout["peak"]
+    assert main(["plan", *map(str, run)]) == 0
+    assert capsys.readouterr().out.endswith(f"The best: {' '.join(flags(best[0]['settings']))}\n")
+
+
+def test_the_best_layout_follows_the_memory_and_the_links(capsys):
+    def best(*words):
+        run = ["--model.name", "llama3-1b", "--data.seq_len", 2048, "--data.batch_size", 32, "--ranks", 4]
+        found = planned(capsys, *run, *words)["layouts"]
+        return found[0]["settings"] if found else None
+
+    assert "compute.activation_checkpoint" not in best()
+    assert best("--memory", "12GiB")["compute.activation_checkpoint"] in ("selective", "block")
+    assert best("--memory", "1GiB") is None
+    assert "parallel.tp" not in best("--link", 10)
 
 
 def test_an_island_of_llama3_1b_fits_a_desktop(capsys):

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+MASKED = -100
+"""The target of a token that carries no loss."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -14,13 +17,18 @@ class Batch:
 
     inputs: torch.Tensor
     targets: torch.Tensor
-    """-100 on padding, and on those tokens of a conversation that carry no loss."""
+    """MASKED on padding, and on those tokens of a conversation that carry no loss."""
     positions: torch.Tensor
     """From 0 in each document, or in each row without `data.doc_mask`."""
     bounds: torch.Tensor | None
     """On the CPU, int32: 0, then the end of each segment of the B x T tokens. None if each row is one."""
     scored: torch.Tensor | None = None
-    """Which of the B x T tokens the head has to see, where some have no target. None for all of them."""
+    """Which of this rank's share of the B x T tokens the head has to see, where some have no target. None for all."""
+
+    @property
+    def is_real(self) -> torch.Tensor:
+        """[B, T]. False after a row's last target, where no token bears on the loss."""
+        return (self.targets >= 0).flip(1).cumsum(1).flip(1) > 0
 
     def to(self, device: torch.device) -> Batch:
         moved = (t.to(device, non_blocking=True) for t in (self.inputs, self.targets, self.positions))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry import kernels
-from skerry.models.native.attention import Math, Slices
+from skerry.models.attention import Math, Slices
 from skerry.parallel.world import open_world
 from tests.command import TINY, flags, hashes, skerry
 from tests.ranks import assembled, assert_close, configure, on_ranks
@@ -123,14 +123,21 @@ def test_torchs_attention_in_strips_of_keys():
     check_attention([256, 257, 600, 600], (4, 2), 20, 1)
 
 
-def check_attention(lengths, heads, width, sharpness):
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("window", [1, 2, 31, 97, 300])
+def test_attention_in_a_window(native, window):
+    kernels.enable(native)
+    check_attention([1, window + 1, 130, 333, 333], (4, 2), 20, 1, window)
+
+
+def check_attention(lengths, heads, width, sharpness, window=None):
     torch.set_num_threads(2)
     positions = torch.cat([torch.arange(length) for length in lengths])
     q, k, v = torch.randn(len(positions), heads[0] + 2 * heads[1], width).split([*heads, heads[1]], dim=1)
     q, grad, behind = q * sharpness, torch.randn(q.shape), torch.arange(len(q))[:, None] - torch.arange(len(q))
-    visible = (behind >= 0) & (behind <= positions[:, None])
+    visible = (behind >= 0) & (behind <= positions[:, None]) & (behind < (window or len(q)))
     expected = attended(Math(len(q), True), visible, [t.double() for t in (q, k, v)], grad.double())
-    for own, exact in zip(attended(Slices(len(q), True), positions, (q, k, v), grad), expected, strict=True):
+    for own, exact in zip(attended(Slices(len(q), True, window), positions, (q, k, v), grad), expected, strict=True):
         torch.testing.assert_close(own.double(), exact, rtol=0, atol=1e-5 * sharpness**2)
 
 

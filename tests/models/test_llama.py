@@ -16,7 +16,7 @@ MILLIONS |= {"xl": 1213, "xxl": 5933, "xxxl": 11338, "agpt-2b": 1987, "agpt-20b"
 
 
 def test_presets_have_their_published_sizes():
-    assert MILLIONS.keys() == PRESETS.keys()
+    assert MILLIONS.keys() == {name for name in PRESETS if not name.startswith("qwen")}
     for name, millions in MILLIONS.items():
         found = model_spec(Config(model={"name": name}), None).parameters / 1e6
         assert round(found, 1 if isinstance(millions, float) else None) == millions, name
@@ -40,15 +40,16 @@ def test_a_shape_that_cannot_work_is_refused_with_those_that_would(settings, mes
         model_spec(configure(settings), 257)
 
 
+@pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize(
     "change", [{"compute.attention": "sdpa"}, {"compute.attention": "math"}, {"compute.matmul": "onednn"}]
 )
-def test_every_kernel_gives_the_same_gradients(corpus, change):
+def test_every_kernel_gives_the_same_gradients(corpus, change, window):
     from skerry.parallel.world import open_world
 
     results = []
     for settings in (change, {"compute.matmul": "blas"}):
-        config = configure({"data.train": corpus}, settings)
+        config = configure({"data.train": corpus, "model.window": window}, settings)
         with open_world(config) as world, assembled(config, world) as run:
             results.append(run.stepper.gradients(run.data.batches(np.arange(4)))[1])
     assert_close(*results, 1e-5)

@@ -8,14 +8,14 @@ import pytest
 from skerry import Config, InputError
 from skerry.models import registry
 from skerry.models.family import Family
-from skerry.models.native.spec import LlamaSpec
+from skerry.models.native.spec import DecoderSpec
 from skerry.models.registry import is_preset, model_spec, spec_from
 
 SIZES = {"dim": 32, "layers": 2, "heads": 4, "kv_heads": 2, "ffn_dim": 64, "vocab_size": 300}
 
 
 @dataclass
-class PuffinSpec(LlamaSpec):
+class PuffinSpec(DecoderSpec):
     def describe(self):
         return super().describe() | {"kind": "puffin"}
 
@@ -50,7 +50,7 @@ def test_a_family_is_one_entry_in_the_list(monkeypatch, tmp_path):
 
 
 def test_presets_and_llama_checkpoints_need_no_torch(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LlamaSpec(**SIZES).hf_config()))
+    (tmp_path / "config.json").write_text(json.dumps(DecoderSpec(**SIZES).hf_config()))
     program = """
 import sys
 from skerry.config import Config

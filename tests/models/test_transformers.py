@@ -5,30 +5,32 @@ import pytest
 import torch
 
 import skerry
+from skerry.batch import Batch
 from skerry.cli import main
-from skerry.models.native.spec import LlamaSpec
+from skerry.models.hf.apart import in_own_rows
+from skerry.models.native.spec import DecoderSpec
 from skerry.models.registry import model_spec
+from skerry.parallel.world import Channel
 from tests.command import events
-from tests.models.tiny import KINDS, NO_MODEL_KEYS, document_by_document, saved_model
+from tests.models.tiny import KINDS, OTHERS, document_by_document, saved_model, settings_for, without_noise
 from tests.ranks import assembled, assert_close, configure, joined, on_ranks
 
 pytestmark = pytest.mark.slow
 
 
-def settings_for(folder, corpus):
-    return NO_MODEL_KEYS | {"model.name": folder, "data.train": corpus, "data.tokenizer": "bytes"}
+# These have more to their attention than a mask, look across documents, or cannot be tried on the meta device.
+WITH_THEIR_OWN_ATTENTION = ("gemma2", "bloom", "gpt_oss", "lfm2", "llama dynamic")
 
 
-def without_noise(grads):
-    """A key's bias has no effect on attention, so its gradient is only rounding."""
-    return {name: grad for name, grad in grads.items() if not name.endswith("k_proj.bias")}
-
-
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS | OTHERS)
 def test_loss_and_gradients_equal_those_of_transformers_on_each_document_alone(kind, corpus, tmp_path):
     reference = saved_model(kind, tmp_path)
-    with assembled(configure(settings_for(tmp_path, corpus), {"data.micro_batch_size": 3})) as run:
-        assert isinstance(run.spec, LlamaSpec) == (kind == "llama")
+    unbalanced = {"optim.balance_loss": 0} if kind in ("olmoe", "gpt_oss", "deepseek_v3") else {}
+    with assembled(configure(settings_for(tmp_path, corpus), {"data.micro_batch_size": 3}, unbalanced)) as run:
+        assert isinstance(run.spec, DecoderSpec) == (kind == "llama")
+        if kind != "llama":
+            has_native_kernel = run.model.network.core.config._attn_implementation == "skerry"
+            assert has_native_kernel == (kind not in WITH_THEIR_OWN_ATTENTION)
         batches = run.data.batches(np.arange(4))
         loss, grads = run.stepper.gradients(batches)
     expected_loss, expected = document_by_document(reference, batches)
@@ -50,6 +52,8 @@ def test_sharding_checkpointing_and_compile_leave_the_gradients_alone(corpus, tm
         ("qwen3", {"parallel.tp": 2, "compute.activation_checkpoint": "selective"}),
         ("gemma2", {"parallel.tp": 2, "model.pretrained": False}),
         ("phi", {"parallel.tp": 2}),
+        ("lfm2", {"data.micro_batch_size": 1}),
+        ("olmoe", {"optim.balance_loss": 1, "data.micro_batch_size": 1, "compute.activation_checkpoint": "block"}),
         ("gpt2", {"compute.activation_checkpoint": "block", "compute.compile": True}),
     ]
     cases = []
@@ -58,9 +62,21 @@ def test_sharding_checkpointing_and_compile_leave_the_gradients_alone(corpus, tm
         cases.append(settings_for(tmp_path / kind, corpus) | layout)
     ranks = on_ranks(2, gradients_on, cases)
     for number, case in enumerate(cases):
-        with assembled(configure(case, {"parallel.tp": 1, "compute.compile": False})) as run:
+        with assembled(
+            configure(case, {"parallel.tp": 1, "compute.compile": False, "data.micro_batch_size": 4})
+        ) as run:
             expected = run.stepper.gradients(run.data.batches(np.arange(4)))[1]
         assert_close(without_noise(joined([rank[number] for rank in ranks])), without_noise(expected), 1e-5)
+
+
+def test_a_hybrids_passes_are_no_larger_than_a_micro_batch_and_have_little_padding():
+    lengths = torch.tensor([512, *[8] * 32, 200, 56])
+    bounds = torch.cat([torch.zeros(1), lengths.cumsum(0)]).int()
+    ids = torch.arange(1024).view(2, 512)
+    passes = in_own_rows([Batch(ids, ids, ids, bounds)], Channel(1))
+    assert all(own.inputs.numel() <= 1024 and (own.targets < 0).sum() <= 128 for own in passes)
+    rows = [row[row >= 0].tolist() for own in passes for row in own.targets]
+    assert sorted(rows) == [own.tolist() for own in ids.flatten().split(lengths.tolist())]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "preset"])

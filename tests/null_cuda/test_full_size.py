@@ -54,6 +54,28 @@ def test_the_plan_is_within_a_tenth_of_the_allocators_peak(card, ranks, settings
     assert found.planned == pytest.approx(found.allocated, rel=0.1)
 
 
+QWEN_8B = NO_MODEL_KEYS | {"model.name": "qwen3-8b", "data.seq_len": 131072, "data.batch_size": 1, "parallel.cp": 8}
+QWEN_30B = NO_MODEL_KEYS | {
+    "model.name": "qwen3-30b-a3b",
+    "data.seq_len": 4096,
+    "data.batch_size": 32,
+    "parallel.ep": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(8, QWEN_8B | COMPILED | SELECTIVE), (8, QWEN_8B | BLOCK), (16, QWEN_30B | COMPILED), (16, QWEN_30B | BLOCK)],
+    ids=["8b compiled", "8b eager", "30b compiled", "30b eager"],
+)
+def test_qwen3_with_a_long_context_or_with_experts_fits_80_gb_as_planned(ranks, settings):
+    found = on_card("h100", measured, ranks, settings)
+    print(found.planned / 1e9, found.allocated / 1e9, found.reserved / 1e9)
+    assert not found.step.of("sync")
+    assert found.reserved < 80e9
+    assert found.planned == pytest.approx(found.allocated, rel=0.15)
+
+
 def test_the_allocator_reserves_little_more_than_is_used():
     found = on_card("h100", measured, 8, LLAMA_8B | COMPILED | SELECTIVE)
     # FSDP's streams have pools of their own: 3.7 GiB for the gradients' shards, and 2.6 for gathering.

@@ -62,6 +62,8 @@ def step_on(corpus):
         ("t4", {}, "efficient"),
         ("t4", UNMASKED | {"model.dim": 72}, "efficient"),
         ("b200", {}, "flash"),
+        ("a100", UNMASKED | {"model.window": 64}, "flash"),
+        ("t4", UNMASKED | {"model.window": 64}, "efficient"),
     ],
     ids=str,
 )
@@ -74,7 +76,7 @@ def test_an_eager_step_takes_the_best_attention_kernel(step_on, card, settings, 
     [
         ("h100", {}, "flex"),
         ("h100", {"compute.attention": "varlen"} | SELECTIVE, "flash"),
-        ("a100", {"model.dim": 32}, "flex"),
+        ("a100", {"model.dim": 32, "model.window": 64}, "flex"),
         ("4090", {"model.dim": 400}, "flex"),
         ("t4", {}, "efficient"),
     ],
@@ -100,6 +102,27 @@ def test_a_step_on_four_ranks(step_on, settings, collectives):
     record = step_on("h100", settings, ranks=4)
     for name in collectives:
         assert len(record.of("collective", name)) >= 3  # Two blocks, and the rest of the model.
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks", "settings"),
+    [
+        ("h100", 1, {}),
+        ("t4", 1, {"optim.name": "adamw"}),
+        ("4090", 2, SELECTIVE | {"parallel.ep": 2, "lora.rank": 8}),
+        ("a100", 4, COMPILED | SELECTIVE | {"parallel.ep": 4, "parallel.cp": 2, "parallel.tp": 2}),
+        ("h100", 1, COMPILED | {"compute.compile_mode": "reduce-overhead", "compute.float8": True}),
+    ],
+    ids=str,
+)
+def test_a_mixtures_step_takes_the_grouped_kernels(step_on, card, ranks, settings):
+    record = step_on(card, {"model.name": "qwen3-moe-debug"} | settings, ranks)
+    if "compute.compile_mode" in settings:
+        assert len(record.of("replay")) == 2 * 2
+        assert not record.of("capture")
+    else:
+        assert len(record.of("kernel", "_grouped_product")) >= 2 * 4
+        assert len(record.of("kernel", "_grouped_outer_product")) == (0 if "lora.rank" in settings else 2 * 2)
 
 
 @pytest.mark.parametrize(("card", "scaling"), [("h100", "tensorwise"), ("h100", "rowwise"), ("4090", "rowwise")])
@@ -187,15 +210,19 @@ def stepped_through_transformers(_, ranks, settings):
 @pytest.mark.parametrize(
     ("card", "kind", "ranks", "settings", "kernel"),
     [
-        ("h100", "qwen3", 1, COMPILED, "efficient"),
+        ("h100", "qwen3", 1, COMPILED, "flex"),
+        ("h100", "gemma2 wide", 1, COMPILED, "flex"),
+        ("h100", "gemma2 wide", 1, {}, "efficient"),
+        ("a100", "gemma3_text", 1, {}, "flash"),
+        ("h100", "olmoe", 1, COMPILED | SELECTIVE, "flex"),
         ("h100", "qwen3", 4, UNMASKED | {"parallel.tp": 2}, "flash"),
-        ("a100", "gpt2", 2, SELECTIVE, "efficient"),
+        ("a100", "gpt2", 2, SELECTIVE, "flash"),
         ("t4", "qwen3", 1, UNMASKED, "efficient"),
     ],
     ids=str,
 )
 def test_a_step_through_transformers(corpus, tokenizer_dir, tmp_path, card, kind, ranks, settings, kernel):
-    saved_model(kind, tmp_path)
+    saved_model(kind.removesuffix(" wide"), tmp_path, **{"head_dim": 16} if kind.endswith(" wide") else {})
     data = {"data.train": corpus, "data.val": corpus, "data.val_tokens": 256, "data.tokenizer": tokenizer_dir}
     settings = NO_MODEL_KEYS | data | {"model.name": tmp_path, "data.seq_len": 64} | settings
     record = on_card(card, stepped_through_transformers, ranks, settings)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from skerry.metrics.diagnostics import Diagnostics
-from skerry.models.native.spec import LlamaSpec
+from skerry.models.native.spec import DecoderSpec
 from tests.ranks import assembled, configure
 
 # Something of each kind: the two ends, a vector, and matrices that share a product with trained ones or do not.
@@ -17,7 +17,7 @@ FROZEN = {
 
 
 def freeze(monkeypatch):
-    monkeypatch.setattr(LlamaSpec, "trains", lambda self, name: name not in FROZEN)
+    monkeypatch.setattr(DecoderSpec, "trains", lambda self, name: name not in FROZEN)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

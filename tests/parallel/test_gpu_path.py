@@ -15,9 +15,10 @@ import skerry
 from skerry.batch import Batch, StepBatches
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
+from skerry.models import attention
 from skerry.models.build import build_model
-from skerry.models.native import attention
-from skerry.models.native.network import Block, Products
+from skerry.models.native.block import Block, Products
+from skerry.models.native.rope import Turns
 from skerry.models.registry import model_spec
 from skerry.parallel.compiler import Compilation, compiler
 from skerry.parallel.device import LaterValue, has_float8
@@ -58,8 +59,10 @@ def test_a_step_reads_nothing_back_from_the_device(corpus, optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{}, {"compute.attention": "sdpa", "compute.activation_checkpoint": "selective"}])
-def test_all_blocks_share_one_graph_whatever_the_documents(corpus, settings, monkeypatch):
+@pytest.mark.parametrize(
+    "settings", [{"model.experts": 4}, {"compute.attention": "sdpa", "compute.activation_checkpoint": "selective"}]
+)
+def test_all_blocks_share_one_graph_whatever_the_documents_and_the_load(corpus, settings, monkeypatch):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     counter, compile_ = CompileCounterWithBackend("aot_eager"), torch.compile
@@ -76,15 +79,16 @@ def test_all_blocks_share_one_graph_whatever_the_documents(corpus, settings, mon
 
 
 @pytest.mark.slow
-def test_flex_attentions_mask_and_varlens_bounds_are_the_documents(corpus):
+@pytest.mark.parametrize("window", [None, 3])
+def test_flex_attentions_mask_and_varlens_bounds_are_the_documents(corpus, window):
     with assembled(configure({"data.train": corpus})) as run:
         (batch,), (other,) = run.data.batches(np.arange(4)), run.data.batches(np.arange(4, 8))
     q, k, v = torch.randn(64, 4, 10), torch.randn(64, 2, 10), torch.randn(64, 2, 10)
-    formula, flex = attention.Math(16, True), attention.Flex(16, True, fixed_addresses=True)
+    formula, flex = attention.Math(16, True, window), attention.Flex(16, True, window, fixed_addresses=True)
     with torch.compiler.set_stance("force_eager"), torch.no_grad():
         for own in (other, batch):
             torch.testing.assert_close(*(kernel(q, k, v, kernel.documents(own)) for kernel in (flex, formula)))
-    varlen = attention.Varlen(16, True)
+    varlen = attention.Varlen(16, True, window)
     assert varlen.documents(batch)[:-1].tolist() == (batch.positions.flatten() == 0).nonzero().flatten().tolist()
     q, k, v = (tensor.to("meta", torch.bfloat16).requires_grad_() for tensor in (q, k, v))
     varlen(q, k, v, varlen.documents(batch).to("meta")).sum().backward()
@@ -196,14 +200,12 @@ def overlapped_block(world_for):
         config := configure({"parallel.tp": 2, "parallel.async_tp": True, "compute.compile": True})
     ) as world:
         dist.is_nccl_available = lambda: True
-        block = Block(
-            model_spec(config, None), world.tp, attention.Sdpa(16, False, torch.float32, True), Products.LAYERS
-        )
+        block = Block(model_spec(config, None), world, attention.Sdpa(16, False, torch.float32, True), Products.LAYERS)
         x, angles = torch.randn(32, 32, requires_grad=True), torch.randn(64, 1, 4)
         tensors = {"x": x} | {name: torch.nn.init.normal_(weight, std=0.2) for name, weight in block.named_parameters()}
         results = []
         for forward in (block.forward, compiler(config, world, Compilation.COMPILED)(block.forward)):
-            loss = forward(x, angles.cos(), angles.sin(), None).square().sum()
+            loss = forward(x, Turns(angles.cos(), angles.sin()), None, None)[0].square().sum()
             results.append(dict(zip(tensors, torch.autograd.grad(loss, list(tensors.values())), strict=True)))
     return results, dict(calls)
 

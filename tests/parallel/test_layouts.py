@@ -16,6 +16,11 @@ pytestmark = pytest.mark.slow
 AWKWARD = {"model.vocab_size": 301, "data.batch_size": 5, "data.micro_batch_size": 2}
 EVEN = {"data.batch_size": 4, "data.micro_batch_size": 1, "compute.compile": True}
 BLOCK, SELECTIVE = ({"compute.activation_checkpoint": kind} for kind in ("block", "selective"))
+QWEN = {"model.name": "qwen3-debug"}
+MOE = {"model.name": "qwen3-moe-debug", "model.experts": 4, "model.ffn_dim": 24, "optim.balance_loss": 0.5}
+MOE["optim.eps"] = 1e-6  # Adam would magnify the rounding of a gradient as small as its usual epsilon.
+CP, EP, TP = ({f"parallel.{axis}": 2} for axis in ("cp", "ep", "tp"))
+THRIFTY = {"parallel.reshard_after_forward": True, "parallel.reduce_every_micro_batch": True}
 EAGER = {
     2: [
         {},
@@ -24,16 +29,27 @@ EAGER = {
         {"parallel.cpu_offload": True, "model.tie_embeddings": True},
         {"parallel.tp": 2},
         {"parallel.tp": 2, "model.tie_embeddings": True, "compute.loss": "plain", **BLOCK},
+        QWEN | CP | {"data.pack": False, "data.seq_len": 64},
+        CP | {"model.dim": 24, "model.heads": 3, "model.kv_heads": 1, "model.window": 5},
+        MOE | EP | THRIFTY | SELECTIVE,
+        MOE | TP | {"data.pack": False, "parallel.cpu_offload": True},
     ],
     4: [
         {"parallel.replicate": 2, "compute.activation_checkpoint_every": 2, **BLOCK},
         {"parallel.tp": 2, "model.tie_embeddings": True, **SELECTIVE},
         {"parallel.tp": 2, "parallel.replicate": 2},
+        QWEN | {"parallel.cp": 4},
+        QWEN | CP | SELECTIVE | {"lora.rank": 2, "parallel.replicate": 2},
+        MOE | CP | TP | {"parallel.ep": 4} | BLOCK,
+        MOE | EP | CP | THRIFTY,
+        MOE | EP | {"parallel.replicate": 2},
+        MOE | {"model.experts": 2},
+        MOE | TP | {"model.experts": 3},
     ],
 }
 COMPILED = {
-    2: [BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}],
-    4: [{"parallel.replicate": 2, **BLOCK}, {"parallel.tp": 2, **SELECTIVE}],
+    2: [BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}, MOE | EP],
+    4: [{"parallel.replicate": 2, **BLOCK}, {"parallel.tp": 2, **SELECTIVE}, MOE | EP | CP | TP | SELECTIVE],
 }
 
 
@@ -88,23 +104,30 @@ def train_in_turn(world_for, cases):
             run_loop(config, world, Watch(None))
 
 
-def test_a_checkpoint_passes_through_every_layout_and_follows_the_unbroken_run(corpus, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "on_two", "on_four"),
+    [({}, [{}, TP], [{"parallel.replicate": 2}, TP]), (MOE, [EP, CP], [EP | CP, TP | {"parallel.ep": 4}])],
+    ids=["dense", "mixture"],
+)
+def test_a_checkpoint_passes_through_every_layout_and_follows_the_unbroken_run(
+    model, on_two, on_four, corpus, tmp_path
+):
     diagnostics = ["hash", "batch", "stats", "layers", "histograms"]
-    common = AWKWARD | {"data.train": corpus, "run.steps": 12, "log.diagnostics": diagnostics}
+    common = AWKWARD | model | {"data.train": corpus, "run.steps": 12, "log.diagnostics": diagnostics}
     skerry.train(configure(common, {"run.dir": tmp_path / "whole"}))
     common["run.dir"] = tmp_path / "parts"
     skerry.train(configure(common, {"run.stop_after": 2}))
-    on_ranks(2, train_in_turn, [common | {"run.stop_after": 4}, common | {"run.stop_after": 6, "parallel.tp": 2}])
-    last = [{"run.stop_after": 8, "parallel.replicate": 2}, {"run.stop_after": 10, "parallel.tp": 2}]
-    on_ranks(4, train_in_turn, [common | layout for layout in last])
+    for ranks, layouts, stops in ((2, on_two, (4, 6)), (4, on_four, (8, 10))):
+        cases = [common | layout | {"run.stop_after": stop} for layout, stop in zip(layouts, stops, strict=True)]
+        on_ranks(ranks, train_in_turn, cases)
     skerry.train(configure(common))
 
     def both(event):
         return zip(events(tmp_path / "parts", event), events(tmp_path / "whole", event), strict=True)
 
     for found, expected in both("step"):
-        for key in ("step", "loss", "grad_norm", "lr", "tokens"):
-            assert found[key] == pytest.approx(expected[key], rel=1e-4)
+        for key in ("step", "loss", "grad_norm", "lr", "tokens", "expert_load_max"):
+            assert found.get(key, 0) == pytest.approx(expected.get(key, 0), rel=1e-4)
     for found, expected in both("diagnostics"):
         for key in ("grad", "param", "layer_grad_norms", "min_id", "max_id", "targets"):
             assert found[key] == pytest.approx(expected[key], rel=1e-3)

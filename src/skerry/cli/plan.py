@@ -1,7 +1,8 @@
-"""Work out a run's parameters, memory, FLOPs and traffic, without allocating anything."""
+"""Work out a run's parameters, memory, FLOPs and traffic, and its best layouts, without allocating anything."""
 
 import json
 import re
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from skerry.cli.arguments import Parser, amount, positive
@@ -27,6 +28,8 @@ def _rows(found: "Plan") -> list[list[str]]:
     ]
     if found["trained_parameters"] < found["parameters"]:
         rows.insert(1, ["  trained", f"{found['trained_parameters']:,}"])
+    if found["active_parameters"] < found["parameters"]:
+        rows.insert(1, ["  active", f"{found['active_parameters']:,}"])
     rows.append(["memory a rank", ""])
     rows += [[f"  {use}", _size(used)] for use, used in found["memory"].items()]
     rows.append(["host memory a rank", ""])
@@ -58,6 +61,17 @@ def _verdict(found: "Plan") -> str:
     else:
         advice = "No layout of up to 16,384 times the ranks would. Shorten data.seq_len, or use larger devices."
     return f"It does not fit in {device}.\n{advice}"
+
+
+def _best(found: "Plan", ranks: int) -> str:
+    from skerry.training.room import as_flags
+
+    if not found["layouts"]:
+        return f"No layout of this batch fits on {ranks} ranks."
+    rows = [["time", "peak", "flags"]]
+    rows += [[f"{own['relative_time']:.2f}", _size(own["peak"]), as_flags(own["settings"])] for own in found["layouts"]]
+    best = as_flags(found["layouts"][0]["settings"]) or "as it is"
+    return f"\nLayouts that fit, by estimated step time:\n{table(rows)}\nThe best: {best}"
 
 
 def _host_verdict(host: "HostVerdict") -> str:
@@ -93,17 +107,27 @@ def main(argv: list[str]) -> int:
         metavar="MBIT",
         help="each island's uplink, in Mbit/s [100]",
     )
+    rates = {
+        "--tflops": (500.0, "that one device's large matmuls reach"),
+        "--link": (300.0, "GB/s from one device to the others of its machine; about 20 for PCIe"),
+        "--network": (25.0, "GB/s from one device to other machines"),
+    }
+    for flag, (default, meaning) in rates.items():
+        parser.add_argument(flag, type=amount, default=default, metavar="N", help=f"{meaning} [{default:g}]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args, config = parser.parse_with_config(argv)
     device_bytes = _bytes("--memory", args.memory)
     host_bytes = _bytes("--host-memory", args.host_memory) if args.host_memory else None
-    if not args.bandwidth:
-        raise InputError("--bandwidth takes a number above 0.")
+    for flag in ("--bandwidth", *rates):
+        if not getattr(args, flag.removeprefix("--")):
+            raise InputError(f"{flag} takes a number above 0.")
     from skerry.config.defaults import with_defaults_of_its_run
     from skerry.data.sources import tokens_to_hold
     from skerry.data.tokenizer import load_tokenizer
     from skerry.models.registry import model_spec, with_adapter_settings
-    from skerry.plan import host_verdict, plan
+    from skerry.parallel.mesh import Mesh
+    from skerry.plan import host_verdict, layouts, plan
+    from skerry.plan.search import Hardware, with_settings
     from skerry.training.preflight import ranks_here
     from skerry.training.room import Machine
 
@@ -113,9 +137,16 @@ def main(argv: list[str]) -> int:
     spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
     config = with_defaults_of_its_run(config, None, spec.dim if spec.weights else None)
     ranks = args.ranks or ranks_here(config, 0)
+    machine_ranks = min(ranks, config.parallel.nproc or 8)
+    hardware = Hardware(machine_ranks, args.tflops * 1e12, args.link * 1e9, args.network * 1e9)
+    best = layouts(config, spec, ranks, device_bytes, hardware)
+    # The default layout needs a row for each rank. Without, the figures are those of the best one.
+    if best and config.data.batch_size < ranks and not {*config.parallel.changed()} & {*asdict(Mesh())}:
+        config = with_settings(config, best[0]["settings"])
     found = plan(config, spec, ranks, device_bytes, args.islands, args.bandwidth)
+    found["layouts"] = best
     if host_bytes is not None:
-        machine = Machine(min(ranks, config.parallel.nproc or 8), host_bytes, on_cpu=config.compute.device == "cpu")
+        machine = Machine(machine_ranks, host_bytes, on_cpu=config.compute.device == "cpu")
         found["host"] = host_verdict(config, spec, ranks, args.islands, machine)
     if args.json:
         print(json.dumps(found, indent=2))
@@ -124,4 +155,5 @@ def main(argv: list[str]) -> int:
         print(_verdict(found))
         if "host" in found:
             print(_host_verdict(found["host"]))
+        print(_best(found, ranks))
     return 0

@@ -13,7 +13,7 @@ _LOSS_ALIASES = {"eager": "plain", "loss-parallel": "vocab-parallel"}
 
 
 class ParallelConfig(Section):
-    """How an island's ranks share the model: a mesh of replicate x shard x tp."""
+    """How an island's ranks share the model: a mesh of replicate x shard x cp x tp."""
 
     nproc: PositiveInt | None = None
     """Ranks to start on this machine, unless a launcher already did. Unset, as many as the mesh needs, or
@@ -24,6 +24,10 @@ class ParallelConfig(Section):
     """Ranks that one copy is sharded over (FSDP). Unset, all that are left."""
     tp: PositiveInt = 1
     """Ranks of tensor parallelism, with sequence parallelism in the native model."""
+    cp: PositiveInt = 1
+    """Ranks that share the tokens of the same rows (context parallelism). The weights are sharded over them too."""
+    ep: PositiveInt = 1
+    """Ranks that a layer's experts are spread over (expert parallelism). They are among shard x cp x tp."""
     reshard_after_forward: bool | Literal["auto"] = "auto"
     """Free a block's gathered weights until backward. `auto` keeps them when they are small."""
     reduce_every_micro_batch: bool | Literal["auto"] = "auto"

@@ -8,6 +8,9 @@ from skerry.config.schema import Config
 ISLANDS_WITH_MUON: dict[str, object] = {"momentum": 0.8, "betas": [0.9, 0.987], "weight_decay": 0.02}
 """Keys of `optim`. docs/bandwidth.md has the experiments behind them."""
 
+BALANCE_LOSS_OF_OTHERS = 0.001
+"""For a mixture whose config has no weight of its own. It is what most of those that have one give."""
+
 # docs/fine-tuning.md has the experiments behind these.
 _FINE_TUNING_RATE = 1e-4
 _WIDTH_OF_THAT_RATE = 576

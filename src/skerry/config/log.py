@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from skerry.config.section import AT_COMMAS, Section, Text
 
-Diagnostic = Literal["ranks", "hash", "batch", "stats", "layers", "histograms", "nonfinite"]
+Diagnostic = Literal["ranks", "hash", "batch", "stats", "layers", "histograms", "nonfinite", "experts"]
 
 
 class LogConfig(Section):
@@ -41,7 +41,7 @@ class LogConfig(Section):
     diagnostics: Annotated[list[Diagnostic], AT_COMMAS] = Field(default_factory=list)
     """Extra measurements: a file for each of the `ranks`, a `hash` of the weights, the `batch`'s ids and
     targets, parameter and gradient `stats`, gradient norms of `layers`, `histograms` of logits and
-    activations, and a check for `nonfinite` values at every step."""
+    activations, a check for `nonfinite` values at every step, and with each line the load of all `experts`."""
     diagnostics_every: PositiveInt | None = None
     """Steps between diagnostics. Unset, `log.every`."""
 
@@ -55,7 +55,7 @@ class LogConfig(Section):
         for key in ("sample_every", "sample_tokens"):
             if key in self.changed() and not self.prompts:
                 raise ValueError(f"log.{key} has nothing to sample from. Set log.prompts, or remove it.")
-        if self.diagnostics_every and not set(self.diagnostics) - {"ranks", "nonfinite"}:
+        if self.diagnostics_every and not set(self.diagnostics) - {"ranks", "nonfinite", "experts"}:
             raise ValueError(
                 "log.diagnostics_every has nothing to pace. "
                 "Add hash, batch, stats, layers or histograms to log.diagnostics, or remove it."

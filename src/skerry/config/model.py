@@ -20,8 +20,17 @@ class ModelConfig(Section):
     """Query heads."""
     kv_heads: PositiveInt | None = None
     """Key and value heads."""
+    head_dim: PositiveInt | None = None
+    """Width of a head. Unset, the preset's, or `dim / heads` when either is changed."""
+    window: PositiveInt | None = None
+    """The most tokens that each one attends to, itself included (a sliding window)."""
+    experts: PositiveInt | None = Field(None, ge=2, le=65536)
+    """Experts in each block of a mixture."""
+    experts_per_token: PositiveInt | None = None
+    """How many of them each token goes to."""
     ffn_dim: PositiveInt | None = None
-    """Width of the feed-forward layers. Unset, the preset's, or 8/3 of `dim` when that is changed."""
+    """Width of a feed-forward layer, or of one expert. Unset, the preset's, or 8/3 of `dim` when that is changed,
+    which a token's experts share."""
     ffn_multiplier: PositiveFloat | None = None
     """Sets the feed-forward width to this times 8/3 of `dim`."""
     ffn_multiple_of: PositiveInt | None = None
@@ -30,6 +39,10 @@ class ModelConfig(Section):
     """Rows of the embedding. Unset, it follows the tokenizer, added tokens included. A pretrained one can only grow."""
     rope_theta: PositiveFloat | None = None
     """Base of the rotary embedding."""
+    yarn_factor: float | None = Field(None, gt=1)
+    """Stretches the rotary embedding to this many times the context, by YaRN."""
+    yarn_positions: PositiveInt | None = None
+    """The context that `yarn_factor` multiplies. Unset, the model's `max_position_embeddings`."""
     norm_eps: PositiveFloat | None = None
     """Epsilon of the RMS norms."""
     tie_embeddings: bool | None = None
@@ -39,7 +52,7 @@ class ModelConfig(Section):
     revision: str | None = None
     """Branch, tag or commit of a Hub model."""
     implementation: Literal["auto", "transformers"] = "auto"
-    """`auto` loads Llama-family checkpoints into the native model, and the rest through transformers."""
+    """`auto` loads Llama, Mistral, Mixtral and Qwen into the native model, and the rest through transformers."""
     trust_remote_code: bool = False
     """Run the Python code that a Hugging Face model ships."""
     freeze: Patterns | None = None
@@ -47,10 +60,12 @@ class ModelConfig(Section):
     `*_proj`. A multimodal model's vision and audio towers are always left."""
 
     @model_validator(mode="after")
-    def _one_width(self) -> Self:
+    def _nothing_ignored(self) -> Self:
         if self.ffn_dim and (self.ffn_multiplier or self.ffn_multiple_of):
             raise ValueError(
                 "model.ffn_dim gives the width outright, so model.ffn_multiplier and "
                 "model.ffn_multiple_of would do nothing. Remove one or the other."
             )
+        if self.yarn_positions and not self.yarn_factor:
+            raise ValueError("model.yarn_positions does nothing on its own. Set model.yarn_factor, or remove it.")
         return self

@@ -54,6 +54,9 @@ class OptimConfig(Section):
     """Newton-Schulz iterations for each matrix."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of the squared log-partition in the objective. The logged loss leaves it out."""
+    balance_loss: NonNegativeFloat | None = None
+    """Weight of the loss that spreads a row's tokens evenly over the experts. Unset, the model's own
+    `router_aux_loss_coef`, or 0.001 if it has none; a preset has 0.01. The logged loss leaves it out."""
     max_skipped: PositiveInt = 5
     """Non-finite steps in a row that stop the run."""
     spike_steps: PositiveInt = 200

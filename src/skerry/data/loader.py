@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import numpy as np
 import torch
 
-from skerry.arithmetic import ceil_div, round_up
-from skerry.batch import Batch, StepBatches
+from skerry.arithmetic import attended_keys, ceil_div, round_up
+from skerry.batch import MASKED, Batch, StepBatches
 from skerry.config import Config
 from skerry.data.corpus import Corpus
 from skerry.data.rows import Block
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
-MASKED = -100
 _SCORED_MULTIPLE = 32
 """Matmul libraries make a plan for each new shape, so the head gets few different ones."""
 
@@ -44,10 +43,11 @@ class Data:
     from the queue and answers through their futures. Both read training rows, under `_reading`.
     """
 
-    def __init__(self, config: Config, world: World, inputs: Inputs, corpus: Corpus) -> None:
+    def __init__(self, config: Config, world: World, inputs: Inputs, corpus: Corpus, window: int | None = None) -> None:
         self._config = config.data
         self._world = world
         self._corpus = corpus
+        self._window = window or config.data.seq_len
         self._masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
 
         self._picks_targets = config.compute.loss != "compiled"  # That would compile again for each count.
@@ -165,7 +165,7 @@ class Data:
         real_tokens = real_rows * length
         real_targets = int(np.count_nonzero(targets != MASKED))
         real_sizes = sizes[: bounds.searchsorted(real_tokens)]
-        attended = int((real_sizes * (real_sizes + 1) // 2).sum())
+        attended = int(attended_keys(real_sizes, np.minimum(real_sizes, self._window)).sum())
         return StepBatches(self._micro_batches(host, bounds), real_targets, real_tokens, attended)
 
     def _micro_batches(self, host: torch.Tensor, bounds: np.ndarray) -> list[Batch]:
@@ -185,8 +185,9 @@ class Data:
         return batches
 
     def _scored(self, targets: np.ndarray) -> torch.Tensor | None:
-        """The tokens with a target, and a few without. None if that would be all."""
-        is_masked = targets.reshape(-1) == MASKED
+        """Those of this rank's tokens with a target, and a few without. None if that would be all."""
+        cp = self._world.cp
+        is_masked = targets.reshape(cp.size, -1)[cp.rank] == MASKED
         count = round_up(max(1, int(np.count_nonzero(~is_masked))), _SCORED_MULTIPLE)
         if count >= len(is_masked) or not self._picks_targets:
             return None
@@ -236,10 +237,18 @@ class _Report(TypedDict, total=False):
     is_input_error: bool
 
 
-def open_data(config: Config, world: World, inputs: Inputs, vocab_size: int, shard_sizes: dict[str, list[int]]) -> Data:
+def open_data(
+    config: Config,
+    world: World,
+    inputs: Inputs,
+    vocab_size: int,
+    shard_sizes: dict[str, list[int]],
+    window: int | None = None,
+) -> Data:
     """Tokenise what is not in the cache yet, and open it. Collective; one rank's error is raised on all.
 
-    One rank on each machine goes first, since machines may not share the cache.
+    One rank on each machine goes first, since machines may not share the cache. The model's `window` serves
+    only to count the keys that are attended.
     """
     corpus = None
     goes_first = world.local_rank == 0
@@ -262,4 +271,4 @@ def open_data(config: Config, world: World, inputs: Inputs, vocab_size: int, sha
     for rank, report in enumerate(reports):
         if report["fingerprint"] != reports[0]["fingerprint"]:
             raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")
-    return Data(config, world, inputs, corpus)
+    return Data(config, world, inputs, corpus, window)

@@ -54,8 +54,8 @@ def exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
     return sums
 
 
-def attention(bounds: torch.Tensor, *tensors: torch.Tensor) -> None:
-    """Causal attention inside the documents that `bounds` mark out.
+def attention(bounds: torch.Tensor, window: int, *tensors: torch.Tensor) -> None:
+    """Causal attention inside the documents that `bounds` mark out. A query sees at most `window` keys.
 
     Given q, k, v, the output and its log-sums, it fills the last two. Given also the output's gradient and those
     of q, k and v, it fills those three. What it fills must be contiguous.
@@ -71,5 +71,5 @@ def attention(bounds: torch.Tensor, *tensors: torch.Tensor) -> None:
     documents = len(bounds) - 1
     _, heads, width = q.shape
     kv_heads = k.shape[1]
-    problem = _words(documents, heads, kv_heads, width, bounds, *views)
+    problem = _words(documents, heads, kv_heads, width, window, bounds, *views)
     vector_kernels().attention((ctypes.c_int64 * len(problem))(*problem))

@@ -17,7 +17,7 @@ struct Heads {
 };
 
 struct Problem {
-  long threads, documents, heads, kv_heads, width;
+  long threads, documents, heads, kv_heads, width, window;
   const long* bounds;
   Heads q, k, v, out, lse, grad, grad_q, grad_k, grad_v;
 };
@@ -114,14 +114,20 @@ struct Task {
     product(keys + key * width, width, 1, q_t, (float*)scores, count, QUERIES, width, false);
     for (long i = std::max(query - key + 1, 0L); i < count; i++)
       std::fill_n((float*)scores[i], key + i - query, -INFINITY);
+    for (long i = 0, lane = key + p.window - query; i < count && lane < QUERIES; i++, lane++)
+      std::fill((float*)scores[i] + std::max(lane, 0L), (float*)scores[i] + QUERIES, -INFINITY);
     return count;
   }
+
+  // The keys that a block of queries goes through. Each of the queries sees one of the first KEYS.
+  long first_key(long query) const { return std::max(query - p.window + 1, 0L) / 4 * 4; }
+  long end_key(long query) const { return std::min(query + QUERIES, height); }
 
   void forward(long head, long query) {
     read(q, q_t, p.q, head, query, scale);
     Vec top[VECS], weight[VECS] = {}, (*sum)[VECS] = (Vec(*)[VECS])sum_t;
     std::fill_n(top, VECS, splat(-INFINITY));
-    for (long key = 0; key <= query; key += KEYS) {
+    for (long key = first_key(query), later = false; key < end_key(query); key += KEYS, later = true) {
       const long count = score(query, key);
       Vec before[VECS], kept[VECS];
       UNROLL for (int j = 0; j < VECS; j++) before[j] = top[j];
@@ -129,8 +135,8 @@ struct Task {
       UNROLL for (int j = 0; j < VECS; j++) weight[j] *= kept[j] = exponential(before[j] - top[j]);
       for (long i = 0; i < count; i++)
         UNROLL for (int j = 0; j < VECS; j++) weight[j] += scores[i][j] = exponential(scores[i][j] - top[j]);
-      if (key) for (long i = 0; i < width; i++) UNROLL for (int j = 0; j < VECS; j++) sum[i][j] *= kept[j];
-      product(values + key * width, 1, width, (float*)scores, sum_t, width, QUERIES, count, key);
+      if (later) for (long i = 0; i < width; i++) UNROLL for (int j = 0; j < VECS; j++) sum[i][j] *= kept[j];
+      product(values + key * width, 1, width, (float*)scores, sum_t, width, QUERIES, count, later);
     }
     for (long i = 0; i < width; i++) UNROLL for (int j = 0; j < VECS; j++) sum[i][j] *= 1.f / weight[j];
     write_sum(p.out, head, query, 1);
@@ -149,7 +155,7 @@ struct Task {
         dot = fused(load(p.out.at(first + query + i, head) + j, p.width - j), load(grad + i * width + j), dot);
       expected[i / 8][i % 8] = total(dot), lse[i / 8][i % 8] = *p.lse.at(first + query + i, head);
     }
-    for (long key = 0; key <= query; key += KEYS) {
+    for (long key = first_key(query), later = false; key < end_key(query); key += KEYS, later = true) {
       const long count = score(query, key), at = key * width;
       product(values + at, width, 1, grad_t, (float*)grad_scores, count, QUERIES, width, false);
       for (long i = 0; i < count; i++)
@@ -159,7 +165,7 @@ struct Task {
         }
       product((float*)scores, QUERIES, 1, grad, grad_values + at, count, width, queries, true);
       product((float*)grad_scores, QUERIES, 1, q, grad_keys + at, count, width, queries, true);
-      product(keys + at, 1, width, (float*)grad_scores, sum_t, width, QUERIES, count, key);
+      product(keys + at, 1, width, (float*)grad_scores, sum_t, width, QUERIES, count, later);
     }
     write_sum(p.grad_q, head, query, scale);
   }

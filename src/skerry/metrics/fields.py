@@ -39,6 +39,8 @@ class Setup(TypedDict):
     shape: Mapping[str, object]
     parameters: int
     trained_parameters: int
+    active_parameters: int
+    """Those that one token meets."""
     mesh: dict[str, int]
     """The ranks along each axis."""
     hosts: list[str]
@@ -127,7 +129,16 @@ class Training(Progress, Utilisation, Counters):
     lr: float
 
 
-class StepFields(Training, IslandMeasures):
+class ExpertLoad(TypedDict, total=False):
+    """Over all blocks. A load is an expert's tokens since the line before, as a multiple of an even share."""
+
+    expert_load_max: float
+    expert_load_min: float
+    idle_experts: int
+    """Those that got no token."""
+
+
+class StepFields(Training, IslandMeasures, ExpertLoad):
     epochs: NotRequired[dict[str, float]]
     """The passes made over each source."""
 

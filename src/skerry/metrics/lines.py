@@ -20,6 +20,8 @@ def step_status(line: StepFields, brief: bool) -> str:
         parts.append(f"MFU {line['mfu']:.0%}")
     if not brief:
         parts.append(size(line["peak_mib"]))
+    if "expert_load_max" in line and not brief:
+        parts.append(f"expert load {line['expert_load_min']:.2f} to {line['expert_load_max']:.2f}")
     if line.get("skipped"):
         parts.append(f"{line['skipped']} skipped")
     notable_lag = max(_NOTABLE_LAG_SECONDS, _NOTABLE_LAG_SHARE * line["step_s"])
@@ -64,6 +66,8 @@ def startup_summary(ready: ReadyFields) -> str:
     parameters = f"{count(ready['parameters'])} parameters"
     if ready["trained_parameters"] < ready["parameters"]:
         parameters += f", {count(ready['trained_parameters'])} trained"
+    if ready["active_parameters"] < ready["parameters"]:
+        parameters += f", {count(ready['active_parameters'])} active"
     return (
         f"model     {ready['model']}, {parameters}\n"
         f"mesh      {ranks} {ready['device']} {noun}: {mesh}\n"

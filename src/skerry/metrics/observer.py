@@ -18,7 +18,7 @@ from skerry.config import Config
 from skerry.config.changes import sections_of
 from skerry.data.loader import Data
 from skerry.errors import InputError
-from skerry.metrics import ranks, startup
+from skerry.metrics import experts, ranks, startup
 from skerry.metrics.console import Console
 from skerry.metrics.diagnostics import Diagnostics
 from skerry.metrics.events import METRICS, Counters, Event, EventFile, plain
@@ -176,12 +176,15 @@ class Observer:
         self.event("ready", **ready)
         self._console.say(startup_summary(ready))
         self._data = data
+        self._balancer = model.network.balancer
+        if self._balancer:
+            self._balancer.take_load()  # That of a pass to compile with.
         self._hosts = ready["hosts"]
         self._step = step
         self._first_step = True
         self._sections.take_seconds()  # Start-up is no part of the first step's time split.
         self._meter = Meter(model.spec, ready["peak_tflops"], step)
-        if set(self._config.log.diagnostics) - {"ranks"}:
+        if set(self._config.log.diagnostics) - {"ranks", "experts"}:
             self._diagnostics = Diagnostics(self._config.log, model, self._world, self.event)
         self._profilers.start()
 
@@ -229,6 +232,7 @@ class Observer:
         reports = self._world.host.gather({"measures": own, "attended": attended})
         utilisation = self._meter.utilisation(interval, sum(report["attended"] for report in reports))
         training: Training = {"step": step, "steps": steps, **progress, **utilisation, "lr": lr, **counters}
+        loads = experts.take_loads(self._balancer, self._world) if self._balancer else None
         if self._rank_metrics:
             self._write(self._rank_metrics, _event("step", rank=self._world.rank, **training, **own))
         if not self._metrics:
@@ -237,6 +241,10 @@ class Observer:
         line: StepFields = {**training, **island}
         if "position" in counters and (epochs := self._data.epochs(counters["position"])):
             line["epochs"] = {source: round(count, 5) for source, count in epochs.items()}
+        if loads is not None:
+            line |= experts.summary(loads)
+            if "experts" in self._config.log.diagnostics:
+                self.event("experts", step=step, loads=loads.double().round(decimals=4).tolist())
         self.event("step", **line)
         self._console.logged(line)
 

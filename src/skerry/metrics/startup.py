@@ -2,7 +2,6 @@
 
 import platform
 import socket
-from dataclasses import asdict
 from pathlib import Path
 
 import psutil
@@ -58,7 +57,8 @@ def setup_fields(config: Config, world: World, model: Model) -> Setup:
         "shape": model.spec.describe(),
         "parameters": model.spec.parameters,
         "trained_parameters": model.spec.trained_parameters,
-        "mesh": asdict(world.mesh),
+        "active_parameters": model.spec.active_parameters,
+        "mesh": world.mesh.sizes(),
         "hosts": [rank["host"] for rank in ranks],
         "device": world.device.type,
         "dtypes": {"compute": precision, "weights": "fp32", "reduction": config.parallel.reduce_dtype},

@@ -56,7 +56,9 @@ def through(product: Callable[..., Sequence[torch.Tensor]], linears: Sequence[An
     down = [linear.lora_A.weight for linear in linears if _has_adapter(linear)]
     products = product(*[linear.weight for linear in linears], *down)
     narrow = iter(products[len(linears) :])
-    return [
-        _plus_update(linear, y, next(narrow)) if _has_adapter(linear) else y
-        for linear, y in zip(linears, products, strict=False)
-    ]
+    outputs = []
+    for linear, y in zip(linears, products, strict=False):
+        if linear.bias is not None:
+            y = y + linear.bias
+        outputs.append(_plus_update(linear, y, next(narrow)) if _has_adapter(linear) else y)
+    return outputs

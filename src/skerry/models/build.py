@@ -71,7 +71,7 @@ class Model:
 
     def reshard(self) -> None:
         """Drops gathered weights that no backward pass will drop, so that a later change is seen."""
-        for unit in (self.network, *self.network.blocks()):
+        for unit in (self.network, *self.network.blocks(), *self.network.experts()):
             if hasattr(unit, "reshard"):
                 unit.reshard()  # type: ignore[operator]
 
@@ -105,13 +105,13 @@ def _master_weights(spec: ModelSpec, parameters: dict[str, nn.Parameter], world:
     mesh = world.mesh
     parts = {}
     for name, shape in spec.shapes().items():
-        tp_dim = spec.tp_dim(name) if mesh.tp > 1 else None
-        box = mesh.box(shape, tp_dim, world.rank)
+        cut = spec.cut(name)
+        box = mesh.box(shape, cut, world.rank)
         tensor = _local(parameters[name]).view(box.shape)
         if tensor.dtype != torch.float32 and spec.trains(name):
             tensor = torch.empty_like(tensor, dtype=torch.float32)
             parameters[name].grad_dtype = torch.float32  # Micro-batches then add up in fp32, as they do under FSDP.
-        parts[name] = Part(tensor, box, shape, tp_dim, primary=mesh.nearest(tp_dim, world.rank))
+        parts[name] = Part(tensor, box, shape, cut, primary=mesh.nearest(cut, world.rank))
     return parts
 
 
@@ -134,9 +134,8 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
     # Every rank has to make the same choices, so they all go by the smallest device.
     memory = min(world.host.gather(devices.memory_bytes(world.device)))
     on_cpu = world.device.type == "cpu"
-    reshard, keeps_gradients = memory_choices(
-        config, spec.parameters, spec.trained_parameters, dtype.itemsize, memory, on_cpu
-    )
+    gathered = spec.gathered_parameters(world.mesh)
+    reshard, keeps_gradients = memory_choices(config, gathered, dtype.itemsize, memory, on_cpu)
 
     network = spec.network(config, world, dtype, compiled)
     for name, parameter in network.core.named_parameters():
@@ -147,7 +146,7 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
     sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and copies)
     parallelize(network.blocks(), config, world, compilation)
     if sharded:
-        shard(network, network.blocks(), config, world, dtype, reshard)
+        shard(network, network.blocks(), network.experts(), config, world, dtype, reshard)
     home = torch.device("cpu") if config.parallel.cpu_offload else world.device
     _allocate(network, home, torch.float32 if sharded else dtype)
 

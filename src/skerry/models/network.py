@@ -9,8 +9,10 @@ import xxhash
 from torch import nn
 
 from skerry.batch import Batch
+from skerry.models.balancing import Balancer
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
+from skerry.parallel.peers import Peers
 from skerry.parallel.tensor import TensorParallel
 
 # About this many initial values are drawn from one seed. Changing it changes every initial weight.
@@ -45,31 +47,43 @@ class Network(nn.Module):
 
     core: nn.Module
     draws_random_numbers = False
+    cp = Peers()
+    balancer: Balancer | None = None
+    """Of a mixture of experts."""
 
     def blocks(self) -> list[nn.Module]:
         raise NotImplementedError
 
+    def experts(self) -> list[nn.Module]:
+        """For each block, the module that holds the stacks which `parallel.ep` spreads. None in a dense model."""
+        return []
+
     def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
-        """The last hidden states, the head, and any auxiliary loss a token that the model defines."""
+        """The last hidden states of this rank's tokens, the head, and any sum to add to the objective."""
         raise NotImplementedError
 
     def ready(self, device: torch.device) -> None:
         """Called once the weights are in place. Collective."""
 
+    def passes(self, batches: list[Batch]) -> list[Batch]:
+        """Micro-batches with the same targets, in the form in which this network takes them. Collective."""
+        return batches
+
     def rows_of(self, length: int) -> AbstractContextManager[None]:
-        """While this is open, the network takes rows of one document with this length, in place of the run's."""
+        """While this is open, the network takes whole rows of one document with this length, in place of the run's."""
         return nullcontext()
 
     def forward(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's part of the objective, and the rows' summed cross-entropy."""
         hidden, head, auxiliary = self.features(batch)
-        targets = batch.targets.flatten()
+        targets = self.cp.own_tokens(batch.targets.flatten())
         if batch.scored is not None:
             hidden = hidden.index_select(0, batch.scored)
             targets = targets[batch.scored]
         objective, total = loss(hidden, head, targets)
         if auxiliary is not None:
-            objective = objective + auxiliary * (batch.targets >= 0).sum()
-        return objective, total
+            objective = objective + auxiliary
+        return objective, self.cp.sum(total)
 
 
 def seed_of(*key: object) -> int:
@@ -79,6 +93,11 @@ def seed_of(*key: object) -> int:
 
 def fill_normal(part: Part, std: float, seed: int, name: str) -> None:
     """A normal cut at three deviations. Each run of rows has its own seed, so a rank draws only its own."""
+    if len(part.shape) == 3:
+        box = Box(part.box.offset[1:], part.box.shape[1:])
+        for expert, matrix in enumerate(part.tensor, part.box.offset[0]):
+            fill_normal(Part(matrix, box, part.shape[1:]), std, seed, f"{name}.{expert}")
+        return
     rows = max(1, _DRAW // part.shape[1])
     first = part.box.offset[0]
     stop = first + part.box.shape[0]

@@ -23,12 +23,23 @@ class Converter(Protocol):
     def to_stored(self, canonical: Tensors) -> Tensors: ...
 
 
+class Stack(NamedTuple):
+    """A stack of experts that is stored as its matrices, each under a key of its own."""
+
+    name: str
+    boxes: Mapping[str, Box]
+
+    def to_stored(self, canonical: Tensors) -> Tensors:
+        stack = canonical[self.name]
+        return {key: stack[box.within(Box.whole(stack.shape))][0] for key, box in self.boxes.items()}
+
+
 class Group(NamedTuple):
     """Stored tensors, and the canonical ones that they make: none, if the model has no use for them."""
 
     keys: list[str]
     names: list[str]
-    converter: Converter | None = None
+    converter: Converter | Stack | None = None
     """None if there is one of each, and they differ in name at most."""
 
 
@@ -118,6 +129,9 @@ class Published:
                 self._check_twins(group, twins)
                 self._read(name, group.keys[0], part)
                 continue
+            if isinstance(group.converter, Stack):
+                self._read_stack(group.converter, part)
+                continue
             if name not in converted:
                 converted = group.converter.to_canonical({key: self.files.tensor(key) for key in group.keys})
             self._check_shape(name, tuple(converted[name].shape), part.shape)
@@ -133,6 +147,15 @@ class Published:
             # The mean row gives a new token a middling logit, so that the model's other odds hardly change.
             mean = self.files.tensor(key).mean(0, dtype=torch.float32)
             part.fill_from(mean.expand(new_rows.shape), new_rows)
+
+    def _read_stack(self, stack: Stack, part: Part) -> None:
+        """Reads only the experts that the part has."""
+        if sum(box.numel for box in stack.boxes.values()) != Box.whole(part.shape).numel:
+            raise InputError(f"{self._source.name} lacks some of the experts of {stack.name}. Download it again.")
+        for key, box in stack.boxes.items():
+            self._check_shape(key, self.files.stored[key].shape, box.shape[1:])
+            if box.overlap(part.box):
+                part.fill_from(self.files.tensor(key)[None], box)
 
     def _check_shape(self, key: str, found: Shape, expected: Shape) -> None:
         if found != expected:

@@ -9,13 +9,13 @@ from skerry.models import peft
 from skerry.models.family import HUB_KEYS, Family
 from skerry.models.hf.family import TRANSFORMERS
 from skerry.models.hub import HUB_ID, Source
-from skerry.models.native.family import LLAMA
+from skerry.models.native.family import NATIVE
 from skerry.models.spec import Description, ModelSpec
 from skerry.models.tuning import tuned, tuned_as, untuned
 
 # A model goes to the first family that takes it. transformers declines none, so it comes last.
 FAMILIES: list[Family] = [
-    LLAMA,
+    NATIVE,
     TRANSFORMERS,
 ]
 
@@ -23,7 +23,7 @@ FAMILIES: list[Family] = [
 def model_spec(config: Config, tokens: int | None, began_as: Description | None = None) -> ModelSpec:
     """`tokens` is how many the embedding must hold, if the data has a tokenizer. `began_as` is a resume's model."""
     config = with_adapter_settings(config)
-    spec = _from_preset(config.model, tokens) or _from_hub(config.model, tokens)
+    spec = _from_preset(config.model, tokens) or _from_hub(as_begun(config, began_as).model, tokens)
     if tokens and spec.vocab_size < tokens:
         raise InputError(
             f"the model's vocabulary is {spec.vocab_size}, but the tokenizer has {tokens} tokens. "
@@ -34,13 +34,27 @@ def model_spec(config: Config, tokens: int | None, began_as: Description | None 
     return spec
 
 
+def as_begun(config: Config, began_as: Description | None) -> Config:
+    """A model that began in transformers stays there, though it may have become native since."""
+    if began_as is None or is_preset(config.model.name) or not is_in_transformers(began_as):
+        return config
+    return config.replace(model={"implementation": "transformers"})
+
+
+def is_in_transformers(description: Description) -> bool:
+    return _family_of(description) is TRANSFORMERS
+
+
+def _family_of(description: Description) -> Family:
+    # A transformers model is described by its config.json, which may have a `kind` of its own.
+    return next((family for family in FAMILIES if family.kind == description.get("kind")), TRANSFORMERS)
+
+
 def spec_from(description: Description, trust_remote_code: bool = False) -> ModelSpec:
     """The spec that `describe` gave, as a checkpoint keeps it."""
     fields = untuned(description)
-    kind = fields.pop("kind")
-    # A transformers model is described by its config.json, which may have a `kind` of its own.
-    family = next((family for family in FAMILIES if family.kind == kind), TRANSFORMERS)
-    return tuned_as(family.from_description(fields, trust_remote_code), description)
+    del fields["kind"]
+    return tuned_as(_family_of(description).from_description(fields, trust_remote_code), description)
 
 
 def is_preset(name: str) -> bool:

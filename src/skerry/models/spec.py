@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.hub import HfConfig, Source
-from skerry.parallel.mesh import Box, Shape, divisors, either
+from skerry.parallel.budget import Gathered
+from skerry.parallel.mesh import Box, Cut, Mesh, Shape, divisors, either
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +46,13 @@ class ModelSpec(ABC):
     """The two matrices' names, which are the same when they are tied."""
     weights: Source | None
     """Where the pretrained weights are, if the run starts from any."""
+    window: int | None = None
+    """The most keys that a query sees, if that is the same in every block."""
+    experts: int = 0
+    experts_per_token: int = 0
+    """Both are 0 in a dense model."""
+    balance_loss: float | None = None
+    """The model's own weight for it, if it has one."""
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
@@ -105,6 +113,17 @@ class ModelSpec(ABC):
         """Canonical tensors by the keys, and in the shapes, that `save_pretrained` gives them."""
         return shapes
 
+    def is_of_experts(self, name: str) -> bool:
+        """Whether a tensor belongs to the experts that a router chooses among."""
+        return ".experts." in name
+
+    def spreads_experts(self, name: str) -> bool:
+        """Whether a tensor is a stack of experts that `parallel.ep` can spread over ranks."""
+        return False
+
+    def cut(self, name: str) -> Cut:
+        return Cut(self.tp_dim(name), self.spreads_experts(name))
+
     def stays_in_fp32(self, name: str) -> bool:
         """Whether the model needs a tensor in fp32 where the others are narrower."""
         return False
@@ -146,8 +165,10 @@ class ModelSpec(ABC):
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
         """The hidden matrices in a tensor, for Muon. A box of three dimensions is a stack of them."""
-        hidden = len(shape) in (2, 3) and min(shape[-2:]) > 1 and self.layer_of(name) is not None
-        return [Box.whole(shape)] if hidden else []
+        return [Box.whole(shape)] if self._is_hidden_matrix(name, shape) else []
+
+    def _is_hidden_matrix(self, name: str, shape: Shape) -> bool:
+        return len(shape) in (2, 3) and min(shape[-2:]) > 1 and self.layer_of(name) is not None
 
     @cached_property
     def parameters(self) -> int:
@@ -157,6 +178,29 @@ class ModelSpec(ABC):
     def trained_parameters(self) -> int:
         return sum(map(math.prod, self.trained_shapes().values()))
 
+    @cached_property
+    def expert_parameters(self) -> Gathered:
+        """Of the stacks that `parallel.ep` can spread."""
+        sizes = {name: math.prod(shape) for name, shape in self.shapes().items() if self.spreads_experts(name)}
+        return Gathered(sum(sizes.values()), sum(size for name, size in sizes.items() if self.trains(name)))
+
+    def gathered_parameters(self, mesh: Mesh) -> Gathered:
+        experts = self.expert_parameters
+        return Gathered(
+            parameters=(self.parameters - experts.parameters) // mesh.tp + experts.parameters // mesh.ep,
+            trained=(self.trained_parameters - experts.trained) // mesh.tp + experts.trained // mesh.ep,
+        )
+
+    def _used(self, name: str, count: int) -> int:
+        """How many of some weights of a tensor one token meets."""
+        if self.experts and self.is_of_experts(name):
+            return count * self.experts_per_token // self.experts
+        return count
+
+    @cached_property
+    def active_parameters(self) -> int:
+        return sum(self._used(name, math.prod(shape)) for name, shape in self.shapes().items())
+
     def _flops_a_weight(self, name: str) -> int:
         """Two for each product: the forward one, its input's gradient, and the weight's own unless it is frozen."""
         return 6 if self.trains(name) else 4
@@ -165,9 +209,9 @@ class ModelSpec(ABC):
     def _matrix_flops(self) -> int:
         """Of the blocks, for one token."""
         return sum(
-            self._flops_a_weight(name) * box.numel
+            self._flops_a_weight(name) * self._used(name, math.prod(shape))
             for name, shape in self.shapes().items()
-            for box in self.matrices(name, shape)
+            if self._is_hidden_matrix(name, shape)
         )
 
     def flops(self, tokens: int, attended: int, targets: int | None = None) -> int:
@@ -190,6 +234,12 @@ class ModelSpec(ABC):
         last_slice = Box.whole((self.vocab_size,)).chunk(0, tp - 1, tp)
         if not last_slice.numel:
             raise InputError(f"a vocabulary of {self.vocab_size} is too small for parallel.tp = {tp}.")
+        if not self.experts and config.parallel.ep > 1:
+            raise InputError("parallel.ep does nothing for a model with no experts. Remove it.")
+        if not self.experts and config.optim.balance_loss is not None:
+            raise InputError("optim.balance_loss does nothing for a model with no experts. Remove it.")
+        if not self.experts and "experts" in config.log.diagnostics:
+            raise InputError("log.diagnostics has 'experts', and this model has none. Remove it.")
         every = config.compute.activation_checkpoint_every
         if every > self.layers:
             raise InputError(

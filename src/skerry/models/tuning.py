@@ -73,6 +73,10 @@ class TunedSpec(ModelSpec):
         self.embedding = plain.embedding
         self.head = plain.head
         self.weights = plain.weights
+        self.window = plain.window
+        self.balance_loss = plain.balance_loss
+        self.experts = plain.experts
+        self.experts_per_token = plain.experts_per_token
 
         self._shapes = dict(plain.shapes())
         self._trained = set(matching(lora.also_train, self._shapes) if lora else self._shapes)
@@ -185,6 +189,12 @@ class TunedSpec(ModelSpec):
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
         return super().matrices(name, shape) if self._split_of(name) else self._plain.matrices(name, shape)
+
+    def is_of_experts(self, name: str) -> bool:
+        return self._plain.is_of_experts(name)
+
+    def spreads_experts(self, name: str) -> bool:
+        return self._plain.spreads_experts(name)
 
     def tp_must_divide(self, seq_len: int) -> dict[str, int]:
         return self._plain.tp_must_divide(seq_len)

@@ -1,7 +1,7 @@
 """Muon: momentum on the shards, then each matrix orthogonalised whole, by one rank."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,7 +12,8 @@ from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
 from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, whole_product
 from skerry.parallel.device import is_ampere_or_later, synchronize
-from skerry.parallel.parts import Region, Route, Transfer, balance
+from skerry.parallel.mesh import Box, Mesh
+from skerry.parallel.parts import Part, Region, Route, Transfer, balance
 from skerry.parallel.world import World
 
 # Elements that an owner works on at once. A CPU is fastest when they stay in its cache.
@@ -48,8 +49,10 @@ class Muon:
         found = [(name, box) for name, part in model.trained.items() for box in model.spec.matrices(name, part.shape)]
         self._weights = {name: model.trained[name].tensor for name, _ in found}
         self.momenta = {name: torch.zeros_like(weight) for name, weight in self._weights.items()}
-        owners = balance([self.flops(box.shape) for _, box in found], world.size)
-        self.regions = [Region(name, box, owner) for (name, box), owner in zip(found, owners, strict=True)]
+        single = [(name, box) for name, box in found if len(box.shape) == 2]
+        owners = balance([self.flops(box.shape) for _, box in single], world.size)
+        self.regions = [Region(name, box, owner) for (name, box), owner in zip(single, owners, strict=True)]
+        self.regions += _with_their_holders([own for own in found if len(own[1].shape) == 3], model.trained, world.mesh)
         self.regions.sort(key=lambda region: (-self.flops(region.box.shape), region.box.shape[-2:]))
         self._waves = []
         for regions in _in_waves(self.regions, _CPU_WAVE if on_cpu else _GPU_WAVE):
@@ -123,6 +126,21 @@ class Muon:
             scale = _UPDATE_SIZE * math.sqrt(max(stack.shape[1:]))
             updates |= _unstacked(orthogonalise(stack, self._config.muon_steps, scale, self._dtype, self._product), own)
         return updates
+
+
+def _with_their_holders(stacks: list[tuple[str, Box]], parts: Mapping[str, Part], mesh: Mesh) -> Iterator[Region]:
+    """A stack's matrices stay with a rank that holds them. Several that do take turns."""
+    for turn, (name, stack) in enumerate(stacks):
+        holders: dict[tuple[int, int], list[int]] = {}
+        for rank in range(mesh.size):
+            held = mesh.box(parts[name].shape, parts[name].cut, rank)
+            if held.numel:
+                holders.setdefault((held.offset[0], held.shape[0]), []).append(rank)
+        for (first, count), ranks in holders.items():
+            for number in range(min(count, len(ranks))):
+                share = stack.narrow(0, first, count).chunk(0, number, len(ranks))
+                if share.numel:
+                    yield Region(name, share, ranks[(turn * count + number) % len(ranks)])
 
 
 def _in_waves(regions: list[Region], limit: int) -> list[list[Region]]:

@@ -1,7 +1,7 @@
 """float8, activation checkpointing, compile and FSDP, applied in that order to a model on the meta device."""
 
 import logging
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -26,39 +26,67 @@ def _keep_addresses(unit: Any) -> None:
         parameter.free_unsharded_param = lambda: None
 
 
+def _call_around(block: nn.Module, inner: nn.Module) -> None:
+    """Has a block's forward pass run as that of a module inside it, whose own is never called.
+
+    FSDP then gathers that module's weights outside the block's compiled and checkpointed code.
+    """
+    inner.forward = block.forward
+    block.forward = inner.__call__
+
+
 def shard(
-    root: nn.Module, blocks: list[nn.Module], config: Config, world: World, dtype: torch.dtype, reshard: bool
+    root: nn.Module,
+    blocks: list[nn.Module],
+    experts: list[nn.Module],
+    config: Config,
+    world: World,
+    dtype: torch.dtype,
+    reshard: bool,
 ) -> None:
-    """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward."""
+    """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward.
+
+    `experts` has a module for each block, or none at all.
+    """
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     reduce = torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else torch.float32
     options: dict[str, Any] = {
-        "mesh": world.fsdp_mesh,
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce, cast_forward_inputs=False),
     }
     if config.parallel.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
-    # The last block and the root are needed again at once, when the backward pass begins.
-    units: list[Any] = [
-        fully_shard(block, reshard_after_forward=reshard and block is not blocks[-1], **options) for block in blocks
-    ]
+
+    def unit_of(module: nn.Module, mesh: Any, reshards: bool) -> Any:
+        unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshards, **options)
+        # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
+        # pass over them on dividing by one.
+        if mesh.size() > 1:
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        return unit
+
+    layers = []  # The units of each block, in the order in which they are gathered.
+    for number, block in enumerate(blocks):
+        # The last block and the root are needed again at once, when the backward pass begins.
+        reshards = reshard and block is not blocks[-1]
+        inner = []
+        if experts and world.expert_mesh is not None:
+            _call_around(block, experts[number])
+            inner = [unit_of(experts[number], world.expert_mesh, reshards)]
+        layers.append([unit_of(block, world.fsdp_mesh, reshards), *inner])
     if config.compute.records_graphs and world.device.type == "cuda":
         if config.parallel.reshard_after_forward is True:
             log.warning("parallel.reshard_after_forward is off, since CUDA graphs need the weights to stay in place.")
-        for unit in units:
+        for unit in chain(*layers):
             _keep_addresses(unit)
-    root_unit: Any = fully_shard(root, reshard_after_forward=False, **options)
-    in_forward_order = [root_unit, *units]
-    # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
-    # pass over them on dividing by one.
-    if world.dp_size > 1:
-        for unit in in_forward_order:
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
+    root_unit = unit_of(root, world.fsdp_mesh, reshards=False)
     if world.device.type != "cpu":
-        for unit, following in pairwise(in_forward_order):
-            unit.set_modules_to_forward_prefetch([following])
+        for layer, following in pairwise([[root_unit], *layers]):
+            layer[0].set_modules_to_forward_prefetch(following)
+        for layer, following in pairwise(layers):
+            if len(layer) > 1:  # Left to itself, FSDP would fetch only one unit ahead.
+                following[-1].set_modules_to_backward_prefetch(layer)
 
 
 def parallelize(blocks: list[nn.Module], config: Config, world: World, compilation: Compilation) -> None:

@@ -13,22 +13,26 @@ class MemoryChoices(NamedTuple):
     """Whether whole gradients are kept until a step's last micro-batch."""
 
 
-def memory_choices(
-    config: Config, parameters: int, trained: int, element: int, memory: int, on_cpu: bool
-) -> MemoryChoices:
+class Gathered(NamedTuple):
+    """The parameters that one rank computes with, and those of them that are trained."""
+
+    parameters: int
+    trained: int
+
+
+def memory_choices(config: Config, gathered: Gathered, element: int, memory: int, on_cpu: bool) -> MemoryChoices:
     """Keeping weights or gradients saves traffic. `auto` keeps what takes less than a tenth of the device.
 
     `element` is the bytes of a gathered weight, and `memory` those of the device.
     """
-    count = parameters // config.parallel.tp
     reshard = config.parallel.reshard_after_forward
     reduce = config.parallel.reduce_every_micro_batch
     if config.compute.records_graphs and not on_cpu:
         reshard = False  # Their memory has to stay where it is, so there is nothing to gain.
     elif reshard == "auto":
-        reshard = count * element > memory / 10
+        reshard = gathered.parameters * element > memory / 10
     if reduce == "auto":
-        reduce = trained // config.parallel.tp * 4 > memory / 10
+        reduce = gathered.trained * 4 > memory / 10
     return MemoryChoices(reshard=bool(reshard), keeps_gradients=not reduce)
 
 

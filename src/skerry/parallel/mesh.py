@@ -1,7 +1,7 @@
-"""The mesh of replicate x shard x tp as arithmetic: which box of a canonical tensor each rank holds."""
+"""The mesh of replicate x shard x cp x tp as arithmetic: which box of a canonical tensor each rank holds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div
@@ -55,35 +55,63 @@ class Box(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True))
 
 
+class Cut(NamedTuple):
+    """How the ranks share a tensor, beyond FSDP's cut of its rows."""
+
+    tp_dim: int | None = None
+    """The dimension that tensor parallelism cuts, if any."""
+    by_expert: bool = False
+    """It is a stack of experts, which all the ranks of a replica share out, those along `tp` too."""
+
+
 class Place(NamedTuple):
     """A rank's index along each axis of the mesh."""
 
     replicate: int
     shard: int
+    cp: int
     tp: int
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks count through tp first, so that tensor-parallel peers share a machine."""
+    """Ranks count through tp first and cp next, so that the peers which talk most share a machine."""
 
     replicate: int = 1
     shard: int = 1
+    cp: int = 1
     tp: int = 1
+    ep: int = 1
+    """It is no axis: each run of this many ranks has all the experts between them."""
 
     @property
     def size(self) -> int:
-        return self.replicate * self.shard * self.tp
+        return self.replicate * self.replica_size
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that hold one copy of the model."""
+        return self.shard * self.cp * self.tp
 
     @property
     def data_size(self) -> int:
         """How many ways the rows are split: along `replicate` and `shard`, whose ranks have different rows."""
         return self.replicate * self.shard
 
+    @property
+    def expert_shards(self) -> int:
+        """The ranks of a replica that compute with the same experts, and so shard them."""
+        return self.replica_size // self.ep
+
+    def sizes(self) -> dict[str, int]:
+        """For people and for metrics. `cp` and `ep` appear only where they are in use."""
+        return {axis: ranks for axis, ranks in asdict(self).items() if ranks > 1 or axis not in ("cp", "ep")}
+
     def place(self, rank: int) -> Place:
-        data_rank, tp = divmod(rank, self.tp)
+        rest, tp = divmod(rank, self.tp)
+        data_rank, cp = divmod(rest, self.cp)
         replicate, shard = divmod(data_rank, self.shard)
-        return Place(replicate, shard, tp)
+        return Place(replicate, shard, cp, tp)
 
     def data_rank(self, rank: int) -> int:
         """Which share of the rows a rank has."""
@@ -92,28 +120,49 @@ class Mesh:
 
     def speaks_for_its_rows(self, rank: int) -> bool:
         """True for just one of the ranks that have the same rows, so that a sum over ranks counts each row once."""
-        return self.place(rank).tp == 0
+        place = self.place(rank)
+        return place.cp == place.tp == 0
 
-    def groups(self, axis: str) -> list[list[int]]:
-        """The sets of ranks that differ only along one axis."""
+    def groups(self, *axes: str) -> list[list[int]]:
+        """The sets of ranks that differ only along some axes."""
         groups: dict[Place, list[int]] = {}
         for rank in range(self.size):
-            groups.setdefault(self.place(rank)._replace(**{axis: 0}), []).append(rank)
+            groups.setdefault(self.place(rank)._replace(**dict.fromkeys(axes, 0)), []).append(rank)
         return list(groups.values())
 
-    def box(self, shape: Shape, tp_dim: int | None, rank: int) -> Box:
-        """Tensor parallelism cuts along `tp_dim`, if there is one; FSDP then cuts the rows."""
-        place = self.place(rank)
-        box = Box.whole(shape)
-        if tp_dim is not None:
-            box = box.chunk(tp_dim, place.tp, self.tp)
-        return box.chunk(0, place.shard, self.shard) if shape else box
+    def expert_groups(self) -> list[list[int]]:
+        """The sets of ranks that have all the experts between them."""
+        return [list(range(first, first + self.ep)) for first in range(0, self.size, self.ep)]
 
-    def nearest(self, tp_dim: int | None, rank: int, reader: int = 0) -> bool:
+    def expert_shard_groups(self) -> list[list[int]]:
+        """The sets of a replica's ranks that compute with the same experts."""
+        return [replica[first :: self.ep] for replica in self.groups("shard", "cp", "tp") for first in range(self.ep)]
+
+    def slices_an_expert(self, shape: Shape) -> int:
+        """With more ranks than experts, FSDP cuts each expert's rows, where that comes out even."""
+        experts, rows, _ = shape
+        slices, ranks_left = divmod(self.replica_size, experts)
+        return slices if slices and not ranks_left and rows % slices == 0 else 1
+
+    def box(self, shape: Shape, cut: Cut, rank: int) -> Box:
+        """Tensor or expert parallelism cuts first, and FSDP then cuts the rows."""
+        box = Box.whole(shape)
+        if cut.by_expert:
+            shard, ep = divmod(rank % self.replica_size, self.ep)
+            slices = self.slices_an_expert(shape)
+            box = box.chunk(0, ep, self.ep).chunk(0, shard // slices, self.expert_shards // slices)
+            return box.chunk(1, shard % slices, slices)
+        place = self.place(rank)
+        if cut.tp_dim is not None:
+            box = box.chunk(cut.tp_dim, place.tp, self.tp)
+        return box.chunk(0, place.shard * self.cp + place.cp, self.shard * self.cp) if shape else box
+
+    def nearest(self, cut: Cut, rank: int, reader: int = 0) -> bool:
         """Of the ranks that hold the same box, is `rank` the one that `reader` should take it from?"""
         own = self.place(rank)
         readers = self.place(reader)
-        return own.replicate == readers.replicate and (tp_dim is not None or own.tp == readers.tp)
+        differs_along_tp = cut.by_expert or cut.tp_dim is not None
+        return own.replicate == readers.replicate and (differs_along_tp or own.tp == readers.tp)
 
 
 def divisors(number: int) -> list[int]:
@@ -126,20 +175,34 @@ def either(values: list[int]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
+def fewest_ranks(config: Config) -> int:
+    """That the config's mesh can have."""
+    parallel = config.parallel
+    by_row = parallel.cp * parallel.tp
+    return parallel.replicate * (parallel.shard * by_row if parallel.shard else math.lcm(by_row, parallel.ep))
+
+
 def mesh_of(config: Config, ranks: int) -> Mesh:
     """The mesh that the config asks for on this many ranks."""
-    replicate = config.parallel.replicate
-    shard = config.parallel.shard
-    tp = config.parallel.tp
-    if ranks % (replicate * tp) or (shard and replicate * shard * tp != ranks):
-        wanted = replicate * (shard or 1) * tp
+    parallel = config.parallel
+    shard, ranks_left = divmod(ranks, parallel.replicate * parallel.cp * parallel.tp)
+    if ranks_left or parallel.shard not in (None, shard):
+        axes = {"replicate": parallel.replicate, "shard": parallel.shard or "the rest", "cp": parallel.cp}
+        axes["tp"] = parallel.tp
+        if parallel.cp == 1:
+            del axes["cp"]
         noun = "ranks" if ranks > 1 else "rank"
         raise InputError(
-            f"parallel.replicate x shard x tp = {replicate} x {shard or 'the rest'} x {tp} does not fit "
-            f"{ranks} {noun}. Start {wanted} (parallel.nproc), "
+            f"parallel.{' x '.join(axes)} = {' x '.join(map(str, axes.values()))} does not fit "
+            f"{ranks} {noun}. Start {fewest_ranks(config)} (parallel.nproc), "
             f"or make their product {ranks}, with each of them {either(divisors(ranks))}."
         )
-    mesh = Mesh(replicate, ranks // (replicate * tp), tp)
+    mesh = Mesh(parallel.replicate, shard, parallel.cp, parallel.tp, parallel.ep)
+    if mesh.replica_size % mesh.ep:
+        raise InputError(
+            f"parallel.ep = {mesh.ep} does not divide shard x cp x tp = {mesh.replica_size}. "
+            f"Use {either(divisors(mesh.replica_size))}, or start more ranks (parallel.nproc)."
+        )
     if config.data.batch_size < mesh.data_size:
         raise InputError(
             f"data.batch_size = {config.data.batch_size} leaves some of the {mesh.data_size} "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from skerry.parallel.mesh import Box, Shape
+from skerry.parallel.mesh import Box, Cut, Shape
 from skerry.parallel.world import World
 
 
@@ -20,14 +20,14 @@ class Part(NamedTuple):
     tensor: torch.Tensor
     box: Box
     shape: Shape
-    tp_dim: int | None = None
+    cut: Cut = Cut()
     primary: bool = True
     """Of the ranks that hold this box, exactly one is its primary: the one that counts it and saves it."""
 
     @classmethod
     def whole(cls, tensor: torch.Tensor, primary: bool = True) -> "Part":
         shape = tuple(tensor.shape)
-        return cls(tensor, Box.whole(shape), shape, tp_dim=None, primary=primary)
+        return cls(tensor, Box.whole(shape), shape, primary=primary)
 
     def holding(self, tensor: torch.Tensor) -> "Part":
         """The same box of another tensor of the same shape."""
@@ -125,13 +125,13 @@ class Route:
         for number, (name, box, owner) in enumerate(regions):
             part = parts[name]
             if common := box.overlap(part.box):
-                nearest = mesh.nearest(part.tp_dim, me, owner)
+                nearest = mesh.nearest(part.cut, me, owner)
                 self._held[owner].append(_Move(name, common.within(part.box), common.shape, nearest))
             if owner != me:
                 continue
             for rank in range(world.size):
-                if common := box.overlap(mesh.box(part.shape, part.tp_dim, rank)):
-                    nearest = mesh.nearest(part.tp_dim, rank, me)
+                if common := box.overlap(mesh.box(part.shape, part.cut, rank)):
+                    nearest = mesh.nearest(part.cut, rank, me)
                     self._theirs[rank].append(_Move(number, common.within(box), common.shape, nearest))
 
     def gather(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Transfer:

@@ -5,7 +5,8 @@ from typing import Any
 
 _PRODUCTS = ("aten.mm.default", "aten.addmm.default", "aten._scaled_mm.default", "skerry.project.default")
 # Attention, what ranks have summed, and the maximum that scales a float8 tensor: dear to redo, for their size.
-_KEPT_WORDS = ("attention", "attend", "varlen_attn", "reduce_scatter", "aten.max.default")
+# And the choice of experts, which other rounding might change.
+_KEPT_WORDS = ("attention", "attend", "varlen_attn", "reduce_scatter", "aten.max.default", "aten.topk")
 
 
 def _selective_contexts() -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ from skerry.config import Config
 from skerry.parallel import device as devices
 from skerry.parallel.matmul import use_onednn
 from skerry.parallel.mesh import Mesh, mesh_of
+from skerry.parallel.peers import Peers
 from skerry.parallel.tensor import TensorParallel
 
 # Ranks wait here for tokenising, for storage and for other islands. A dead rank ends the wait at once by
@@ -85,10 +86,14 @@ class World:
     mesh: Mesh = field(default_factory=Mesh)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     tp: TensorParallel = field(default_factory=TensorParallel)
+    cp: Peers = field(default_factory=Peers)
+    ep: Peers = field(default_factory=Peers)
     host: Channel = field(default_factory=lambda: Channel(1))
     """The training thread's channel."""
     fsdp_mesh: Any = None
     """None for a lone rank in fp32, which needs no process group."""
+    expert_mesh: Any = None
+    """The ranks that shard the same experts, where those are not `fsdp_mesh`'s."""
 
     @property
     def size(self) -> int:
@@ -111,26 +116,45 @@ def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, ti
     """A World over the process group that is already up. Collective."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    def group_along(axis: str) -> Any:
-        groups = mesh.groups(axis)
+    rank = dist.get_rank()
+    made: dict[str, Any] = {}
+
+    def own_group(groups: list[list[int]]) -> Any:
+        """Axes with the same ranks share one, as each takes some of a GPU's memory."""
         if len(groups) == 1:
             return dist.group.WORLD
-        # `init_device_mesh` would give these torch's own timeout.
-        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=timeout)
-        return own
+        if repr(groups) not in made:
+            # `init_device_mesh` would give these torch's own timeout.
+            made[repr(groups)], _ = dist.new_subgroups_by_enumeration(groups, timeout=timeout)
+        return made[repr(groups)]
 
-    rank = dist.get_rank()
-    place = mesh.place(rank)
-    if mesh.replicate > 1:
-        axes = ("replicate", "shard")
-        peers = [ranks for ranks in mesh.groups("shard") if mesh.place(ranks[0]).tp == place.tp]
-        fsdp = DeviceMesh.from_group([group_along(axis) for axis in axes], device.type, peers, mesh_dim_names=axes)
-    else:
-        fsdp = DeviceMesh.from_group(group_along("shard"), device.type, mesh_dim_names=("shard",))
-    tp = TensorParallel()
-    if mesh.tp > 1:
-        tp = TensorParallel(place.tp, mesh.tp, str(group_along("tp").group_name))
-    return World(rank=rank, local_rank=local_rank, mesh=mesh, device=device, tp=tp, host=host, fsdp_mesh=fsdp)
+    def peers(groups: list[list[int]]) -> tuple[int, int, str]:
+        (own,) = (ranks for ranks in groups if rank in ranks)
+        return own.index(rank), len(own), str(own_group(groups).group_name) if len(own) > 1 else ""
+
+    def sharded_over(groups: list[list[int]]) -> DeviceMesh:
+        if mesh.replicate == 1:
+            return DeviceMesh.from_group(own_group(groups), device.type, mesh_dim_names=("shard",))
+        copies = mesh.groups("replicate")
+        (own_copies,) = (ranks for ranks in copies if rank in ranks)
+        grid = [ranks for ranks in groups if set(ranks) & set(own_copies)]
+        both = [own_group(copies), own_group(groups)]
+        return DeviceMesh.from_group(both, device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+    shards = mesh.groups("shard", "cp")
+    expert_shards = mesh.expert_shard_groups()
+    return World(
+        rank=rank,
+        local_rank=local_rank,
+        mesh=mesh,
+        device=device,
+        host=host,
+        fsdp_mesh=sharded_over(shards),
+        expert_mesh=sharded_over(expert_shards) if expert_shards != shards else None,
+        tp=TensorParallel(*peers(mesh.groups("tp"))),
+        cp=Peers(*peers(mesh.groups("cp"))),
+        ep=Peers(*peers(mesh.expert_groups())),
+    )
 
 
 @contextmanager

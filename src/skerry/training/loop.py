@@ -21,7 +21,7 @@ from skerry.errors import EXIT_PREEMPTED, Diverged
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
-from skerry.models.registry import model_spec
+from skerry.models.registry import as_begun, model_spec
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
 from skerry.training import opening
@@ -78,15 +78,20 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
         saved = start.saved
     with observer.phase("data"):
         config, pinned, inputs = look_up(config, world, saved.meta if saved else None)
+        first_weights = opening.first_weights(config, world, saved)
+        if first_weights:
+            pinned = as_begun(pinned, first_weights.saved.meta["model"])
         spec = model_spec(pinned, inputs.vocab_size, began_as=saved.meta["model"] if saved else None)
         config = opening.with_its_defaults(config, spec, saved)
+        tokenizer = inputs.tokenizer.fingerprint if inputs.tokenizer else None
         if saved:
-            checks.check_model(saved, config, spec, inputs.tokenizer.fingerprint if inputs.tokenizer else None)
+            checks.check_model(saved, config, spec, tokenizer)
         sizes = saved.meta["shard_sizes"] if saved else {}
-        data = stack.enter_context(closing(open_data(config, world, inputs, spec.vocab_size, sizes)))
+        data = stack.enter_context(closing(open_data(config, world, inputs, spec.vocab_size, sizes, spec.window)))
         if saved:
             checks.check_data(saved, config, data.fingerprint)
-    first_weights = opening.first_weights(config, world, spec, data, saved)
+        if first_weights:
+            checks.check_first_weights(first_weights.saved, spec, tokenizer)
     with observer.phase("model"):
         provenance = opening.provenance(pinned, world, spec, data, saved, first_weights)
     prompts_of(config, data)  # A bad one is refused while nothing of the run has been changed.

@@ -14,7 +14,7 @@ from skerry.checkpoint.store import Saved
 from skerry.checkpoint.together import on_rank_zero, together
 from skerry.checkpoint.trained import TrainedModel
 from skerry.config import Config
-from skerry.config.defaults import with_defaults_of_its_run
+from skerry.config.defaults import BALANCE_LOSS_OF_OTHERS, with_defaults_of_its_run
 from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
 from skerry.data.loader import Data
@@ -38,12 +38,13 @@ def with_its_defaults(config: Config, spec: ModelSpec, saved: Saved | None) -> C
         keys = [key for key in ("name", "lr", "weight_decay") if key not in config.optim.model_fields_set]
         if settings := ", ".join(f"optim.{key} = {getattr(chosen.optim, key)!r}" for key in keys):
             log.info("This run fine-tunes, so it gets %s.", settings)
+    if spec.experts and spec.balance_loss is None and chosen.optim.balance_loss is None:
+        weight = saved.meta["config"]["optim"].get("balance_loss") if saved else BALANCE_LOSS_OF_OTHERS
+        chosen = chosen.replace(optim={"balance_loss": weight})
     return chosen
 
 
-def first_weights(
-    config: Config, world: World, spec: ModelSpec, data: Data, saved: Saved | None
-) -> TrainedModel | None:
+def first_weights(config: Config, world: World, saved: Saved | None) -> TrainedModel | None:
     """What `checkpoint.init_from` names, for a run with no checkpoint. Collective."""
     name = config.checkpoint.init_from
     if saved:
@@ -54,7 +55,6 @@ def first_weights(
         weights, _ = open_named(name, config, world)
     except Damaged as reason:
         raise InputError(f"cannot start from checkpoint.init_from = {name!r}: {reason}.") from None
-    checks.check_first_weights(weights, spec, data.tokenizer.fingerprint if data.tokenizer else None)
     log.info("Starting from the weights of %s, at step 0 and with a fresh optimizer.", weights.path)
     return TrainedModel(weights, config.model.trust_remote_code)
 

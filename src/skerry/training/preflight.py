@@ -8,7 +8,7 @@ from skerry.checkpoint.manifest import Manifest
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
-from skerry.parallel.mesh import mesh_of
+from skerry.parallel.mesh import fewest_ranks, mesh_of
 
 if TYPE_CHECKING:
     from skerry.data.sources import Inputs
@@ -28,7 +28,7 @@ def gpus(config: Config) -> tuple[str, list[int]]:
 
 def ranks_here(config: Config, devices: int) -> int:
     parallel = config.parallel
-    by_mesh = parallel.replicate * (parallel.shard or 1) * parallel.tp
+    by_mesh = fewest_ranks(config)
     return parallel.nproc or (by_mesh if parallel.shard else max(by_mesh, devices))
 
 
@@ -79,7 +79,7 @@ def resolve(config: Config, saved: Manifest | None) -> Resolved:
     if not is_preset(source.name) and not source.folder:
         pinned = pinned.replace(model={"revision": source.pinned().revision})
     inputs = Inputs(pinned, lookups=Lookups(saved.get("provenance", {}).get("data_commits") if saved else None))
-    spec = model_spec(pinned, inputs.vocab_size)
+    spec = model_spec(pinned, inputs.vocab_size, began_as=saved["model"] if saved else None)
     if config.diloco.has_islands:
         from skerry.diloco.connect import check_islands
 

@@ -51,14 +51,13 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
         outer_state = host_bytes(config.diloco, spec, islands, mesh.size)
 
     # Unlike the outer state, these are not split over replicas.
-    ranks_per_copy = mesh.shard * mesh.tp
     weights = weight_bytes(spec, _FP32 if config.compute.precision == "fp32" else _BF16)
     offloaded = weights + _FP32 * (spec.trained_parameters + state_values(config.optim, spec))
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous
     return {
         "outer state": outer_state,
-        "offloaded": offloaded / ranks_per_copy if config.parallel.cpu_offload else 0.0,
-        "checkpoint copy": _FP32 * _saved_values(config, spec) / ranks_per_copy if is_copied else 0.0,
+        "offloaded": offloaded / mesh.replica_size if config.parallel.cpu_offload else 0.0,
+        "checkpoint copy": _FP32 * _saved_values(config, spec) / mesh.replica_size if is_copied else 0.0,
     }
 
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -54,9 +55,10 @@ class Stepper:
         scale = 1 / max(batches.targets, 1)
         total = torch.zeros((), device=self._world.device)
         model.begin_pass()
-        for number, batch in enumerate(batches, 1):
+        passes = network.passes(batches.batches)
+        for number, batch in enumerate(passes, 1):
             if model.sharded and model.keeps_gradients:
-                network.set_requires_gradient_sync(number == len(batches))
+                network.set_requires_gradient_sync(number == len(passes))
             with section("forward"):
                 objective, loss = network(batch, self._loss)
                 total += loss
@@ -159,7 +161,7 @@ def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World
     """The loss and the count of targets, summed over the island. Collective."""
     model.network.eval()
     sums = []
-    for batch in batches:
+    for batch in chain.from_iterable(model.network.passes([own]) for own in batches):
         model.begin_pass()
         _, total = model.network(batch, loss)
         sums.append(torch.stack([total, (batch.targets >= 0).sum().float()]))

@@ -19,7 +19,7 @@ from skerry.diloco.plan.settings import Settings
 from skerry.diloco.store.objects import Invitation
 from skerry.errors import InputError
 from skerry.models.hub import HUB_ID, Source, vocabulary_in
-from skerry.models.registry import is_preset
+from skerry.models.registry import is_in_transformers, is_preset
 
 if TYPE_CHECKING:  # Joining is settled before any rank starts, and does without torch.
     from skerry.diloco.exchange import Origin
@@ -155,6 +155,8 @@ def settings_from(
         taken.pop("data.revision", None)
     if not is_preset(str(name)):  # Its own tokenizer, which says whether it grows, may not be at hand.
         taken["model.vocab_size"] = vocabulary_in(invitation.model)
+        if is_in_transformers(invitation.model):
+            taken["model.implementation"] = "transformers"
     if "model.name" in given:
         taken.pop("model.revision", None)
     elif base and not is_from_folder:

@@ -22,12 +22,21 @@ STYLES = {
     "rowwise_rep": 1,
     "replicated_with_grad_allreduce": None,
 }
+# What configs call these.
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
 
 
 def _with_floats(table: HfConfig) -> Any:
     """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
     return float(table["__float__"]) if table.keys() == {"__float__"} else table
+
+
+def _first_of(config: Any, keys: tuple[str, ...]) -> Any:
+    """The first that is a number. DBRX keeps them in a config of its feed-forward layers."""
+    values = (getattr(getattr(config, "ffn_config", config), key, None) for key in keys)
+    return next((value for value in values if isinstance(value, int | float)), None)
 
 
 def _towers(model: Any) -> list[str]:
@@ -83,6 +92,12 @@ class Architecture:
         if heads := getattr(self.text, "num_attention_heads", None):
             head_dim = getattr(self.text, "head_dim", None) or self.dim // heads
             self.attention_width = heads * head_dim
+
+        self.experts = _first_of(self.text, _EXPERTS) or 0
+        self.experts_per_token = _first_of(self.text, _EXPERTS_PER_TOKEN) or 0
+        self.balance_loss = _first_of(self.text, ("router_aux_loss_coef", "aux_loss_alpha", "moe_loss_weight"))
+        if self.experts < 2 or not self.experts_per_token:
+            self.experts = self.experts_per_token = 0
 
         plan = getattr(self.text, "base_model_tp_plan", None) or {}
         self.plan: dict[str, str] = {f"{self.base_prefix}.{pattern}": style for pattern, style in plan.items()}

@@ -9,7 +9,7 @@ from skerry.models.spec import Description, ModelSpec
 
 def _from_hub(settings: HfConfig, source: Source, model: ModelConfig, tokens: int | None) -> ModelSpec:
     if changed := [key for key in overridden_keys(model) if key != "vocab_size"]:
-        raise InputError(f"model.{changed[0]} applies to Llama models only. Edit {model.name}'s config.json instead.")
+        raise InputError(f"model.{changed[0]} is for the native model. Edit {model.name}'s config.json instead.")
     from skerry.models.hf.spec import TransformersSpec, with_vocabulary
 
     spec = TransformersSpec(settings, source, model.pretrained, model.trust_remote_code)

@@ -1,8 +1,9 @@
 """A `transformers` model as a Network: stopped before its head, kept apart by document, and split for TP."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +14,13 @@ from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.adapters import adapted
+from skerry.models.attention import Attention, Sdpa, choose_attention, kernel_width
+from skerry.models.balancing import Balancer, weight_for
+from skerry.models.hf import attention
+from skerry.models.hf.apart import in_own_rows
 from skerry.models.hf.architecture import STYLES, Architecture
+from skerry.models.hf.rope import RopeByDocument
+from skerry.models.hf.routers import Routers, routers_in
 from skerry.models.network import Head, Network
 from skerry.parallel import flash
 from skerry.parallel.tensor import TensorParallel
@@ -21,7 +28,7 @@ from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
 # transformers' name for each value of compute.attention.
-_KERNELS = {"auto": None, "sdpa": "sdpa", "flex": "flex_attention", "math": "eager"}
+_KERNELS = {"auto": None, "varlen": None, "sdpa": "sdpa", "flex": "flex_attention", "math": "eager"}
 
 
 def _split_linear(linear: Any, style: str, tp: TensorParallel) -> None:
@@ -51,30 +58,19 @@ def _split_embedding(embedding: Any, vocab_size: int, tp: TensorParallel) -> Non
     embedding.forward = forward
 
 
-@contextmanager
-def _documents_known(packed: bool) -> Iterator[None]:
-    """Tells transformers whether rows hold several documents. To find that out, it would wait for the device."""
-    from transformers import masking_utils
-
-    def documents(position_ids: torch.Tensor) -> torch.Tensor | None:
-        return (position_ids == 0).cumsum(-1) - 1 if packed else None
-
-    own = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = documents
-    try:
-        yield
-    finally:
-        masking_utils.find_packed_sequence_indices = own
-
-
 class TransformersNetwork(Network):
     draws_random_numbers = True
 
-    def __init__(self, architecture: Architecture, config: Config, world: World, dtype: torch.dtype) -> None:
+    def __init__(
+        self, architecture: Architecture, config: Config, world: World, dtype: torch.dtype, compiled: bool
+    ) -> None:
         super().__init__()
+        self._config = config
+        self._world = world
+        self._dtype = dtype
+        self._compiled = compiled
         self._architecture = architecture
         self._tp = world.tp
-        self._loss = config.compute.loss
         kernel = _KERNELS[config.compute.attention]
         options = {"attn_implementation": kernel} if kernel else {}
         self.core: Any = architecture.instantiate(**options)
@@ -88,6 +84,17 @@ class TransformersNetwork(Network):
         self._softcap = getattr(text, "final_logit_softcapping", None)
         self._scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
 
+        self._rope = RopeByDocument(self.core, config.data.seq_len)
+        self._balance_loss = weight_for(config, architecture.balance_loss)
+        self._routers = None
+        if architecture.experts and any(routers_in(self.core)):
+            self._routers = Routers(self.core, architecture.experts_per_token)
+            self.balancer = Balancer(self._balance_loss)
+        if hasattr(text, "output_router_logits"):  # Where its routers are not known, the model's own loss serves.
+            self.core.config.get_text_config().output_router_logits = not self._routers and bool(self._balance_loss)
+
+        # The native kernel for each window, where `ready` finds that they can serve.
+        self._kernel_for: Callable[[int | None], Attention] | None = None
         # With a mask on some micro-batches and none on others, the blocks would compile twice. And with no mask,
         # transformers hands grouped heads to SDPA, which without FlashAttention gives them the quadratic kernel.
         heads = getattr(text, "num_attention_heads", 0)
@@ -123,24 +130,52 @@ class TransformersNetwork(Network):
     def blocks(self) -> list[nn.Module]:
         return list(self.core.get_submodule(self._architecture.blocks))
 
+    def passes(self, batches: list[Batch]) -> list[Batch]:
+        return in_own_rows(batches, self._world.host) if self._regroups else batches
+
+    @property
+    def _regroups(self) -> bool:
+        return self._apart and self._config.data.masks_documents
+
+    @contextmanager
+    def rows_of(self, length: int) -> Iterator[None]:
+        usual = self._kernel_for
+        if usual:
+            self._kernel_for = partial(Sdpa, length, False, self._dtype, False)
+        try:
+            yield
+        finally:
+            self._kernel_for = usual
+
+    def _visible(self, batch: Batch, window: int | None) -> attention.Visible:
+        assert self._kernel_for
+        kernel = self._kernel_for(window)
+        return attention.Visible(kernel, kernel.documents(batch))
+
+    def _run(self, batch: Batch) -> Any:
+        self._rope.batch = batch
+        if self._kernel_for:
+            attention.mask_with(partial(self._visible, batch))
+        packed = not self._kernel_for and (self._always_masks or batch.bounds is not None)
+        options = {} if self._apart else {"position_ids": batch.positions}
+        with ExitStack() as stack:
+            stack.enter_context(attention.documents_known(packed))
+            if self._regroups and self._compiled:  # Each pass has a shape of its own.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            return self.core(input_ids=batch.inputs, use_cache=False, return_dict=True, **options)
+
+    def _balance(self, batch: Batch, output: Any) -> torch.Tensor | None:
+        if self._routers:
+            assert self.balancer
+            return self.balancer.loss(batch, self._routers.take_tallies(batch))
+        own = getattr(output, "aux_loss", None)
+        return None if own is None else own * self._balance_loss * (batch.targets >= 0).sum()
+
     def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
-        inputs = batch.inputs
-        positions = batch.positions
-        real = None  # Where the tokens lie among the padding, if there is any.
-        if self._apart and batch.bounds is not None:
-            documents = inputs.flatten().split(batch.bounds.diff().tolist())
-            inputs = nn.utils.rnn.pad_sequence(list(documents), batch_first=True)
-            document_of_token = (positions.flatten() == 0).cumsum(0) - 1
-            real = (document_of_token, positions.flatten())
-        options = {} if self._apart else {"position_ids": positions}
-        with _documents_known(packed=self._always_masks or batch.bounds is not None):
-            output = self.core(input_ids=inputs, use_cache=False, return_dict=True, **options)
+        output = self._run(batch)
         self._output = output  # For `ready`. Kept in training, it would hold on to the activations.
-        hidden = output.logits if self._own_logits else self._hidden.pop()
-        hidden = hidden.flatten(0, 1) if real is None else hidden[real]
-        auxiliary = getattr(output, "aux_loss", None)
-        if auxiliary is not None:
-            auxiliary = auxiliary * getattr(self._architecture.text, "router_aux_loss_coef", 1.0)
+        hidden = (output.logits if self._own_logits else self._hidden.pop()).flatten(0, 1)
+        auxiliary = self._balance(batch, output)
         if self.training:
             del self._output
         if self._own_logits:
@@ -166,13 +201,41 @@ class TransformersNetwork(Network):
         self._apart = not torch.allclose(hidden[2:4].float(), hidden[6:8].float(), rtol=1e-4, atol=1e-6)
         if self._apart:
             log.info("This model looks across documents whatever their positions, so each gets its own row.")
+        if self._regroups and self._compiled:
+            log.warning("Those rows differ in shape from pass to pass, so the model's blocks are not compiled.")
+        self._check_head()
+        if self._config.compute.attention in ("auto", "varlen"):
+            self._skip_masked_blocks()
 
+    def _skip_masked_blocks(self) -> None:
+        """Takes the native kernels, or else the FlexAttention of transformers, where the model allows either."""
+        config = self._config
+        device = self._world.device
+        text = self._architecture.text
+        width = None if self._apart else attention.head_width(self._architecture)
+        if width is not None:
+            self._kernel_for = cache(
+                lambda window: choose_attention(config, width, window, device, self._dtype, self._compiled)
+            )
+            self._kernel_for(None)  # A setting that cannot work is refused now.
+            self.core.set_attn_implementation(attention.NAME)
+            return
+        if config.compute.attention == "varlen":
+            raise InputError("compute.attention = 'varlen' cannot compute this model's attention. Use auto.")
+        if self._apart or not self._always_masks or not self._compiled or not self.core._supports_flex_attn:
+            return
+        head_dim = self._architecture.attention_width // text.num_attention_heads
+        fits = head_dim == kernel_width(head_dim) and flash.works(device, self._dtype, head_dim)
+        if fits and not getattr(text, "attention_dropout", 0) and not config.compute.records_graphs:
+            self.core.set_attn_implementation("flex_attention")
+
+    def _check_head(self) -> None:
         head = Head(weight=None, vocab_size=0, tp=self._tp, softcap=self._softcap)
         expected = head.logits(self._ramp * self._scale)
         logits = self._output.logits.float()
         if logits.shape == expected.shape and torch.allclose(logits, expected, rtol=1e-4):
             return
-        if self._tp.size > 1 or self._loss not in ("auto", "plain"):
+        if self._tp.size > 1 or self._config.compute.loss not in ("auto", "plain"):
             raise InputError(
                 "this model changes its logits in a way that only its own head reproduces. "
                 "Use compute.loss = 'plain' and parallel.tp = 1."

@@ -47,6 +47,9 @@ class TransformersSpec(ModelSpec):
         self.attention_width = architecture.attention_width
         self.embedding = architecture.embedding
         self.head = architecture.head
+        self.experts = architecture.experts
+        self.experts_per_token = architecture.experts_per_token
+        self.balance_loss = architecture.balance_loss
 
     def shapes(self) -> dict[str, Shape]:
         return self._architecture.shapes
@@ -57,6 +60,10 @@ class TransformersSpec(ModelSpec):
 
     def tp_dim(self, name: str) -> int | None:
         return self._architecture.tp_dim(name)
+
+    def is_of_experts(self, name: str) -> bool:
+        shape = self.shapes().get(name, ())
+        return super().is_of_experts(name) or (len(shape) == 3 and shape[0] == self.experts and min(shape) > 1)
 
     def tp_partial(self, name: str) -> bool:
         module, _, _ = name.rpartition(".")
@@ -87,8 +94,11 @@ class TransformersSpec(ModelSpec):
             most = self._architecture.text.max_position_embeddings
             if seq_len > most:
                 raise InputError(f"data.seq_len = {seq_len} is past the model's {most} positions. Lower it.")
-        if config.compute.attention == "varlen":
-            raise InputError("compute.attention = 'varlen' is for the native model. Use auto, sdpa or flex.")
+        for axis in ("cp", "ep"):
+            if getattr(config.parallel, axis) > 1:
+                raise InputError(
+                    f"parallel.{axis} is for the native model, and this one trains through transformers. Remove it."
+                )
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
         """Some models store several projections in one tensor. Each is a matrix of its own."""
@@ -167,7 +177,7 @@ class TransformersSpec(ModelSpec):
         return self._architecture.instantiate()
 
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
-        return TransformersNetwork(self._architecture, config, world, dtype)
+        return TransformersNetwork(self._architecture, config, world, dtype, compiled)
 
     def draw(self, parts: Mapping[str, Part], seed: int) -> None:
         for name, tensor in self._drawn(seed):

@@ -1,5 +1,6 @@
-"""The named Llama shapes of zeroband and ezpz."""
+"""The named shapes: the Llamas of zeroband and ezpz, and Qwen3."""
 
+from pathlib import Path
 from typing import cast
 
 from skerry.arithmetic import round_up
@@ -36,6 +37,28 @@ _SHAPES = {
 }
 PRESETS = {name: cast(ShapeFields, dict(zip(_COLUMNS, row, strict=True))) for name, row in _SHAPES.items()}
 
+BALANCE_LOSS = 0.01
+"""For a mixture that is trained from scratch. docs/experts.md has the experiment behind it."""
+_QWEN3 = ShapeFields(model_type="qwen3", vocab_size=151936, rope_theta=1e6, norm_eps=1e-6, positions=40960)
+_QWEN3_COLUMNS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim", "tie_embeddings")
+_QWEN3_SHAPES = {
+    "qwen3-debug": (128, 4, 4, 2, 32, 384, True),
+    "qwen3-0.6b": (1024, 28, 16, 8, 128, 3072, True),
+    "qwen3-1.7b": (2048, 28, 16, 8, 128, 6144, True),
+    "qwen3-4b": (2560, 36, 32, 8, 128, 9728, True),
+    "qwen3-8b": (4096, 36, 32, 8, 128, 12288, False),
+    "qwen3-14b": (5120, 40, 40, 8, 128, 17408, False),
+    "qwen3-32b": (5120, 64, 64, 8, 128, 25600, False),
+    "qwen3-moe-debug": (128, 4, 4, 2, 32, 192, False),
+    "qwen3-30b-a3b": (2048, 48, 32, 4, 128, 768, False),
+}
+PRESETS |= {
+    name: _QWEN3 | cast(ShapeFields, dict(zip(_QWEN3_COLUMNS, row, strict=True))) for name, row in _QWEN3_SHAPES.items()
+}
+_MIXTURE = ShapeFields(model_type="qwen3_moe", balance_loss=BALANCE_LOSS)
+PRESETS["qwen3-moe-debug"] |= _MIXTURE | ShapeFields(experts=8, experts_per_token=2)
+PRESETS["qwen3-30b-a3b"] |= _MIXTURE | ShapeFields(experts=128, experts_per_token=8)
+
 ALIASES = {
     "debugmodel": "llama3-debug",
     "llama2-debugmodel": "llama2-debug",
@@ -59,8 +82,10 @@ ALIASES = {
 
 def preset_name(name: str) -> str | None:
     """The preset that a name or alias means, in any letter case, with `-` or `_`."""
-    name = name.lower().replace("_", "-")
-    return name if name in PRESETS else ALIASES.get(name)
+    spelt = name.lower().replace("_", "-")
+    if spelt in _QWEN3_SHAPES and (Path(name) / "config.json").is_file():
+        return None  # These are also the names of the folders that the published weights are downloaded to.
+    return spelt if spelt in PRESETS else ALIASES.get(spelt)
 
 
 def ffn_width(dim: int, multiplier: float | None, multiple_of: int) -> int:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.native.cpu_attention import AttendByDocument
+from skerry.models.cpu_attention import AttendByDocument
 from skerry.parallel import flash
 from skerry.parallel.device import host_buffer
 
@@ -26,8 +26,15 @@ def kernel_width(width: int) -> int:
 
 
 class Attention:
-    def __init__(self, seq_len: int, masked: bool) -> None:
-        self.seq_len, self.masked = seq_len, masked
+    def __init__(self, seq_len: int, masked: bool, window: int | None = None) -> None:
+        """`masked` says whether a row may hold several documents. A query sees at most `window` keys."""
+        self.seq_len = seq_len
+        self.window = window if window and window < seq_len else None
+        self.masked = masked or self.window is not None
+
+    def _reach(self, batch: Batch) -> torch.Tensor:
+        """How far back each query sees."""
+        return batch.positions.clamp(max=self.window - 1) if self.window else batch.positions
 
     def documents(self, batch: Batch) -> Any:
         """What `__call__` needs to know of a micro-batch's documents. Here, which keys each query sees."""
@@ -35,7 +42,7 @@ class Attention:
             return None
         columns = torch.arange(self.seq_len, device=batch.positions.device)
         behind = columns[:, None] - columns
-        return ((behind >= 0) & (behind <= batch.positions[:, :, None]))[:, None]
+        return ((behind >= 0) & (behind <= self._reach(batch)[:, :, None]))[:, None]
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
         width = q.shape[-1]
@@ -63,8 +70,10 @@ def _ungrouped(grouped: torch.Tensor, heads: int) -> torch.Tensor:
 class Sdpa(Attention):
     """torch's own choice of kernel. Documents need a dense mask, which the fastest kernels do not take."""
 
-    def __init__(self, seq_len: int, masked: bool, dtype: torch.dtype, takes_groups: bool) -> None:
-        super().__init__(seq_len, masked)
+    def __init__(
+        self, seq_len: int, masked: bool, dtype: torch.dtype, takes_groups: bool, window: int | None = None
+    ) -> None:
+        super().__init__(seq_len, masked, window)
         self._dtype, self._takes_groups = dtype, takes_groups
 
     def documents(self, batch: Batch) -> Any:
@@ -100,11 +109,11 @@ class Math(Attention):
 class Flex(Attention):
     """FlexAttention, which skips the blocks that the mask rules out."""
 
-    def __init__(self, seq_len: int, masked: bool, fixed_addresses: bool = False) -> None:
+    def __init__(self, seq_len: int, masked: bool, window: int | None = None, fixed_addresses: bool = False) -> None:
         """With `fixed_addresses` each mask overwrites the last. torch 2.11 records a CUDA graph again if it moves."""
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-        super().__init__(seq_len, masked)
+        super().__init__(seq_len, masked, window)
         self._create_mask = torch.compile(create_block_mask, dynamic=False)
         self._kernel, self._compiled = flex_attention, torch.compile(flex_attention, dynamic=False)
         self._fixed_addresses = fixed_addresses
@@ -112,7 +121,7 @@ class Flex(Attention):
 
     def documents(self, batch: Batch) -> Any:
         # The kernel asks about whole blocks of 128, past the row's end too.
-        positions = F.pad(batch.positions, (0, -self.seq_len % 128))
+        positions = F.pad(self._reach(batch), (0, -self.seq_len % 128))
 
         def visible(row: Any, head: Any, query: Any, key: Any) -> torch.Tensor:
             return (key <= query) & (query - key <= positions[row, query])
@@ -134,10 +143,10 @@ class Flex(Attention):
 class Varlen(Attention):
     """FlashAttention over documents laid end to end."""
 
-    def __init__(self, seq_len: int, masked: bool) -> None:
+    def __init__(self, seq_len: int, masked: bool, window: int | None = None) -> None:
         from torch.nn.attention.varlen import varlen_attn
 
-        super().__init__(seq_len, masked)
+        super().__init__(seq_len, masked, window)
         self._kernel: Any = varlen_attn
         # torch 2.11 takes grouped heads without being told, and has no word for it.
         self._options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -153,9 +162,10 @@ class Varlen(Attention):
     def by_tokens(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float
     ) -> torch.Tensor:
-        longest, causal = self.seq_len, (-1, 0)
+        longest = self.seq_len
+        behind = self.window - 1 if self.window else -1
         return self._kernel(
-            q, k, v, documents, documents, longest, longest, scale=scale, window_size=causal, **self._options
+            q, k, v, documents, documents, longest, longest, scale=scale, window_size=(behind, 0), **self._options
         )
 
 
@@ -166,7 +176,7 @@ class Slices(Attention):
         return batch.positions.flatten()
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
-        return AttendByDocument.apply(q, k, v, documents)
+        return AttendByDocument.apply(q, k, v, documents, self.window or self.seq_len)
 
 
 @torch.enable_grad()
@@ -179,7 +189,7 @@ def _try_out(kernel: Attention, width: int, device: torch.device) -> None:
     generator = torch.Generator().manual_seed(0)
     drawn = [torch.randn(2 * length, heads, width, generator=generator).bfloat16() for heads in (4, 2, 2)]
     results = []
-    for own, dtype in ((short, torch.bfloat16), (Math(length, False), torch.float32)):
+    for own, dtype in ((short, torch.bfloat16), (Math(length, False, kernel.window), torch.float32)):
         q, k, v = (tensor.to(device, dtype).requires_grad_() for tensor in drawn)
         out = own(q, k, v, own.documents(batch))
         results.append([out.detach(), *torch.autograd.grad(out, (q, k, v), q.detach())])
@@ -189,12 +199,17 @@ def _try_out(kernel: Attention, width: int, device: torch.device) -> None:
             raise ArithmeticError(f"its result is off by {error:.0%}")
 
 
-def choose_attention(config: Config, width: int, device: torch.device, dtype: torch.dtype, compiled: bool) -> Attention:
+def choose_attention(
+    config: Config, width: int, window: int | None, device: torch.device, dtype: torch.dtype, compiled: bool
+) -> Attention:
     """For heads of this width. It turns FlashAttention 3 or 4 on, where that is installed and would be used."""
-    data, name = config.data, config.compute.attention
-    masked, graphs = data.masks_documents, config.compute.records_graphs
+    name = config.compute.attention
+    graphs = config.compute.records_graphs
+    seq_len = config.data.seq_len
+    formula = Math(seq_len, config.data.masks_documents, window)
+    masked = formula.masked
     if name == "auto" and device.type == "cpu":
-        return Slices(data.seq_len, masked)
+        return Slices(seq_len, masked, window)
     if name == "flex" and device.type == "cpu":
         raise InputError("compute.attention = 'flex' has no backward pass on a CPU. Use auto.")
     has_flash = flash.works(device, dtype, kernel_width(width))
@@ -204,17 +219,18 @@ def choose_attention(config: Config, width: int, device: torch.device, dtype: to
             "and heads no wider than 256. Use auto."
         )
     # On CUDA only FlashAttention takes grouped heads. Without it they would get the quadratic kernel.
-    sdpa = Sdpa(data.seq_len, masked, dtype, takes_groups=device.type != "cuda" or (has_flash and not masked))
+    takes_groups = device.type != "cuda" or (has_flash and not masked)
+    sdpa = Sdpa(seq_len, masked, dtype, takes_groups, window)
 
     def with_newest_flash(kernel: Attention) -> bool:
         return has_flash and flash.use_newest(device, partial(_try_out, kernel, width, device))
 
     if name == "math":
-        return Math(data.seq_len, masked)
+        return formula
     if name == "flex":
-        return Flex(data.seq_len, masked, graphs)
+        return Flex(seq_len, masked, window, graphs)
     if name == "varlen":
-        varlen = Varlen(data.seq_len, masked)
+        varlen = Varlen(seq_len, masked, window)
         with_newest_flash(varlen)
         return varlen
     if not masked:
@@ -225,7 +241,7 @@ def choose_attention(config: Config, width: int, device: torch.device, dtype: to
     # Flex needs the compiler, and has good kernels neither for fp32 nor for the cards that lack FlashAttention.
     has_flex = compiled and (has_flash or device.type == "xpu")
     if has_flash and not graphs:  # A graph would be recorded for every number of documents.
-        varlen = Varlen(data.seq_len, masked)
+        varlen = Varlen(seq_len, masked, window)
         if with_newest_flash(varlen) or not has_flex:
             return varlen
-    return Flex(data.seq_len, masked, graphs) if has_flex else sdpa
+    return Flex(seq_len, masked, window, graphs) if has_flex else sdpa

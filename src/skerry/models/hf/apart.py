@@ -1,0 +1,58 @@
+"""A row for each document, for models that look across documents whatever their positions say."""
+
+from collections.abc import Iterator
+
+import torch
+
+from skerry.batch import MASKED, Batch
+from skerry.parallel.world import Channel
+
+_MOST_PADDING = 1 / 8
+"""In one pass, as a share of the micro-batch's tokens. Less would take more passes."""
+_IDLE_LENGTH = 4
+
+
+def _alike(lengths: list[int]) -> Iterator[list[int]]:
+    """Groups of documents, by number. Padded to its longest, a group has no more tokens than all of them together."""
+    tokens = sum(lengths)
+    group: list[int] = []
+    padding = 0
+    for number in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        longest = lengths[group[0] if group else number]
+        padding += longest - lengths[number]
+        if padding > _MOST_PADDING * tokens or (len(group) + 1) * longest > tokens:
+            yield group
+            group = []
+            padding = 0
+        group.append(number)
+    yield group
+
+
+def _rows(batch: Batch, starts: torch.Tensor, lengths: torch.Tensor) -> Batch:
+    """Padding follows each document, where none of its tokens sees it."""
+    device = batch.inputs.device
+    columns = torch.arange(int(lengths.max()) or _IDLE_LENGTH, device=device)
+    starts, lengths = (own.to(device, non_blocking=True)[:, None] for own in (starts, lengths))
+    is_real = columns < lengths
+    places = (starts + columns) * is_real
+    targets = batch.targets.flatten()[places].where(is_real, MASKED)
+    scored = None
+    if batch.scored is not None:
+        is_masked = targets.flatten() == MASKED
+        scored = is_masked.argsort(stable=True)[: max(1, int((~is_masked).sum()))]
+    return Batch(batch.inputs.flatten()[places], targets, columns.expand_as(places), bounds=None, scored=scored)
+
+
+def in_own_rows(batches: list[Batch], host: Channel) -> list[Batch]:
+    """No pass has more tokens than a micro-batch, padding included. Collective."""
+    passes = []
+    for batch in batches:
+        if batch.bounds is None:
+            passes.append(batch)
+            continue
+        lengths = batch.bounds.diff()
+        passes += [_rows(batch, batch.bounds[group], lengths[group]) for group in _alike(lengths.tolist())]
+    # FSDP needs every rank in every pass.
+    idle = max(host.gather(len(passes))) - len(passes)
+    nothing = torch.zeros(1, dtype=torch.int32)
+    return passes + [_rows(batches[0], nothing, nothing) for _ in range(idle)]

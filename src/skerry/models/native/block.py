@@ -1,0 +1,106 @@
+"""A block of the native decoder. Activations are [tokens, dim]; between blocks each TP rank has its share."""
+
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from skerry.models.adapters import through
+from skerry.models.attention import Attention
+from skerry.models.native.mixture import Mixture
+from skerry.models.native.rope import Turns, rotate
+from skerry.models.native.shape import DecoderShape
+from skerry.parallel.context import attend_across
+from skerry.parallel.matmul import project, project_gated
+from skerry.parallel.world import World
+
+
+class Products(Enum):
+    """How a block multiplies by its weights."""
+
+    LAYERS = auto()
+    """By calling its linear layers, which torchao and asynchronous TP look for."""
+    JOINED = auto()
+    """Through the CPU's fastest library, with one product for the weights that share an input."""
+    APART = auto()
+    """The same with a product for each weight, so that selective checkpointing can choose among them."""
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+
+    def reset_parameters(self) -> None:
+        """The spec draws the values. Drawing on the meta device would import torch's compiler."""
+
+
+class Block(nn.Module):
+    def __init__(self, shape: DecoderShape, world: World, attention: Attention, products: Products) -> None:
+        super().__init__()
+        self.tp = world.tp
+        self.cp = world.cp
+        self.attention = attention
+        self.products = products
+        self.head_dim = shape.head_dim
+        kind = shape.kind
+        dim = shape.dim
+        # The widths of this rank's slices.
+        ffn = shape.ffn_dim // world.tp.size
+        q = shape.attention_width // world.tp.size
+        kv = shape.kv_heads * shape.head_dim // world.tp.size
+
+        self.input_layernorm = nn.RMSNorm(dim, shape.norm_eps)
+        self.self_attn: Any = nn.ModuleDict()
+        self.self_attn.q_proj = Linear(dim, q, kind.qkv_bias)
+        self.self_attn.k_proj = Linear(dim, kv, kind.qkv_bias)
+        self.self_attn.v_proj = Linear(dim, kv, kind.qkv_bias)
+        self.self_attn.o_proj = Linear(q, dim)
+        self.norms_heads = kind.qk_norm
+        if kind.qk_norm:
+            self.self_attn.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
+            self.self_attn.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(dim, shape.norm_eps)
+        self.mlp: Any = Mixture(shape, world) if shape.experts else nn.ModuleDict()
+        if not shape.experts:
+            self.mlp.gate_proj = Linear(dim, ffn)
+            self.mlp.up_proj = Linear(dim, ffn)
+            self.mlp.down_proj = Linear(ffn, dim)
+
+    def project(self, x: torch.Tensor, *linears: Any) -> list[torch.Tensor]:
+        if self.products is Products.LAYERS:
+            return [linear(x) for linear in linears]
+        if self.products is Products.APART:
+            return [y for linear in linears for y in through(partial(project, x), [linear])]
+        return through(partial(project, x), linears)
+
+    def _attend(self, x: torch.Tensor, turns: Turns, documents: Any) -> torch.Tensor:
+        attn = self.self_attn
+        q, k, v = self.project(self.tp.gather_tokens(x), attn.q_proj, attn.k_proj, attn.v_proj)
+        q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v))
+        if self.norms_heads:
+            q = attn.q_norm(q)
+            k = attn.k_norm(k)
+        attend = partial(self.attention, documents=documents)
+        attended = attend_across(self.cp, attend, rotate(q, turns), rotate(k, turns), v)
+        return self.tp.scatter_tokens(self.project(attended.flatten(1), attn.o_proj)[0])
+
+    def _feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        mlp = self.mlp
+        gate, up = self.project(self.tp.gather_tokens(x), mlp.gate_proj, mlp.up_proj)
+        if self.products is Products.LAYERS:
+            return self.tp.scatter_tokens(mlp.down_proj(F.silu(gate) * up))
+        return self.tp.scatter_tokens(through(partial(project_gated, gate, up), [mlp.down_proj])[0])
+
+    def forward(
+        self, x: torch.Tensor, turns: Turns, documents: Any, members: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A mixture takes the balancer's `members`, and gives its tally too."""
+        x = x + self._attend(self.input_layernorm(x), turns, documents)
+        normed = self.post_attention_layernorm(x)
+        if members is None:
+            return x + self._feed_forward(normed), None
+        mixed, tally = self.mlp(normed, members)
+        return x + mixed, tally

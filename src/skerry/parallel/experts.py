@@ -1,0 +1,247 @@
+"""Tokens through a stack of gated experts, as one operator with a gradient.
+
+No shape depends on where the tokens go, so nothing compiles again as the load shifts. A GPU takes grouped kernels,
+which read the counts on the device. A CPU takes one expert at a time, whose rows then stay in its cache.
+"""
+
+import functools
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional as F
+
+from skerry.parallel.device import missing_compiler
+from skerry.parallel.matmul import add_mm, mm
+
+
+class Routing(NamedTuple):
+    """A choice is one token's choice of one expert, and is numbered as in the flattened `weights`."""
+
+    weights: torch.Tensor
+    """[tokens, experts a token], in fp32."""
+    is_here: torch.Tensor
+    """Of the same shape: whether the expert is in this stack."""
+    order: torch.Tensor
+    """The choices, expert by expert. What follows the last expert's is not used."""
+    bounds: torch.Tensor
+    """0, then where each expert's choices end in `order`."""
+
+
+class _Share(NamedTuple):
+    expert: int
+    rows: slice
+    """Of `order`."""
+    choices: torch.Tensor
+    tokens: torch.Tensor
+    weights: torch.Tensor
+
+
+def _shares(routing: Routing, dtype: torch.dtype) -> Iterator[_Share]:
+    tokens = routing.order // routing.weights.shape[1]
+    weights = routing.weights.flatten()[routing.order, None].to(dtype)
+    for expert, (first, stop) in enumerate(pairwise(routing.bounds.tolist())):
+        rows = slice(first, stop)
+        yield _Share(expert, rows, routing.order[rows], tokens[rows], weights[rows])
+
+
+def _forward_in_turn(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: Routing, kept: torch.Tensor
+) -> torch.Tensor:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert, rows, _, tokens, weights in _shares(routing, x.dtype):
+        hidden = mm(x.index_select(0, tokens), gate_up[expert].T)
+        if len(kept):
+            kept[rows] = hidden
+        gate, up = hidden.chunk(2, dim=1)
+        out.index_add_(0, tokens, mm(F.silu(gate).mul_(up).mul_(weights), down[expert].T).float())
+    return out.to(x.dtype)
+
+
+def _backward_in_turn(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    routing: Routing,
+    kept: torch.Tensor,
+    grad_gate_up: torch.Tensor,
+    grad_down: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    grad_x = torch.zeros_like(x, dtype=torch.float32)
+    grad_weights = torch.zeros_like(routing.weights)
+    for expert, rows, choices, tokens, weights in _shares(routing, x.dtype):
+        own_x = x.index_select(0, tokens)
+        own_grad = grad.index_select(0, tokens)
+        hidden = kept[rows] if len(kept) else mm(own_x, gate_up[expert].T)
+        gate, up = hidden.chunk(2, dim=1)
+        opened = F.silu(gate)
+        gated = opened * up
+        grad_gated = mm(own_grad, down[expert])
+        grad_weights.view(-1)[choices] = (grad_gated * gated).sum(1, dtype=torch.float32)
+        if len(grad_down):
+            add_mm(grad_down[expert], own_grad.T, gated.mul_(weights), first=True)
+
+        grad_hidden = torch.empty_like(hidden)
+        grad_gate, grad_up = grad_hidden.chunk(2, dim=1)
+        torch.mul(opened, grad_gated.mul_(weights), out=grad_up)
+        torch.ops.aten.silu_backward.grad_input(grad_gated.mul_(up), gate, grad_input=grad_gate)
+        if len(grad_gate_up):
+            add_mm(grad_gate_up[expert], grad_hidden.T, own_x, first=True)
+        grad_x.index_add_(0, tokens, mm(grad_hidden, gate_up[expert]).float())
+    return grad_x.to(x.dtype), grad_weights
+
+
+def forward_grouped(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: Routing, kept: torch.Tensor
+) -> torch.Tensor:
+    from skerry.kernels import grouped
+
+    weights, is_here, order, bounds = routing
+    hidden = kept if len(kept) else x.new_empty(len(order), gate_up.shape[1])
+    grouped.product(x, gate_up.mT, bounds, hidden, left_rows=order // weights.shape[1])
+    gated = grouped.gate(hidden, weights, order, bounds)
+    del hidden
+    by_choice = x.new_empty(weights.numel(), x.shape[1])
+    grouped.product(gated, down.mT, bounds, by_choice, out_rows=order)
+    return grouped.sum_choices(by_choice, is_here)
+
+
+def backward_grouped(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    routing: Routing,
+    kept: torch.Tensor,
+    grad_gate_up: torch.Tensor,
+    grad_down: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    from skerry.kernels import grouped
+
+    weights, is_here, order, bounds = routing
+    tokens = order // weights.shape[1]
+    grad_hidden = x.new_empty(len(order), gate_up.shape[1])
+    hidden = kept if len(kept) else grouped.product(x, gate_up.mT, bounds, grad_hidden, left_rows=tokens)
+    gated = grouped.product(grad, down, bounds, x.new_empty(len(order), down.shape[2]), left_rows=tokens)
+    grad_weights = grouped.gate_backward(hidden, gated, grad_hidden, weights, order, bounds)
+    if len(grad_down):
+        grouped.outer_product(grad, gated, bounds, grad_down, left_rows=tokens)
+    del gated
+    if len(grad_gate_up):
+        grouped.outer_product(grad_hidden, x, bounds, grad_gate_up, right_rows=tokens)
+    by_choice = x.new_empty(weights.numel(), x.shape[1])
+    grouped.product(grad_hidden, gate_up, bounds, by_choice, out_rows=order)
+    return grouped.sum_choices(by_choice, is_here), grad_weights
+
+
+@functools.cache
+def has_grouped_kernels(device: torch.device) -> bool:
+    return device.type != "cpu" and missing_compiler(device) is None
+
+
+def _empty_outputs(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: list[torch.Tensor], keeps_hidden: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = len(Routing(*routing).order) if keeps_hidden else 0
+    return x.new_empty(x.shape), x.new_empty(rows, gate_up.shape[1])
+
+
+def _forward(
+    x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: list[torch.Tensor], keeps_hidden: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    _, kept = _empty_outputs(x, gate_up, down, routing, keeps_hidden)
+    forward = forward_grouped if has_grouped_kernels(x.device) else _forward_in_turn
+    return forward(x.contiguous(), gate_up, down, Routing(*(t.contiguous() for t in routing)), kept), kept
+
+
+def _empty_stacks(stacks: list[torch.Tensor], trained: list[bool]) -> list[torch.Tensor]:
+    """For their gradients. A frozen stack gets one with no experts."""
+    return [stack.new_empty(stack.shape if wanted else 0) for stack, wanted in zip(stacks, trained, strict=True)]
+
+
+def _empty_grads(
+    grad: torch.Tensor, x: torch.Tensor, stacks: list[torch.Tensor], routing: list[torch.Tensor], *rest: Any
+) -> tuple[torch.Tensor, ...]:
+    _, trained = rest
+    weights = Routing(*routing).weights
+    return x.new_empty(x.shape), weights.new_empty(weights.shape), *_empty_stacks(stacks, trained)
+
+
+def _backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    stacks: list[torch.Tensor],
+    routing: list[torch.Tensor],
+    kept: torch.Tensor,
+    trained: list[bool],
+) -> tuple[torch.Tensor, ...]:
+    gate_up, down = stacks
+    grad_gate_up, grad_down = _empty_stacks(stacks, trained)
+    backward = backward_grouped if has_grouped_kernels(x.device) else _backward_in_turn
+    own = Routing(*(t.contiguous() for t in routing))
+    grads = backward(grad.contiguous(), x.contiguous(), gate_up, down, own, kept, grad_gate_up, grad_down)
+    return *grads, grad_gate_up, grad_down
+
+
+_library = torch.library.Library("skerry", "FRAGMENT")
+_library.define("experts(Tensor x, Tensor gate_up, Tensor down, Tensor[] routing, bool keeps) -> (Tensor, Tensor)")
+_library.define(
+    "experts_backward(Tensor grad, Tensor x, Tensor[] stacks, Tensor[] routing, Tensor kept, bool[] trained)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+_library.impl("experts", _forward, "CompositeExplicitAutograd")
+_library.impl("experts", _empty_outputs, "Meta")
+_library.impl("experts_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("experts_backward", _empty_grads, "Meta")
+
+
+def routing_of(chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> Routing:
+    is_here = (chosen >= 0) & (chosen < experts)
+    in_order, order = chosen.where(is_here, experts).flatten().int().sort(stable=True)
+    bounds = torch.searchsorted(in_order, torch.arange(experts + 1, dtype=torch.int32, device=chosen.device))
+    tokens, per_token = chosen.shape
+    return Routing(weights, is_here, order[: tokens * min(per_token, experts)], bounds)
+
+
+class _ThroughExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        chosen: torch.Tensor,
+        weights: torch.Tensor,
+        gate_up: torch.Tensor,
+        down: torch.Tensor,
+        keeps_hidden: bool,
+    ) -> Any:
+        routing = routing_of(chosen, weights, len(down))
+        out, kept = torch.ops.skerry.experts(x, gate_up, down, list(routing), keeps_hidden)
+        ctx.save_for_backward(x, gate_up, down, kept, *routing)
+        ctx.trained = [gate_up.requires_grad, down.requires_grad]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
+        x, gate_up, down, kept, *routing = ctx.saved_tensors
+        grad_x, grad_weights, *grad_stacks = torch.ops.skerry.experts_backward(
+            grads[0], x, [gate_up, down], routing, kept, ctx.trained
+        )
+        return grad_x, None, grad_weights, *(grad if len(grad) else None for grad in grad_stacks), None
+
+
+def through_experts(
+    x: torch.Tensor,
+    chosen: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    keeps_hidden: bool,
+) -> torch.Tensor:
+    """For each token, the weighted sum of what its experts make of it. A chosen one outside the stack adds nothing.
+
+    `x` is [tokens, dim], `chosen` and `weights` [tokens, experts a token], `gate_up` [experts, 2 x width, dim] and
+    `down` [experts, dim, width]. Unless it `keeps_hidden`, the backward pass forms the first product again.
+    """
+    return _ThroughExperts.apply(x, chosen, weights, gate_up, down, keeps_hidden)

@@ -1,0 +1,238 @@
+"""The bytes that one rank's device holds, worked out from a model's shapes alone."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from skerry.arithmetic import ceil_div
+from skerry.config import Config
+from skerry.models.spec import ModelSpec
+from skerry.optim.size import state_values
+from skerry.parallel.budget import MemoryChoices, chunk_tokens, memory_choices, needs_fsdp, needs_room
+from skerry.parallel.mesh import Mesh
+from skerry.training.room import weight_bytes
+
+FP32 = 4
+BF16 = 2
+# Unfused cross-entropy holds three fp32 values a logit: itself, its log-softmax and its gradient.
+_BYTES_PER_PLAIN_LOGIT = 3 * FP32
+# The rest of a device's memory goes to the driver, the collectives and fragmentation.
+_USABLE_SHARE = 0.92
+
+DeviceUse = Literal["weights", "gradients", "optimizer", "gathered weights", "activations", "loss", "peak"]
+
+
+class Device(NamedTuple):
+    bytes: int
+    element: int
+    """The bytes of one value in the precision that a step computes in."""
+    is_cpu: bool
+
+    def holds(self, peak: float) -> bool:
+        return peak <= _USABLE_SHARE * self.bytes
+
+
+class Work(NamedTuple):
+    """One rank's share of a step."""
+
+    micro_batches: int
+    tokens: int
+    """Of one micro-batch, before TP splits them."""
+
+
+def work_of(config: Config, mesh: Mesh) -> Work:
+    rows = ceil_div(config.data.batch_size, mesh.data_size)
+    micro_batch_rows = min(config.data.micro_batch_size or rows, rows)
+    return Work(ceil_div(rows, micro_batch_rows), micro_batch_rows * config.data.seq_len // mesh.cp)
+
+
+class _Widths(NamedTuple):
+    """Of a block's matrices, each of which has the model's width on its other side."""
+
+    sides: list[int]
+    """Of those that every token meets, in order."""
+    attention: int
+    ffn: int
+    """0 in a mixture."""
+    expert: int
+    normed_heads: int
+
+
+class _Activations(NamedTuple):
+    kept: float  # By all the blocks, for the backward pass.
+    working: float  # By one block, during its backward pass.
+
+
+@dataclass
+class Footprint:
+    """Keeps what no layout changes, since a search asks about thousands."""
+
+    config: Config
+    spec: ModelSpec
+    device: Device
+
+    @cached_property
+    def _state_values(self) -> int:
+        return state_values(self.config.optim, self.spec)
+
+    @cached_property
+    def _outside_blocks(self) -> dict[str, int]:
+        return {
+            name: math.prod(shape) for name, shape in self.spec.shapes().items() if self.spec.layer_of(name) is None
+        }
+
+    @cached_property
+    def _widths(self) -> _Widths:
+        spec = self.spec.untuned
+        last = {name: shape for name, shape in spec.shapes().items() if spec.layer_of(name) == spec.layers - 1}
+        of_experts = {name for name in last if spec.experts and spec.is_of_experts(name)}
+        sides = [
+            box.numel // spec.dim for name in last if name not in of_experts for box in spec.matrices(name, last[name])
+        ]
+        expert = sum(math.prod(last[name]) for name in of_experts) // (3 * spec.dim * (spec.experts or 1))
+        ffn = 0 if expert else max(sides)
+        attention = sum(side for side in sides if side != ffn or ffn == spec.attention_width)
+        normed_heads = sum(sides[:2]) if any(".q_norm." in name for name in last) else 0
+        return _Widths(sides, attention, ffn, expert, normed_heads)
+
+    def _mixture(self, mesh: Mesh) -> _Activations:
+        """In elements for each of the tokens that a rank routes."""
+        spec = self.spec
+        expert = self._widths.expert
+        choices = spec.experts_per_token
+        routing = 2 * spec.experts * FP32 / self.device.element
+        # With peers there is room for all their tokens, but the first product is formed again, and not kept.
+        rows = mesh.ep * min(choices, spec.experts // mesh.ep)
+        kept = mesh.ep * spec.dim + routing + (2 * expert * choices if mesh.ep == 1 else 0)
+        if self.device.is_cpu:  # It takes one expert at a time.
+            return _Activations(kept, working=2 * mesh.ep * spec.dim)
+        return _Activations(kept, working=2 * expert * rows + mesh.ep * (choices + 2) * spec.dim)
+
+    def _activations(self, config: Config, mesh: Mesh) -> _Activations:
+        spec = self.spec
+        compute = config.compute
+        eager = compute.compile is False
+        sides, attention, ffn, expert, normed_heads = self._widths
+
+        # Sizes from here on are in elements a token.
+        # A CPU forms the gated activations again in the backward pass and, compiled, the norms and rotations too.
+        if self.device.is_cpu and eager:
+            split = 4 * spec.dim + 1.5 * attention + 2 * ffn + 2 * normed_heads
+        elif self.device.is_cpu:
+            split = attention + 2 * ffn
+        elif eager:
+            split = 2 * spec.dim + attention + 4 * ffn + normed_heads
+        else:
+            split = 2 * spec.dim + attention + 3 * ffn + normed_heads
+        if mesh.cp > 1:
+            split += spec.attention_width  # Attention's output, both by heads and by tokens.
+        mixture = self._mixture(mesh) if expert else _Activations(0, 0)
+        # The norms' outputs are gathered whole under TP, but for a mixture's. All else is split.
+        whole_block = (1 if expert else 2) * spec.dim + (split + mixture.kept) / mesh.tp
+
+        plain_block = whole_block
+        if compute.memory_budget is not None:
+            plain_block *= max(compute.memory_budget, 0.1)
+
+        if compute.activation_checkpoint == "none":
+            checkpointed_block = plain_block
+        elif compute.activation_checkpoint == "block":
+            checkpointed_block = spec.dim / mesh.tp  # Its input alone.
+        else:
+            # Selective checkpointing keeps the block's input, attention's output, and every other product but the last.
+            checkpointed_block = (spec.dim + spec.attention_width + sum(sides[:-1:2])) / mesh.tp
+            if mesh.tp > 1:
+                checkpointed_block += spec.dim / mesh.tp  # What the ranks have summed after attention.
+            if eager and not expert:
+                checkpointed_block += spec.dim  # The last product too, which the compiler would see is not needed.
+
+        checkpointed_layers = spec.layers // compute.activation_checkpoint_every
+        plain_layers = spec.layers - checkpointed_layers
+        outside_blocks = 3 * spec.dim
+        kept = plain_layers * plain_block + checkpointed_layers * checkpointed_block + outside_blocks
+
+        recomputed = whole_block - checkpointed_block
+        working = recomputed + (3 * ffn + mixture.working) / mesh.tp
+        token_bytes = work_of(config, mesh).tokens * self.device.element
+        return _Activations(kept=token_bytes * kept, working=token_bytes * working)
+
+    def _loss_bytes(self, config: Config, mesh: Mesh) -> float:
+        spec = self.spec
+        element = self.device.element
+        tokens = work_of(config, mesh).tokens
+        kind = config.compute.loss
+        logits_per_token = spec.vocab_size / mesh.tp
+        if kind in ("plain", "vocab-parallel"):
+            return tokens * logits_per_token * _BYTES_PER_PLAIN_LOGIT
+        if kind == "compiled":
+            return tokens * logits_per_token * (2 * element)  # The logits and their gradient.
+
+        # The other losses hold one chunk's logits, and sum the head's gradient over the chunks in fp32.
+        logits = min(tokens, chunk_tokens(config, spec.vocab_size, self.device.is_cpu)) * logits_per_token
+        bytes_per_logit = _BYTES_PER_PLAIN_LOGIT if kind == "chunked" else element
+        head = math.prod(spec.shapes()[spec.head]) / mesh.tp if spec.trains(spec.head) else 0
+        return FP32 * head + logits * bytes_per_logit
+
+    def choices(self, config: Config, mesh: Mesh) -> MemoryChoices:
+        device = self.device
+        return memory_choices(config, self.spec.gathered_parameters(mesh), device.element, device.bytes, device.is_cpu)
+
+    def memory(self, config: Config, mesh: Mesh) -> dict[DeviceUse, float]:
+        """By use. `peak` is less than their sum, since not all of them are held at once."""
+        spec = self.spec
+        element = self.device.element
+        trained = spec.trained_parameters
+        # Parameters that a rank computes with: in all, outside the blocks, and in one block.
+        own = spec.gathered_parameters(mesh)
+        root = sum(self._outside_blocks.values()) / mesh.tp
+        block = (own.parameters - root) / spec.layers
+        trained_root = sum(size for name, size in self._outside_blocks.items() if spec.trains(name)) / mesh.tp
+        trained_head = self._outside_blocks[spec.head] / mesh.tp if spec.trains(spec.head) else 0
+
+        accumulates = work_of(config, mesh).micro_batches > 1
+        reshard, keep_gradients = self.choices(config, mesh)
+        mixed_precision = element < FP32
+        fsdp = needs_fsdp(config, mesh, reshard and mixed_precision and needs_room(trained, spec.parameters))
+
+        if config.parallel.cpu_offload:
+            weights = 0.0
+            optimizer = 0.0
+            gradients = 0.0
+        else:
+            weights = weight_bytes(spec, element) / mesh.replica_size
+            optimizer = FP32 * self._state_values / mesh.replica_size
+            gradients = FP32 * trained / mesh.replica_size
+        if fsdp and keep_gradients and accumulates:
+            gradients = FP32 * own.trained  # They stay whole until the last micro-batch.
+
+        if fsdp:
+            gathered_blocks = min(3, spec.layers) if reshard else spec.layers + 1
+            gathered = element * (root + block * gathered_blocks)
+        elif mixed_precision:
+            gathered = element * trained  # A bf16 copy of each.
+        else:
+            gathered = 0
+
+        activations = self._activations(config, mesh)
+        loss = self._loss_bytes(config, mesh)
+        head_gradient = element * trained_head
+
+        # Memory peaks at one of two moments. The first is around the loss, when all the activations are still held.
+        earlier_gradients = gradients if accumulates else 0.0
+        at_loss = gathered + earlier_gradients + activations.kept + max(loss, head_gradient + activations.working)
+
+        # The second is last of all, when the embedding's and the head's whole gradients are copied to be reduced.
+        at_end = gradients + (trained_root * (element + FP32) if fsdp else gathered)
+        if accumulates or spec.head == spec.embedding:
+            at_end += head_gradient  # A new gradient stands beside the one that it is added to.
+
+        return {
+            "weights": weights,
+            "gradients": gradients,
+            "optimizer": optimizer,
+            "gathered weights": gathered,
+            "activations": activations.kept,
+            "loss": loss,
+            "peak": weights + optimizer + max(at_loss, at_end),
+        }
