@@ -64,6 +64,21 @@ def documents(args):
     against_peers(REFERENCE_WORKLOAD | text | {"run.steps": args.steps}, args.repeats)
 
 
+QWEN = {"model.dim": 512, "model.layers": 6, "model.heads": 8, "model.kv_heads": 4, "model.vocab_size": 32000}
+
+
+def qwen3(args):
+    """the reference workload on a Qwen3 of 35M"""
+    model = QWEN | {"model.name": "qwen3-debug", "model.ffn_dim": 1536}
+    against_peers(REFERENCE_WORKLOAD | model | {"run.steps": args.steps}, args.repeats)
+
+
+def mixture(args):
+    """and on a Qwen3-MoE of 113M, with 4 of 32 experts a token"""
+    model = QWEN | {"model.name": "qwen3-moe-debug", "model.experts": 32, "model.experts_per_token": 4}
+    against_peers(REFERENCE_WORKLOAD | model | {"model.ffn_dim": 256, "run.steps": args.steps}, args.repeats)
+
+
 def ranks(args):
     """two ranks of one core each at 8 rows a step, against two independent one-core processes"""
     one = REFERENCE_WORKLOAD | {
@@ -177,5 +192,5 @@ def overhead(args):
 
 
 if __name__ == "__main__":
-    parts = [reference, blas, documents, ranks, muon, crowded, peak, startup, growth, saving, overhead]
+    parts = [reference, blas, documents, qwen3, mixture, ranks, muon, crowded, peak, startup, growth, saving, overhead]
     run_parts(__doc__, parts, corpus=None, repeats=5, steps=6)

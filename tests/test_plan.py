@@ -23,7 +23,16 @@ RUNS = [
     (1, {"data.batch_size": 4, "compute.loss": "plain"}),
     (2, {"data.batch_size": 16}),
     (2, {"data.batch_size": 8, "parallel.tp": 2}),
-    (2, {"data.batch_size": 8, "parallel.cp": 2, "parallel.ep": 2, "model.name": "qwen3-moe-debug"}),
+    (
+        2,
+        {
+            "data.batch_size": 8,
+            "parallel.cp": 2,
+            "parallel.ep": 2,
+            "model.name": "qwen3-moe-debug",
+            "optim.name": "adamw",
+        },
+    ),
 ]
 
 

@@ -70,7 +70,6 @@ QWEN_30B = NO_MODEL_KEYS | {
 )
 def test_qwen3_with_a_long_context_or_with_experts_fits_80_gb_as_planned(ranks, settings):
     found = on_card("h100", measured, ranks, settings)
-    print(found.planned / 1e9, found.allocated / 1e9, found.reserved / 1e9)
     assert not found.step.of("sync")
     assert found.reserved < 80e9
     assert found.planned == pytest.approx(found.allocated, rel=0.15)

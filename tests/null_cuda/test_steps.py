@@ -212,7 +212,7 @@ def stepped_through_transformers(_, ranks, settings):
     [
         ("h100", "qwen3", 1, COMPILED, "flex"),
         ("h100", "gemma2 wide", 1, COMPILED, "flex"),
-        ("h100", "gemma2 wide", 1, {}, "efficient"),
+        ("h100", "gemma2 wide", 1, {"compute.compile": "auto"}, "flex"),
         ("a100", "gemma3_text", 1, {}, "flash"),
         ("h100", "olmoe", 1, COMPILED | SELECTIVE, "flex"),
         ("h100", "qwen3", 4, UNMASKED | {"parallel.tp": 2}, "flash"),
@@ -227,7 +227,8 @@ def test_a_step_through_transformers(corpus, tokenizer_dir, tmp_path, card, kind
     settings = NO_MODEL_KEYS | data | {"model.name": tmp_path, "data.seq_len": 64} | settings
     record = on_card(card, stepped_through_transformers, ranks, settings)
     assert not record.of("sync")
-    assert attention_kernels(record) == {kernel}
+    routers = {"quadratic"} if kind == "olmoe" else set()  # They have a softmax too.
+    assert attention_kernels(record) - routers == {kernel}
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,16 @@ def interpreted():
 
 
 def with_kernels(check, *arguments):
+    from triton.runtime import interpreter
+
     from skerry.kernels import gpu
 
+    def patch_tensor(tensor, scope, own=interpreter._patch_lang_tensor):
+        """Triton 3.6 turns a loop's bounds into integers in a way that NumPy no longer allows."""
+        own(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_tensor
     torch.manual_seed(0)
     check(gpu, *arguments)
 

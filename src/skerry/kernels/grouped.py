@@ -245,8 +245,8 @@ def _sum_choices(  # type: ignore[no-untyped-def]
     total = tl.zeros((COLUMNS,), tl.float32)
     for number in tl.static_range(PER_TOKEN):
         choice = token * PER_TOKEN + number
-        wanted = (columns < WIDTH) & (tl.load(is_here + choice) != 0)
-        total += tl.load(by_choice + choice * WIDTH + columns, wanted, 0.0).to(tl.float32)
+        filled = WIDTH * tl.load(is_here + choice).to(tl.int32)
+        total += tl.load(by_choice + choice * WIDTH + columns, columns < filled, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 

@@ -218,11 +218,18 @@ class Footprint:
         loss = self._loss_bytes(config, mesh)
         head_gradient = element * trained_head
 
-        # Memory peaks at one of two moments. The first is around the loss, when all the activations are still held.
+        # Memory peaks at one of three moments. The first is around the loss, when all the activations are still held.
         earlier_gradients = gradients if accumulates else 0.0
-        at_loss = gathered + earlier_gradients + activations.kept + max(loss, head_gradient + activations.working)
+        in_backward = head_gradient + activations.working
+        at_loss = gathered + earlier_gradients + activations.kept + max(loss, in_backward)
 
-        # The second is last of all, when the embedding's and the head's whole gradients are copied to be reduced.
+        # The second is in the first block's backward pass. FSDP then has that block's whole gradients, and the copy
+        # of the next block's that is being reduced.
+        block_gradients = (own.trained - trained_root) / spec.layers * (element + FP32) if fsdp else 0
+        still_gathered = element * (root + 2 * block) if fsdp else gathered
+        at_first_block = gradients + still_gathered + block_gradients + in_backward
+
+        # The third is last of all, when the embedding's and the head's whole gradients are copied to be reduced.
         at_end = gradients + (trained_root * (element + FP32) if fsdp else gathered)
         if accumulates or spec.head == spec.embedding:
             at_end += head_gradient  # A new gradient stands beside the one that it is added to.
@@ -234,5 +241,5 @@ class Footprint:
             "gathered weights": gathered,
             "activations": activations.kept,
             "loss": loss,
-            "peak": weights + optimizer + max(at_loss, at_end),
+            "peak": weights + optimizer + max(at_loss, at_first_block, at_end),
         }

@@ -172,8 +172,11 @@ def best_layouts(config: Config, footprint: Footprint, ranks: int, hardware: Har
     for laid_out, mesh in _meshes(config, footprint.spec, ranks, hardware.machine_ranks):
         fitting = []
         for variant in _variants(laid_out, mesh):
-            peak = footprint.memory(variant, mesh)["peak"]
-            if footprint.device.holds(peak):
+            memory = footprint.memory(variant, mesh)
+            peak = memory["peak"]
+            # FSDP's gradients have a pool of their own. The allocator can free it, but then waits for the device.
+            pooled = memory["gradients"] if ranks > 1 and work_of(variant, mesh).micro_batches == 1 else 0
+            if footprint.device.holds(peak + pooled):
                 fitting.append(_Candidate(step_seconds(variant, footprint, mesh, hardware), peak, variant))
         if fitting:
             found.append(min(fitting, key=in_order))

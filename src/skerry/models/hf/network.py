@@ -23,6 +23,7 @@ from skerry.models.hf.rope import RopeByDocument
 from skerry.models.hf.routers import Routers, routers_in
 from skerry.models.network import Head, Network
 from skerry.parallel import flash
+from skerry.parallel.device import missing_compiler
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.world import World
 
@@ -222,7 +223,8 @@ class TransformersNetwork(Network):
             return
         if config.compute.attention == "varlen":
             raise InputError("compute.attention = 'varlen' cannot compute this model's attention. Use auto.")
-        if self._apart or not self._always_masks or not self._compiled or not self.core._supports_flex_attn:
+        may_compile = config.compute.compile is not False and missing_compiler(device) is None
+        if self._apart or not may_compile or not self.core._supports_flex_attn:
             return
         head_dim = self._architecture.attention_width // text.num_attention_heads
         fits = head_dim == kernel_width(head_dim) and flash.works(device, self._dtype, head_dim)
