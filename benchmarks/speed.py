@@ -68,7 +68,7 @@ QWEN = {"model.dim": 512, "model.layers": 6, "model.heads": 8, "model.kv_heads":
 
 
 def qwen3(args):
-    """the reference workload on a Qwen3 of 35M"""
+    """the reference workload on a Qwen3 of 52M"""
     model = QWEN | {"model.name": "qwen3-debug", "model.ffn_dim": 1536}
     against_peers(REFERENCE_WORKLOAD | model | {"run.steps": args.steps}, args.repeats)
 

@@ -87,6 +87,7 @@ def test_the_layouts_found_fit_when_given_as_flags(model, seq_len, rows, ranks, 
     assert capsys.readouterr().out.endswith(f"The best: {' '.join(flags(best[0]['settings']))}\n")
 
 
+@pytest.mark.slow
 def test_the_best_layout_follows_the_memory_and_the_links(capsys):
     def best(*words):
         run = ["--model.name", "llama3-1b", "--data.seq_len", 2048, "--data.batch_size", 32, "--ranks", 4]

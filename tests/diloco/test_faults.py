@@ -11,12 +11,13 @@ import pytest
 
 import skerry
 from skerry import doctor
+from skerry.checkpoint.store import open_checkpoint
 from skerry.errors import EXIT_PREEMPTED
 from skerry.report.status import from_coordinator
 from tests import command
 from tests.command import events, wait_for
 from tests.diloco.fleet import Fleet, slow_steps
-from tests.ranks import configure
+from tests.ranks import assert_close, configure
 
 pytestmark = pytest.mark.slow
 ENDLESS = {"run.steps": 10**6, "diloco.stall_timeout": 3, "diloco.fragments": 2, "diloco.delay": 1, "log.every": 20}
@@ -77,6 +78,23 @@ def test_islands_of_every_layout_survive_every_fault(tmp_path):
         numbers = [event["round"] for event in fleet.rounds("fsdp")]
         assert min(set(numbers[known:]) - set(numbers[:known])) > furthest
         fleet.assert_one_history(*layouts)
+
+
+def test_an_island_that_spreads_its_experts_merges_as_one_that_does_not(corpus, tmp_path):
+    common = {"model.experts": 4, "data.train": corpus, "data.val": corpus, "data.val_tokens": 256, "run.steps": 16}
+    common |= {"diloco.min_islands": 2, "diloco.codec": "none", "diloco.delay": 1, "diloco.follow_links": False}
+    weights = []
+    for name, layout in (("plain", {}), ("spread", {"parallel.ep": 2, "parallel.cp": 2})):
+        (tmp_path / name).mkdir()
+        with Fleet(tmp_path / name, common, heartbeat=20) as fleet:
+            fleet.start("a")
+            fleet.start("b", layout)
+            fleet.wait("a", "b")
+            fleet.assert_one_history("a", "b")
+            assert [event["islands"] for event in fleet.rounds("a")] == [["a", "b"]] * 4
+        saved = open_checkpoint(tmp_path / name / "b")
+        weights.append({tensor: saved.weights(tensor) for tensor in saved.names("model/")})
+    assert_close(*weights, 1e-3)
 
 
 def fault_in_exchange(number, method, call):

@@ -123,6 +123,7 @@ def test_torchs_attention_in_strips_of_keys():
     check_attention([256, 257, 600, 600], (4, 2), 20, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("window", [1, 2, 31, 97, 300])
 def test_attention_in_a_window(native, window):

@@ -5,9 +5,13 @@ import pytest
 import torch
 
 import skerry
+from skerry import Config
+from skerry.diloco.merge.lanes import lanes_of
 from skerry.models.registry import model_spec
 from skerry.optim.muon import Muon
+from skerry.parallel.world import open_world
 from tests.command import events
+from tests.models.references import check_experts
 from tests.models.tiny import saved_model, settings_for
 from tests.optim.references import plain_newton_schulz
 from tests.ranks import assembled, assert_close, configure
@@ -90,6 +94,36 @@ def test_muon_orthogonalises_each_matrix_of_each_expert():
         name = f"model.layers.1.mlp.experts.{name}"
         expected = torch.stack([-0.2 * 8 * plain_newton_schulz(grad, 5) for grad in grads[name].view(shape)])
         assert_close({name: weights[name].view(shape)}, {name: expected}, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("matmul", "dtype", "keeps_hidden"),
+    [("native", torch.float32, True), ("onednn", torch.float32, False), ("blas", torch.bfloat16, True)],
+)
+def test_tokens_through_experts(matmul, dtype, keeps_hidden):
+    torch.manual_seed(0)
+    with open_world(configure({"compute.matmul": matmul})):
+        check_experts(dtype, 700, 260, 260, keeps_hidden)
+        check_experts(dtype, 1, 8, 8, keeps_hidden)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3", "mixtral"])
+def test_all_that_training_changes_is_in_the_lanes(kind, corpus, tmp_path):
+    """One has a router's bias as a parameter, and one as a buffer."""
+    saved_model(kind, tmp_path)
+    with assembled(configure(settings_for(tmp_path, corpus))) as run:
+        tensors = run.model.parts | run.model.buffers
+        before = {name: part.tensor.clone() for name, part in tensors.items()}
+        run.stepper.step(run.data.batches(np.arange(4)), 0.01, 0)
+    changed = {name for name, part in tensors.items() if not torch.equal(part.tensor, before[name])}
+    assert changed == {piece.name for lane in lanes_of(run.spec) for piece in lane.pieces}
+
+
+def test_a_large_expert_is_cut_to_fit_a_lane():
+    spec = model_spec(Config(model={"name": "llama3-8b", "experts": 8, "ffn_dim": 14336, "layers": 2}), None)
+    lanes = lanes_of(spec)
+    assert max(lane.filled for lane in lanes) < 1.01 * 2**24
+    assert sum(lane.filled for lane in lanes) == spec.parameters
 
 
 def test_frozen_experts_leave_the_other_gradients_as_they_are(corpus):

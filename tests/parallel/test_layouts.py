@@ -48,8 +48,8 @@ EAGER = {
     ],
 }
 COMPILED = {
-    2: [BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}, MOE | EP],
-    4: [{"parallel.replicate": 2, **BLOCK}, {"parallel.tp": 2, **SELECTIVE}, MOE | EP | CP | TP | SELECTIVE],
+    2: [MOE | EP | BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}],
+    4: [CP | {"parallel.replicate": 2, **BLOCK}, MOE | EP | CP | TP | SELECTIVE],
 }
 
 
@@ -114,6 +114,7 @@ def test_a_checkpoint_passes_through_every_layout_and_follows_the_unbroken_run(
 ):
     diagnostics = ["hash", "batch", "stats", "layers", "histograms"]
     common = AWKWARD | model | {"data.train": corpus, "run.steps": 12, "log.diagnostics": diagnostics}
+    common |= {"log.prompts": ["the sea"], "log.sample_tokens": 3, "log.sample_every": 2}
     skerry.train(configure(common, {"run.dir": tmp_path / "whole"}))
     common["run.dir"] = tmp_path / "parts"
     skerry.train(configure(common, {"run.stop_after": 2}))
@@ -131,5 +132,7 @@ def test_a_checkpoint_passes_through_every_layout_and_follows_the_unbroken_run(
     for found, expected in both("diagnostics"):
         for key in ("grad", "param", "layer_grad_norms", "min_id", "max_id", "targets"):
             assert found[key] == pytest.approx(expected[key], rel=1e-3)
+    for found, expected in both("sample"):
+        assert found["samples"] == expected["samples"]
     saved = [open_checkpoint(tmp_path / name) for name in ("parts", "whole")]
     assert_close(*({name: own.weights(name) for name in own.names("model/")} for own in saved), 1e-3)

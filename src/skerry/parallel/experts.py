@@ -5,6 +5,7 @@ which read the counts on the device. A CPU takes one expert at a time, whose row
 """
 
 import functools
+import logging
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from torch.nn import functional as F
 
 from skerry.parallel.device import missing_compiler
 from skerry.parallel.matmul import add_mm, mm
+
+log = logging.getLogger(__name__)
 
 
 class Routing(NamedTuple):
@@ -93,7 +96,7 @@ def _backward_in_turn(
     return grad_x.to(x.dtype), grad_weights
 
 
-def forward_grouped(
+def _forward_grouped(
     x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: Routing, kept: torch.Tensor
 ) -> torch.Tensor:
     from skerry.kernels import grouped
@@ -108,7 +111,7 @@ def forward_grouped(
     return grouped.sum_choices(by_choice, is_here)
 
 
-def backward_grouped(
+def _backward_grouped(
     grad: torch.Tensor,
     x: torch.Tensor,
     gate_up: torch.Tensor,
@@ -138,7 +141,11 @@ def backward_grouped(
 
 @functools.cache
 def has_grouped_kernels(device: torch.device) -> bool:
-    return device.type != "cpu" and missing_compiler(device) is None
+    if device.type == "cpu":
+        return False
+    if missing := missing_compiler(device):
+        log.warning("grouped matmuls need %s, so the experts take turns, which is slower.", missing)
+    return not missing
 
 
 def _empty_outputs(
@@ -152,7 +159,7 @@ def _forward(
     x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: list[torch.Tensor], keeps_hidden: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _, kept = _empty_outputs(x, gate_up, down, routing, keeps_hidden)
-    forward = forward_grouped if has_grouped_kernels(x.device) else _forward_in_turn
+    forward = _forward_grouped if has_grouped_kernels(x.device) else _forward_in_turn
     return forward(x.contiguous(), gate_up, down, Routing(*(t.contiguous() for t in routing)), kept), kept
 
 
@@ -179,7 +186,7 @@ def _backward(
 ) -> tuple[torch.Tensor, ...]:
     gate_up, down = stacks
     grad_gate_up, grad_down = _empty_stacks(stacks, trained)
-    backward = backward_grouped if has_grouped_kernels(x.device) else _backward_in_turn
+    backward = _backward_grouped if has_grouped_kernels(x.device) else _backward_in_turn
     own = Routing(*(t.contiguous() for t in routing))
     grads = backward(grad.contiguous(), x.contiguous(), gate_up, down, own, kept, grad_gate_up, grad_down)
     return *grads, grad_gate_up, grad_down
@@ -197,7 +204,7 @@ _library.impl("experts_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("experts_backward", _empty_grads, "Meta")
 
 
-def routing_of(chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> Routing:
+def _routing_of(chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> Routing:
     is_here = (chosen >= 0) & (chosen < experts)
     in_order, order = chosen.where(is_here, experts).flatten().int().sort(stable=True)
     bounds = torch.searchsorted(in_order, torch.arange(experts + 1, dtype=torch.int32, device=chosen.device))
@@ -216,7 +223,7 @@ class _ThroughExperts(torch.autograd.Function):
         down: torch.Tensor,
         keeps_hidden: bool,
     ) -> Any:
-        routing = routing_of(chosen, weights, len(down))
+        routing = _routing_of(chosen, weights, len(down))
         out, kept = torch.ops.skerry.experts(x, gate_up, down, list(routing), keeps_hidden)
         ctx.save_for_backward(x, gate_up, down, kept, *routing)
         ctx.trained = [gate_up.requires_grad, down.requires_grad]

@@ -14,9 +14,10 @@ def use_float8(blocks: list[nn.Module], config: Config, device: torch.device) ->
     """Replaces the blocks' linear layers in place."""
     if not has_float8(device):
         raise InputError("compute.float8 needs a GPU with float8 units (H100, L40S, MI300). Remove it.")
-    if config.data.seq_len % _MULTIPLE:
+    multiple = _MULTIPLE * config.parallel.cp
+    if config.data.seq_len % multiple:
         raise InputError(
-            f"compute.float8 needs data.seq_len to be a multiple of {_MULTIPLE}, and it is {config.data.seq_len}."
+            f"compute.float8 needs data.seq_len to be a multiple of {multiple}, and it is {config.data.seq_len}."
         )
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training

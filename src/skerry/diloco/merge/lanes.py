@@ -58,6 +58,9 @@ def lanes_of(spec: ModelSpec) -> list[Lane]:
         whole = Box.whole(shape)
         cuts = min(shape[0], ceil_div(whole.numel, most)) if shape else 1
         boxes = [whole.chunk(0, number, cuts) for number in range(cuts)] if cuts > 1 else [whole]
+        if spec.spreads_experts(name):  # One expert alone may be too large for a lane.
+            slices = ceil_div(math.prod(shape[1:]), most)
+            boxes = [box.chunk(1, number, slices) for box in boxes for number in range(slices)]
         group = _Group(spec.layer_of(name), embedding=name == spec.embedding and name != spec.head)
         groups.setdefault(group, []).extend(Piece(name, box) for box in boxes if box.numel)
 

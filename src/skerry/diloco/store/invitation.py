@@ -153,7 +153,9 @@ def settings_from(
         taken[key] = _pinned(taken[key], taken.get("data.revision"), provenance.get("data_commits", {}))
     if provenance.get("data_commits"):
         taken.pop("data.revision", None)
-    if not is_preset(str(name)):  # Its own tokenizer, which says whether it grows, may not be at hand.
+    if is_from_folder or not is_preset(
+        str(name)
+    ):  # Its own tokenizer, which says whether it grows, may not be at hand.
         taken["model.vocab_size"] = vocabulary_in(invitation.model)
         if is_in_transformers(invitation.model):
             taken["model.implementation"] = "transformers"
