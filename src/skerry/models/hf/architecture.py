@@ -96,7 +96,7 @@ class Architecture:
         self.experts = _first_of(self.text, _EXPERTS) or 0
         self.experts_per_token = _first_of(self.text, _EXPERTS_PER_TOKEN) or 0
         self.balance_loss = _first_of(self.text, ("router_aux_loss_coef", "aux_loss_alpha", "moe_loss_weight"))
-        if self.experts < 2 or not self.experts_per_token:
+        if self.experts < 2 or not self.experts_per_token or not any(map(self.is_of_experts, self.shapes)):
             self.experts = self.experts_per_token = 0
 
         plan = getattr(self.text, "base_model_tp_plan", None) or {}
@@ -136,6 +136,10 @@ class Architecture:
             except ValueError as error:
                 reason = str(error).splitlines()[0]
                 raise InputError(f"transformers cannot build this as a causal model: {reason}") from None
+
+    def is_of_experts(self, name: str) -> bool:
+        shape = self.shapes.get(name, ())
+        return ".experts." in name or (len(shape) == 3 and shape[0] == self.experts and min(shape) > 1)
 
     def style(self, module: str) -> str | None:
         """How the model's published plan splits a module."""

@@ -88,8 +88,8 @@ class TransformersNetwork(Network):
         self._rope = RopeByDocument(self.core, config.data.seq_len)
         self._balance_loss = weight_for(config, architecture.balance_loss)
         self._routers = None
-        if architecture.experts and any(routers_in(self.core)):
-            self._routers = Routers(self.core, architecture.experts_per_token)
+        if architecture.experts and (routers := routers_in(self.core, architecture.blocks)):
+            self._routers = Routers(routers, architecture.experts_per_token)
             self.balancer = Balancer(self._balance_loss)
         if hasattr(text, "output_router_logits"):  # Where its routers are not known, the model's own loss serves.
             self.core.config.get_text_config().output_router_logits = not self._routers and bool(self._balance_loss)
@@ -204,6 +204,10 @@ class TransformersNetwork(Network):
             log.info("This model looks across documents whatever their positions, so each gets its own row.")
         if self._regroups and self._compiled:
             log.warning("Those rows differ in shape from pass to pass, so the model's blocks are not compiled.")
+        if self._architecture.experts and not self._routers:
+            has_own_loss = getattr(self._output, "aux_loss", None) is not None
+            balanced = "its own loss balances them, in each micro-batch" if has_own_loss else "nothing balances them"
+            log.warning("Skerry cannot find this model's routers, so their load is not logged, and %s.", balanced)
         self._check_head()
         if self._config.compute.attention in ("auto", "varlen"):
             self._skip_masked_blocks()

@@ -10,19 +10,24 @@ from skerry.batch import Batch
 from skerry.models.balancing import members_of, tally
 
 
-def routers_in(model: Any) -> Iterator[tuple[Any, int]]:
-    """The modules whose output transformers would record as router logits, each with the logits' index in that."""
-    recorded = (getattr(model.get_decoder(), "_can_record_outputs", None) or {}).get("router_logits", [])
-    for recorder in recorded if isinstance(recorded, list) else [recorded]:
-        kind = getattr(recorder, "target_class", recorder)
-        place = getattr(recorder, "layer_name", None)
-        for name, module in model.get_decoder().named_modules():
-            if (
-                isinstance(kind, type)
-                and isinstance(module, kind)
-                and (not place or f".{place.strip('.')}." in f".{name}.")
-            ):
-                yield module, getattr(recorder, "index", 1)
+def _recorders(model: Any) -> Iterator[Any]:
+    """What transformers would record as router logits: a class of modules, or an `OutputRecorder`."""
+    for module in model.modules():
+        recorded = (getattr(module, "_can_record_outputs", None) or {}).get("router_logits", [])
+        yield from recorded if isinstance(recorded, list) else [recorded]
+
+
+def routers_in(model: Any, blocks: str) -> dict[Any, int]:
+    """Each with the index of the logits in its output."""
+    recorders = [own for own in _recorders(model) if isinstance(getattr(own, "target_class", own), type)]
+    routers = {}
+    for name, module in model.get_submodule(blocks).named_modules():
+        for recorder in recorders:
+            place = getattr(recorder, "layer_name", None)
+            is_in_place = place is None or f".{place.strip('.')}." in f".{name}."
+            if is_in_place and isinstance(module, getattr(recorder, "target_class", recorder)):
+                routers[module] = getattr(recorder, "index", 1)
+    return routers
 
 
 def _keep(index: int, router: Any, inputs: Any, output: Any) -> None:
@@ -32,12 +37,11 @@ def _keep(index: int, router: Any, inputs: Any, output: Any) -> None:
 
 
 class Routers:
-    def __init__(self, model: Any, per_token: int) -> None:
+    def __init__(self, routers: dict[Any, int], per_token: int) -> None:
         self._per_token = per_token
-        self._routers: list[Any] = []
-        for router, index in routers_in(model):
+        self._routers = routers
+        for router, index in routers.items():
             router.register_forward_hook(partial(_keep, index))
-            self._routers.append(router)
         # Or a block that is both compiled and checkpointed would fall back to eager, for the hook's sake.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 

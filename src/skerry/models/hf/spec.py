@@ -62,8 +62,7 @@ class TransformersSpec(ModelSpec):
         return self._architecture.tp_dim(name)
 
     def is_of_experts(self, name: str) -> bool:
-        shape = self.shapes().get(name, ())
-        return super().is_of_experts(name) or (len(shape) == 3 and shape[0] == self.experts and min(shape) > 1)
+        return self._architecture.is_of_experts(name)
 
     def tp_partial(self, name: str) -> bool:
         module, _, _ = name.rpartition(".")
