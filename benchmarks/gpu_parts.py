@@ -164,6 +164,13 @@ def agpt(bench):
     bench.row("agpt: transformers compiled", bench.peer, "peer.py", theirs)
 
 
+def mixture(bench):
+    """four blocks of Qwen3-30B-A3B at 4 x 2,048 random tokens, with AdamW"""
+    settings = LLAMA | PLAIN | {"model.name": "qwen3-30b-a3b", "model.layers": 4}
+    bench.row("mixture: Skerry", bench.trained, settings)
+    bench.row("mixture: transformers compiled", bench.peer, "peer.py", settings)
+
+
 def loss(bench):
     """the memory that agpt-2b's loss takes beyond the head's gradient"""
     bench.row("loss", lambda: {"added_gb": float(bench.run(sys.executable, "-m", "benchmarks.loss_memory"))})
@@ -191,7 +198,7 @@ def islands(bench):
 
 
 def main(description):
-    parts = [tests, llama, defaults, profile, float8, agpt, loss, islands]
+    parts = [tests, llama, defaults, profile, float8, agpt, mixture, loss, islands]
     args, parts = chosen_parts(description, parts, corpus=None, out=Path("runs/gpu"), minutes=60.0)
     # In another process, so that this one holds none of the card's memory.
     asking = "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"

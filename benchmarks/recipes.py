@@ -70,6 +70,8 @@ class Recipe:
     coarseness: float = 2.0
     by_load: int = 0
     """Weigh each island's update of an expert by the tokens that the expert saw there."""
+    unlike: int = 0
+    """Every other island trains on the built-in Python source. The loss is the mean of the two kinds'."""
 
     @classmethod
     def of(cls, text):
@@ -138,7 +140,8 @@ class Run:
         self.config = config = config_of(settings | {"data.batch_size": settings["data.batch_size"] // recipe.islands})
         world, inputs = World(), Inputs(config)
         spec = model_spec(config, inputs.vocab_size)
-        self.data = open_data(config, world, inputs, spec.vocab_size, {})
+        kinds = [config, config.replace(data={"train": "builtin", "val": "builtin"})] if recipe.unlike else [config]
+        self.data = [open_data(own, world, Inputs(own), spec.vocab_size, {}) for own in kinds]
         model = build_model(config, spec, world, config.run.steps)
         self.stepper = Stepper(config, model, world, Observer(config, world))
         self.stepper.begin(None)
@@ -170,7 +173,7 @@ class Run:
         recipe, batch = self.recipe, self.config.data.batch_size
         self.load(self.islands[island])
         _, grads = self.stepper.gradients(
-            self.data.batches(np.arange(batch) + (step * recipe.islands + island) * batch)
+            self.data[island % len(self.data)].batches(np.arange(batch) + (step * recipe.islands + island) * batch)
         )
         if self.balancer:
             self.loads[island] += self.balancer.take_load()
@@ -224,9 +227,12 @@ class Run:
                 summed_rates.append(0.0)
                 self.loads.zero_()
         self.load(self.shared if ends else self.islands[0])
-        total, targets = self.stepper.evaluate(self.data.val_batches())
-        self.data.close()
-        return total / targets
+        losses = []
+        for data in self.data:
+            total, targets = self.stepper.evaluate(data.val_batches())
+            losses.append(total / targets)
+            data.close()
+        return sum(losses) / len(losses)
 
 
 def main():

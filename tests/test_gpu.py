@@ -8,6 +8,7 @@ import skerry
 from skerry.optim.newton_schulz import orthogonalise
 from skerry.parallel.world import open_world
 from tests.command import events
+from tests.models.references import check_experts
 from tests.optim.references import plain_newton_schulz
 from tests.ranks import assembled, assert_close, configure
 
@@ -24,6 +25,9 @@ GPU = {"compute.device": "cuda", "compute.precision": "bf16", "compute.matmul": 
         ({"compute.compile": True, "compute.activation_checkpoint": "selective", "compute.loss_chunk": 100}, 5e-2),
         ({"parallel.cpu_offload": True, "compute.attention": "sdpa"}, 5e-2),
         ({"model.dim": 80}, 5e-2),
+        ({"model.name": "qwen3-debug", "model.window": 9}, 5e-2),
+        ({"model.window": 9, "compute.compile": True}, 5e-2),
+        ({"model.name": "qwen3-moe-debug", "compute.precision": "fp32"}, 1e-4),  # In bf16 some choices would differ.
     ],
 )
 def test_gradients(corpus, settings, tolerance):
@@ -46,6 +50,12 @@ def test_newton_schulz_with_the_symmetric_kernel(shape):
     assert found.any()
 
 
+@pytest.mark.parametrize("keeps_hidden", [False, True])
+def test_the_grouped_kernels(keeps_hidden):
+    with torch.device("cuda"):
+        check_experts(torch.bfloat16, 3001, 1032, 520, keeps_hidden)
+
+
 @pytest.mark.parametrize("offload", [False, True])
 def test_muons_updates(offload):
     updates = []
@@ -60,9 +70,9 @@ def test_muons_updates(offload):
     assert_close(*updates, 1e-2)
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_step_does_not_wait_for_the_device(corpus, optimizer):
-    config = configure(SIZES, GPU, {"data.train": corpus, "optim.name": optimizer})
+@pytest.mark.parametrize("settings", [{}, {"optim.name": "adamw"}, {"model.experts": 4}])
+def test_a_step_does_not_wait_for_the_device(corpus, settings):
+    config = configure(SIZES, GPU, {"data.train": corpus}, settings)
     with open_world(config) as world, assembled(config, world) as run:
         run.stepper.step(run.data.batches(np.arange(4)), 0.01, 0)
         batches = run.data.batches(np.arange(4, 8))

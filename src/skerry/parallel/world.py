@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -117,20 +117,18 @@ def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, ti
     from torch.distributed.device_mesh import DeviceMesh
 
     rank = dist.get_rank()
-    made: dict[str, Any] = {}
+
+    def new_group(groups: list[list[int]]) -> Any:
+        # `init_device_mesh` would give these torch's own timeout.
+        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=timeout)
+        return own
 
     def own_group(groups: list[list[int]]) -> Any:
-        """Axes with the same ranks share one, as each takes some of a GPU's memory."""
-        if len(groups) == 1:
-            return dist.group.WORLD
-        if repr(groups) not in made:
-            # `init_device_mesh` would give these torch's own timeout.
-            made[repr(groups)], _ = dist.new_subgroups_by_enumeration(groups, timeout=timeout)
-        return made[repr(groups)]
+        return dist.group.WORLD if len(groups) == 1 else new_group(groups)
 
-    def peers(groups: list[list[int]]) -> tuple[int, int, str]:
+    def peers(groups: list[list[int]], group_of: Callable[[list[list[int]]], Any]) -> tuple[int, int, str]:
         (own,) = (ranks for ranks in groups if rank in ranks)
-        return own.index(rank), len(own), str(own_group(groups).group_name) if len(own) > 1 else ""
+        return own.index(rank), len(own), str(group_of(groups).group_name) if len(own) > 1 else ""
 
     def sharded_over(groups: list[list[int]]) -> DeviceMesh:
         if mesh.replicate == 1:
@@ -151,9 +149,10 @@ def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, ti
         host=host,
         fsdp_mesh=sharded_over(shards),
         expert_mesh=sharded_over(expert_shards) if expert_shards != shards else None,
-        tp=TensorParallel(*peers(mesh.groups("tp"))),
-        cp=Peers(*peers(mesh.groups("cp"))),
-        ep=Peers(*peers(mesh.expert_groups())),
+        tp=TensorParallel(*peers(mesh.groups("tp"), own_group)),
+        # These may have the ranks of FSDP's group, where they would queue behind the weights.
+        cp=Peers(*peers(mesh.groups("cp"), new_group)),
+        ep=Peers(*peers(mesh.expert_groups(), new_group)),
     )
 
 
