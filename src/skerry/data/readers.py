@@ -7,17 +7,20 @@ import json
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from skerry.config.data import SourceConfig
-from skerry.data.chat.formats import COLUMNS_WANTED, Malformed, chat_columns, conversation_of
+from skerry.data.arrow_rows import values_in
+from skerry.data.chat.formats import Malformed, conversation_of
 from skerry.data.chat.marking import Chat, Marked
-from skerry.data.files import suffix, unpacked
+from skerry.data.columns import ChatFields, ColumnFinder
+from skerry.data.csv_form import find_header, has_bare_quotes
+from skerry.data.files import unpacked
 from skerry.data.json_rows import MOST_VALUES, TooLarge, has_too_many_values, lax_rows, streamed_rows
 from skerry.data.store import Doubt, Tally
-from skerry.decoding import STRAY_BYTES, AsUtf8
+from skerry.decoding import AsUtf8
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
@@ -25,25 +28,6 @@ Document = str | bytes | Marked
 _IDX_IMAGES_MAGIC = 0x803
 _MOST_LAX_CHARS = 1 << 30
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class _ChatFields(dict[str, Any]):
-    """A row's values, by the names that `chat_columns` gives."""
-
-
-class _Columns(NamedTuple):
-    text: Any
-    """None if there is none."""
-    chat: dict[str, Any]
-
-    @property
-    def names(self) -> list[Any]:
-        return list(dict.fromkeys(name for name in (self.text, *self.chat.values()) if name is not None))
-
-
-class _CsvHeader(NamedTuple):
-    names: list[str]
-    delimiter: str
 
 
 class DocumentReader:
@@ -58,7 +42,7 @@ class DocumentReader:
         self._doubts = tally.doubts
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
         self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
-        self._column = settings.text_column or "text"
+        self._finder = ColumnFinder(name, settings, tally)
         self._encodings = tally.encodings
         self._encoding = "utf-8"
         self._unit = "line"
@@ -80,8 +64,8 @@ class DocumentReader:
         spelling = None if self._settings.special_tokens else self._chat.specials.pattern
         for value in values:
             if type(value) is list and self._settings.format == "chat":
-                value = _ChatFields(messages=value)
-            if type(value) is _ChatFields:
+                value = ChatFields(messages=value)
+            if type(value) is ChatFields:
                 yield from self._conversation(value)
                 continue
             if type(value) in (int, float):
@@ -91,7 +75,7 @@ class DocumentReader:
                 self._skipped["empty"] += 1
             elif type(value) is not str:
                 fix = "If it is a conversation, set data.format = 'chat'" if type(value) is list else "Mend it"
-                self._broken(f"{self._column} holds a {type(value).__name__}, not text", fix=fix)
+                self._broken(f"{self._finder.text_name} holds a {type(value).__name__}, not text", fix=fix)
             elif len(value) > self._limit:
                 self._too_long()
             else:
@@ -99,7 +83,7 @@ class DocumentReader:
                     self._doubts["special"] += 1
                 yield _mended(value)
 
-    def _conversation(self, fields: _ChatFields) -> Iterator[Marked]:
+    def _conversation(self, fields: ChatFields) -> Iterator[Marked]:
         settings = self._settings
         doubts: Counter[Doubt] = Counter()
         try:
@@ -129,40 +113,6 @@ class DocumentReader:
     def _too_long(self) -> None:
         fix = "Split it (in plain text, data.text_unit does), raise data.max_document_chars"
         self._broken(f"a document is over the limit of {self._limit:,} characters", "too long", fix)
-
-    def _text_column(self, names: Iterable[Any]) -> Any:
-        """The name that means the text column, whatever its letter case. None if there is none."""
-        names = list(names)
-        if self._column in names:
-            return self._column
-        wanted = self._column.strip().lower()
-        return next((name for name in names if str(name).strip().lower() == wanted), None)
-
-    def _columns(self, names: Iterable[Any]) -> _Columns:
-        names = list(names)
-        if self._settings.format == "chat":
-            return _Columns(None, chat_columns(names, messages_in=self._settings.text_column))
-        return _Columns(self._text_column(names), {} if self._settings.text_column else chat_columns(names))
-
-    def _value(self, row: Mapping[Any, Any], columns: _Columns) -> Any:
-        """A row's text, or failing that its conversation."""
-        text = row.get(columns.text)
-        if not columns.chat:
-            return text
-        fields = _ChatFields({usual: row.get(name) for usual, name in columns.chat.items()})
-        if text is None or text == "":
-            return fields
-        if any(fields.values()):
-            self._doubts["both"] += 1
-        return text
-
-    def _missing(self, names: Iterable[Any]) -> InputError:
-        there = ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 30)) or "none"
-        wanted = f"column {self._column!r}"
-        if not self._settings.text_column:
-            chat = f"columns of a conversation ({COLUMNS_WANTED})"
-            wanted = chat if self._settings.format == "chat" else f"{wanted}, nor the {chat}"
-        return InputError(f"{self._name} has no {wanted}. Set data.text_column. It has: {there}.")
 
     @contextmanager
     def _opened_as_text(self) -> Iterator[TextIO]:
@@ -217,7 +167,7 @@ class DocumentReader:
         spans_lines = head.startswith("[") or re.match(r"\{\s*[\r\n]", head)
         rows = self._json_values(text, head.startswith("[")) if spans_lines else self._json_lines(text)
         names: tuple[str, ...] = ()
-        columns = self._columns(names)
+        columns = self._finder.among(names)
         found = False
         other_keys: dict[str, None] = {}  # In order, for the error.
         for number, row in enumerate(rows):
@@ -226,15 +176,15 @@ class DocumentReader:
                 continue
             if tuple(row) != names:
                 names = tuple(row)
-                columns = self._columns(names)
+                columns = self._finder.among(names)
                 found = found or bool(columns.names)
             if not found:
                 other_keys |= dict.fromkeys(row)
                 if number >= 1000:
                     break
-            yield self._value(row, columns)
+            yield self._finder.value(row, columns)
         if other_keys and not found:
-            raise self._missing(other_keys)
+            raise self._finder.missing(other_keys)
 
     def _json_lines(self, text: TextIO) -> Iterator[Any]:
         for line in self._lines(text, self._longest_json):
@@ -273,17 +223,17 @@ class DocumentReader:
     def _csv(self, text: TextIO) -> Iterator[Any]:
         csv.field_size_limit(self._limit + (1 << 20))
         lines = self._lines(text, 2 * self._limit + (1 << 20))
-        header = self._csv_header(lines)
+        header = find_header(lines, self._name, self._settings.delimiter, self._finder)
         if header is None:
             return
         names, delimiter = header
-        columns = self._columns(names)
+        columns = self._finder.among(names)
         places = {name: names.index(name) for name in columns.names}
         last_needed = max(places.values()) if columns.text is None else places[columns.text]
         header_line = self._line
 
         sample = list(itertools.islice(lines, 200))
-        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(sample) else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and has_bare_quotes(sample) else csv.QUOTE_MINIMAL
         spaced = {name[:1] for name in names[1:]} == {" "}  # As in "id, text": the spaces are part of the separator.
         rows = csv.reader(
             itertools.chain(sample, lines), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
@@ -309,65 +259,12 @@ class DocumentReader:
             if too_many or too_few:
                 self._broken(f"it has {len(row)} columns, and the header has {len(names)}")
             elif has_column:
-                yield self._value({name: row[at] for name, at in places.items() if at < len(row)}, columns)
-
-    def _csv_header(self, lines: Iterator[str]) -> _CsvHeader | None:
-        """The first line that names the columns to read. Titles may stand above it. None for an empty file."""
-        widest: list[str] = []
-        for line in itertools.islice(lines, 50):
-            header = self._best_split(line[:65536])
-            if not self._columns(header.names).names:
-                widest = max(widest, header.names, key=len)
-            elif len(header.names) > 1 or self._settings.delimiter:
-                return header
-            else:
-                # A lone column shows no delimiter. The commas in its rows are text, so choose one that they lack.
-                return _CsvHeader(header.names, "\x1f" if suffix(self._name) == ".csv" else "\t")
-        if widest:
-            raise self._missing(widest)
-        return None
-
-    def _best_split(self, line: str) -> _CsvHeader:
-        """By a delimiter that brings out the columns to read, if one does; then by the one that gives most."""
-        splits = []
-        for delimiter in self._settings.delimiter or ",\t;|":
-            names = next(csv.reader([line], delimiter=delimiter), [])
-            splits.append(_CsvHeader(names, delimiter))
-        return max(splits, key=lambda split: (bool(self._columns(split.names).names), len(split.names)))
+                yield self._finder.value({name: row[at] for name, at in places.items() if at < len(row)}, columns)
 
     def _table(self, file: io.BufferedReader, format: str) -> Iterator[Any]:
-        import pyarrow
-
-        try:
-            columns, batches = self._record_batches(file, format)
-            for batch in batches:
-                for first in range(0, len(batch), 256):
-                    for row in batch.select(columns.names).slice(first, 256).to_pylist():
-                        self._line += 1
-                        yield self._value(_from_arrow(row), columns)
-        except pyarrow.ArrowException as error:
-            raise InputError(f"{self._name} does not read as {format}: {error}. Check data.format.") from None
-
-    def _record_batches(self, file: io.BufferedReader, format: str) -> tuple[_Columns, Iterable[Any]]:
-        """The columns to read, and the batches of a Parquet file, an Arrow file or an Arrow stream."""
-        import pyarrow.ipc
-        import pyarrow.parquet
-
-        if format == "parquet":
-            table = pyarrow.parquet.ParquetFile(_seekable(file))
-            columns = self._require_columns(table.schema_arrow.names)
-            return columns, table.iter_batches(256, columns=columns.names, use_threads=False)
-        if file.peek(6).startswith(b"ARROW1"):
-            table = pyarrow.ipc.open_file(_seekable(file))
-            return self._require_columns(table.schema.names), map(table.get_batch, range(table.num_record_batches))
-        stream = pyarrow.ipc.open_stream(file)
-        return self._require_columns(stream.schema.names), stream
-
-    def _require_columns(self, names: list[str]) -> _Columns:
-        columns = self._columns(names)
-        if not columns.names:
-            raise self._missing(names)
-        return columns
+        for value in values_in(file, self._name, format, self._finder):
+            self._line += 1
+            yield value
 
     def _images(self, file: io.BufferedReader) -> Iterator[bytes]:
         magic, count, height, width = struct.unpack(">4I", file.read(16).ljust(16, b"\0"))
@@ -379,33 +276,6 @@ class DocumentReader:
             if len(image) < pixels:
                 raise EOFError(f"it holds fewer than its {count} images")
             yield image
-
-
-def _seekable(file: io.BufferedReader) -> Any:
-    """The file itself if it is read straight from the disk. One that is being decompressed is read into memory."""
-    import pyarrow
-
-    if isinstance(file.raw, io.FileIO):
-        return file
-    return pyarrow.BufferReader(file.read())
-
-
-def _from_arrow(value: Any) -> Any:
-    """A struct has every key that any row's has, so those that are null were never there."""
-    if type(value) is dict:
-        return {key: _from_arrow(item) for key, item in value.items() if item is not None}
-    if type(value) is list:
-        return [_from_arrow(item) for item in value]
-    return value.decode("utf-8", STRAY_BYTES) if type(value) is bytes else value
-
-
-def _has_bare_quotes(lines: list[str]) -> bool:
-    """Many TSV files quote nothing, so that a quotation mark at a field's start is only text."""
-    try:
-        list(csv.reader(lines, delimiter="\t", strict=True))
-    except csv.Error as error:
-        return "expected after" in str(error)
-    return False
 
 
 def _mended(text: str) -> str:
