@@ -121,13 +121,14 @@ def main(argv: list[str]) -> int:
     for flag in ("--bandwidth", *rates):
         if not getattr(args, flag.removeprefix("--")):
             raise InputError(f"{flag} takes a number above 0.")
+    from skerry.config.changes import by_section
     from skerry.config.defaults import with_defaults_of_its_run
     from skerry.data.sources import tokens_to_hold
     from skerry.data.tokenizer import load_tokenizer
     from skerry.models.registry import model_spec, with_adapter_settings
     from skerry.parallel.mesh import Mesh
     from skerry.plan import host_verdict, layouts, plan
-    from skerry.plan.search import Hardware, with_settings
+    from skerry.plan.search import Hardware
     from skerry.training.preflight import ranks_here
     from skerry.training.room import Machine
 
@@ -141,8 +142,9 @@ def main(argv: list[str]) -> int:
     hardware = Hardware(machine_ranks, args.tflops * 1e12, args.link * 1e9, args.network * 1e9)
     best = layouts(config, spec, ranks, device_bytes, hardware)
     # The default layout needs a row for each rank. Without, the figures are those of the best one.
-    if best and config.data.batch_size < ranks and not {*config.parallel.changed()} & {*asdict(Mesh())}:
-        config = with_settings(config, best[0]["settings"])
+    has_default_layout = asdict(Mesh()).keys().isdisjoint(config.parallel.changed())
+    if best and has_default_layout and config.data.batch_size < ranks:
+        config = config.replace(**by_section(best[0]["settings"]))
     found = plan(config, spec, ranks, device_bytes, args.islands, args.bandwidth)
     found["layouts"] = best
     if host_bytes is not None:

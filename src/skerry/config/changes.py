@@ -36,8 +36,17 @@ def sections_of(config: Config) -> dict[str, dict[str, object]]:
     return redacted(config.model_dump(mode="json", exclude_none=True))
 
 
-def dotted(sections: Sections) -> dict[str, object]:
+def dotted(sections: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     return {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
+
+
+def by_section(settings: Mapping[str, T]) -> dict[str, dict[str, T]]:
+    """The reverse of `dotted`."""
+    sections: dict[str, dict[str, T]] = {}
+    for key, value in settings.items():
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    return sections
 
 
 def selected(sections: Sections, keys: tuple[str, ...]) -> dict[str, object]:

@@ -5,20 +5,35 @@ that there could be, and those past the last bound do nothing. An argument named
 lies in a matrix that is not sorted. Every matrix is contiguous, but a stack may be transposed.
 """
 
-from typing import Any
+from typing import TypedDict
 
 import torch
 import triton
 import triton.language as tl
 
+# What one program takes at a time, in the kernels that have no matmul.
 _ROWS = 4
 _COLUMNS = 256
+_SUMMED_COLUMNS = 1024
 
 
-def _tiling(dtype: torch.dtype) -> dict[str, Any]:
+class _Tiling(TypedDict):
+    """The keywords with which a matmul kernel is launched."""
+
+    TILE: int
+    """The side of the square of outputs that one program fills."""
+    TERMS: int
+    """How many terms of each output's sum it takes at a time."""
+    PRECISION: str | None
+    """`ieee` keeps fp32 from being rounded to TF32."""
+    num_warps: int
+    num_stages: int
+
+
+def _tiling(dtype: torch.dtype) -> _Tiling:
     if dtype == torch.float32:  # For cards with 64 KiB of shared memory too.
-        return {"TILE": 64, "TERMS": 32, "PRECISION": "ieee", "num_warps": 4, "num_stages": 2}
-    return {"TILE": 128, "TERMS": 64, "PRECISION": None, "num_warps": 8, "num_stages": 3}
+        return _Tiling(TILE=64, TERMS=32, PRECISION="ieee", num_warps=4, num_stages=2)
+    return _Tiling(TILE=128, TERMS=64, PRECISION=None, num_warps=8, num_stages=3)
 
 
 @triton.jit
@@ -255,7 +270,6 @@ def sum_choices(by_choice: torch.Tensor, is_here: torch.Tensor) -> torch.Tensor:
     tokens, per_token = is_here.shape
     width = by_choice.shape[1]
     out = by_choice.new_empty(tokens, width)
-    _sum_choices[tokens, triton.cdiv(width, _ROWS * _COLUMNS)](
-        by_choice, is_here, out, per_token, width, _ROWS * _COLUMNS
-    )
+    grid = (tokens, triton.cdiv(width, _SUMMED_COLUMNS))
+    _sum_choices[grid](by_choice, is_here, out, per_token, width, _SUMMED_COLUMNS)
     return out

@@ -48,17 +48,24 @@ class Balancer:
         """This rank's part of the sum over the batch's targets, from each block's tally. Collective."""
         if not torch.is_grad_enabled():
             return None
-        counts, odds = torch.stack(list(tallies)).chunk(2, dim=2)
+        counts, odds = torch.stack(list(tallies)).chunk(2, dim=2)  # Each is [blocks, rows, experts].
         counts = counts.detach()
         own_load = counts.sum(1)
         self._load = own_load if self._load is None else self._load + own_load
         if not self._weight:
             return None
+
+        # The odds need no sum over peers: the loss is linear in them, so each rank adds its own part.
         for peers in sharing:
             counts = peers.sum(counts)
+        experts = counts.shape[2]
         tokens = batch.is_real.sum(1).clamp(min=1)
-        by_row = counts.shape[-1] * (counts * odds).sum(2).mean(0) / tokens.square()
-        return self._weight * (by_row * (batch.targets >= 0).sum(1)).sum()
+        targets = (batch.targets >= 0).sum(1)
+
+        # Switch's loss is the number of experts, times the sum over them of (share of the tokens) x (mean odds).
+        by_block_and_row = (counts * odds).sum(2)
+        by_row = experts * by_block_and_row.mean(0) / tokens.square()
+        return self._weight * (by_row * targets).sum()
 
     def take_load(self) -> torch.Tensor | None:
         """[blocks, experts]: where this rank's tokens have gone in training, since the last call."""

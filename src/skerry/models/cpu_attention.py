@@ -46,18 +46,23 @@ def _empty_grads(grad: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor, window: int) -> Any:
-    tensors = (q, k, v, *_empty_outputs(q))
+    outputs = _empty_outputs(q)
     if kernels.take(q):
-        kernels.attention(_bounds(positions), window, *tensors)
-        return tensors[3:]
+        kernels.attention(_bounds(positions), window, q, k, v, *outputs)
+        return outputs
+    for run in _runs(positions, q, k, v, *outputs):
+        _attend_in(run, window)
+    return outputs
+
+
+def _attend_in(run: list[torch.Tensor], window: int) -> None:
     forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    for q, k, v, out, lse in _runs(positions, *tensors):
-        if q.shape[2] <= window:
-            out[:], lse[:] = forward(q, k, v, is_causal=True)
-            continue
-        for queries, keys, bias in _bands(q.shape[2], window, q.dtype):
-            out[queries], lse[queries] = forward(q[queries], k[keys], v[keys], attn_mask=bias)
-    return tensors[3:]
+    q, k, v, out, lse = run
+    if q.shape[2] <= window:
+        out[:], lse[:] = forward(q, k, v, is_causal=True)
+        return
+    for queries, keys, bias in _bands(q.shape[2], window, q.dtype):
+        out[queries], lse[queries] = forward(q[queries], k[keys], v[keys], attn_mask=bias)
 
 
 def _attend_backward(*arguments: Any) -> Any:
@@ -67,32 +72,40 @@ def _attend_backward(*arguments: Any) -> Any:
     if kernels.take(grad_out):
         kernels.attention(_bounds(positions), window, *saved, grad_out, *grads)
         return grads
-    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    for grad, q, k, v, out, lse, grad_q, grad_k, grad_v in _runs(positions, grad_out, *saved, *grads):
-        if q.shape[2] > window:
-            grad_k.zero_()
-            grad_v.zero_()
-            for queries, keys, bias in _bands(q.shape[2], window, q.dtype):
-                grad_q[queries], band_k, band_v = backward(
-                    grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], 0.0, False, attn_mask=bias
-                )
-                grad_k[keys].add_(band_k)
-                grad_v[keys].add_(band_v)
-            continue
-        for first in range(0, q.shape[2], _STRIP):
-            # A strip of keys is seen by the queries from its first on. The log-sums make the strips add up.
-            keys = np.s_[:, :, first : first + _STRIP]
-            queries = np.s_[:, :, first:]
-            strip_q, strip_k, strip_v = backward(
-                grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries], dropout_p=0.0, is_causal=True
-            )
-            if first:
-                grad_q[queries].add_(strip_q)
-            else:
-                grad_q.copy_(strip_q)
-            grad_k[keys] = strip_k
-            grad_v[keys] = strip_v
+    for run in _runs(positions, grad_out, *saved, *grads):
+        length = run[0].shape[2]
+        if length > window:
+            _backward_in_bands(run, window)
+        else:
+            _backward_in_strips(run)
     return grads
+
+
+def _backward_in_bands(run: list[torch.Tensor], window: int) -> None:
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    grad, q, k, v, out, lse, grad_q, grad_k, grad_v = run
+    grad_k.zero_()
+    grad_v.zero_()
+    for queries, keys, bias in _bands(q.shape[2], window, q.dtype):
+        band = (grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries])
+        grad_q[queries], band_k, band_v = backward(*band, dropout_p=0.0, is_causal=False, attn_mask=bias)
+        grad_k[keys].add_(band_k)
+        grad_v[keys].add_(band_v)
+
+
+def _backward_in_strips(run: list[torch.Tensor]) -> None:
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    grad, q, k, v, out, lse, grad_q, grad_k, grad_v = run
+    for first in range(0, q.shape[2], _STRIP):
+        # A strip of keys is seen by the queries from its first on. The log-sums make the strips add up.
+        keys = np.s_[:, :, first : first + _STRIP]
+        queries = np.s_[:, :, first:]
+        strip = (grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries])
+        strip_q, grad_k[keys], grad_v[keys] = backward(*strip, dropout_p=0.0, is_causal=True)
+        if first:
+            grad_q[queries].add_(strip_q)
+        else:
+            grad_q.copy_(strip_q)
 
 
 # Operators, so that the loop over documents is hidden from the compiler.

@@ -32,6 +32,13 @@ class Routing(NamedTuple):
     """0, then where each expert's choices end in `order`."""
 
 
+class _Stacks(NamedTuple):
+    """The experts' weights, or their gradients."""
+
+    gate_up: torch.Tensor
+    down: torch.Tensor
+
+
 class _Share(NamedTuple):
     expert: int
     rows: slice
@@ -63,15 +70,9 @@ def _forward_in_turn(
 
 
 def _backward_in_turn(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    routing: Routing,
-    kept: torch.Tensor,
-    grad_gate_up: torch.Tensor,
-    grad_down: torch.Tensor,
+    grad: torch.Tensor, x: torch.Tensor, stacks: _Stacks, routing: Routing, kept: torch.Tensor, grads: _Stacks
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    gate_up, down = stacks
     grad_x = torch.zeros_like(x, dtype=torch.float32)
     grad_weights = torch.zeros_like(routing.weights)
     for expert, rows, choices, tokens, weights in _shares(routing, x.dtype):
@@ -83,15 +84,15 @@ def _backward_in_turn(
         gated = opened * up
         grad_gated = mm(own_grad, down[expert])
         grad_weights.view(-1)[choices] = (grad_gated * gated).sum(1, dtype=torch.float32)
-        if len(grad_down):
-            add_mm(grad_down[expert], own_grad.T, gated.mul_(weights), first=True)
+        if len(grads.down):
+            add_mm(grads.down[expert], own_grad.T, gated.mul_(weights), first=True)
 
         grad_hidden = torch.empty_like(hidden)
         grad_gate, grad_up = grad_hidden.chunk(2, dim=1)
         torch.mul(opened, grad_gated.mul_(weights), out=grad_up)
         torch.ops.aten.silu_backward.grad_input(grad_gated.mul_(up), gate, grad_input=grad_gate)
-        if len(grad_gate_up):
-            add_mm(grad_gate_up[expert], grad_hidden.T, own_x, first=True)
+        if len(grads.gate_up):
+            add_mm(grads.gate_up[expert], grad_hidden.T, own_x, first=True)
         grad_x.index_add_(0, tokens, mm(grad_hidden, gate_up[expert]).float())
     return grad_x.to(x.dtype), grad_weights
 
@@ -112,28 +113,22 @@ def _forward_grouped(
 
 
 def _backward_grouped(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    routing: Routing,
-    kept: torch.Tensor,
-    grad_gate_up: torch.Tensor,
-    grad_down: torch.Tensor,
+    grad: torch.Tensor, x: torch.Tensor, stacks: _Stacks, routing: Routing, kept: torch.Tensor, grads: _Stacks
 ) -> tuple[torch.Tensor, torch.Tensor]:
     from skerry.kernels import grouped
 
+    gate_up, down = stacks
     weights, is_here, order, bounds = routing
     tokens = order // weights.shape[1]
     grad_hidden = x.new_empty(len(order), gate_up.shape[1])
     hidden = kept if len(kept) else grouped.product(x, gate_up.mT, bounds, grad_hidden, left_rows=tokens)
     gated = grouped.product(grad, down, bounds, x.new_empty(len(order), down.shape[2]), left_rows=tokens)
     grad_weights = grouped.gate_backward(hidden, gated, grad_hidden, weights, order, bounds)
-    if len(grad_down):
-        grouped.outer_product(grad, gated, bounds, grad_down, left_rows=tokens)
+    if len(grads.down):
+        grouped.outer_product(grad, gated, bounds, grads.down, left_rows=tokens)
     del gated
-    if len(grad_gate_up):
-        grouped.outer_product(grad_hidden, x, bounds, grad_gate_up, right_rows=tokens)
+    if len(grads.gate_up):
+        grouped.outer_product(grad_hidden, x, bounds, grads.gate_up, right_rows=tokens)
     by_choice = x.new_empty(weights.numel(), x.shape[1])
     grouped.product(grad_hidden, gate_up, bounds, by_choice, out_rows=order)
     return grouped.sum_choices(by_choice, is_here), grad_weights
@@ -184,12 +179,11 @@ def _backward(
     kept: torch.Tensor,
     trained: list[bool],
 ) -> tuple[torch.Tensor, ...]:
-    gate_up, down = stacks
-    grad_gate_up, grad_down = _empty_stacks(stacks, trained)
+    grads = _Stacks(*_empty_stacks(stacks, trained))
     backward = _backward_grouped if has_grouped_kernels(x.device) else _backward_in_turn
     own = Routing(*(t.contiguous() for t in routing))
-    grads = backward(grad.contiguous(), x.contiguous(), gate_up, down, own, kept, grad_gate_up, grad_down)
-    return *grads, grad_gate_up, grad_down
+    grad_x, grad_weights = backward(grad.contiguous(), x.contiguous(), _Stacks(*stacks), own, kept, grads)
+    return grad_x, grad_weights, *grads
 
 
 _library = torch.library.Library("skerry", "FRAGMENT")

@@ -187,8 +187,12 @@ def mesh_of(config: Config, ranks: int) -> Mesh:
     parallel = config.parallel
     shard, ranks_left = divmod(ranks, parallel.replicate * parallel.cp * parallel.tp)
     if ranks_left or parallel.shard not in (None, shard):
-        axes = {"replicate": parallel.replicate, "shard": parallel.shard or "the rest", "cp": parallel.cp}
-        axes["tp"] = parallel.tp
+        axes = {
+            "replicate": parallel.replicate,
+            "shard": parallel.shard or "the rest",
+            "cp": parallel.cp,
+            "tp": parallel.tp,
+        }
         if parallel.cp == 1:
             del axes["cp"]
         noun = "ranks" if ranks > 1 else "rank"

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
+from skerry.config.changes import dotted
 from skerry.config.run import RunConfig
 from skerry.diloco.merge.footprint import sent_bytes, update_bytes
 from skerry.diloco.store.costs import Requests, requests_a_round
@@ -108,12 +109,7 @@ class _Remedy:
     def settings(self) -> dict[str, JsonValue]:
         """By dotted key, without the keys that are unset."""
         sections = {"data": self.data, "compute": self.compute, "parallel": self.parallel}
-        return {
-            f"{section}.{key}": value
-            for section, keys in sections.items()
-            for key, value in keys.items()
-            if value is not None
-        }
+        return {key: value for key, value in dotted(sections).items() if value is not None}
 
 
 def _remedies(config: Config, ranks: int) -> Iterator[_Remedy]:

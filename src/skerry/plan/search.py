@@ -12,12 +12,23 @@ from pydantic import JsonValue
 
 from skerry.arithmetic import attended_keys, ceil_div
 from skerry.config import Config
+from skerry.config.changes import dotted
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import Mesh, divisors, mesh_of
 from skerry.plan.memory import FP32, Footprint, work_of
 
 _SHOWN = 5
+_SEARCHED = (
+    "parallel.replicate",
+    "parallel.shard",
+    "parallel.cp",
+    "parallel.tp",
+    "parallel.ep",
+    "data.micro_batch_size",
+    "compute.activation_checkpoint",
+    "compute.activation_checkpoint_every",
+)
 # Matmuls on this many tokens run at half their speed.
 _TOKENS_OF_HALF_SPEED = 256
 # FSDP's traffic runs beside the matmuls, but this share of it is not hidden by them.
@@ -64,7 +75,10 @@ def _compute_seconds(config: Config, spec: ModelSpec, mesh: Mesh, hardware: Hard
     blocks = spec.flops(tokens, attended=0, targets=0)
     head = spec.flops(0, attended=0, targets=tokens)
     attention = spec.flops(0, rows * attended_in_a_row(config, spec))
-    redone = _REDONE[compute.activation_checkpoint] * blocks + (compute.activation_checkpoint == "block") * attention
+    redone = _REDONE[compute.activation_checkpoint] * blocks
+    if compute.activation_checkpoint == "block":
+        redone += attention
+    # The forward pass is a third of a step's FLOPs.
     flops = blocks + head + attention + redone / 3 / compute.activation_checkpoint_every
 
     tokens_a_matmul = work_of(config, mesh).tokens / mesh.tp
@@ -137,26 +151,9 @@ def _variants(config: Config, mesh: Mesh) -> Iterator[Config]:
 
 def _flags(given: Config, chosen: Config) -> dict[str, JsonValue]:
     """On top of the given config."""
-    keys = {
-        "parallel": ("replicate", "shard", "cp", "tp", "ep"),
-        "data": ("micro_batch_size",),
-        "compute": ("activation_checkpoint", "activation_checkpoint_every"),
-    }
-    settings = {}
-    for section, names in keys.items():
-        for name in names:
-            value = getattr(getattr(chosen, section), name)
-            if value != getattr(getattr(given, section), name):
-                settings[f"{section}.{name}"] = value
-    return settings
-
-
-def with_settings(config: Config, settings: dict[str, JsonValue]) -> Config:
-    sections: dict[str, dict[str, JsonValue]] = {}
-    for key, value in settings.items():
-        section, _, name = key.partition(".")
-        sections.setdefault(section, {})[name] = value
-    return config.replace(**sections)
+    before = dotted(given.model_dump())
+    after = dotted(chosen.model_dump())
+    return {key: after[key] for key in _SEARCHED if after[key] != before[key]}
 
 
 class _Candidate(NamedTuple):

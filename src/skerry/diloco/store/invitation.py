@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from skerry import bucket
 from skerry.checkpoint.manifest import Provenance
 from skerry.checkpoint.provenance import find_base, leaves_frozen_to_base
-from skerry.config.changes import LENGTH, MERGING, dotted, sections_of
+from skerry.config.changes import LENGTH, MERGING, by_section, dotted, sections_of
 from skerry.data.lookups import pin_of
 from skerry.diloco.plan.settings import Settings
 from skerry.diloco.store.objects import Invitation
@@ -131,7 +131,7 @@ def settings_from(
     invitation: Invitation, agreed: Settings, run_dir: Path, given: set[str]
 ) -> dict[str, dict[str, object]]:
     """A joiner's settings, but for those in `given`. `agreed` are the run's latest. It writes files in `run_dir`."""
-    offered = dotted(invitation.config)
+    offered: dict[str, object] = dotted(invitation.config)
     offered |= {key: value for key, value in agreed.items() if key.startswith(("run.", "diloco."))}
     taken = {key: value for key, value in offered.items() if key.startswith(_SHARED) and key not in _SITES_OWN}
 
@@ -153,9 +153,8 @@ def settings_from(
         taken[key] = _pinned(taken[key], taken.get("data.revision"), provenance.get("data_commits", {}))
     if provenance.get("data_commits"):
         taken.pop("data.revision", None)
-    if is_from_folder or not is_preset(
-        str(name)
-    ):  # Its own tokenizer, which says whether it grows, may not be at hand.
+    if is_from_folder or not is_preset(str(name)):
+        # Its own tokenizer, which says whether it grows, may not be at hand.
         taken["model.vocab_size"] = vocabulary_in(invitation.model)
         if is_in_transformers(invitation.model):
             taken["model.implementation"] = "transformers"
@@ -171,9 +170,4 @@ def settings_from(
         write_files(invitation, folder, (_MODEL, _GENERATION))
         taken |= {"model.name": str(folder / "model"), "model.pretrained": False}  # The weights come from the store.
 
-    sections: dict[str, dict[str, object]] = {}
-    for key, value in taken.items():
-        section, _, name = key.partition(".")
-        if value is not None:
-            sections.setdefault(section, {})[name] = value
-    return sections
+    return by_section({key: value for key, value in taken.items() if value is not None})

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -159,10 +159,8 @@ class TransformersNetwork(Network):
             attention.mask_with(partial(self._visible, batch))
         packed = not self._kernel_for and (self._always_masks or batch.bounds is not None)
         options = {} if self._apart else {"position_ids": batch.positions}
-        with ExitStack() as stack:
-            stack.enter_context(attention.documents_known(packed))
-            if self._regroups and self._compiled:  # Each pass has a shape of its own.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+        is_eager = self._regroups and self._compiled  # Each pass has a shape of its own.
+        with attention.documents_known(packed), torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
             return self.core(input_ids=batch.inputs, use_cache=False, return_dict=True, **options)
 
     def _balance(self, batch: Batch, output: Any) -> torch.Tensor | None:

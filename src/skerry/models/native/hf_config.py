@@ -50,9 +50,8 @@ def _windows(settings: HfConfig, kind: Kind, layers: int) -> set[int | None]:
 def _rope(settings: HfConfig) -> HfConfig | None:
     """With `rope_type` and `rope_theta`. None if the native model lacks it."""
     # transformers 4 has `rope_scaling` beside `rope_theta`; 5 has both in `rope_parameters`.
-    rope = {"rope_theta": settings["rope_theta"]} | (
-        settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    )
+    stated = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    rope = {"rope_theta": settings["rope_theta"]} | stated
     rope["rope_type"] = rope.pop("type", None) or rope.get("rope_type", "default")
     if rope["rope_type"] == "yarn":
         original = settings.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
@@ -69,7 +68,8 @@ def fields_in(published: HfConfig) -> ShapeFields | None:
         return None
     kind = KINDS[model_type]
     settings: HfConfig = {**_DEFAULTS, **kind.defaults, **published}
-    settings |= dict.fromkeys(_EXPERT_COUNTS, next(filter(None, map(published.get, _EXPERT_COUNTS)), None))
+    experts = published.get("num_experts") or published.get("num_local_experts")
+    settings |= dict.fromkeys(_EXPERT_COUNTS, experts)
     given = {own: settings[key] for own, key in {**_KEYS, **kind.keys}.items() if settings.get(key) is not None}
     rope = _rope(settings)
     if (

@@ -38,7 +38,7 @@ _SHAPES = {
 PRESETS = {name: cast(ShapeFields, dict(zip(_COLUMNS, row, strict=True))) for name, row in _SHAPES.items()}
 
 BALANCE_LOSS = 0.01
-"""For a mixture that is trained from scratch. docs/experts.md has the experiment behind it."""
+"""For a mixture that is trained from scratch. docs/performance.md has the experiment behind it."""
 _QWEN3 = ShapeFields(model_type="qwen3", vocab_size=151936, rope_theta=1e6, norm_eps=1e-6, positions=40960)
 _QWEN3_COLUMNS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim", "tie_embeddings")
 _QWEN3_SHAPES = {
