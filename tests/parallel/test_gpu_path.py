@@ -60,7 +60,7 @@ def test_a_step_reads_nothing_back_from_the_device(corpus, optimizer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"model.experts": 4}, {"compute.attention": "sdpa", "compute.activation_checkpoint": "selective"}]
+    "settings", [{}, {"model.experts": 4}, {"compute.attention": "sdpa", "compute.activation_checkpoint": "selective"}]
 )
 def test_all_blocks_share_one_graph_whatever_the_documents_and_the_load(corpus, settings, monkeypatch):
     from torch._dynamo.testing import CompileCounterWithBackend
