@@ -19,15 +19,15 @@ from skerry.parallel.world import World
 def largest_difference(name, folder, run_dir=None):
     """Between the logits of Skerry's model, pretrained or from a run, and those of transformers' from `folder`."""
     config = config_of({"model.name": name, "compute.compile": False, "compute.precision": "fp32", "data.seq_len": 64})
-    model = build_model(config, spec := model_spec(config, None), World(), 1)
+    model = build_model(config, spec := model_spec(config, None), World())
     if run_dir:
         open_checkpoint(run_dir).fill({f"model/{key}": part for key, part in model.parts.items()})
     else:
         spec.initialise(model.parts, 0)
     ids = torch.randint(spec.vocab_size, (2, 64), generator=torch.Generator().manual_seed(0))
-    hidden, head, _ = model.network.eval().features(Batch(ids, ids, torch.arange(64).repeat(2, 1), None))
+    hidden, _ = model.network.eval().features(Batch(ids, ids, torch.arange(64).repeat(2, 1), None))
     expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits.flatten(0, 1)
-    return ((head.logits(hidden) - expected).abs().max() / expected.abs().max()).item()
+    return ((model.network.head().logits(hidden) - expected).abs().max() / expected.abs().max()).item()
 
 
 parser = argparse.ArgumentParser(description=__doc__)

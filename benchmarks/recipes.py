@@ -18,7 +18,7 @@ from skerry.data.sources import Inputs
 from skerry.diloco.merge.codecs.entropy import Entropy
 from skerry.diloco.merge.updates import encode_update
 from skerry.metrics.observer import Observer
-from skerry.models.build import build_model
+from skerry.models.build import build_model, compilation_for
 from skerry.models.registry import model_spec
 from skerry.optim.newton_schulz import orthogonalise
 from skerry.optim.schedule import rate
@@ -142,7 +142,7 @@ class Run:
         spec = model_spec(config, inputs.vocab_size)
         kinds = [config, config.replace(data={"train": "builtin", "val": "builtin"})] if recipe.unlike else [config]
         self.data = [open_data(own, world, Inputs(own), spec.vocab_size, {}) for own in kinds]
-        model = build_model(config, spec, world, config.run.steps)
+        model = build_model(config, spec, world, compilation_for(config, spec, world, config.run.steps))
         self.stepper = Stepper(config, model, world, Observer(config, world))
         self.stepper.begin(None)
         self.live = {name: part.tensor for name, part in model.trained.items()}

@@ -110,7 +110,7 @@ def muon(args):
 
     config = config_of(REFERENCE_WORKLOAD | {"optim.name": "muon", "compute.compile": False})
     with open_world(config) as world:
-        model = build_model(config, model_spec(config, None), world, 1)
+        model = build_model(config, model_spec(config, None), world)
         optimizer, square = Muon(config.optim, model, world), torch.randn(2048, 2048)
         grads = {name: torch.randn_like(part.tensor.normal_()) for name, part in model.parts.items()}
         costs, ratios = [optimizer.flops(region.box.shape) for region in optimizer.regions], []

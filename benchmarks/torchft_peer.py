@@ -25,7 +25,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
 config, patient = config_of(settings), timedelta(seconds=300)
 with open_world(config) as world:
     spec = model_spec(config, (inputs := Inputs(config)).vocab_size)
-    data, model = open_data(config, world, inputs, spec.vocab_size, {}), build_model(config, spec, world, 1)
+    data, model = open_data(config, world, inputs, spec.vocab_size, {}), build_model(config, spec, world)
     (stepper := Stepper(config, model, world, Observer(config, world))).begin(None)
     core, store = model.network.core, torch.distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     manager = Manager(

@@ -10,6 +10,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+# So that the tests are the same on every CPU. Those of the defaults take each precision in turn.
+os.environ.setdefault("SKERRY_TEST_CPU_PRECISION", "fp32")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

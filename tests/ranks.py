@@ -37,7 +37,7 @@ def assembled(config, world=None, initialised=True):
     world, inputs = world or World(), Inputs(config)
     spec = model_spec(config, inputs.vocab_size)
     data = open_data(config, world, inputs, spec.vocab_size, {})
-    model = build_model(config, spec, world, steps=1)
+    model = build_model(config, spec, world)
     for part in model.parts.values():
         part.tensor.fill_(float("nan"))
     stepper = Stepper(config, model, world, Observer(config, world))

@@ -31,30 +31,51 @@ def _torch(config: Config) -> Finding:
 
 
 def _devices(config: Config) -> Finding:
-    import torch
-
     from skerry.metrics.startup import device_name
     from skerry.parallel import device as devices
 
     kind, indices = devices.available(config.compute.device)
-    first = torch.device(kind, indices[0]) if indices else torch.device("cpu")
-    precision = str(devices.compute_dtype(config.compute, first)).removeprefix("torch.")
+    first = devices.first_of(kind, indices)
     gib = devices.memory_bytes(first) / 2**30
+    precision = devices.precision_on(first, config.compute)
     detail = f"{len(indices) or 1} x {device_name(first)}, {gib:.0f} GiB, {precision}."
     if not indices and config.compute.device == "auto" and os.path.exists("/dev/nvidia0"):
         return Finding("warn", f"{detail} torch cannot use the GPU.", "Install the torch build for your CUDA driver.")
     return Finding("ok", detail)
 
 
+def _memory(config: Config) -> Finding:
+    from skerry.fitting.choice import fastest_within, options_of
+    from skerry.fitting.machine import device_here
+    from skerry.fitting.planned import footprint_of, planned_model
+    from skerry.fitting.remedies import advice
+    from skerry.metrics.lines import fit_summary
+    from skerry.parallel.device import available, first_of
+    from skerry.parallel.mesh import mesh_of
+    from skerry.training.preflight import ranks_here
+
+    kind, indices = available(config.compute.device)
+    config, spec = planned_model(config)
+    ranks = ranks_here(config, len(indices))
+    if ranks > len(indices) > 0:
+        return Finding("skip", "The run spans several machines. `skerry plan --ranks N` has its memory.")
+    mesh = mesh_of(config, ranks)
+    device = device_here(first_of(kind, indices), config, spec, mesh, ranks)
+    footprint = footprint_of(config, spec, device, ranks)
+    chosen = fastest_within(options_of(config, footprint, mesh), device.usable)
+    detail = f"{config.model.name} gets {fit_summary(chosen.fields(device))}."
+    if chosen.peak <= device.usable:
+        return Finding("ok", detail)
+    return Finding("warn", f"{detail} That is too much for this machine alone.", advice(config, footprint, ranks))
+
+
 def _compiler(config: Config) -> Finding:
-    import torch
+    from skerry.parallel.device import available, first_of
+    from skerry.parallel.toolchain import missing_tool
 
-    from skerry.parallel import device as devices
-
-    kind, _ = devices.available(config.compute.device)
-    if missing := devices.missing_compiler(torch.device(kind)):
+    if missing := missing_tool(first_of(*available(config.compute.device))):
         return Finding("warn", "Runs will be eager, and slower.", f"Install {missing}.")
-    return Finding("ok", "torch.compile has the compiler that it needs.")
+    return Finding("ok", "torch.compile has the compiler and the headers that it needs.")
 
 
 def _scheduler(config: Config) -> Finding:
@@ -71,15 +92,15 @@ def _scheduler(config: Config) -> Finding:
 
 
 def _disk(config: Config) -> Finding:
-    from skerry.models.registry import model_spec
-    from skerry.training.room import checkpoint_bytes
+    from skerry.fitting.host import checkpoint_bytes
+    from skerry.fitting.planned import planned_model
 
     run_dir = Path(config.run.dir).resolve()
     folder = next(path for path in (run_dir, *run_dir.parents) if path.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         return Finding("fail", f"{folder} is not a folder that can be written.", "Choose another run.dir.")
     free = shutil.disk_usage(folder).free
-    each = checkpoint_bytes(config, model_spec(config, None))
+    each = checkpoint_bytes(*planned_model(config))
     detail = f"{free / 1e9:.1f} GB free in {folder}; a checkpoint takes about {each / 1e9:.2f} GB."
     if free < (config.checkpoint.keep + 1) * each:  # The oldest goes only once the newest is whole.
         return Finding("fail", detail, "Make room, lower checkpoint.keep, or choose another run.dir.")
@@ -163,6 +184,7 @@ def _collective(config: Config) -> Finding:
 _CHECKS = {
     "torch": _torch,
     "devices": _devices,
+    "memory": _memory,
     "compiler": _compiler,
     "scheduler": _scheduler,
     "disk": _disk,

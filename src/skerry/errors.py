@@ -21,5 +21,14 @@ class RunError(RuntimeError):
         return redacted(super().__str__())
 
 
+class StartOver(RunError):
+    """The run is to be built again, and to go on from its newest living checkpoint."""
+
+    def __init__(self, reason: str, needs_new_ranks: bool = False) -> None:
+        """It `needs_new_ranks` if only some ranks know of it, while the others wait for them in a collective."""
+        super().__init__(f"{reason}. The same command goes on with smaller settings." if needs_new_ranks else reason)
+        self.needs_new_ranks = needs_new_ranks
+
+
 class Diverged(RunError):
     """Training has gone wrong since the last healthy checkpoint."""

@@ -4,8 +4,10 @@ Each takes a run, a checkpoint, an export, an adapter, or a model on the Hub.
 """
 
 import datetime
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import gc
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,16 +18,16 @@ from skerry.checkpoint.export_settings import settings_of, stop_ids
 from skerry.checkpoint.provenance import GENERATION
 from skerry.checkpoint.store import Saved, open_checkpoint
 from skerry.checkpoint.trained import TrainedModel
-from skerry.config import load_config
+from skerry.config import Config, load_config
 from skerry.config.data import Reading
 from skerry.data.chat.formats import Message
 from skerry.data.chat.marking import Chat
 from skerry.data.loader import open_data
 from skerry.data.sources import Inputs, tokenizer_of_model, tokens_to_hold
 from skerry.data.tokenizer import Tokenizer
-from skerry.errors import InputError
+from skerry.errors import InputError, RunError
 from skerry.losses import choose_loss
-from skerry.metrics.fields import EvalFields
+from skerry.metrics.fields import EvalFields, Scores
 from skerry.metrics.meter import scores
 from skerry.models import peft
 from skerry.models.build import build_model
@@ -77,6 +79,14 @@ def _data_defaults(saved: Saved, own_data: bool) -> dict[str, object]:
     return data
 
 
+@contextmanager
+def _in_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise RunError("the GPU has too little memory for this model. Free it, or use the CPU as the device.") from None
+
+
 def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str, Mapping[str, object]]) -> EvalFields:
     """`given` has keys by section, as `flags` have them as text."""
     trained = place.trained()
@@ -93,11 +103,9 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
     config = config.replace(data={"train": config.model_dump(exclude_none=True)["data"]["val"]})
     inputs = Inputs(config, for_training=False)
     spec = trained.spec if trained else model_spec(config, inputs.vocab_size)
-    with (
-        open_world(config) as world,
-        closing(open_data(config, world, inputs, spec.vocab_size, {})) as data,
-    ):
-        model = build_model(config, spec, world, steps=1)
+
+    def scored(config: Config) -> Scores:
+        model = build_model(config, spec, world)
         if trained:
             trained.fill(model.parts | model.buffers)
         else:
@@ -105,7 +113,19 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
         model.ready(world.device)
         loss = choose_loss(config, spec.vocab_size, world.device, model.compiled)
         sums = {name: summed_loss(model, loss, data.val_batches(name), world) for name in data.val_sets}
-        return {"step": trained.saved.step if trained else 0, **scores(sums, data.val_bytes)}
+        return scores(sums, data.val_bytes)
+
+    with (
+        _in_memory(),
+        open_world(config) as world,
+        closing(open_data(config, world, inputs, spec.vocab_size, {})) as data,
+    ):
+        found = scored(config)
+        chose_fp16 = config.compute.precision == "auto" and devices.precision_on(world.device, config.compute) == "fp16"
+        if chose_fp16 and not math.isfinite(found["val_loss"]):  # Some models' values pass its range.
+            gc.collect()
+            found = scored(config.replace(compute={"precision": "fp32"}))
+        return {"step": trained.saved.step if trained else 0, **found}
 
 
 class Loaded(NamedTuple):
@@ -123,11 +143,9 @@ def _assembled(spec: ModelSpec, settings: Mapping[str, Any], weights: Mapping[st
     return model
 
 
-def load(place: Place, device: str = "auto") -> Loaded:
+def _on_the_host(place: Place) -> Loaded:
     import transformers
 
-    compute = load_config(None, [("compute.device", device)]).compute
-    target = devices.claim(compute, 0, 1)
     generation = None
     chat_date = None
     if trained := place.trained():
@@ -155,8 +173,27 @@ def load(place: Place, device: str = "auto") -> Loaded:
             model = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=place.trust_remote_code)
     if generation:
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    return Loaded(model.eval(), tokenizer, chat_date)
+
+
+@torch.no_grad()
+def _overflows(model: Any) -> bool:
+    """A model that passes fp16's range, as Gemma 3 does, does so on any text."""
+    ids = torch.arange(8, device=model.device)[None]
+    return bool(model(input_ids=ids).logits.isfinite().logical_not().any())
+
+
+@_in_memory()
+def load(place: Place, device: str = "auto") -> Loaded:
+    compute = load_config(None, [("compute.device", device)]).compute
+    target = devices.claim(compute, 0, 1)
     dtype = torch.float32 if target.type == "cpu" else devices.compute_dtype(compute, target)
-    return Loaded(model.to(target, dtype).eval(), tokenizer, chat_date)
+    loaded = _on_the_host(place)
+    loaded.model.to(target, dtype)
+    if dtype == torch.float16 and _overflows(loaded.model):
+        loaded = _on_the_host(place)
+        loaded.model.to(target, torch.float32)
+    return loaded
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import pytest
 import skerry
 from skerry.checkpoint import folder, writer
 from skerry.checkpoint.together import together
+from skerry.fitting.host import checkpoint_bytes
 from skerry.models.registry import model_spec
-from skerry.training.room import checkpoint_bytes
 from tests.command import events, hashes
 from tests.ranks import configure, on_ranks
 

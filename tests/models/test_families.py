@@ -20,10 +20,10 @@ from tests.ranks import assembled, assert_close, configure
 
 def assert_same_logits(run, reference, batch):
     with torch.no_grad():
-        hidden, head, _ = run.model.network.features(batch)
+        hidden, _ = run.model.network.features(batch)
         documents = batch.inputs.flatten().split(batch.bounds.diff().tolist())
         expected = torch.cat([reference(ids[None]).logits[0] for ids in documents])
-    torch.testing.assert_close(head.logits(hidden), expected, rtol=1e-5, atol=2e-6)
+    torch.testing.assert_close(run.model.network.head().logits(hidden), expected, rtol=1e-5, atol=2e-6)
 
 
 @pytest.mark.slow

@@ -75,16 +75,22 @@ def on_card(card, function, *arguments, ranks=1):
 
 
 @contextmanager
-def first_rank_of(ranks, settings):
-    """A run's parts on rank 0, with no other rank behind it. NCCL does not notice, and the host has no one to ask."""
-    config = configure(ON_GPU, settings)
+def first_ranks_world(ranks, config):
+    """Rank 0, with no other rank behind it. NCCL does not notice, and the host has no one to ask."""
     alone = world.Channel(1)
     with (
         mock.patch.dict(device.BACKENDS, cuda="cuda:nccl"),
         mock.patch.object(world, "Channel", return_value=alone),
         world.open_world(config, size=ranks) as opened,
-        assembled(config, opened, initialised=False) as run,
     ):
+        yield opened
+
+
+@contextmanager
+def first_rank_of(ranks, settings):
+    """A run's parts there."""
+    config = configure(ON_GPU, settings)
+    with first_ranks_world(ranks, config) as opened, assembled(config, opened, initialised=False) as run:
         yield run
 
 

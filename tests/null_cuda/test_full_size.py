@@ -7,14 +7,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.loss_memory import added_bytes
-from skerry.plan import plan
+from skerry.fitting.machine import device_here
+from skerry.fitting.memory import Footprint
 from tests.models.tiny import NO_MODEL_KEYS
 from tests.null_cuda.device import Record, first_rank_of, on_card, recording, steady_step, take_step
 
 LLAMA_8B = NO_MODEL_KEYS | {"model.name": "llama3-8b", "data.seq_len": 8192, "data.batch_size": 8}
 LLAMA_1B = NO_MODEL_KEYS | {"model.name": "llama3-1b", "data.seq_len": 2048, "data.batch_size": 4}
 COMPILED = {"compute.compile": True}
-FP32 = {"compute.precision": "fp32"}  # A plan does not know the card, so it must be told of one that has no bf16.
 ADAMW = {"optim.name": "adamw"}
 SELECTIVE, BLOCK = ({"compute.activation_checkpoint": kind} for kind in ("selective", "block"))
 # llama3-8b's matrices, as (shorter side, longer side).
@@ -31,7 +31,8 @@ class Measured(NamedTuple):
 def measured(_, ranks, settings):
     with first_rank_of(ranks, settings) as run:
         step = steady_step(run)
-        planned = plan(run.config, run.spec, ranks, torch.cuda.mem_get_info()[1], islands=1, mbit=1)["memory"]["peak"]
+        device = device_here(run.world.device, run.config, run.spec, run.world.mesh, ranks_here=1)
+        planned = Footprint(run.config, run.spec, device, run.model.compiled).memory(run.config, run.world.mesh)["peak"]
     return Measured(step, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), planned)
 
 
@@ -44,7 +45,7 @@ def measured(_, ranks, settings):
         ("a100", 8, LLAMA_8B | SELECTIVE | {"parallel.tp": 2, "data.micro_batch_size": 1}),
         ("h100", 1, LLAMA_1B),
         ("4090", 2, LLAMA_1B | BLOCK | {"data.micro_batch_size": 1}),
-        ("t4", 1, NO_MODEL_KEYS | FP32 | {"model.name": "small", "data.seq_len": 2048, "data.batch_size": 2}),
+        ("t4", 1, NO_MODEL_KEYS | {"model.name": "small", "data.seq_len": 2048, "data.batch_size": 2}),
     ],
     ids=lambda value: " ".join(map(str, filter(None, value.values()))) if isinstance(value, dict) else None,
 )

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from skerry import InputError
 from tests.chats import chat_model
@@ -19,6 +20,7 @@ UNMASKED = {"data.doc_mask": False}
 FP32 = {"compute.precision": "fp32"}
 # A word in the name of each attention kernel. The quadratic one is plain matmuls and a softmax.
 KERNELS = {"flash": "flash_fwd", "efficient": "fmha_cutlassF", "flex": "triton_tem_", "quadratic": "softmax"}
+READING = ["pageable copy", "cudaStreamSynchronize"]
 
 
 def attention_kernels(record):
@@ -38,7 +40,9 @@ def step_on(corpus):
     def step(card, settings, ranks=1):
         data = {"data.train": corpus, "data.val": corpus, "data.val_tokens": 2048}
         record = on_card(card, stepped, ranks, SMALL | data | settings)
-        assert not record.of("sync")
+        # In fp16 the host reads whether the gradients have overflowed, so that it can do the pass again.
+        in_fp16 = card == "t4" and "compute.precision" not in settings
+        assert [call.name for call in record.of("sync")] == (READING if in_fp16 else [])
         assert len(record.of("wait")) == 1  # For the step before, to learn whether it was finite.
         return record
 
@@ -60,6 +64,7 @@ def step_on(corpus):
         ("a100", SELECTIVE | {"optim.name": "adamw"}, "flash"),
         ("4090", {"compute.activation_checkpoint": "block", "optim.name": "sgd"}, "flash"),
         ("t4", {}, "efficient"),
+        ("t4", FP32, "efficient"),
         ("t4", UNMASKED | {"model.dim": 72}, "efficient"),
         ("b200", {}, "flash"),
         ("a100", UNMASKED | {"model.window": 64}, "flash"),
@@ -78,6 +83,11 @@ def test_an_eager_step_takes_the_best_attention_kernel(step_on, card, settings, 
         ("h100", {"compute.attention": "varlen"} | SELECTIVE, "flash"),
         ("a100", {"model.dim": 32, "model.window": 64}, "flex"),
         ("4090", {"model.dim": 400}, "flex"),
+        ("3090", {"model.dim": 512}, "flex"),
+        ("4090", {"model.dim": 1024}, "flash"),
+        ("4090", {"model.dim": 800}, "efficient"),
+        ("3090", {"model.dim": 1024, "compute.attention": "flex"}, "flex"),
+        ("a100", {"model.dim": 768, "compute.attention": "flex"}, "flex"),
         ("t4", {}, "efficient"),
     ],
     ids=str,
@@ -108,7 +118,7 @@ def test_a_step_on_four_ranks(step_on, settings, collectives):
     ("card", "ranks", "settings"),
     [
         ("h100", 1, {}),
-        ("t4", 1, {"optim.name": "adamw"}),
+        ("t4", 1, FP32 | {"optim.name": "adamw"}),
         ("4090", 2, SELECTIVE | {"parallel.ep": 2, "lora.rank": 8}),
         ("a100", 4, COMPILED | SELECTIVE | {"parallel.ep": 4, "parallel.cp": 2, "parallel.tp": 2}),
         ("h100", 1, COMPILED | {"compute.compile_mode": "reduce-overhead", "compute.float8": True}),
@@ -123,6 +133,53 @@ def test_a_mixtures_step_takes_the_grouped_kernels(step_on, card, ranks, setting
     else:
         assert len(record.of("kernel", "_grouped_product")) >= 2 * 4
         assert len(record.of("kernel", "_grouped_outer_product")) == (0 if "lora.rank" in settings else 2 * 2)
+
+
+def experts_step(_):
+    with first_rank_of(1, SMALL | {"model.name": "qwen3-moe-debug"}) as run:
+        return run.model.dtype, steady_step(run)
+
+
+def test_in_fp16_the_experts_take_cublas_since_triton_leaves_a_t4s_tensor_cores_idle():
+    dtype, record = on_card("t4", experts_step)
+    assert dtype == torch.float16
+    assert not record.of("kernel", "_grouped_product")
+
+
+class Factors(TorchDispatchMode):
+    """Notes the length of the rows in which matmuls' factors lie in memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.lengths = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.lengths |= {max(own.stride()) for own in (*args, result) if torch.is_tensor(own)}
+        return result
+
+
+def row_lengths(_, ranks, settings):
+    with first_rank_of(ranks, SMALL | settings) as run, Factors() as factors:
+        take_step(run, 0)
+    return factors.lengths
+
+
+@pytest.mark.parametrize(
+    ("card", "ranks", "settings"), [("t4", 1, {}), ("a100", 2, {"parallel.tp": 2, "compute.loss": "plain"})], ids=str
+)
+def test_an_odd_vocabulary_gets_aligned_products(card, ranks, settings):
+    lengths = on_card(card, row_lengths, ranks, settings | {"model.vocab_size": 50257})
+    assert max(lengths) >= 50257 / ranks
+    assert all(length % 8 == 0 for length in lengths)
+
+
+def test_the_heads_gradient_is_summed_before_the_blocks_are(step_on):
+    record = step_on("h100", {"model.vocab_size": 4096, "optim.name": "adamw"}, ranks=4)
+    head, last_block, first_block, rest = (call.amount for call in record.of("collective", "ReduceScatter"))
+    assert (head, rest) == (4096 * 256 / 4, 4097 * 256 / 4)
+    assert last_block == first_block
 
 
 @pytest.mark.parametrize(("card", "scaling"), [("h100", "tensorwise"), ("h100", "rowwise"), ("4090", "rowwise")])
@@ -211,8 +268,10 @@ def stepped_through_transformers(_, ranks, settings):
     ("card", "kind", "ranks", "settings", "kernel"),
     [
         ("h100", "qwen3", 1, COMPILED, "flex"),
-        ("h100", "gemma2 wide", 1, COMPILED, "flex"),
-        ("h100", "gemma2 wide", 1, {"compute.compile": "auto"}, "flex"),
+        ("h100", "gemma2 16", 1, COMPILED, "flex"),
+        ("4090", "gemma2 256", 1, COMPILED, "flex"),
+        ("4090", "gemma3_text 256", 1, COMPILED, "flash"),
+        ("h100", "gemma2 16", 1, {"compute.compile": "auto"}, "flex"),
         ("a100", "gemma3_text", 1, {}, "flash"),
         ("h100", "olmoe", 1, COMPILED | SELECTIVE, "flex"),
         ("h100", "qwen3", 4, UNMASKED | {"parallel.tp": 2}, "flash"),
@@ -222,11 +281,12 @@ def stepped_through_transformers(_, ranks, settings):
     ids=str,
 )
 def test_a_step_through_transformers(corpus, tokenizer_dir, tmp_path, card, kind, ranks, settings, kernel):
-    saved_model(kind.removesuffix(" wide"), tmp_path, **{"head_dim": 16} if kind.endswith(" wide") else {})
+    kind, _, head_width = kind.partition(" ")
+    saved_model(kind, tmp_path, **{"head_dim": int(head_width)} if head_width else {})
     data = {"data.train": corpus, "data.val": corpus, "data.val_tokens": 256, "data.tokenizer": tokenizer_dir}
     settings = NO_MODEL_KEYS | data | {"model.name": tmp_path, "data.seq_len": 64} | settings
     record = on_card(card, stepped_through_transformers, ranks, settings)
-    assert not record.of("sync")
+    assert [call.name for call in record.of("sync")] == (READING if card == "t4" else [])
     routers = {"quadratic"} if kind == "olmoe" else set()  # They have a softmax too.
     assert attention_kernels(record) - routers == {kernel}
 

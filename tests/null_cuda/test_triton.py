@@ -78,7 +78,7 @@ def test_exponentiating_in_place(interpreted):
 
 
 def check_grouped(_, *arguments):
-    experts.has_grouped_kernels = lambda device: True
+    experts.has_grouped_kernels = lambda device, dtype: True
     check_experts(*arguments)
 
 

@@ -105,7 +105,7 @@ def fake_step(_, settings, ranks):
     world = arrange(mesh_of(config, ranks), torch.device("cpu"), 0, Channel(1), timedelta(minutes=1))
     LaterValue.read = lambda self: 0
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = build_model(config, model_spec(config, None), world, steps=1)
+        model = build_model(config, model_spec(config, None), world)
         stepper = Stepper(config, model, world, Observer(config, world))
         ids = torch.zeros(1, config.data.seq_len, dtype=torch.int64)
         with Recorder() as recorder:
@@ -137,7 +137,7 @@ def test_a_step_has_the_expected_collectives(thrifty):
     settings = {"parallel.tp": 2, "optim.name": "adamw", "data.micro_batch_size": 3, "model.layers": 4}
     settings |= {"parallel.reshard_after_forward": thrifty, "parallel.reduce_every_micro_batch": thrifty}
     ((_, _, names, _),) = on_ranks(1, fake_step, settings, 4)
-    units, micro_batches = 5, 3
+    units, micro_batches = 6, 3  # Four blocks, the head, and the rest.
     assert names.count("c10d._reduce_scatter_base_.default") == units * (micro_batches if thrifty else 1)
     assert names.count("c10d._allgather_base_.default") == micro_batches * (units + 3 * thrifty)
     # Two in each block and one around them, and as many again for the other kind's gradients.

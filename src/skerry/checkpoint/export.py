@@ -26,7 +26,6 @@ from skerry.models.published import Published
 from skerry.models.tuning import TunedSpec
 
 log = logging.getLogger(__name__)
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _write_json(path: Path, value: HfConfig) -> None:

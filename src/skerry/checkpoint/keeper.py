@@ -29,7 +29,10 @@ from skerry.redaction import redacted
 log = logging.getLogger(__name__)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRACKER_IDS = (".wandb-id", ".mlflow-id")
+SHORTAGE = "out-of-memory.json"
+"""In a run folder, once a job has run out of device memory."""
 _OF_ONE_RUN = (
+    SHORTAGE,
     "config.toml",
     "metrics.jsonl",
     "metrics.csv",

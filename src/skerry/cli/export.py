@@ -14,9 +14,10 @@ def export(
     where: str, out: Path, adapter: bool, dtype: str | None, shard_gb: float | None, base: str | None, trust: bool
 ) -> int:
     """Returns the step that it has exported."""
-    from skerry.checkpoint.export import DTYPES, export_adapter, export_model
+    from skerry.checkpoint.export import export_adapter, export_model
     from skerry.checkpoint.store import open_checkpoint
     from skerry.checkpoint.trained import TrainedModel
+    from skerry.parallel.device import DTYPES
 
     if dtype not in (None, *DTYPES):
         raise InputError(f"there is no dtype {dtype!r}. Use {', '.join(DTYPES)}.")

@@ -84,10 +84,10 @@ def _furthest(config: Config, count: int) -> int | None:
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -> int:
     """Runs `count` islands, with `nprocs` ranks each if that is given, and returns the exit status."""
     from skerry.checkpoint.folder import lock
+    from skerry.fitting.host import check_memory
     from skerry.launch.local import OWN_STORE, run_islands
     from skerry.parallel.mesh import mesh_of
     from skerry.training.preflight import check, gpus, ranks_here
-    from skerry.training.room import check_memory
 
     diloco = config.diloco
     for key in ("coordinator", "island"):
@@ -122,7 +122,7 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -
             shutil.rmtree(store, ignore_errors=True)
             stack.callback(shutil.rmtree, store, ignore_errors=True)
             founder = _furthest(config, count)
-        status = run_islands(configs, ranks, founder)
+        status = run_islands(configs, ranks, len(devices) or 1, founder)
     if status != EXIT_BAD_INPUT:
         from skerry.report.page import write_report_quietly
 

@@ -2,16 +2,19 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from skerry.cli.arguments import Parser, amount, positive
+from skerry.config import Config
 from skerry.errors import InputError
 from skerry.text import duration, size, table
 
 if TYPE_CHECKING:
     from skerry.plan import HostVerdict, Plan
 
+_USUAL_BYTES = 80 * 2**30
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
 
@@ -52,22 +55,26 @@ def _rows(found: "Plan") -> list[list[str]]:
 
 
 def _verdict(found: "Plan") -> str:
-    device = _size(found["device_bytes"])
+    from skerry.fitting.host import as_flags
+    from skerry.metrics.lines import fit_settings
+
+    device = size(found["fit"]["free_mib"])
+    device += f", on this machine's {found['device']}" if "device" in found else " of a device (--memory changes that)"
     if found["fits"]:
-        return f"It fits in {device}."
+        return f"It fits in {device}, with {fit_settings(found['fit'])}."
     if other := found.get("would_fit"):
-        flags = " ".join(f"--{key} {value}" for key, value in other["settings"].items())
-        advice = f"It would, at {_size(other['peak'])}, on {other['ranks']} ranks with: {flags}"
+        flags = f" with: {as_flags(other['settings'])}" if other["settings"] else "."
+        advice = f"It would, at {_size(other['peak'])}, on {other['ranks']} ranks{flags}"
     else:
         advice = "No layout of up to 16,384 times the ranks would. Shorten data.seq_len, or use larger devices."
     return f"It does not fit in {device}.\n{advice}"
 
 
 def _best(found: "Plan", ranks: int) -> str:
-    from skerry.training.room import as_flags
+    from skerry.fitting.host import as_flags
 
     if not found["layouts"]:
-        return f"No layout of this batch fits on {ranks} ranks."
+        return f"No layout of this batch fits on {ranks} ranks{' without offload' if found['fits'] else ''}."
     rows = [["time", "peak", "flags"]]
     rows += [[f"{own['relative_time']:.2f}", _size(own["peak"]), as_flags(own["settings"])] for own in found["layouts"]]
     best = as_flags(found["layouts"][0]["settings"]) or "as it is"
@@ -75,7 +82,7 @@ def _best(found: "Plan", ranks: int) -> str:
 
 
 def _host_verdict(host: "HostVerdict") -> str:
-    from skerry.training.room import as_flags
+    from skerry.fitting.host import as_flags
 
     need = f"A machine with {host['ranks']} of the ranks needs {_size(host['needed'])} of host memory"
     if host["fits"]:
@@ -94,11 +101,29 @@ def _bytes(flag: str, text: str) -> int:
     return int(float(size["number"]) * _UNITS[size["unit"]])
 
 
+def _devices_here(config: Config) -> tuple[str, list[int]] | None:
+    """The kind and the indices of those that the run would take on this machine. None if it is for another."""
+    from skerry.training.preflight import gpus
+
+    with suppress(InputError):  # A login node has none of the devices that a config names.
+        kind, indices = gpus(config)
+        if indices or config.compute.device == "cpu":
+            return kind, indices
+    return None
+
+
 def main(argv: list[str]) -> int:
+    from skerry.fitting.speed import USUAL_HARDWARE, Hardware
+
     parser = Parser("plan", __doc__, takes_config=True)
-    parser.add_argument("--memory", "--device-memory", default="80GiB", metavar="SIZE", help="of one device [80GiB]")
+    parser.add_argument(
+        "--memory",
+        "--device-memory",
+        metavar="SIZE",
+        help="of one device [this machine's GPU, or 80GiB]",
+    )
     parser.add_argument("--host-memory", metavar="SIZE", help="of one machine, with parallel.nproc ranks or up to 8")
-    parser.add_argument("--ranks", type=positive, metavar="N", help="in the island; unset, as the config says")
+    parser.add_argument("--ranks", type=positive, metavar="N", help="in the island; unset, as `skerry train` would")
     parser.add_argument("--islands", type=positive, default=4, metavar="N", help="[4]")
     parser.add_argument(
         "--bandwidth",
@@ -108,48 +133,61 @@ def main(argv: list[str]) -> int:
         help="each island's uplink, in Mbit/s [100]",
     )
     rates = {
-        "--tflops": (500.0, "that one device's large matmuls reach"),
-        "--link": (300.0, "GB/s from one device to the others of its machine; about 20 for PCIe"),
-        "--network": (25.0, "GB/s from one device to other machines"),
+        "--tflops": (USUAL_HARDWARE.flops / 1e12, "that one device's large matmuls reach"),
+        "--link": (USUAL_HARDWARE.inside / 1e9, "GB/s from one device to the others of its machine; about 20 for PCIe"),
+        "--network": (USUAL_HARDWARE.between / 1e9, "GB/s from one device to other machines"),
     }
     for flag, (default, meaning) in rates.items():
         parser.add_argument(flag, type=amount, default=default, metavar="N", help=f"{meaning} [{default:g}]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args, config = parser.parse_with_config(argv)
-    device_bytes = _bytes("--memory", args.memory)
+    device_bytes = _bytes("--memory", args.memory) if args.memory else None
     host_bytes = _bytes("--host-memory", args.host_memory) if args.host_memory else None
     for flag in ("--bandwidth", *rates):
         if not getattr(args, flag.removeprefix("--")):
             raise InputError(f"{flag} takes a number above 0.")
     from skerry.config.changes import by_section
-    from skerry.config.defaults import with_defaults_of_its_run
-    from skerry.data.sources import tokens_to_hold
-    from skerry.data.tokenizer import load_tokenizer
-    from skerry.models.registry import model_spec, with_adapter_settings
+    from skerry.fitting.host import Machine, holds_offloaded
+    from skerry.fitting.planned import planned_model
     from skerry.parallel.mesh import Mesh
-    from skerry.plan import host_verdict, layouts, plan
-    from skerry.plan.search import Hardware
+    from skerry.plan import device_with, host_verdict, layouts, plan
     from skerry.training.preflight import ranks_here
-    from skerry.training.room import Machine
 
-    # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
-    config = with_adapter_settings(config)
-    tokenizer = None if config.model.vocab_size else config.data.tokenizer
-    spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
-    config = with_defaults_of_its_run(config, None, spec.dim if spec.weights else None)
-    ranks = args.ranks or ranks_here(config, 0)
-    machine_ranks = min(ranks, config.parallel.nproc or 8)
+    config, spec = planned_model(config)
+    here = _devices_here(config) if device_bytes is None else None
+    gpus_here = len(here[1]) if here else 0
+    ranks = args.ranks or ranks_here(config, gpus_here)
+    machine_ranks = min(ranks, config.parallel.nproc or gpus_here or 8)
+    machine = None if host_bytes is None else Machine(machine_ranks, host_bytes, config.compute.device == "cpu")
+    # Memory on a host hardly depends on the layout, which is yet to be chosen.
+    sharded = Mesh(shard=ranks)
+    name = None
+    if here:
+        from skerry.fitting.machine import device_here
+        from skerry.metrics.startup import device_name
+        from skerry.parallel.device import first_of
+
+        device = device_here(first_of(*here), config, spec, sharded, machine_ranks)
+        name = device_name(first_of(*here))
+    else:
+        given = config.compute.device_memory_gb
+        device = device_with(config, device_bytes or int(given * 1e9 if given else _USUAL_BYTES))
+    if machine and not device.is_cpu:
+        device = device._replace(may_offload=holds_offloaded(config, spec, sharded, machine))
+
     hardware = Hardware(machine_ranks, args.tflops * 1e12, args.link * 1e9, args.network * 1e9)
-    best = layouts(config, spec, ranks, device_bytes, hardware)
+    best = layouts(config, spec, ranks, device, hardware)
     # The default layout needs a row for each rank. Without, the figures are those of the best one.
     has_default_layout = asdict(Mesh()).keys().isdisjoint(config.parallel.changed())
     if best and has_default_layout and config.data.batch_size < ranks:
         config = config.replace(**by_section(best[0]["settings"]))
-    found = plan(config, spec, ranks, device_bytes, args.islands, args.bandwidth)
+    found = plan(config, spec, ranks, device, args.islands, args.bandwidth)
     found["layouts"] = best
-    if host_bytes is not None:
-        machine = Machine(machine_ranks, host_bytes, on_cpu=config.compute.device == "cpu")
-        found["host"] = host_verdict(config, spec, ranks, args.islands, machine)
+    if name:
+        found["device"] = name
+    if machine:
+        fitted = config.replace(parallel={"cpu_offload": found["fit"]["cpu_offload"]})
+        found["host"] = host_verdict(fitted, spec, ranks, args.islands, machine)
     if args.json:
         print(json.dumps(found, indent=2))
     else:

@@ -7,6 +7,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from skerry.config.section import Section
 
+Precision = Literal["fp32", "bf16", "fp16"]
+Checkpointing = Literal["none", "selective", "block"]
+
 _DEVICE = re.compile(r"auto|cpu|(cuda|rocm|xpu)(:\d+(,\d+)*)?")
 # ezpz's names for two of the losses.
 _LOSS_ALIASES = {"eager": "plain", "loss-parallel": "vocab-parallel"}
@@ -34,8 +37,8 @@ class ParallelConfig(Section):
     """With false, whole gradients are kept and reduced once a step. `auto` does so when they are small."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     """Precision in which ranks sum their gradients."""
-    cpu_offload: bool = False
-    """Keep the sharded weights, gradients and optimizer in host memory."""
+    cpu_offload: bool | None = None
+    """Keep the sharded weights, gradients and optimizer in host memory. Unset, only if nothing else fits the GPU."""
     async_tp: bool = False
     """Overlap tensor-parallel collectives with their matmuls. Needs compile, and CUDA with NVLink."""
     timeout: PositiveFloat = 1800.0
@@ -57,8 +60,11 @@ class ComputeConfig(Section):
     """CPU threads for each rank, in a step and in a merge. Unset, the cores are shared out."""
     host_memory_gb: PositiveFloat | None = None
     """The host memory of each machine that the run may count on, for the check at its start. Unset, what is free."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` computes in bf16 where the hardware is fast at it. Master weights are always fp32."""
+    device_memory_gb: PositiveFloat | None = None
+    """The memory of each rank's device that the run fits itself to. Unset, what is free on a GPU."""
+    precision: Literal["auto", Precision] = "auto"
+    """`auto` computes in bf16 where the hardware is fast at it, in fp16 with loss scaling on a T4 or a V100, and
+    otherwise in fp32. Master weights are always fp32."""
     float8: bool = False
     """Run the blocks' matmuls in float8 through torchao. Needs a GPU that has it, and the `float8` extra."""
     float8_scaling: Literal["tensorwise", "rowwise"] = "tensorwise"
@@ -69,8 +75,9 @@ class ComputeConfig(Section):
     """The mode given to `torch.compile`."""
     memory_budget: float | None = Field(None, ge=0, le=1)
     """Share of a block's activations that the compiler may keep; it recomputes the rest."""
-    activation_checkpoint: Literal["none", "block", "selective"] = "none"
-    """What to recompute in the backward pass: whole blocks, or all but attention and every other matmul."""
+    activation_checkpoint: Checkpointing | None = None
+    """What to recompute in the backward pass: all but attention and every other matmul, or whole blocks. Unset, the
+    fastest that fits the device."""
     activation_checkpoint_every: PositiveInt = 1
     """Checkpoint only every Nth block."""
     attention: Literal["auto", "sdpa", "flex", "varlen", "math"] = "auto"
@@ -89,6 +96,10 @@ class ComputeConfig(Section):
     def records_graphs(self) -> bool:
         """Whether the compile mode replays CUDA graphs."""
         return self.compile_mode in ("reduce-overhead", "max-autotune")
+
+    @property
+    def recomputes(self) -> bool:
+        return self.activation_checkpoint in ("selective", "block")
 
     @field_validator("device")
     @classmethod
@@ -116,7 +127,7 @@ class ComputeConfig(Section):
             for key in ("compile_mode", "memory_budget")
             if key in changed and self.compile is False
         ]
-        if self.activation_checkpoint_every > 1 and self.activation_checkpoint == "none":
+        if self.activation_checkpoint_every > 1 and not self.recomputes:
             problems.append(
                 "compute.activation_checkpoint_every does nothing on its own. "
                 "Set compute.activation_checkpoint to block or selective."
@@ -128,8 +139,8 @@ class ComputeConfig(Section):
             )
         if "float8_scaling" in changed and not self.float8:
             problems.append("compute.float8_scaling does nothing on its own. Set compute.float8 = true.")
-        if self.float8 and self.precision == "fp32":
-            problems.append("compute.float8 computes the rest in bf16. Remove compute.precision = 'fp32'.")
+        if self.float8 and self.precision not in ("auto", "bf16"):
+            problems.append(f"compute.float8 computes the rest in bf16. Remove compute.precision = {self.precision!r}.")
         if problems:
             raise ValueError("\nerror: ".join(problems))
         return self

@@ -115,7 +115,7 @@ class _Rows(Section):
     batch_size: PositiveInt = 8
     """Rows a step on this island."""
     micro_batch_size: PositiveInt | None = None
-    """Rows that a rank computes at once. Unset, its whole share."""
+    """Rows that a rank computes at once. Unset, its whole share, or fewer if that does not fit its device."""
     doc_mask: bool = True
     """Keep attention inside each document."""
     pack: bool = True

@@ -20,13 +20,12 @@ from skerry.data.rows import Block
 from skerry.data.sources import Inputs
 from skerry.data.validation import ValidationSet
 from skerry.errors import InputError, RunError
+from skerry.parallel.matmul import ROWS_MULTIPLE
 
 if TYPE_CHECKING:
     from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
-_SCORED_MULTIPLE = 32
-"""Matmul libraries make a plan for each new shape, so the head gets few different ones."""
 
 
 class _Request(NamedTuple):
@@ -51,6 +50,8 @@ class Data:
         self._masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
 
         self._picks_targets = config.compute.loss != "compiled"  # That would compile again for each count.
+        self.micro_batch_size = config.data.micro_batch_size
+        """None for a rank's whole share. It may be set until the first rows are read."""
         self.tokenizer = inputs.tokenizer
         self.commits = inputs.lookups.commits
         self.chat = inputs.chat if corpus.has_conversations else None
@@ -171,7 +172,7 @@ class Data:
     def _micro_batches(self, host: torch.Tensor, bounds: np.ndarray) -> list[Batch]:
         """Views of `host`, which is [3, rows, seq_len]: the inputs, the targets and the positions."""
         _, rows, length = host.shape
-        size = self._config.micro_batch_size or max(rows, 1)
+        size = self.micro_batch_size or max(rows, 1)
         batches = []
         for first in range(0, rows, size):
             stop = min(first + size, rows)
@@ -188,7 +189,7 @@ class Data:
         """Those of this rank's tokens with a target, and a few without. None if that would be all."""
         cp = self._world.cp
         is_masked = targets.reshape(cp.size, -1)[cp.rank] == MASKED
-        count = round_up(max(1, int(np.count_nonzero(~is_masked))), _SCORED_MULTIPLE)
+        count = round_up(max(1, int(np.count_nonzero(~is_masked))), ROWS_MULTIPLE)
         if count >= len(is_masked) or not self._picks_targets:
             return None
         scored = torch.from_numpy(np.argsort(is_masked, kind="stable")[:count])
@@ -203,7 +204,7 @@ class Data:
         ranks = self._world.dp_size
         total = validation.rows
         rank_rows = ceil_div(self._config.batch_size, ranks)
-        micro_batch_rows = min(self._config.micro_batch_size or rank_rows, rank_rows)
+        micro_batch_rows = min(self.micro_batch_size or rank_rows, rank_rows)
         stride = micro_batch_rows * ranks
         for first in range(0, total, stride):
             indices = range(first, min(first + stride, total))

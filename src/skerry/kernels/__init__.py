@@ -35,12 +35,16 @@ def _words(*values: int | torch.Tensor) -> list[ctypes.c_int64]:
     return [ctypes.c_int64(number) for number in (torch.get_num_threads(), *numbers)]
 
 
-def matmul(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, add: bool = False) -> torch.Tensor:
-    """out = a @ b, or out += a @ b."""
+def matmul(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, add: bool = False, symmetric: bool = False
+) -> torch.Tensor:
+    """out = a @ b, or out += a @ b. A result that is known to be `symmetric` takes half the work."""
     if a.shape[1] != len(b) or out.shape != (len(a), b.shape[1]) or not out.is_contiguous():
         raise ValueError(f"{a.shape} @ {b.shape} does not fill a contiguous {out.shape}")
+    if symmetric and len(out) != out.shape[1]:
+        raise ValueError(f"{out.shape} is not square")
     a, b = (t if 1 in t.stride() else t.contiguous() for t in (a, b))
-    vector_kernels().matmul(*_words(*out.shape, len(b), a, *a.stride(), b, *b.stride(), out, add))
+    vector_kernels().matmul(*_words(*out.shape, len(b), a, *a.stride(), b, *b.stride(), out, add, symmetric))
     return out
 
 

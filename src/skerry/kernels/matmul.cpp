@@ -152,10 +152,11 @@ INLINE void tile(const RowPanel& a, const ColumnPanel& b, long terms, float* c, 
     }
 }
 
+// Row i needs only the columns up to `reach` + i.
 void multiply(const RowPanel* a, const ColumnPanel* b, long terms, float* c, long stride, long rows, long columns,
-              bool add) {
+              bool add, long reach) {
   for (long j = 0; j < columns; j += 16)
-    for (long i = 0; i < rows; i += 5) {
+    for (long i = std::max(0L, j - reach) / 5 * 5; i < rows; i += 5) {
       const char* ahead = reinterpret_cast<const char*>(b + j / 16 + 1) + i / 5 * 2 * terms;  // The next panel.
       if (i + 5 <= rows && j + 16 <= columns)  // Compiled apart, without the checks for edges.
         tile(a[i / 5], b[j / 16], terms, c + i * stride + j, stride, 5, 16, add, ahead);
@@ -166,9 +167,9 @@ void multiply(const RowPanel* a, const ColumnPanel* b, long terms, float* c, lon
 
 }  // namespace
 
-// c = a @ b, or c += a @ b. c is contiguous, and no size is zero.
+// c = a @ b, or c += a @ b. c is contiguous, and no size is zero. Of a `symmetric` c, the lower half is mirrored.
 extern "C" void matmul(long threads, long rows, long columns, long terms, const float* a, long a_row, long a_term,
-                       const float* b, long b_term, long b_column, float* c, long add) {
+                       const float* b, long b_term, long b_column, float* c, long add, long symmetric) {
   // With two slabs, a thread that is done with one packs the next, and does not wait.
   ColumnPanel* slabs = scratch<ColumnPanel>(2 * SLAB / 16);
   const long tasks = round_up(ceil_div(rows, BLOCK), threads), each = round_up(ceil_div(rows, tasks), 5);
@@ -182,11 +183,17 @@ extern "C" void matmul(long threads, long rows, long columns, long terms, const 
         pack(slab + j / 16, b + (left + j) * b_column + term * b_term, b_column, b_term, std::min(STRIP, width - j),
              depth);
 #pragma omp for schedule(dynamic) nowait
-      for (long top = 0; top < rows; top += each) {
+      for (long top = (rows - 1) / each * each; top >= 0; top -= each) {  // A lower half's longest rows go first.
         const long height = std::min(each, rows - top);
         RowPanel* block = scratch<RowPanel>(BLOCK / 5);
         pack(block, a + top * a_row + term * a_term, a_row, a_term, height, depth);
-        multiply(block, slab, depth, c + top * columns + left, columns, height, width, add || term);
+        const long reach = symmetric ? top - left : width;
+        multiply(block, slab, depth, c + top * columns + left, columns, height, width, add || term, reach);
       }
     }
+  if (!symmetric) return;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (long top = 0; top < rows; top += 8)
+    for (long j = top; j < columns; j++)
+      for (long i = top; i < std::min(top + 8, j); i++) c[i * columns + j] = c[j * columns + i];
 }

@@ -36,6 +36,8 @@ class RankRecord(TypedDict, total=False):
     error: str
     secondary: bool
     """Whether the error only says that another rank has gone."""
+    starts_over: bool
+    """Whether the error is one that new ranks get past, with smaller settings."""
 
 
 class ControlFolder:

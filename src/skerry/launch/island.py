@@ -40,6 +40,8 @@ class Outcome(NamedTuple):
     host: str | None = None
     """Where the first real error was, if that is known. A rank that never said where it ran is `#RANK`."""
     step: int = 0
+    starts_over: bool = False
+    """The ranks ran out of memory, and new ones will take smaller settings. That is no failure to count."""
 
 
 class _Blame(IntEnum):
@@ -208,7 +210,8 @@ class Island:
             return Outcome(EXIT_PREEMPTED, step=step)  # The signal came before the rank could handle it.
         host = record.get("host")
         who = f"rank {rank} on {host}" if host else f"rank {rank}"
-        return Outcome(EXIT_FAILED, f"{who} {_what_happened(record, code)}", host or f"#{rank}", step)
+        starts_over = not self._stopping and any(own.get("starts_over") for own in records)
+        return Outcome(EXIT_FAILED, f"{who} {_what_happened(record, code)}", host or f"#{rank}", step, starts_over)
 
     def _culprit(self, records: list[RankRecord], codes: list[int | None]) -> int:
         """The rank that is most to blame, and of those the one that fell silent first."""

@@ -9,16 +9,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.diloco import DilocoConfig
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED
 from skerry.launch.commands import cores_here
 from skerry.launch.island import Island, Outcome, end_children, local_commands, start_child
-from skerry.launch.supervise import say
+from skerry.launch.supervise import STARTING_OVER, say
 from skerry.launch.watch import EXIT_INTERRUPTED, stop_signals
 
 OWN_STORE = ".store"
 """In the run folder, while islands that cannot have a coordinator run."""
+RANKS_A_DEVICE = "SKERRY_RANKS_A_DEVICE"
+"""The variable that tells a rank how many, of all the islands here, share its GPU or the CPU."""
 _HEARTBEAT_SECONDS = 10.0
 
 
@@ -33,9 +36,9 @@ def _coordinator_command(config: DilocoConfig) -> list[str]:
     return [sys.executable, "-m", "skerry", "coordinator", *options]
 
 
-def _island_env(number: int, all_ranks: int) -> dict[str, str]:
-    """The islands share the cores, and only the first shows its progress."""
-    env = {}
+def _island_env(number: int, all_ranks: int, devices: int) -> dict[str, str]:
+    """The islands share the cores and the devices, and only the first shows its progress."""
+    env = {RANKS_A_DEVICE: str(ceil_div(all_ranks, devices))}
     if "OMP_NUM_THREADS" not in os.environ:
         env["OMP_NUM_THREADS"] = str(max(1, cores_here() // all_ranks))
     if number > 0:
@@ -61,24 +64,25 @@ def _worst_status(outcomes: list[Outcome]) -> int:
     return 0
 
 
-def run_islands(configs: Sequence[Config], ranks: Sequence[int], founder: int | None = None) -> int:
+def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, founder: int | None = None) -> int:
     """Returns the exit status. An island that fails after the start is reported, and the others go on.
 
+    A CPU counts as one of the `devices`.
     With a `founder`, the others start once that one has founded the run in its folder.
     """
     diloco = configs[0].diloco
     minutes = configs[0].run.time_limit
     started = time.monotonic()
-    running: dict[str, Island] = {}
+    running: dict[int, Island] = {}
     outcomes: list[Outcome] = []
 
     unstarted = list(range(len(configs)))
 
-    def start(number: int) -> None:
-        unstarted.remove(number)
+    def start(number: int, failed_at: float | None = None) -> None:
         size = ranks[number]
-        island = Island(configs[number], local_commands(size), size, direct=True, env=_island_env(number, sum(ranks)))
-        running[str(configs[number].diloco.island)] = island
+        env = _island_env(number, sum(ranks), devices)
+        island = Island(configs[number], local_commands(size), size, direct=True, env=env, failed_at=failed_at)
+        running[number] = island
         stack.callback(island.close)
 
     def stop() -> None:
@@ -95,11 +99,11 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int], founder: int | 
         if diloco.coordinator:
             coordinator = start_child(_coordinator_command(diloco), os.environ, stdout=subprocess.DEVNULL)
             stack.callback(end_children, [coordinator])
-        start(founder or 0)
+        start(unstarted.pop(founder or 0))
         while running or unstarted:
             if founder is None or not running or (Path(str(diloco.store)) / "run").exists():
                 while unstarted:
-                    start(unstarted[0])
+                    start(unstarted.pop(0))
             time.sleep(0.05)
             if minutes and time.monotonic() - started > 60 * minutes:
                 stop()
@@ -108,13 +112,17 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int], founder: int | 
                 outcomes.append(Outcome(EXIT_FAILED))
                 say("error: the coordinator has ended, so the islands save and stop.")
                 stop()
-            for name, island in list(running.items()):
+            for number, island in list(running.items()):
                 outcome = island.poll()
                 if outcome is None:
                     continue
-                del running[name]
+                if outcome.starts_over:
+                    say(STARTING_OVER)
+                    start(number, failed_at=time.time())
+                    continue
+                del running[number]
                 if outcome.error:
-                    _say_error(name, outcome, outcomes)
+                    _say_error(str(configs[number].diloco.island), outcome, outcomes)
                     if not outcome.step or not diloco.carry_on:
                         stop()  # The others would wait for it for ever.
                 outcomes.append(outcome)

@@ -13,6 +13,7 @@ from skerry.errors import EXIT_BAD_INPUT, EXIT_PREEMPTED
 from skerry.launch.island import Island, Outcome
 from skerry.launch.watch import EXIT_INTERRUPTED, stop_signals
 
+STARTING_OVER = "warning: a device ran out of memory, so the ranks start again with smaller settings."
 _LONGEST_PAUSE = 300.0
 _POLL_SECONDS = 0.05
 
@@ -93,6 +94,10 @@ class Supervisor:
         with stop_signals(self._stop, self._quit):
             while True:
                 outcome = self._attempt(hosts, failed_at)
+                if outcome.starts_over:
+                    say(STARTING_OVER)
+                    failed_at = time.time()
+                    continue
                 if outcome.status in (0, EXIT_PREEMPTED, EXIT_BAD_INPUT) or not policy.retries:
                     return outcome
                 failures += 1

@@ -125,6 +125,6 @@ class Watch:
                     os._exit(1)
             faulthandler.cancel_dump_traceback_later()
 
-    def finish(self, status: int, error: str = "", secondary: bool = False) -> None:
-        """A `secondary` error only says that another rank has gone."""
-        self._write(RankRecord(status=status, error=error, secondary=secondary))
+    def finish(self, status: int, error: str = "", secondary: bool = False, starts_over: bool = False) -> None:
+        """`RankRecord` says what these mean."""
+        self._write(RankRecord(status=status, error=error, secondary=secondary, starts_over=starts_over))

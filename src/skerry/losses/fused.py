@@ -8,10 +8,10 @@ import torch
 from skerry import kernels
 from skerry.losses.plain import plain_loss
 from skerry.models.network import Head
-from skerry.parallel.matmul import add_mm, mm
+from skerry.parallel.matmul import add_mm, in_slices, mm
 
-# A tensor that changes its dtype does so in this many slices, so that little of it is held twice.
-_SLICES = 8
+# fp16 keeps the odds times this. A large vocabulary's least would vanish in it as they are.
+_FP16_GAIN = 1024.0
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def _exponentiate(logits: torch.Tensor, top: torch.Tensor, use_triton: bool) -> 
     if logits.dtype == torch.float32:
         return logits.sub_(top[:, None]).exp_().sum(1)
     sums = []
-    for rows, own_top in zip(logits.chunk(_SLICES), top.chunk(_SLICES), strict=True):
+    slices = in_slices(logits)
+    for rows, own_top in zip(slices, top.split(len(slices[0])), strict=True):
         wide = torch.sub(rows, own_top[:, None]).exp_()
         rows.copy_(wide)
         sums.append(wide.sum(1))
@@ -49,7 +50,7 @@ def _narrowed(wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if wide.dtype == dtype:
         return wide
     narrow = wide.view(-1).view(dtype)[: wide.numel()]
-    for low, high in zip(narrow.chunk(_SLICES), wide.view(-1).chunk(_SLICES), strict=True):
+    for low, high in zip(in_slices(narrow), in_slices(wide.view(-1)), strict=True):
         low.copy_(high.to(dtype))
     return narrow.view(wide.shape)
 
@@ -88,6 +89,8 @@ class _FusedLoss(torch.autograd.Function):
             if cap:
                 slope = 1 - logits.div_(cap).tanh_().square()
                 logits *= cap
+            if head.padding:
+                logits[:, -head.padding :] = -torch.inf
             chosen = logits.gather(1, columns[rows]).float()
             picked[rows] = (chosen * mine[rows])[:, 0]
             top = tp.max(logits.amax(1).float())
@@ -98,8 +101,12 @@ class _FusedLoss(torch.autograd.Function):
             # The logits' gradient is (exp - sum at the target) / sum. Dividing the narrow side of each
             # matmul by the sum, in place of the logits, saves a pass over them.
             at_target = (chosen - top[:, None]).exp()
-            if z:
-                pull = 1 + 2 * z * lse[rows, None]
+            pull = 1 + 2 * z * lse[rows, None] if z else None
+            if logits.dtype == torch.float16:  # A sum may be as large as the vocabulary, and so past its range.
+                gain = _FP16_GAIN / sums[:, None]
+                pull = gain if pull is None else pull * gain
+                sums = torch.full_like(sums, _FP16_GAIN)
+            if pull is not None:
                 logits *= pull
                 at_target *= pull
             logits.scatter_(1, columns[rows], (at_target - sums[:, None] * mine[rows]).to(logits.dtype))
@@ -134,5 +141,6 @@ def fused_loss(
     """Holds `chunk` tokens' logits at a time. The head's gradient is summed in fp32."""
     if head.weight is None:
         return plain_loss(hidden, head, targets, z)
+    head = head.aligned()
     options = _Options(z, chunk, use_triton, training=torch.is_grad_enabled())
     return _FusedLoss.apply(hidden, head.weight, head.bias, head, targets, options)

@@ -10,7 +10,7 @@ def plain_loss(
     hidden: torch.Tensor, head: Head, targets: torch.Tensor, z: float = 0.0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Holds all of this rank's logits. Under TP the ranks exchange three numbers a token, never logits."""
-    logits = head.logits(hidden)
+    logits = head.aligned().logits(hidden)
     tp = head.tp
     if tp.size == 1 and not z:
         total = F.cross_entropy(logits, targets, reduction="sum")
@@ -32,6 +32,7 @@ def chunked_loss(
     """The plain loss on a chunk of tokens at a time, whose logits are made again for the backward pass."""
     from torch.utils.checkpoint import checkpoint
 
+    head = head.aligned()
     sums = [
         checkpoint(plain_loss, own_hidden, head, own_targets, z, use_reentrant=False)
         for own_hidden, own_targets in zip(hidden.split(chunk), targets.split(chunk), strict=True)

@@ -55,7 +55,20 @@ class Setup(TypedDict):
     peak_source: str
 
 
+class FitFields(TypedDict):
+    """The settings that trade speed for memory, as they were given or chosen, and what they were chosen by."""
+
+    micro_batch_size: int
+    activation_checkpoint: str
+    cpu_offload: bool
+    planned_mib: float
+    """The peak of a rank's tensors."""
+    free_mib: float
+    """On the device that had least."""
+
+
 class ReadyFields(Setup):
+    fit: FitFields
     step: int
     steps: int
     phases: dict[str, float]

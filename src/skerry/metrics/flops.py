@@ -12,7 +12,7 @@ import xxhash
 
 from skerry.cache import cache_dir
 from skerry.errors import InputError
-from skerry.parallel.device import cpu_info
+from skerry.parallel.device import DTYPES, cpu_info
 from skerry.parallel.matmul import library_in_use, mm
 
 
@@ -22,7 +22,7 @@ class Peak(NamedTuple):
     source: str
 
 
-# Makers' dense peaks in TFLOP/s for one rank: (pattern, bf16, fp32 without TF32). The first match wins.
+# Makers' dense peaks in TFLOP/s for one rank: (pattern, 16 bits, fp32 without TF32). The first match wins.
 # Patterns match whole words, so that an A1000 is not taken for an A100, nor an L40 for an L4.
 _PEAKS: list[tuple[str, float, float | None]] = [
     (r"gb[23]00", 2500, None),
@@ -40,6 +40,10 @@ _PEAKS: list[tuple[str, float, float | None]] = [
     (r"l40s", 362, 91.6),
     (r"l40", 181, 90.5),
     (r"l4", 121, 30.3),
+    (r"t4", 65, 8.1),
+    (r"v100s", 130, 16.4),
+    (r"v100 pcie", 112, 14),
+    (r"v100 sxm[23]", 125, 15.7),
     (r"rtx a6000", 154.8, 38.7),
     (r"rtx 5090$", 209.5, 104.8),
     (r"rtx 4090$", 165.2, 82.6),
@@ -54,7 +58,7 @@ _PEAKS: list[tuple[str, float, float | None]] = [
 ]
 # Intel's Max series shows either a card or one tile as a device, so its peak goes by compute units.
 _INTEL_MAX_GHZ = {"max 1550": 1.6, "max 1100": 1.55}
-_INTEL_MAX_FLOPS_A_CLOCK = {"bf16": 512, "fp32": 32}
+_INTEL_MAX_FLOPS_A_CLOCK = {"bf16": 512, "fp16": 512, "fp32": 32}
 
 
 def listed_peak(name: str, precision: str, compute_units: int | None = None) -> float | None:
@@ -65,16 +69,16 @@ def listed_peak(name: str, precision: str, compute_units: int | None = None) -> 
     for model, ghz in _INTEL_MAX_GHZ.items():
         if "intel" in words and model in words and compute_units:
             return _INTEL_MAX_FLOPS_A_CLOCK[precision] * compute_units * ghz / 1000
-    for pattern, bf16, fp32 in _PEAKS:
+    for pattern, narrow, fp32 in _PEAKS:
         if re.search(rf"\b{pattern}\b", words):
-            return bf16 if precision == "bf16" else fp32
+            return fp32 if precision == "fp32" else narrow
     return None
 
 
 def _one_threads_rate(precision: str) -> float:
     """The best TFLOP/s that one thread reaches on a square matmul, in a few tries."""
     size = 768 if precision == "bf16" else 384
-    matrix = torch.full((size, size), 0.5, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    matrix = torch.full((size, size), 0.5, dtype=DTYPES[precision])
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

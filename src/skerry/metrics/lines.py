@@ -1,7 +1,7 @@
 """Events as the lines that a terminal shows."""
 
 from skerry.metrics.events import Event
-from skerry.metrics.fields import EvalFields, ReadyFields, Sample, StepFields
+from skerry.metrics.fields import EvalFields, FitFields, ReadyFields, Sample, StepFields
 from skerry.text import count, duration, fixed, printable, size
 
 # The slowest rank is named only when its lag exceeds both of these, since ranks always differ a little.
@@ -50,6 +50,18 @@ def sample_status(step: int, sample: Sample) -> str:
     return f"step {step}  {sample['prompt']!r} -> {sample['text']!r}{'' if sample['stopped'] else ' ...'}"
 
 
+def fit_settings(fit: FitFields) -> str:
+    checkpointing = fit["activation_checkpoint"].replace("none", "no")
+    parts = [f"micro-batches of {fit['micro_batch_size']}", f"{checkpointing} checkpointing"]
+    if fit["cpu_offload"]:
+        parts.append("offloaded to the host")
+    return ", ".join(parts)
+
+
+def fit_summary(fit: FitFields) -> str:
+    return f"{fit_settings(fit)}; tensors take about {size(fit['planned_mib'])} of {size(fit['free_mib'])}"
+
+
 def startup_summary(ready: ReadyFields) -> str:
     mesh = " x ".join(f"{axis} {ranks}" for axis, ranks in ready["mesh"].items())
     ranks = len(ready["hosts"])
@@ -72,6 +84,7 @@ def startup_summary(ready: ReadyFields) -> str:
         f"model     {ready['model']}, {parameters}\n"
         f"mesh      {ranks} {ready['device']} {noun}: {mesh}\n"
         f"dtypes    {dtypes}; {mode}\n"
+        f"memory    {fit_summary(ready['fit'])}\n"
         f"peak      {peak}\n"
         f"start-up  {phases}"
     )

@@ -22,7 +22,7 @@ from skerry.metrics import experts, ranks, startup
 from skerry.metrics.console import Console
 from skerry.metrics.diagnostics import Diagnostics
 from skerry.metrics.events import METRICS, Counters, Event, EventFile, plain
-from skerry.metrics.fields import EvalFields, RankMeasures, ReadyFields, Sample, StepFields, Training
+from skerry.metrics.fields import EvalFields, FitFields, RankMeasures, ReadyFields, Sample, StepFields, Training
 from skerry.metrics.lines import eval_status, sample_status, startup_summary
 from skerry.metrics.meter import Meter, scores
 from skerry.metrics.profilers import Profilers
@@ -165,10 +165,10 @@ class Observer:
                 self._write_failed = True
                 log.warning("cannot write metrics in %s: %s. Training goes on.", self._dir, error)
 
-    def start(self, model: Model, data: Data, step: int, steps: int, failed_at: float | None = None) -> None:
+    def start(self, model: Model, fit: FitFields, data: Data, step: int, steps: int, failed_at: float | None) -> None:
         """Ends start-up, with `step` steps done already, and perhaps after a failure. Collective."""
         setup = startup.setup_fields(self._config, self._world, model)
-        ready: ReadyFields = {**setup, "step": step, "steps": steps, "phases": self._phases}
+        ready: ReadyFields = {**setup, "fit": fit, "step": step, "steps": steps, "phases": self._phases}
         if failed_at:
             ready["restart_s"] = round(time.time() - failed_at, 3)
         elif step:

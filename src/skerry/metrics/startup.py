@@ -14,7 +14,7 @@ from skerry.metrics import flops
 from skerry.metrics.events import FORMAT
 from skerry.metrics.fields import Setup, StartFields
 from skerry.models.build import Model
-from skerry.parallel.device import cpu_info
+from skerry.parallel.device import DTYPES, cpu_info
 from skerry.parallel.world import World
 from skerry.version import __version__
 
@@ -48,7 +48,7 @@ def start_fields(config: Config, world: World) -> StartFields:
 
 def setup_fields(config: Config, world: World, model: Model) -> Setup:
     """The model, mesh, dtypes and peak, for the `ready` event. Collective."""
-    precision = "bf16" if model.dtype == torch.bfloat16 else "fp32"
+    precision = next(name for name, dtype in DTYPES.items() if dtype == model.dtype)
     peak = flops.peak(world.device, precision, config.log.peak_tflops)
     ranks = world.host.gather({"host": socket.gethostname(), "peak": peak.tflops})
     peaks = [rank["peak"] for rank in ranks]

@@ -17,12 +17,26 @@ from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.cpu_attention import AttendByDocument
 from skerry.parallel import flash
-from skerry.parallel.device import host_buffer
+from skerry.parallel.device import host_buffer, is_nvidia
+
+# Hopper and the large Blackwells have 227 KiB. An A100 has 163, and a 3090, 4090, 5090, L4 or A10 has 99.
+_SHARED_BYTES_FOR_WIDE_HEADS = 200 << 10
 
 
 def kernel_width(width: int) -> int:
     """The head width that the GPU kernels get: they take multiples of 8, and Flex none under 16."""
     return max(16, width + -width % 8)
+
+
+def flex_tiles(device: torch.device, width: int) -> dict[str, int] | None:
+    """FlexAttention's options for heads this wide, where the tiles that it would choose overfill the shared memory."""
+    if width <= 128 or not is_nvidia(device):
+        return None
+    properties: Any = torch.cuda.get_device_properties(device)
+    if properties.shared_memory_per_block_optin >= _SHARED_BYTES_FOR_WIDE_HEADS:
+        return None
+    sides = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
+    return dict.fromkeys(sides, 32 if width <= 256 else 16) | {"num_stages": 2, "num_warps": 4}
 
 
 class Attention:
@@ -109,7 +123,14 @@ class Math(Attention):
 class Flex(Attention):
     """FlexAttention, which skips the blocks that the mask rules out."""
 
-    def __init__(self, seq_len: int, masked: bool, window: int | None = None, fixed_addresses: bool = False) -> None:
+    def __init__(
+        self,
+        seq_len: int,
+        masked: bool,
+        window: int | None = None,
+        fixed_addresses: bool = False,
+        tiles: dict[str, int] | None = None,
+    ) -> None:
         """With `fixed_addresses` each mask overwrites the last. torch 2.11 records a CUDA graph again if it moves."""
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -117,6 +138,7 @@ class Flex(Attention):
         self._create_mask = torch.compile(create_block_mask, dynamic=False)
         self._kernel, self._compiled = flex_attention, torch.compile(flex_attention, dynamic=False)
         self._fixed_addresses = fixed_addresses
+        self._tiles = tiles
         self._first_by_rows: dict[int, tuple[torch.Tensor, Any]] = {}
 
     def documents(self, batch: Batch) -> Any:
@@ -137,7 +159,8 @@ class Flex(Attention):
 
     def by_rows(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float) -> torch.Tensor:
         kernel: Any = self._kernel if torch.compiler.is_compiling() else self._compiled
-        return kernel(q, k, v, block_mask=documents, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        grouped = q.shape[1] != k.shape[1]
+        return kernel(q, k, v, block_mask=documents, scale=scale, enable_gqa=grouped, kernel_options=self._tiles)
 
 
 class Varlen(Attention):
@@ -215,12 +238,13 @@ def choose_attention(
     has_flash = flash.works(device, dtype, kernel_width(width))
     if name == "varlen" and not has_flash:
         raise InputError(
-            "compute.attention = 'varlen' needs FlashAttention: bf16, a GPU from Ampere or the MI200 on, "
+            "compute.attention = 'varlen' needs FlashAttention: 16 bits, a GPU from Ampere or the MI200 on, "
             "and heads no wider than 256. Use auto."
         )
     # On CUDA only FlashAttention takes grouped heads. Without it they would get the quadratic kernel.
     takes_groups = device.type != "cuda" or (has_flash and not masked)
     sdpa = Sdpa(seq_len, masked, dtype, takes_groups, window)
+    tiles = flex_tiles(device, kernel_width(width))
 
     def with_newest_flash(kernel: Attention) -> bool:
         return has_flash and flash.use_newest(device, partial(_try_out, kernel, width, device))
@@ -228,7 +252,7 @@ def choose_attention(
     if name == "math":
         return formula
     if name == "flex":
-        return Flex(seq_len, masked, window, graphs)
+        return Flex(seq_len, masked, window, graphs, tiles)
     if name == "varlen":
         varlen = Varlen(seq_len, masked, window)
         with_newest_flash(varlen)
@@ -242,6 +266,6 @@ def choose_attention(
     has_flex = compiled and (has_flash or device.type == "xpu")
     if has_flash and not graphs:  # A graph would be recorded for every number of documents.
         varlen = Varlen(seq_len, masked, window)
-        if with_newest_flash(varlen) or not has_flex:
+        if with_newest_flash(varlen) or not has_flex or tiles:  # Flex is slow with small tiles.
             return varlen
-    return Flex(seq_len, masked, window, graphs) if has_flex else sdpa
+    return Flex(seq_len, masked, window, graphs, tiles) if has_flex else sdpa

@@ -10,7 +10,7 @@ from skerry.config import Config
 from skerry.models.network import Network
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
-from skerry.parallel.apply import parallelize, shard
+from skerry.parallel.apply import Units, parallelize, shard
 from skerry.parallel.budget import memory_choices, needs_fsdp, needs_room
 from skerry.parallel.compiler import Compilation, choose_compilation
 from skerry.parallel.parts import Part
@@ -40,7 +40,7 @@ class Model:
     """Whether whole gradients are kept until a step's last micro-batch."""
     parameters: dict[str, nn.Parameter]
     sharded: bool
-    """Whether FSDP wraps the network. If not, and `dtype` is bf16, the trained parameters are copies in it."""
+    """Whether FSDP wraps the network. If not, and `dtype` has 16 bits, the trained parameters are copies in it."""
 
     def ready(self, device: torch.device) -> None:
         """Call once the weights are in place. Collective."""
@@ -71,9 +71,9 @@ class Model:
 
     def reshard(self) -> None:
         """Drops gathered weights that no backward pass will drop, so that a later change is seen."""
-        for unit in (self.network, *self.network.blocks(), *self.network.experts()):
+        for unit in (self.network, *self.network.blocks(), *self.network.experts(), self.network.own_head()):
             if hasattr(unit, "reshard"):
-                unit.reshard()  # type: ignore[operator]
+                unit.reshard()  # type: ignore[union-attr,operator]
 
 
 def _allocate(network: Network, device: torch.device, dtype: torch.dtype) -> None:
@@ -124,12 +124,19 @@ def _stored_buffers(core: nn.Module, world: World) -> dict[str, Part]:
     return {name: Part.whole(buffer, primary=world.rank == 0) for name, buffer in buffers.items() if name in stored}
 
 
-def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Model:
-    """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective."""
-    dtype = devices.compute_dtype(config.compute, world.device)
+def compilation_for(config: Config, spec: ModelSpec, world: World, steps: int) -> Compilation:
+    """For a run of so many steps. Collective."""
     tokens = config.data.batch_size * config.data.seq_len * steps
-    flops_a_rank = spec.flops(tokens, attended=0) / world.size
-    compilation = choose_compilation(config, world, flops_a_rank)
+    return choose_compilation(config, world, spec.flops(tokens, attended=0) / world.size)
+
+
+def build_model(config: Config, spec: ModelSpec, world: World, compilation: Compilation | None = None) -> Model:
+    """A model with storage but no values yet: `initialise` it, or load a checkpoint. Collective.
+
+    With no `compilation`, it gets that of a run of one step.
+    """
+    dtype = devices.compute_dtype(config.compute, world.device)
+    compilation = compilation or compilation_for(config, spec, world, steps=1)
     compiled = compilation is not Compilation.EAGER
     # Every rank has to make the same choices, so they all go by the smallest device.
     memory = min(world.host.gather(devices.memory_bytes(world.device)))
@@ -146,7 +153,8 @@ def build_model(config: Config, spec: ModelSpec, world: World, steps: int) -> Mo
     sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and copies)
     parallelize(network.blocks(), config, world, compilation)
     if sharded:
-        shard(network, network.blocks(), network.experts(), config, world, dtype, reshard)
+        units = Units(network, network.blocks(), network.experts(), network.own_head())
+        shard(units, config, world, dtype, reshard)
     home = torch.device("cpu") if config.parallel.cpu_offload else world.device
     _allocate(network, home, torch.float32 if sharded else dtype)
 

@@ -1,4 +1,8 @@
-"""Causal attention on a CPU, one document at a time, as an operator with a gradient."""
+"""Causal attention on a CPU, one document at a time, as an operator with a gradient.
+
+It computes in fp32 whatever it is given. In 16 bits torch's kernel goes to oneDNN for each small block, which makes a
+plan for each length of a document, and is slower in the backward pass than fp32 is.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,13 +31,13 @@ def _runs(positions: torch.Tensor, *tensors: torch.Tensor) -> Iterator[list[torc
         first += length * count
 
 
-def _bands(length: int, window: int, dtype: torch.dtype) -> Iterator[tuple[Any, Any, torch.Tensor]]:
+def _bands(length: int, window: int) -> Iterator[tuple[Any, Any, torch.Tensor]]:
     """For a document longer than the window: a strip of queries, the keys that they see, and a bias that masks."""
     for first in range(0, length, _STRIP):
         stop = min(first + _STRIP, length)
         first_key = max(0, first - window + 1)
         behind = torch.arange(first, stop)[:, None] - torch.arange(first_key, stop)
-        bias = torch.zeros_like(behind, dtype=dtype).masked_fill_((behind < 0) | (behind >= window), -torch.inf)
+        bias = torch.zeros(behind.shape).masked_fill_((behind < 0) | (behind >= window), -torch.inf)
         yield np.s_[:, :, first:stop], np.s_[:, :, first_key:stop], bias
 
 
@@ -46,13 +50,15 @@ def _empty_grads(grad: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, positions: torch.Tensor, window: int) -> Any:
-    outputs = _empty_outputs(q)
+    dtype = q.dtype
+    q, k, v = (t.float() for t in (q, k, v))
+    out, lse = _empty_outputs(q)
     if kernels.take(q):
-        kernels.attention(_bounds(positions), window, q, k, v, *outputs)
-        return outputs
-    for run in _runs(positions, q, k, v, *outputs):
-        _attend_in(run, window)
-    return outputs
+        kernels.attention(_bounds(positions), window, q, k, v, out, lse)
+    else:
+        for run in _runs(positions, q, k, v, out, lse):
+            _attend_in(run, window)
+    return out.to(dtype), lse
 
 
 def _attend_in(run: list[torch.Tensor], window: int) -> None:
@@ -61,24 +67,25 @@ def _attend_in(run: list[torch.Tensor], window: int) -> None:
     if q.shape[2] <= window:
         out[:], lse[:] = forward(q, k, v, is_causal=True)
         return
-    for queries, keys, bias in _bands(q.shape[2], window, q.dtype):
+    for queries, keys, bias in _bands(q.shape[2], window):
         out[queries], lse[queries] = forward(q[queries], k[keys], v[keys], attn_mask=bias)
 
 
 def _attend_backward(*arguments: Any) -> Any:
     """Takes the output's gradient, q, k, v, the output, its log-sums, the positions and the window."""
-    grad_out, *saved, positions, window = arguments
-    grads = _empty_grads(*arguments)
+    *given, positions, window = arguments
+    grad_out, *saved = (t.float() for t in given)
+    grads = _empty_grads(grad_out, *saved)
     if kernels.take(grad_out):
         kernels.attention(_bounds(positions), window, *saved, grad_out, *grads)
-        return grads
-    for run in _runs(positions, grad_out, *saved, *grads):
-        length = run[0].shape[2]
-        if length > window:
-            _backward_in_bands(run, window)
-        else:
-            _backward_in_strips(run)
-    return grads
+    else:
+        for run in _runs(positions, grad_out, *saved, *grads):
+            length = run[0].shape[2]
+            if length > window:
+                _backward_in_bands(run, window)
+            else:
+                _backward_in_strips(run)
+    return tuple(grad.to(given[0].dtype) for grad in grads)
 
 
 def _backward_in_bands(run: list[torch.Tensor], window: int) -> None:
@@ -86,7 +93,7 @@ def _backward_in_bands(run: list[torch.Tensor], window: int) -> None:
     grad, q, k, v, out, lse, grad_q, grad_k, grad_v = run
     grad_k.zero_()
     grad_v.zero_()
-    for queries, keys, bias in _bands(q.shape[2], window, q.dtype):
+    for queries, keys, bias in _bands(q.shape[2], window):
         band = (grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries])
         grad_q[queries], band_k, band_v = backward(*band, dropout_p=0.0, is_causal=False, attn_mask=bias)
         grad_k[keys].add_(band_k)

@@ -1,13 +1,14 @@
-"""The module that FSDP wraps: a model's body and its loss, so that the head's weight is whole for both."""
+"""The module that FSDP wraps: a model's body and its loss, so that a tied head's weight is whole for both."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import xxhash
 from torch import nn
 
+from skerry.arithmetic import round_up
 from skerry.batch import Batch
 from skerry.models.balancing import Balancer
 from skerry.parallel.mesh import Box
@@ -17,6 +18,9 @@ from skerry.parallel.tensor import TensorParallel
 
 # About this many initial values are drawn from one seed. Changing it changes every initial weight.
 _DRAW = 1 << 18
+# A GPU's fastest matmuls need rows of a multiple of 16 bytes, and do best with 128.
+_NEEDED_MULTIPLE = 8
+_BEST_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,26 @@ class Head:
     tp: TensorParallel
     bias: torch.Tensor | None = None
     softcap: float | None = None
+    padding: int = 0
+    """The last so many rows of `weight` are of no token."""
+
+    def aligned(self) -> "Head":
+        """On a GPU, padded so that a vocabulary such as 50,257 does not get the slow kernels for unaligned rows."""
+        weight = self.weight
+        if weight is None or weight.is_cpu or len(weight) % _NEEDED_MULTIPLE == 0:
+            return self
+        return self.padded(round_up(len(weight), _BEST_MULTIPLE) - len(weight))
+
+    def padded(self, rows: int) -> "Head":
+        assert self.weight is not None
+        bias = None if self.bias is None else nn.functional.pad(self.bias, (0, rows))
+        return replace(self, weight=nn.functional.pad(self.weight, (0, 0, 0, rows)), bias=bias, padding=rows)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[tokens, this rank's vocabulary] in fp32."""
         logits = hidden if self.weight is None else nn.functional.linear(hidden, self.weight, self.bias)
+        if self.padding:
+            logits = logits[:, : -self.padding]
         if self.softcap:
             return torch.tanh(logits.float() / self.softcap) * self.softcap
         return logits.float()
@@ -58,9 +78,20 @@ class Network(nn.Module):
         """For each block, the module that holds the stacks which `parallel.ep` spreads. None in a dense model."""
         return []
 
-    def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
-        """The last hidden states of this rank's tokens, the head, and any sum to add to the objective."""
+    def own_head(self) -> nn.Module | None:
+        """The module that holds the head's weights, unless another holds them too."""
         raise NotImplementedError
+
+    def head(self) -> Head:
+        raise NotImplementedError
+
+    def features(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The last hidden states of this rank's tokens, and any sum to add to the objective."""
+        raise NotImplementedError
+
+    def score(self, hidden: torch.Tensor, targets: torch.Tensor, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
+        """FSDP has the head's weights gathered for this."""
+        return loss(hidden, self.head(), targets)
 
     def ready(self, device: torch.device) -> None:
         """Called once the weights are in place. Collective."""
@@ -75,15 +106,27 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's part of the objective, and the rows' summed cross-entropy."""
-        hidden, head, auxiliary = self.features(batch)
+        hidden, auxiliary = self.features(batch)
         targets = self.cp.own_tokens(batch.targets.flatten())
         if batch.scored is not None:
             hidden = hidden.index_select(0, batch.scored)
             targets = targets[batch.scored]
-        objective, total = loss(hidden, head, targets)
+        objective, total = self.score(hidden, targets, loss)
         if auxiliary is not None:
             objective = objective + auxiliary
         return objective, self.cp.sum(total)
+
+
+def with_exact_gradient(embedded: torch.Tensor, ids: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    """What an embedding gave for `ids`, with the gradients of one id's tokens summed in fp32.
+
+    A CPU would sum them in 16 bits, where a frequent token's row comes out wrong by several percent. So one token
+    of each id stands for all of them, and is looked up again in fp32.
+    """
+    if not embedded.is_cpu or embedded.dtype == torch.float32 or not embedded.requires_grad:
+        return embedded
+    token_of_id = ids.new_empty(vocab_size).scatter_(0, ids.flatten(), torch.arange(ids.numel()))
+    return nn.functional.embedding(token_of_id[ids], embedded.flatten(0, -2).float()).to(embedded.dtype)
 
 
 def seed_of(*key: object) -> int:

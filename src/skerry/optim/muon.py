@@ -10,7 +10,7 @@ from torch.optim.sgd import sgd
 
 from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
-from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, whole_product
+from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, plain_product
 from skerry.parallel.device import is_ampere_or_later, synchronize
 from skerry.parallel.mesh import Box, Mesh
 from skerry.parallel.parts import Part, Region, Route, Transfer, balance
@@ -38,9 +38,10 @@ class Muon:
         self._device = world.device
         on_cpu = world.device.type == "cpu"
         # Directions travel in bf16 for its range. Once normalised they fit fp16, which is as fast and finer.
-        self._travel_dtype = model.dtype
-        self._dtype = torch.float16 if model.dtype == torch.bfloat16 and not on_cpu else model.dtype
-        self._product: SymmetricProduct = whole_product
+        is_narrow = model.dtype != torch.float32
+        self._travel_dtype = torch.bfloat16 if is_narrow else torch.float32
+        self._dtype = torch.float16 if is_narrow and not on_cpu else model.dtype
+        self._product: SymmetricProduct = plain_product
         if model.compiled and self._dtype == torch.float16 and is_ampere_or_later(world.device):
             from skerry.kernels.gpu import symmetric_product
 

@@ -6,10 +6,12 @@ their factors are applied to X at once. R, Z and the factors all commute, so eve
 """
 
 import math
+from functools import partial
 from typing import Protocol
 
 import torch
 
+from skerry.parallel.matmul import bmm
 from skerry.parallel.mesh import Shape
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -20,6 +22,7 @@ class SymmetricProduct(Protocol):
         self,
         left: torch.Tensor,
         right: torch.Tensor,
+        /,
         added: torch.Tensor | None = None,
         alpha: float = 1.0,
         beta: float = 1.0,
@@ -27,11 +30,7 @@ class SymmetricProduct(Protocol):
         """alpha * left @ right + beta * added, which the caller knows to be symmetric."""
 
 
-def whole_product(
-    left: torch.Tensor, right: torch.Tensor, added: torch.Tensor | None = None, alpha: float = 1.0, beta: float = 1.0
-) -> torch.Tensor:
-    """A SymmetricProduct that computes both halves. Without `added`, alpha is 1."""
-    return torch.bmm(left, right) if added is None else torch.baddbmm(added, left, right, alpha=alpha, beta=beta)
+plain_product: SymmetricProduct = partial(bmm, symmetric=True)
 
 
 def stretches(shape: Shape, steps: int, dtype: torch.dtype) -> list[int]:
@@ -55,13 +54,18 @@ def flops(shape: Shape, steps: int, dtype: torch.dtype) -> int:
 
 
 def _iterate(x: torch.Tensor, count: int, scale: float, product: SymmetricProduct) -> torch.Tensor:
-    """`scale` times the result of `count` iterations, laid out in memory as `x` is."""
-    gram = product(x, x.mT)
+    """`scale` times the result of `count` iterations. A tall `x` is treated as the transpose of a wide one."""
+    is_tall = x.shape[1] > x.shape[2]
+    gram = product(x.mT, x) if is_tall else product(x, x.mT)
+
+    def applied(factor: torch.Tensor, added: torch.Tensor | None = None) -> torch.Tensor:
+        operands = (x, factor.mT) if is_tall else (factor, x)
+        return bmm(*operands, added, alpha=scale, beta=scale * _A)
+
     z = product(gram, gram, gram, alpha=_C, beta=_B)
-    out = torch.empty_like(x)
     # `a` is added in the products' fp32 sums wherever it can be. On Z's diagonal it would cost Z its last bits.
     if count == 1:
-        return torch.baddbmm(x, z, x, alpha=scale, beta=scale * _A, out=out)
+        return applied(z, added=x)
     factor = z
     for iteration in range(count - 1):
         half = product(gram, z, gram, beta=_A)
@@ -71,21 +75,17 @@ def _iterate(x: torch.Tensor, count: int, scale: float, product: SymmetricProduc
             factor.diagonal(dim1=1, dim2=2).add_(_A)
         z = product(gram, gram, gram, alpha=_C, beta=_B)
         factor = product(factor, z, factor, beta=_A)
-    return out.baddbmm_(factor, x, alpha=scale, beta=0)
+    return applied(factor)
 
 
 def orthogonalise(
-    stack: torch.Tensor, steps: int, scale: float, dtype: torch.dtype, product: SymmetricProduct = whole_product
+    stack: torch.Tensor, steps: int, scale: float, dtype: torch.dtype, product: SymmetricProduct = plain_product
 ) -> torch.Tensor:
     """The matrices of [count, rows, columns] with their singular values brought near `scale`, computed in `dtype`."""
     at_least_fp32 = torch.promote_types(stack.dtype, torch.float32)
     norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=at_least_fp32).clamp_(min=1e-7)
     x = torch.div(stack, norms, out=torch.empty_like(stack, dtype=dtype))
-    tall = stack.shape[1] > stack.shape[2]
-    if tall:
-        x = x.mT
     *earlier, last = stretches(tuple(stack.shape), steps, dtype)
     for count in earlier:
         x = _iterate(x, count, 1.0, product)
-    x = _iterate(x, last, scale, product)
-    return x.mT if tall else x
+    return _iterate(x, last, scale, product)

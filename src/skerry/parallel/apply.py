@@ -2,7 +2,7 @@
 
 import logging
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -35,30 +35,31 @@ def _call_around(block: nn.Module, inner: nn.Module) -> None:
     block.forward = inner.__call__
 
 
-def shard(
-    root: nn.Module,
-    blocks: list[nn.Module],
-    experts: list[nn.Module],
-    config: Config,
-    world: World,
-    dtype: torch.dtype,
-    reshard: bool,
-) -> None:
-    """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward.
+class Units(NamedTuple):
+    """The modules whose weights FSDP gathers together."""
 
-    `experts` has a module for each block, or none at all.
-    """
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+    root: Any
+    """All that is in no other. Its `score` is the only method that reads the head's weights."""
+    blocks: list[nn.Module]
+    experts: list[nn.Module]
+    """A module for each block, or none at all."""
+    head: Any
+    """None if it is tied to the embedding."""
 
+
+def shard(units: Units, config: Config, world: World, dtype: torch.dtype, reshard: bool) -> None:
+    """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+
+    root, blocks, experts, head = units
     reduce = torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else torch.float32
-    options: dict[str, Any] = {
-        "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce, cast_forward_inputs=False),
-    }
+    options: dict[str, Any] = {}
     if config.parallel.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
 
-    def unit_of(module: nn.Module, mesh: Any, reshards: bool) -> Any:
-        unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshards, **options)
+    def unit_of(module: nn.Module, mesh: Any, reshards: bool, casts_inputs: bool = False) -> Any:
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce, cast_forward_inputs=casts_inputs)
+        unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, **options)
         # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
         # pass over them on dividing by one.
         if mesh.size() > 1:
@@ -68,7 +69,7 @@ def shard(
 
     layers = []  # The units of each block, in the order in which they are gathered.
     for number, block in enumerate(blocks):
-        # The last block and the root are needed again at once, when the backward pass begins.
+        # The last block, the head and the root are needed again at once, when the backward pass begins.
         reshards = reshard and block is not blocks[-1]
         inner = []
         if experts and world.expert_mesh is not None:
@@ -80,6 +81,13 @@ def shard(
             log.warning("parallel.reshard_after_forward is off, since CUDA graphs need the weights to stay in place.")
         for unit in chain(*layers):
             _keep_addresses(unit)
+    if head is not None:
+        # Its gradient, the largest of all, is then summed while the blocks' are formed, and not after them.
+        # Some models cast its input to the dtype of its weight, which until it is gathered is fp32.
+        layers.append([unit_of(head, world.fsdp_mesh, reshards=False, casts_inputs=True)])
+        head.score = root.score
+        register_fsdp_forward_method(head, "score")
+        root.score = head.score
     root_unit = unit_of(root, world.fsdp_mesh, reshards=False)
     if world.device.type != "cpu":
         for layer, following in pairwise([[root_unit], *layers]):
@@ -96,7 +104,7 @@ def parallelize(blocks: list[nn.Module], config: Config, world: World, compilati
         raise InputError("parallel.async_tp needs CUDA devices joined by NVLink. Remove it.")
     if compute.float8:
         use_float8(blocks, config, world.device)
-    if compute.activation_checkpoint != "none":
+    if compute.recomputes:
         every = compute.activation_checkpoint_every
         selective = compute.activation_checkpoint == "selective"
         for block in blocks[every - 1 :: every]:

@@ -1,9 +1,13 @@
-"""What `auto` trades between memory and speed. Training and `skerry plan` both go by these."""
+"""What `auto` trades between memory, start-up and speed. Training and `skerry plan` both go by these."""
 
 from typing import NamedTuple
 
 from skerry.config import Config
 from skerry.parallel.mesh import Mesh
+
+# Compiling takes about a minute and saves about a tenth, so it pays from some ten minutes of work on.
+_CPU_FLOPS_THAT_REPAY = 4e13
+_GPU_FLOPS_THAT_REPAY = 1e16
 
 
 class MemoryChoices(NamedTuple):
@@ -46,7 +50,7 @@ def needs_fsdp(config: Config, mesh: Mesh, short_of_memory: bool) -> bool:
 
     FSDP's hooks would take its host about as long as the step takes an H100.
     """
-    return mesh.size > 1 or config.parallel.cpu_offload or short_of_memory
+    return mesh.size > 1 or bool(config.parallel.cpu_offload) or short_of_memory
 
 
 def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:
@@ -58,3 +62,22 @@ def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:
     fitting = max(1, most_logits * config.parallel.tp // vocab_size)
     power_of_two = 1 << (fitting.bit_length() - 1)
     return max(fewest_tokens, power_of_two)
+
+
+def keys_that_compile(config: Config) -> list[str]:
+    """Those that are set, and cannot work without the compiler."""
+    compute = config.compute
+    keys = [f"compute.{key}" for key in compute.changed() if key in ("compile_mode", "memory_budget")]
+    if config.parallel.async_tp:
+        keys.append("parallel.async_tp")
+    return keys
+
+
+def repays_compiling(config: Config, flops: float, on_cpu: bool) -> bool:
+    """Whether a run in which each rank has this many `flops` to do is compiled, if it can be."""
+    compute = config.compute
+    if compute.compile != "auto":
+        return compute.compile
+    is_long = flops > (_CPU_FLOPS_THAT_REPAY if on_cpu else _GPU_FLOPS_THAT_REPAY)
+    # Eager, float8's casts cost more than its matmuls save.
+    return is_long or compute.float8 or bool(keys_that_compile(config))

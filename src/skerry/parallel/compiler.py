@@ -8,13 +8,11 @@ from typing import Any
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.parallel.device import missing_compiler
+from skerry.parallel.budget import keys_that_compile, repays_compiling
+from skerry.parallel.toolchain import missing_tool
 from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
-# Compiling takes about a minute and saves about a tenth, so it pays from some ten minutes of work on.
-_CPU_FLOPS_THAT_REPAY = 4e13
-_GPU_FLOPS_THAT_REPAY = 1e16
 # Tuning compiles some thirty more attention kernels, for a few percent. This is about an hour of an H100.
 _FLOPS_THAT_REPAY_TUNING = 1e18
 
@@ -28,26 +26,30 @@ class Compilation(Enum):
 
 def choose_compilation(config: Config, world: World, flops: float) -> Compilation:
     """For a run in which each rank has this many `flops` to do. Collective."""
-    compute, on_cpu = config.compute, world.device.type == "cpu"
-    if compute.compile is False:
+    compute = config.compute
+    on_cpu = world.device.type == "cpu"
+    wanted = repays_compiling(config, flops, on_cpu)
+    needing = keys_that_compile(config) if wanted else []
+    # These two compile a function of their own, in an eager run too.
+    if compute.attention == "flex":
+        needing.append("compute.attention = 'flex'")
+    if compute.loss == "compiled":
+        needing.append("compute.loss = 'compiled'")
+
+    missing = None
+    if wanted or needing:
+        missing = next(filter(None, world.host.gather(missing_tool(world.device))), None)
+    if missing and needing:
+        raise InputError(f"{needing[0]} needs the compiler. Install {missing}, or remove it.")
+    if missing:
+        if world.rank == 0:
+            log.warning("this run is eager, and slower. For torch.compile, install %s.", missing)
         return Compilation.EAGER
-    needing = [f"compute.{key}" for key in compute.changed() if key in ("compile_mode", "memory_budget")]
-    if config.parallel.async_tp:
-        needing.append("parallel.async_tp")
-    missing = missing_compiler(world.device)
-    if world.host.any(missing is not None)[0]:
-        if needing:
-            raise InputError(f"{needing[0]} needs {missing or 'a compiler on every machine'}. Install it.")
-        log.warning("torch.compile needs %s, so this run is eager, and slower.", missing or "a compiler")
+    if not wanted:
+        if compute.compile == "auto":
+            log.info("This run is too short to repay compiling, so it is eager. compute.compile = true insists.")
         return Compilation.EAGER
-    if flops > _FLOPS_THAT_REPAY_TUNING and not on_cpu:
-        return Compilation.TUNED
-    repays = flops > (_CPU_FLOPS_THAT_REPAY if on_cpu else _GPU_FLOPS_THAT_REPAY)
-    # Eager, float8's casts cost more than its matmuls save.
-    if compute.compile is True or needing or repays or compute.float8:
-        return Compilation.COMPILED
-    log.info("This run is too short to repay compiling, so it is eager. compute.compile = true insists.")
-    return Compilation.EAGER
+    return Compilation.TUNED if flops > _FLOPS_THAT_REPAY_TUNING and not on_cpu else Compilation.COMPILED
 
 
 def compiler(config: Config, world: World, compilation: Compilation) -> Callable[[Any], Any]:

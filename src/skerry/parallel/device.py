@@ -2,28 +2,30 @@
 
 import ctypes
 import functools
-import importlib.util
 import logging
 import math
 import os
 import platform
+import re
 import resource
-import shutil
 import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from skerry.arithmetic import ceil_div, round_up
-from skerry.config.compute import ComputeConfig
+from skerry.config.compute import ComputeConfig, Precision
 from skerry.errors import InputError
 from skerry.kernels import build
 
 log = logging.getLogger(__name__)
 BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU_PRECISION = "SKERRY_TEST_CPU_PRECISION"
+"""The variable with which a test has `auto` take one precision on any CPU, in the processes that it starts too."""
 _VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 _SLAB = 1 << 30
 _ALIGNMENT = 256
@@ -51,6 +53,11 @@ def available(device: str) -> tuple[str, list[int]]:
             "Use auto or cpu, or run `skerry doctor`."
         )
     return kind, indices
+
+
+def first_of(kind: str, indices: Sequence[int]) -> torch.device:
+    """Of those that are `available`."""
+    return torch.device(kind, indices[0]) if indices else torch.device("cpu")
 
 
 @contextmanager
@@ -161,18 +168,27 @@ def _cpu_flags() -> set[str]:
     return set(cpu_info().get("flags", "").split())
 
 
-def compute_dtype(compute: ComputeConfig, device: torch.device) -> torch.dtype:
-    """`auto` is bf16 only where there are units for it: emulated, it is several times slower than fp32."""
-    if compute.precision != "auto" or compute.float8:
-        fast = compute.precision != "fp32"
-    elif device.type == "cpu":
+def _fastest_precision(device: torch.device) -> Precision:
+    """16 bits only where there are units for them: emulated, they are several times slower than fp32."""
+    if device.type == "cpu":
+        if imposed := os.environ.get(CPU_PRECISION):
+            return cast(Precision, imposed)
         units = {"amx_bf16", "avx512_bf16"} & _cpu_flags()
-        fast = bool(units) and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    elif device.type == "cuda":
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        fast = True
-    return torch.bfloat16 if fast else torch.float32
+        return "bf16" if units and torch.backends.cpu.get_cpu_capability() == "AVX512" else "fp32"
+    if is_nvidia(device) and not is_ampere_or_later(device):
+        has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+        return "fp16" if has_tensor_cores else "fp32"
+    return "bf16"
+
+
+def precision_on(device: torch.device, compute: ComputeConfig) -> Precision:
+    if compute.precision != "auto":
+        return compute.precision
+    return "bf16" if compute.float8 else _fastest_precision(device)
+
+
+def compute_dtype(compute: ComputeConfig, device: torch.device) -> torch.dtype:
+    return DTYPES[precision_on(device, compute)]
 
 
 def _amd_vectors() -> str | None:
@@ -197,7 +213,7 @@ def wants_kernels(compute: ComputeConfig, device: torch.device) -> bool:
     fp32 = compute_dtype(compute, device) == torch.float32
     if asked and not (fp32 and {"avx2", "fma"} <= _cpu_flags()):
         raise InputError("compute.matmul = 'native' needs fp32, on Linux and a CPU with AVX2. Use auto.")
-    by_default = compute.matmul == "auto" and device.type == "cpu" and fp32 and _amd_vectors() is not None
+    by_default = compute.matmul == "auto" and device.type == "cpu" and _amd_vectors() is not None
     if not (asked or by_default):
         return False
     try:
@@ -210,20 +226,22 @@ def wants_kernels(compute: ComputeConfig, device: torch.device) -> bool:
     return True
 
 
-def missing_compiler(device: torch.device) -> str | None:
-    """What `torch.compile` needs on this device and cannot find."""
-    if device.type != "cpu" and not importlib.util.find_spec("triton"):
-        return "Triton"
-    if device.type != "cpu":
-        return None if shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang") else "a C compiler"
-    default = "clang++" if sys.platform == "darwin" else "g++"
-    return None if shutil.which(os.environ.get("CXX", default)) else f"a C++ compiler ({default})"
-
-
 def memory_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(torch.get_device_module(device).get_device_properties(device).total_memory)
+
+
+def free_bytes(device: torch.device) -> int:
+    """Of an accelerator, once the allocator has handed back what it holds and does not use."""
+    module = torch.get_device_module(device)
+    module.empty_cache()
+    return int(module.mem_get_info(device)[0])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The driver, cuBLAS, NCCL and the compiler allocate too, and each has an error of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|_ALLOC_FAILED", str(error)))
 
 
 def peak_mib(device: torch.device) -> float:

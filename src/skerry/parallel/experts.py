@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional as F
 
-from skerry.parallel.device import missing_compiler
-from skerry.parallel.matmul import add_mm, mm
+from skerry.arithmetic import round_up
+from skerry.parallel.device import is_ampere_or_later, is_nvidia
+from skerry.parallel.matmul import ROWS_MULTIPLE, add_mm, mm
+from skerry.parallel.toolchain import missing_tool
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class _Stacks(NamedTuple):
 
 class _Share(NamedTuple):
     expert: int
-    rows: slice
+    rows: torch.Tensor
     """Of `order`."""
     choices: torch.Tensor
     tokens: torch.Tensor
@@ -49,11 +51,19 @@ class _Share(NamedTuple):
 
 
 def _shares(routing: Routing, dtype: torch.dtype) -> Iterator[_Share]:
-    tokens = routing.order // routing.weights.shape[1]
-    weights = routing.weights.flatten()[routing.order, None].to(dtype)
+    """In 16 bits, where a matmul library makes a plan for each new shape, an expert gets few different counts of rows.
+
+    Its last choice then fills the spare rows, with a weight of zero.
+    """
+    multiple = 1 if dtype == torch.float32 else ROWS_MULTIPLE
+    all_weights = routing.weights.flatten().to(dtype)
     for expert, (first, stop) in enumerate(pairwise(routing.bounds.tolist())):
-        rows = slice(first, stop)
-        yield _Share(expert, rows, routing.order[rows], tokens[rows], weights[rows])
+        count = stop - first
+        rows = torch.arange(first, first + round_up(count, multiple), device=all_weights.device).clamp_(max=stop - 1)
+        choices = routing.order[rows]
+        weights = all_weights[choices, None]
+        weights[count:] = 0
+        yield _Share(expert, rows, choices, choices // routing.weights.shape[1], weights)
 
 
 def _forward_in_turn(
@@ -63,7 +73,7 @@ def _forward_in_turn(
     for expert, rows, _, tokens, weights in _shares(routing, x.dtype):
         hidden = mm(x.index_select(0, tokens), gate_up[expert].T)
         if len(kept):
-            kept[rows] = hidden
+            kept.index_copy_(0, rows, hidden)
         gate, up = hidden.chunk(2, dim=1)
         out.index_add_(0, tokens, mm(F.silu(gate).mul_(up).mul_(weights), down[expert].T).float())
     return out.to(x.dtype)
@@ -78,7 +88,7 @@ def _backward_in_turn(
     for expert, rows, choices, tokens, weights in _shares(routing, x.dtype):
         own_x = x.index_select(0, tokens)
         own_grad = grad.index_select(0, tokens)
-        hidden = kept[rows] if len(kept) else mm(own_x, gate_up[expert].T)
+        hidden = kept.index_select(0, rows) if len(kept) else mm(own_x, gate_up[expert].T)
         gate, up = hidden.chunk(2, dim=1)
         opened = F.silu(gate)
         gated = opened * up
@@ -135,11 +145,13 @@ def _backward_grouped(
 
 
 @functools.cache
-def has_grouped_kernels(device: torch.device) -> bool:
-    if device.type == "cpu":
+def has_grouped_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    # Triton leaves an older card's tensor cores idle, which costs more than waiting for the counts.
+    wastes_tensor_cores = is_nvidia(device) and not is_ampere_or_later(device) and dtype == torch.float16
+    if device.type == "cpu" or wastes_tensor_cores:
         return False
-    if missing := missing_compiler(device):
-        log.warning("grouped matmuls need %s, so the experts take turns, which is slower.", missing)
+    if missing := missing_tool(device):
+        log.warning("the experts take turns, which is slower. For grouped matmuls, install %s.", missing)
     return not missing
 
 
@@ -154,7 +166,7 @@ def _forward(
     x: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, routing: list[torch.Tensor], keeps_hidden: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     _, kept = _empty_outputs(x, gate_up, down, routing, keeps_hidden)
-    forward = _forward_grouped if has_grouped_kernels(x.device) else _forward_in_turn
+    forward = _forward_grouped if has_grouped_kernels(x.device, x.dtype) else _forward_in_turn
     return forward(x.contiguous(), gate_up, down, Routing(*(t.contiguous() for t in routing)), kept), kept
 
 
@@ -180,7 +192,7 @@ def _backward(
     trained: list[bool],
 ) -> tuple[torch.Tensor, ...]:
     grads = _Stacks(*_empty_stacks(stacks, trained))
-    backward = _backward_grouped if has_grouped_kernels(x.device) else _backward_in_turn
+    backward = _backward_grouped if has_grouped_kernels(x.device, x.dtype) else _backward_in_turn
     own = Routing(*(t.contiguous() for t in routing))
     grad_x, grad_weights = backward(grad.contiguous(), x.contiguous(), _Stacks(*stacks), own, kept, grads)
     return grad_x, grad_weights, *grads

@@ -12,7 +12,16 @@ import torch
 from torch.nn import functional as F
 
 from skerry import kernels
-from skerry.parallel.device import is_ampere_or_later
+from skerry.arithmetic import ceil_div, round_up
+from skerry.parallel.device import is_ampere_or_later, is_nvidia
+
+ROWS_MULTIPLE = 32
+"""Matmul libraries make a plan for each new shape, so a count of rows that varies is rounded up to this."""
+# For each of a CPU's threads: so many, in fp32, stay in its cache from one operation to the next.
+_CACHED_ELEMENTS = 1 << 17
+# More strips would leave out more of a symmetric product, but narrow ones make slow matmuls.
+_STRIPS = 4
+_FEWEST_ROWS_A_STRIP = 128
 
 _onednn = False
 
@@ -39,7 +48,14 @@ def _by_kernels(a: torch.Tensor, b: torch.Tensor) -> bool:
     # On a thin or a small product, packing the operands costs too much.
     shortest_side = min(*a.shape, b.shape[1])
     multiplications = a.numel() * b.shape[1]
-    return shortest_side >= 128 and multiplications >= 1 << 25
+    return shortest_side >= 128 and multiplications >= 1 << 24
+
+
+def in_slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Along its first dimension, for work that goes through a copy in fp32, so that the copy is small."""
+    if not tensor.is_cpu:
+        return tensor.chunk(8)
+    return tensor.chunk(max(1, tensor.numel() // (_CACHED_ELEMENTS * torch.get_num_threads())))
 
 
 def mm(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -57,12 +73,50 @@ def add_mm(total: torch.Tensor, a: torch.Tensor, b: torch.Tensor, first: bool) -
         kernels.matmul(a, b, total, add=not first)
     elif a.dtype == total.dtype and not _by_onednn(a):
         total.addmm_(a, b, beta=0 if first else 1)
-    elif is_ampere_or_later(a.device):
+    elif is_ampere_or_later(a.device) or (is_nvidia(a.device) and a.dtype == torch.float16):
         torch.addmm(total, a, b, torch.float32, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(mm(a, b))
-    else:
-        total.add_(mm(a, b))
+    else:  # Adding another dtype makes a copy in this one.
+        for own, product in zip(in_slices(total), in_slices(mm(a, b)), strict=True):
+            own.add_(product)
+
+
+def bmm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    added: torch.Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    symmetric: bool = False,
+) -> torch.Tensor:
+    """alpha * a @ b + beta * added, for stacks of matrices and outside autograd.
+
+    If the caller knows the result to be `symmetric`, a CPU computes little more than half of it.
+    """
+    # Given any but a contiguous stack to fill in 16 bits, oneDNN takes a kernel that is thousands of times slower.
+    out = a.new_empty(len(a), a.shape[1], b.shape[2])
+    if a.is_cpu and _by_kernels(a[0], b[0]):
+        if added is not None:
+            torch.mul(added, beta / alpha, out=out)
+        for left, right, own in zip(a, b, out, strict=True):
+            kernels.matmul(left, right, own, add=added is not None, symmetric=symmetric)
+        return out if alpha == 1 else out.mul_(alpha)
+
+    size = a.shape[1]
+    if a.is_cpu and symmetric and size >= _STRIPS * _FEWEST_ROWS_A_STRIP:
+        height = round_up(ceil_div(size, _STRIPS), 16)
+        for first in range(0, size, height):  # Each strip of rows as far as the diagonal, and its mirror image.
+            stop = first + height
+            own_added = None if added is None else added[:, first:stop, :stop]
+            strip = bmm(a[:, first:stop], b[:, :, :stop], own_added, alpha, beta)
+            out[:, first:stop, :stop] = strip
+            out[:, :first, first:stop] = strip[:, :, :first].mT
+        return out
+
+    if added is None:
+        return out.baddbmm_(a, b, alpha=alpha, beta=0)
+    return torch.baddbmm(added, a, b, alpha=alpha, beta=beta, out=out)
 
 
 def _joined(weights: list[torch.Tensor]) -> torch.Tensor:
@@ -77,7 +131,7 @@ def _backward(
     grad: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor], first: int, stop: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of `x`, and of the joined weights' rows from `first` to `stop`."""
-    return mm(grad, _joined(weights)), mm(grad[:, first:stop].T, x)
+    return mm(grad, _joined(weights)), mm(grad[:, first:stop].contiguous().T, x)
 
 
 def _trained_rows(weights: Sequence[torch.Tensor], trained: Sequence[bool]) -> tuple[int, int]:

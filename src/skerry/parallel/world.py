@@ -91,7 +91,7 @@ class World:
     host: Channel = field(default_factory=lambda: Channel(1))
     """The training thread's channel."""
     fsdp_mesh: Any = None
-    """None for a lone rank in fp32, which needs no process group."""
+    """None for a lone rank on a CPU in fp32, which needs no process group."""
     expert_mesh: Any = None
     """The ranks that shard the same experts, where those are not `fsdp_mesh`'s."""
 
@@ -166,7 +166,7 @@ def open_world(
     use_onednn(devices.wants_onednn(config.compute, device))
     kernels.enable(devices.wants_kernels(config.compute, device))
     mixed = devices.compute_dtype(config.compute, device) != torch.float32
-    if size == 1 and not mixed and not config.parallel.cpu_offload:
+    if size == 1 and device.type == "cpu" and not mixed and not config.parallel.cpu_offload:
         yield World(device=device)
         return
     if local_size == size:

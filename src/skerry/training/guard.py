@@ -28,15 +28,10 @@ _SUSPECTS = ((2, 0), (4, 4), (16, 16))
 _REMEMBERED = 16
 
 
-class RollBack(Exception):
-    """The run has diverged, and is to start again from its last healthy checkpoint."""
-
-
 class Rollbacks:
     """Counts the tries at getting past a spike. It outlives each try."""
 
     def __init__(self) -> None:
-        self.count = 0
         self._tries = 0
         self._furthest = -math.inf
 
@@ -47,7 +42,6 @@ class Rollbacks:
             self._tries = 0
         if self._tries == len(_SUSPECTS):
             return None
-        self.count += 1
         self._tries += 1
         return _SUSPECTS[self._tries - 1]
 

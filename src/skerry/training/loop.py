@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -17,18 +17,20 @@ from skerry.checkpoint.provenance import leaves_frozen_to_base
 from skerry.checkpoint.saver import Saver, State
 from skerry.config import Config
 from skerry.data.loader import Data, open_data
-from skerry.errors import EXIT_PREEMPTED, Diverged
+from skerry.errors import EXIT_PREEMPTED, Diverged, StartOver
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
-from skerry.models.build import build_model
+from skerry.models.build import build_model, compilation_for
 from skerry.models.registry import as_begun, model_spec
 from skerry.optim.schedule import Schedule
+from skerry.parallel.compiler import Compilation
 from skerry.parallel.world import World
 from skerry.training import opening
-from skerry.training.guard import Guard, RollBack, Rollbacks
+from skerry.training.fitter import Fitter
+from skerry.training.guard import Guard, Rollbacks
 from skerry.training.looking_up import look_up
 from skerry.training.review import Review, prompts_of
-from skerry.training.step import Stepper
+from skerry.training.step import Stepper, Unchanged
 from skerry.training.sync import Sync
 
 log = logging.getLogger(__name__)
@@ -53,24 +55,29 @@ def run(config: Config, world: World, watch: Watch) -> int:
     is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     restarted = world.host.broadcast(bool(watch.failed_at) or is_requeued)
     rollbacks = Rollbacks()
+    fitter = Fitter(config, world)
     with ExitStack() as claim:
         resume.claim_folder(config, world, claim)
         while True:
-            with suppress(RollBack):
-                return _try(config, world, watch, restarted or rollbacks.count > 0, rollbacks)
+            try:
+                return _try(config, world, watch, restarted, rollbacks, fitter)
+            except StartOver as reason:
+                if reason.needs_new_ranks:
+                    raise
+            restarted = True
             gc.collect()  # The device has no room for a second model.
 
 
-def _try(config: Config, world: World, watch: Watch, restarted: bool, rollbacks: Rollbacks) -> int:
+def _try(config: Config, world: World, watch: Watch, restarted: bool, rollbacks: Rollbacks, fitter: Fitter) -> int:
     with ExitStack() as stack:
-        parts = _build(config, world, watch, restarted, stack)
+        parts = _build(config, world, watch, restarted, fitter, stack)
         try:
             return _train(config, world, watch, parts)
         except Diverged as reason:
             _go_back(reason, config, parts, rollbacks)
 
 
-def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: ExitStack) -> _Parts:
+def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: Fitter, stack: ExitStack) -> _Parts:
     observer = stack.enter_context(Observer(config, world, _conclude))
     with observer.phase("resume"):
         keeper = Keeper(config)
@@ -93,6 +100,10 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
         if first_weights:
             checks.check_first_weights(first_weights.saved, spec, tokenizer)
     with observer.phase("model"):
+        compilation = compilation_for(config, spec, world, opening.solo(config, data, None).steps)
+        compiled = compilation is not Compilation.EAGER
+        fitted = stack.enter_context(fitter.fitting(config, spec, compiled, start.is_new_run))
+        data.micro_batch_size = fitted.config.data.micro_batch_size
         provenance = opening.provenance(pinned, world, spec, data, saved, first_weights)
     prompts_of(config, data)  # A bad one is refused while nothing of the run has been changed.
     saver = Saver(config, world, keeper, spec, provenance, data, observer)
@@ -100,8 +111,8 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
     opening.begin(start, keeper, config, world, spec, data, observer)
 
     with observer.phase("model"):
-        model = build_model(config, spec, world, steps=opening.solo(config, data, None).steps)
-        stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
+        model = build_model(fitted.config, spec, world, compilation)
+        stepper = stack.enter_context(closing(Stepper(fitted.config, model, world, observer)))
         stepper.begin(saved, not config.diloco.has_islands, first_weights, leaves_frozen_to_base(provenance))
     guard = Guard(config, data, spec.vocab_size, stepper, observer, saved, start.lineage.skipped())
 
@@ -140,7 +151,7 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, stack: E
         gc.freeze()
         stack.callback(gc.enable)
         stack.callback(gc.unfreeze)
-    observer.start(model, data, int(sync.progress), sync.steps, watch.failed_at)
+    observer.start(model, fitted.fields, data, int(sync.progress), sync.steps, watch.failed_at)
     schedule = opening.schedule(config, data, saved, sync.steps)
     stored = (saved.step, saved.meta["sync"]["done"]) if saved and start.is_stored else None
     review = Review(config, world, model, stepper, sync, data, observer, provenance, saved)
@@ -174,6 +185,7 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
         )
 
     step = int(sync.progress)
+    saved_step = step
     stop_after = config.run.stop_after or float("inf")
     (stopped,) = world.host.any(watch.should_stop())
     last = stopped or sync.done or step >= stop_after
@@ -186,7 +198,12 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
             batches = data.batches(rows, prefetch=sync.rows(ahead=1))
         scheduled_lr = parts.schedule.rate(sync.progress, sync.steps)
         lr = scheduled_lr * sync.rate_scale
-        result = parts.stepper.step(batches, lr, step, guard.allows(rows))
+        try:
+            result = parts.stepper.step(batches, lr, step, guard.allows(rows))
+        except Unchanged:
+            if step != saved_step and guard.is_worth_saving():
+                saver.save(state, last=True)
+            raise
         guard.watch(step, result, rows)
         with observer.section("merge"):
             sync.advance(batches.targets, scheduled_lr)
@@ -203,6 +220,7 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
             if config.checkpoint.keep == 1:  # The checkpoint before may go only if this one is known to be healthy.
                 guard.examine(step)
             saver.save(state, last=False)
+            saved_step = step
 
     guard.conclude(step, sync.done)
     if sync.must_save or (step and not is_stored):
@@ -227,7 +245,7 @@ def _go_back(reason: Diverged, config: Config, parts: _Parts, rollbacks: Rollbac
         log.warning(
             "the run has diverged: %s. It goes back to %s, to skip %d rows.", reason, healthy, ranges.count(suspects)
         )
-        raise RollBack(f"back to step {step or 0}") from None
+        raise StartOver(f"back to step {step or 0}") from None
     if config.diloco.store:
         raise Diverged(
             f"the run has diverged: {reason}. If the other islands are well, the same command joins them again. If "

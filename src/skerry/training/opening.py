@@ -19,11 +19,11 @@ from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
 from skerry.data.loader import Data
 from skerry.errors import InputError
+from skerry.fitting.host import check_memory, checkpoint_bytes
 from skerry.metrics.observer import Observer
 from skerry.models.spec import ModelSpec
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
-from skerry.training.room import check_memory, checkpoint_bytes
 from skerry.training.sync import Solo, planned_steps
 
 log = logging.getLogger(__name__)

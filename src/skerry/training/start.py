@@ -37,5 +37,8 @@ def train_island(config: Config, is_guest: bool = False) -> int:
         if ranks == 1:
             return run_rank(config, Placement("", 0, 1, True, ""), None, watch)
     policy = Policy(retries=0, minutes=config.run.time_limit)
-    supervisor = Supervisor(lambda *_: Island(config, local_commands(ranks), ranks, True), policy, config.run.dir)
-    return status_of(supervisor.run())
+
+    def start(hosts: list[str], failed_at: float | None) -> Island:
+        return Island(config, local_commands(ranks), ranks, direct=True, failed_at=failed_at)
+
+    return status_of(Supervisor(start, policy, config.run.dir).run())

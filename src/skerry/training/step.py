@@ -1,6 +1,7 @@
 """One step: accumulate, clip, check, update. And validation, which is the first of those without gradients."""
 
 import gc
+import math
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ from skerry.models.build import Model
 from skerry.models.network import Loss, seed_of
 from skerry.optim.inner import Optimizer
 from skerry.parallel.crowding import Crowding
+from skerry.parallel.device import is_out_of_memory
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
+from skerry.training import loss_scale
 
 
 class StepResult(NamedTuple):
@@ -30,6 +33,22 @@ class StepResult(NamedTuple):
     grad_norm: torch.Tensor
     loss_if_finite: torch.Tensor
     """NaN if the step was skipped for its loss or its gradients."""
+
+
+class Unchanged(RuntimeError):
+    """A step has failed before it changed anything, and every rank knows. So the run can still be saved."""
+
+
+class Overflowed(Unchanged):
+    """`auto` has taken fp16, and the model's values pass its range whatever the loss scale."""
+
+
+class _Pass(NamedTuple):
+    """The forward and backward passes of a step. The scalars are the whole island's."""
+
+    loss: torch.Tensor
+    grad_norm: torch.Tensor
+    grads: dict[str, torch.Tensor]
 
 
 class Stepper:
@@ -45,6 +64,7 @@ class Stepper:
         # The tensors of whose gradient each tensor-parallel rank computes only a part.
         self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.tp_partial(name)]
         self._crowding = Crowding(world.device)
+        self._loss_scale = loss_scale.LossScale(primary=world.rank == 0) if model.dtype == torch.float16 else None
         self._left_to_base: set[str] = set()  # The tensors that no checkpoint holds.
 
     def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -52,7 +72,8 @@ class Stepper:
         model = self._model
         section = self._observer.section
         network: Any = model.network
-        scale = 1 / max(batches.targets, 1)
+        to_mean = 1 / max(batches.targets, 1)
+        scale = self._loss_scale.value if self._loss_scale else to_mean
         total = torch.zeros((), device=self._world.device)
         model.begin_pass()
         passes = network.passes(batches.batches)
@@ -67,7 +88,9 @@ class Stepper:
         grads = model.take_gradients()
         if self._partial:
             self._sum_over_tp([grads[name] for name in self._partial])
-        return total * scale, grads
+        if self._loss_scale:
+            torch._foreach_mul_(list(grads.values()), to_mean / scale)
+        return total * to_mean, grads
 
     def _sum_over_tp(self, grads: list[torch.Tensor]) -> None:
         """In place. They are small, so they travel in one collective."""
@@ -75,16 +98,41 @@ class Stepper:
         for grad, values in zip(grads, summed.split([grad.numel() for grad in grads]), strict=True):
             grad.copy_(values.view_as(grad))
 
+    def _pass(self, batches: StepBatches, step: int) -> _Pass:
+        config = self._config
+        if self._model.network.draws_random_numbers:
+            torch.manual_seed(seed_of(config.run.seed, config.diloco.island, step, self._world.dp_rank))
+        try:
+            loss, grads = self.gradients(batches)
+        except RuntimeError as error:
+            if is_out_of_memory(error) and self._world.size == 1:
+                raise Unchanged(f"out of memory: {error}") from None
+            raise
+        with self._observer.section("optimizer"):
+            return _Pass(*self._over_the_island(loss, grads), grads)
+
+    def _pass_in_fp16(self, batches: StepBatches, step: int, scale: loss_scale.LossScale) -> _Pass:
+        """With a scale at which the gradients do not overflow. It waits for the device."""
+        while True:
+            found = self._pass(batches, step)
+            loss, norm = torch.stack([found.loss, found.grad_norm]).tolist()
+            if math.isfinite(loss + norm):
+                scale.stepped(step + 1)
+                return found
+            if not (math.isfinite(loss) and scale.lower()):
+                break
+            del found  # There may be no room for two sets of gradients.
+        if self._config.compute.precision == "auto":
+            raise Overflowed
+        return found
+
     def step(self, batches: StepBatches, lr: float, step: int, update: bool = True) -> StepResult:
         """`step` is the number of steps done. A step that is not finite makes no update, on every rank."""
         config = self._config
-        world = self._world
-        if self._model.network.draws_random_numbers:
-            torch.manual_seed(seed_of(config.run.seed, config.diloco.island, step, world.dp_rank))
+        scale = self._loss_scale
         with self._observer.watching(step + 1):
-            loss, grads = self.gradients(batches)
+            loss, norm, grads = self._pass_in_fp16(batches, step, scale) if scale else self._pass(batches, step)
         with self._observer.section("optimizer"):
-            loss, norm = self._over_the_island(loss, grads)
             finite = (loss + norm).isfinite()
             self._observer.gradients(grads, finite)
             divisor = (norm / config.optim.clip).clamp(min=1) if config.optim.clip else torch.ones_like(norm)
@@ -112,6 +160,8 @@ class Stepper:
     def state(self) -> dict[str, Part]:
         weights = self._model.parts | self._model.buffers
         saved = {f"model/{name}": part for name, part in weights.items() if name not in self._left_to_base}
+        if self._loss_scale:
+            saved[loss_scale.KEY] = self._loss_scale.part
         return saved | self._optimizer.state()
 
     def begin(
@@ -132,7 +182,10 @@ class Stepper:
                 model.spec.initialise(
                     {name: part for name, part in tensors.items() if name in self._left_to_base}, seed
                 )
-            saved.fill(self.state())
+            state = self.state()
+            if not saved.names(loss_scale.KEY):  # It was saved in another precision.
+                state.pop(loss_scale.KEY, None)
+            saved.fill(state)
             if global_weights and "diloco" in saved.meta["sync"]:
                 saved.fill({saved.weights_key(name): part for name, part in model.trained.items()})
         elif first_weights is None:

@@ -1,6 +1,7 @@
 """A `transformers` model as a Network: stopped before its head, kept apart by document, and split for TP."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
@@ -14,17 +15,17 @@ from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.adapters import adapted
-from skerry.models.attention import Attention, Sdpa, choose_attention, kernel_width
+from skerry.models.attention import Attention, Sdpa, choose_attention, flex_tiles, kernel_width
 from skerry.models.balancing import Balancer, weight_for
 from skerry.models.hf import attention
 from skerry.models.hf.apart import in_own_rows
 from skerry.models.hf.architecture import STYLES, Architecture
 from skerry.models.hf.rope import RopeByDocument
 from skerry.models.hf.routers import Routers, routers_in
-from skerry.models.network import Head, Network
+from skerry.models.network import Head, Network, with_exact_gradient
 from skerry.parallel import flash
-from skerry.parallel.device import missing_compiler
 from skerry.parallel.tensor import TensorParallel
+from skerry.parallel.toolchain import missing_tool
 from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,11 @@ def _split_linear(linear: Any, style: str, tp: TensorParallel) -> None:
         return y if linear.bias is None else y + linear.bias
 
     linear.forward = rowwise if STYLES[style] == 1 else colwise
+
+
+def _sum_exactly(embedding: Any, vocab_size: int) -> None:
+    plain = embedding.forward
+    embedding.forward = lambda ids: with_exact_gradient(plain(ids), ids, vocab_size)
 
 
 def _split_embedding(embedding: Any, vocab_size: int, tp: TensorParallel) -> None:
@@ -78,6 +84,8 @@ class TransformersNetwork(Network):
         for module in self.core.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(world.device)
+        if world.device.type == "cpu" and dtype != torch.float32:
+            _sum_exactly(self.core.get_input_embeddings(), architecture.vocab_size)
         if world.tp.size > 1:
             self._split(world.tp)
 
@@ -102,6 +110,7 @@ class TransformersNetwork(Network):
         grouped = (getattr(text, "num_key_value_heads", None) or heads) != heads
         quadratic = grouped and not flash.works(world.device, dtype, architecture.attention_width // heads)
         self._always_masks = world.device.type == "cuda" and (config.data.masks_documents or quadratic)
+        self._flex_tiles = flex_tiles(world.device, architecture.attention_width // heads) if heads else None
 
         # `ready` finds out whether each document needs its own row, and whether only the model can make its logits.
         self._apart = False
@@ -158,7 +167,9 @@ class TransformersNetwork(Network):
         if self._kernel_for:
             attention.mask_with(partial(self._visible, batch))
         packed = not self._kernel_for and (self._always_masks or batch.bounds is not None)
-        options = {} if self._apart else {"position_ids": batch.positions}
+        options: dict[str, object] = {} if self._apart else {"position_ids": batch.positions}
+        if self._flex_tiles and self.core.config._attn_implementation == "flex_attention":
+            options["kernel_options"] = dict(self._flex_tiles)
         is_eager = self._regroups and self._compiled  # Each pass has a shape of its own.
         with attention.documents_known(packed), torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
             return self.core(input_ids=batch.inputs, use_cache=False, return_dict=True, **options)
@@ -170,7 +181,21 @@ class TransformersNetwork(Network):
         own = getattr(output, "aux_loss", None)
         return None if own is None else own * self._balance_loss * (batch.targets >= 0).sum()
 
-    def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
+    def own_head(self) -> nn.Module | None:
+        head = self.core.get_output_embeddings()
+        places = Counter(id(parameter) for _, parameter in self.core.named_parameters(remove_duplicate=False))
+        return head if all(places[id(parameter)] == 1 for parameter in head.parameters()) else None
+
+    def head(self) -> Head:
+        if self._own_logits:
+            return Head(None, self._architecture.vocab_size, self._tp)
+        linear = self.core.get_output_embeddings()
+        bias = getattr(linear, "bias", None)
+        if bias is not None and self._scale != 1:
+            bias = bias * self._scale
+        return Head(linear.weight, self._architecture.vocab_size, self._tp, bias, self._softcap)
+
+    def features(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
         output = self._run(batch)
         self._output = output  # For `ready`. Kept in training, it would hold on to the activations.
         hidden = (output.logits if self._own_logits else self._hidden.pop()).flatten(0, 1)
@@ -178,14 +203,10 @@ class TransformersNetwork(Network):
         if self.training:
             del self._output
         if self._own_logits:
-            return hidden, Head(None, self._architecture.vocab_size, self._tp), auxiliary
-        linear = self.core.get_output_embeddings()
-        bias = getattr(linear, "bias", None)
+            return hidden, auxiliary
         if self._scale != 1:
             hidden = hidden * self._scale
-            bias = None if bias is None else bias * self._scale
-        head = Head(linear.weight, self._architecture.vocab_size, self._tp, bias, self._softcap)
-        return self._tp.share(hidden), head, auxiliary
+        return self._tp.share(hidden), auxiliary
 
     def ready(self, device: torch.device) -> None:
         """Finds out, by trying, whether positions keep documents apart, and whether Head is the whole story."""
@@ -225,12 +246,12 @@ class TransformersNetwork(Network):
             return
         if config.compute.attention == "varlen":
             raise InputError("compute.attention = 'varlen' cannot compute this model's attention. Use auto.")
-        may_compile = config.compute.compile is not False and missing_compiler(device) is None
-        if self._apart or not may_compile or not self.core._supports_flex_attn:
+        if self._apart or not self.core._supports_flex_attn or config.compute.records_graphs:
             return
         head_dim = self._architecture.attention_width // text.num_attention_heads
         fits = head_dim == kernel_width(head_dim) and flash.works(device, self._dtype, head_dim)
-        if fits and not getattr(text, "attention_dropout", 0) and not config.compute.records_graphs:
+        may_compile = fits and config.compute.compile is not False and missing_tool(device) is None
+        if may_compile and not getattr(text, "attention_dropout", 0):
             self.core.set_attn_implementation("flex_attention")
 
     def _check_head(self) -> None:

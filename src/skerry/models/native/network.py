@@ -15,7 +15,7 @@ from skerry.models.balancing import Balancer, members_of, weight_for
 from skerry.models.native.block import Block, Linear, Products
 from skerry.models.native.rope import Rope
 from skerry.models.native.shape import DecoderShape
-from skerry.models.network import Head, Network
+from skerry.models.network import Head, Network, with_exact_gradient
 from skerry.parallel.peers import Peers
 from skerry.parallel.world import World
 
@@ -64,16 +64,24 @@ class DecoderNetwork(Network):
             module.attention = attention
             module.cp = cp
 
-    def features(self, batch: Batch) -> tuple[torch.Tensor, Head, torch.Tensor | None]:
+    def own_head(self) -> Any:
+        return None if self._shape.tie_embeddings else self.core.lm_head
+
+    def head(self) -> Head:
+        holder = self.own_head() or self.core.model.embed_tokens
+        return Head(holder.weight, self._shape.vocab_size, self.tp)
+
+    def features(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
         body = self.core.model
         vocab_size = self._shape.vocab_size
         tp = self.tp
         ids = self.cp.own_tokens(batch.inputs.flatten())
+        table = body.embed_tokens.weight
         if tp.size == 1:
-            x = F.embedding(ids, body.embed_tokens.weight)
+            x = with_exact_gradient(F.embedding(ids, table), ids, vocab_size)
         else:
             rows, mine = tp.local_ids(ids, vocab_size)
-            x = tp.scatter_tokens(F.embedding(rows, body.embed_tokens.weight) * mine[:, None])
+            x = tp.scatter_tokens(with_exact_gradient(F.embedding(rows, table), rows, vocab_size) * mine[:, None])
         turns = self.rope.turns(self.cp.own_tokens(batch.positions.flatten()))
         documents = self.attention.documents(batch)
         members = members_of(batch, [self.cp, tp]) if self.balancer else None
@@ -82,5 +90,4 @@ class DecoderNetwork(Network):
             x, tally = block(x, turns, documents, members)
             tallies.append(tally)
         balance = self.balancer.loss(batch, tallies, [self.cp, tp]) if self.balancer else None
-        head = self.core.lm_head if "lm_head" in self.core else body.embed_tokens
-        return tp.gather_tokens(body.norm(x)), Head(head.weight, vocab_size, tp), balance
+        return tp.gather_tokens(body.norm(x)), balance

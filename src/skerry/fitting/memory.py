@@ -1,17 +1,18 @@
 """The bytes that one rank's device holds, worked out from a model's shapes alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
+from skerry.config.compute import Precision
+from skerry.fitting.host import weight_bytes
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
 from skerry.parallel.budget import MemoryChoices, chunk_tokens, memory_choices, needs_fsdp, needs_room
 from skerry.parallel.mesh import Mesh
-from skerry.training.room import weight_bytes
 
 FP32 = 4
 BF16 = 2
@@ -19,18 +20,32 @@ BF16 = 2
 _BYTES_PER_PLAIN_LOGIT = 3 * FP32
 # The rest of a device's memory goes to the driver, the collectives and fragmentation.
 _USABLE_SHARE = 0.92
+# The tests hold a planned peak within this factor of the real one.
+_LARGEST_ERROR = 1.15
 
 DeviceUse = Literal["weights", "gradients", "optimizer", "gathered weights", "activations", "loss", "peak"]
 
 
 class Device(NamedTuple):
     bytes: int
-    element: int
-    """The bytes of one value in the precision that a step computes in."""
+    free: float
+    precision: Precision
     is_cpu: bool
+    may_offload: bool = False
+    """Whether its host could hold the weights, the gradients and the optimizer."""
 
-    def holds(self, peak: float) -> bool:
-        return peak <= _USABLE_SHARE * self.bytes
+    @property
+    def element(self) -> int:
+        """The bytes of one value in the precision that a step computes in."""
+        return FP32 if self.precision == "fp32" else BF16
+
+    @property
+    def usable(self) -> float:
+        return _USABLE_SHARE * self.free
+
+    def is_hopeless(self, peak: float) -> bool:
+        """Whether a run with this planned peak is not even worth a try. A CPU may have swap."""
+        return peak > _LARGEST_ERROR * self.free and not self.is_cpu
 
 
 class Work(NamedTuple):
@@ -71,6 +86,10 @@ class Footprint:
     config: Config
     spec: ModelSpec
     device: Device
+    compiled: bool
+
+    def with_device(self, **changes: Any) -> "Footprint":
+        return replace(self, device=self.device._replace(**changes))
 
     @cached_property
     def _state_values(self) -> int:
@@ -91,7 +110,7 @@ class Footprint:
             box.numel // spec.dim for name in last if name not in of_experts for box in spec.matrices(name, last[name])
         ]
         expert = sum(math.prod(last[name]) for name in of_experts) // (3 * spec.dim * (spec.experts or 1))
-        ffn = 0 if expert else max(sides)
+        ffn = 0 if expert else max(sides, default=0)
         attention = sum(side for side in sides if side != ffn or ffn == spec.attention_width)
         normed_heads = sum(sides[:2]) if any(".q_norm." in name for name in last) else 0
         return _Widths(sides, attention, ffn, expert, normed_heads)
@@ -112,7 +131,7 @@ class Footprint:
     def _activations(self, config: Config, mesh: Mesh) -> _Activations:
         spec = self.spec
         compute = config.compute
-        eager = compute.compile is False
+        eager = not self.compiled
         sides, attention, ffn, expert, normed_heads = self._widths
 
         # Sizes from here on are in elements a token.
@@ -135,7 +154,7 @@ class Footprint:
         if compute.memory_budget is not None:
             plain_block *= max(compute.memory_budget, 0.1)
 
-        if compute.activation_checkpoint == "none":
+        if not compute.recomputes:
             checkpointed_block = plain_block
         elif compute.activation_checkpoint == "block":
             checkpointed_block = spec.dim / mesh.tp  # Its input alone.
@@ -188,7 +207,8 @@ class Footprint:
         root = sum(self._outside_blocks.values()) / mesh.tp
         block = (own.parameters - root) / spec.layers
         trained_root = sum(size for name, size in self._outside_blocks.items() if spec.trains(name)) / mesh.tp
-        trained_head = self._outside_blocks[spec.head] / mesh.tp if spec.trains(spec.head) else 0
+        head = self._outside_blocks[spec.head] / mesh.tp
+        trained_head = head if spec.trains(spec.head) else 0
 
         accumulates = work_of(config, mesh).micro_batches > 1
         reshard, keep_gradients = self.choices(config, mesh)
@@ -217,6 +237,8 @@ class Footprint:
         activations = self._activations(config, mesh)
         loss = self._loss_bytes(config, mesh)
         head_gradient = element * trained_head
+        # FSDP reduces an untied head's gradient, and frees its weights, as soon as the loss is done with them.
+        is_head_early = fsdp and spec.head != spec.embedding
 
         # Memory peaks at one of three moments. The first is around the loss, when all the activations are still held.
         earlier_gradients = gradients if accumulates else 0.0
@@ -228,9 +250,12 @@ class Footprint:
         block_gradients = (own.trained - trained_root) / spec.layers * (element + FP32) if fsdp else 0
         still_gathered = element * (root + 2 * block) if fsdp else gathered
         at_first_block = gradients + still_gathered + block_gradients + in_backward
+        if is_head_early:
+            at_first_block -= element * head + head_gradient
 
-        # The third is last of all, when the embedding's and the head's whole gradients are copied to be reduced.
-        at_end = gradients + (trained_root * (element + FP32) if fsdp else gathered)
+        # The third is last of all, when the whole gradients outside the blocks are copied to be reduced.
+        reduced_last = trained_root - trained_head if is_head_early else trained_root
+        at_end = gradients + (reduced_last * (element + FP32) if fsdp else gathered)
         if accumulates or spec.head == spec.embedding:
             at_end += head_gradient  # A new gradient stands beside the one that it is added to.
 
@@ -243,3 +268,9 @@ class Footprint:
             "loss": loss,
             "peak": weights + optimizer + max(at_loss, at_first_block, at_end),
         }
+
+    def peak_and_reserved(self, config: Config, mesh: Mesh) -> tuple[float, float]:
+        """FSDP's gradients have a pool of their own. The allocator can free it, but then waits for the device."""
+        memory = self.memory(config, mesh)
+        is_pooled = mesh.size > 1 and work_of(config, mesh).micro_batches == 1 and not self.device.is_cpu
+        return memory["peak"], memory["peak"] + (memory["gradients"] if is_pooled else 0)

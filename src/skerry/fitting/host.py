@@ -22,9 +22,10 @@ _PROCESS_BYTES = 3e8
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def _saved_values(config: Config, spec: ModelSpec) -> int:
+def _saved_bytes(config: Config, spec: ModelSpec, element: int) -> int:
     is_left_to_base = spec.weights and not config.checkpoint.init_from
-    return (spec.trained_parameters if is_left_to_base else spec.parameters) + state_values(config.optim, spec)
+    weights = _FP32 * spec.trained_parameters if is_left_to_base else weight_bytes(spec, element)
+    return weights + _FP32 * state_values(config.optim, spec)
 
 
 def weight_bytes(spec: ModelSpec, element: int) -> int:
@@ -34,12 +35,12 @@ def weight_bytes(spec: ModelSpec, element: int) -> int:
 
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
     """The tensors of one checkpoint, at their most."""
-    values: float = _saved_values(config, spec)
+    count: float = _saved_bytes(config, spec, _FP32)
     if config.diloco.has_islands:
         from skerry.diloco.merge.footprint import stored_copies  # A plain run does without the whole package.
 
-        values += spec.trained_parameters * stored_copies(config.diloco, config.diloco.min_islands)
-    return round(_FP32 * values)
+        count += _FP32 * spec.trained_parameters * stored_copies(config.diloco, config.diloco.min_islands)
+    return round(count)
 
 
 def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None) -> dict[HostUse, float]:
@@ -51,13 +52,13 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
         outer_state = host_bytes(config.diloco, spec, islands, mesh.size)
 
     # Unlike the outer state, these are not split over replicas.
-    weights = weight_bytes(spec, _FP32 if config.compute.precision == "fp32" else _BF16)
-    offloaded = weights + _FP32 * (spec.trained_parameters + state_values(config.optim, spec))
+    element = _FP32 if config.compute.precision == "fp32" else _BF16
+    offloaded = weight_bytes(spec, element) + _FP32 * (spec.trained_parameters + state_values(config.optim, spec))
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous
     return {
         "outer state": outer_state,
         "offloaded": offloaded / mesh.replica_size if config.parallel.cpu_offload else 0.0,
-        "checkpoint copy": _FP32 * _saved_values(config, spec) / mesh.replica_size if is_copied else 0.0,
+        "checkpoint copy": _saved_bytes(config, spec, element) / mesh.replica_size if is_copied else 0.0,
     }
 
 
@@ -122,6 +123,12 @@ def _group_limit() -> float:
     return min(limits)
 
 
+def total_bytes() -> float:
+    import psutil
+
+    return min(psutil.virtual_memory().total, _group_limit())
+
+
 def usable_bytes(ranks_here: int) -> float:
     """What is free on this machine, with its swap, and what the ranks have taken so far."""
     import psutil
@@ -130,11 +137,25 @@ def usable_bytes(ranks_here: int) -> float:
     return min(psutil.virtual_memory().available + taken, _group_limit()) + psutil.swap_memory().free
 
 
+def this_machine(config: Config, ranks_here: int, on_cpu: bool = False) -> Machine:
+    given = config.compute.host_memory_gb
+    return Machine(ranks_here, given * 1e9 if given else usable_bytes(ranks_here), on_cpu)
+
+
+def islands_of(config: Config) -> int | None:
+    """The fewest to plan for. None for a plain run."""
+    return max(2, config.diloco.min_islands) if config.diloco.has_islands else None
+
+
+def holds_offloaded(config: Config, spec: ModelSpec, mesh: Mesh, machine: Machine) -> bool:
+    offloaded = config.replace(parallel={"cpu_offload": True})
+    return needed_bytes(offloaded, spec, mesh, islands_of(config), machine) <= machine.bytes
+
+
 def check_memory(config: Config, spec: ModelSpec, mesh: Mesh, ranks_here: int, on_cpu: bool) -> None:
     """Refuses a run that would train until its first save or merge, and then be killed."""
-    given = config.compute.host_memory_gb
-    machine = Machine(ranks_here, given * 1e9 if given else usable_bytes(ranks_here), on_cpu)
-    islands = max(2, config.diloco.min_islands) if config.diloco.has_islands else None
+    machine = this_machine(config, ranks_here, on_cpu)
+    islands = islands_of(config)
     needed = needed_bytes(config, spec, mesh, islands, machine)
     if needed <= machine.bytes:
         return
@@ -142,6 +163,7 @@ def check_memory(config: Config, spec: ModelSpec, mesh: Mesh, ranks_here: int, o
         advice = f"It would fit, at {saving.bytes / 1e9:,.1f} GB, with: {as_flags(saving.settings)}"
     else:
         advice = "No setting would make it fit. Spread the island over more machines, or use a smaller model."
+    given = config.compute.host_memory_gb
     source = "by compute.host_memory_gb" if given else "free (compute.host_memory_gb overrules that figure)"
     raise InputError(
         f"this run needs at least {needed / 1e9:,.1f} GB of this machine's memory, "

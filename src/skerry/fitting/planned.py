@@ -1,0 +1,39 @@
+"""A run as far as it is known from its config alone, for the commands that do not open its data."""
+
+import math
+
+from skerry.arithmetic import ceil_div
+from skerry.config import Config
+from skerry.config.defaults import with_defaults_of_its_run
+from skerry.config.run import RunConfig
+from skerry.data.sources import tokens_to_hold
+from skerry.data.tokenizer import load_tokenizer
+from skerry.fitting.memory import Device, Footprint
+from skerry.models.registry import model_spec, with_adapter_settings
+from skerry.models.spec import ModelSpec
+from skerry.parallel.budget import repays_compiling
+
+
+def planned_model(config: Config) -> tuple[Config, ModelSpec]:
+    """The config with the defaults of its kind of run, and its model."""
+    # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
+    config = with_adapter_settings(config)
+    tokenizer = None if config.model.vocab_size else config.data.tokenizer
+    spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
+    return with_defaults_of_its_run(config, None, spec.dim if spec.weights else None), spec
+
+
+def planned_steps(run: RunConfig, tokens_per_step: int) -> int | None:
+    if run.step_limit:
+        return run.step_limit
+    if run.tokens:
+        return ceil_div(run.tokens, tokens_per_step)
+    return None
+
+
+def footprint_of(config: Config, spec: ModelSpec, device: Device, ranks: int) -> Footprint:
+    """A run whose length only its data could tell is taken for a long one."""
+    tokens = config.data.batch_size * config.data.seq_len
+    steps = planned_steps(config.run, tokens)
+    flops = math.inf if steps is None else spec.flops(tokens * steps, attended=0) / ranks
+    return Footprint(config, spec, device, repays_compiling(config, flops, device.is_cpu))

@@ -1,0 +1,38 @@
+"""Whether this machine has what `torch.compile` and Triton build their kernels with."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import torch
+
+
+def _finds_pythons_headers(compiler: str) -> bool:
+    """The compiler is asked, since they may come by CPATH, or lack a file that they include."""
+    # Debian's own scheme points into /usr/local, where they never are.
+    include = sysconfig.get_path("include", scheme="posix_prefix")
+    command = [compiler, "-E", "-x", "c", f"-I{include}", "-"]
+    return subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True).returncode == 0
+
+
+@functools.cache
+def missing_tool(device: torch.device) -> str | None:
+    """What to install before anything can be compiled for this device."""
+    if device.type == "cpu":
+        usual = "clang++" if sys.platform == "darwin" else "g++"
+        compiler = shutil.which(os.environ.get("CXX", usual))
+        name = f"a C++ compiler ({usual})"
+    elif importlib.util.find_spec("triton"):
+        compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
+        name = "a C compiler (gcc)"
+    else:
+        return "Triton"
+    if compiler is None:
+        return name
+    if not _finds_pythons_headers(compiler):
+        return f"Python's headers (python3.{sys.version_info.minor}-dev on Debian and Ubuntu)"
+    return None
