@@ -77,10 +77,10 @@ def on_card(card, function, *arguments, ranks=1):
 @contextmanager
 def first_ranks_world(ranks, config):
     """Rank 0, with no other rank behind it. NCCL does not notice, and the host has no one to ask."""
-    alone = world.Channel(1)
+    open_channel = world.Channel.__init__
     with (
         mock.patch.dict(device.BACKENDS, cuda="cuda:nccl"),
-        mock.patch.object(world, "Channel", return_value=alone),
+        mock.patch.object(world.Channel, "__init__", lambda channel, size: open_channel(channel, 1)),
         world.open_world(config, size=ranks) as opened,
     ):
         yield opened

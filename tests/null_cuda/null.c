@@ -25,7 +25,7 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-// A value for a stream, an event or the like, which only has to differ from all others.
+// A value for a stream or the like, which only has to differ from all others.
 static void *new_handle(void) {
     static uintptr_t last = 0x1000;
     return (void *)__sync_add_and_fetch(&last, 64);
@@ -407,8 +407,12 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
     return cudaStreamCreateWithFlags(stream, flags);
 }
 
+struct CUevent_st {
+    unsigned long recorded;  // Its place in the order in which events were recorded.
+};
+
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
-    *event = new_handle();
+    *event = calloc(1, sizeof **event);
     return cudaSuccess;
 }
 
@@ -420,9 +424,33 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceSynchronize(void) { return note("sync", __func__, 0); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return note("sync", __func__, 0); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return note("wait", __func__, 0); }
+// On a busy card an event passes only when the host waits. torch skips some waits for one that has passed.
+static bool busy;
+static unsigned long events_recorded, events_passed;
+
+void null_busy(bool wanted) { busy = wanted; }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    event->recorded = __sync_add_and_fetch(&events_recorded, 1);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+    return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    return busy && event->recorded > events_passed ? cudaErrorNotReady : cudaSuccess;
+}
+
+static cudaError_t host_waits(const char *kind, const char *name, unsigned long until) {
+    if (until > events_passed) events_passed = until;
+    return note(kind, name, 0);
+}
+
+cudaError_t cudaDeviceSynchronize(void) { return host_waits("sync", __func__, events_recorded); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return host_waits("sync", __func__, events_recorded); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return host_waits("wait", __func__, event->recorded); }
 
 static cudaStream_t capturing;
 static unsigned long long captures;

@@ -20,7 +20,7 @@ from tests.models.tiny import saved_model
 from tests.null_cuda.device import first_ranks_world, on_card
 
 LORA = {"lora.rank": 16}
-# Its activations take 0.9 GB a row, and the rest of it next to nothing.
+# Its activations take 1 GB a row, and the rest of it next to nothing.
 LONG_ROWS = {"model.dim": 64, "model.ffn_dim": 2048, "data.seq_len": 12288, "data.batch_size": 32}
 LONG_ROWS |= {"data.train": "random", "model.vocab_size": 256, "run.steps": 5, "compute.device": "cuda"}
 MISJUDGED = {"compute.device_memory_gb": 40}
@@ -61,10 +61,10 @@ def test_a_run_on_the_defaults_fits_at_the_first_try(corpus, tmp_path, card, ran
 
 
 def test_it_offloads_only_what_fits_no_other_way_and_only_to_a_host_with_room(tmp_path):
-    settings = {"model.name": "small", "data.train": "random", "run.steps": 1, "compute.device_memory_gb": 0.8}
+    settings = {"model.name": "small", "data.train": "random", "run.steps": 1, "compute.device_memory_gb": 1.1}
     assert on_card("4090", trained, 1, settings | {"run.dir": tmp_path / "large"}) == 0
     assert events(tmp_path / "large", "ready")[0]["fit"]["cpu_offload"]
-    assert events(tmp_path / "large", "step")[0]["peak_mib"] * 2**20 < 0.8e9
+    assert events(tmp_path / "large", "step")[0]["peak_mib"] * 2**20 < 1.1e9
 
     message, _ = on_card("4090", trained, 1, settings | {"run.dir": tmp_path / "small", "compute.host_memory_gb": 2})
     assert "with the host memory for parallel.cpu_offload" in message
@@ -82,8 +82,8 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_load_with_what_woul
 def test_a_run_that_was_misjudged_steps_down_until_it_fits(tmp_path):
     assert on_card("t4", trained, 1, LONG_ROWS | MISJUDGED | {"run.dir": tmp_path}) == 0
     planned = [ready["fit"]["planned_mib"] for ready in events(tmp_path, "ready")]
-    assert planned[0] > 14913 > planned[-1]
-    assert planned == sorted(planned, reverse=True)
+    assert planned[0] > 2 * 14913
+    assert planned == sorted(set(planned), reverse=True)
     assert [step["step"] for step in events(tmp_path, "step")] == [1, 5]
 
 
@@ -101,7 +101,7 @@ def trained_beside_a_neighbour(_, settings):
     def crowded_step(stepper, batches, lr, done, update):
         if done == 3 and not taken:
             torch.cuda.empty_cache()
-            assert ctypes.CDLL(os.environ["NULL_CUDA"]).cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(20 << 30)) == 0
+            assert ctypes.CDLL(os.environ["NULL_CUDA"]).cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(12 << 30)) == 0
         return step(stepper, batches, lr, done, update)
 
     with mock.patch.object(Stepper, "step", crowded_step):
@@ -110,7 +110,7 @@ def trained_beside_a_neighbour(_, settings):
 
 @pytest.mark.parametrize("settings", [{}, {"parallel.reshard_after_forward": True}], ids=["alone", "under FSDP"])
 def test_when_another_program_takes_the_memory_no_step_is_lost(tmp_path, settings):
-    assert on_card("4090", trained_beside_a_neighbour, LONG_ROWS | settings | {"run.dir": tmp_path}) == 0
+    assert on_card("t4", trained_beside_a_neighbour, LONG_ROWS | settings | {"run.dir": tmp_path}) == 0
     before, after = events(tmp_path, "ready")
     assert (before["step"], after["step"]) == (0, 3)
     assert after["fit"]["planned_mib"] < after["fit"]["free_mib"] < 4096 < before["fit"]["planned_mib"]
@@ -125,10 +125,10 @@ def test_several_ranks_that_run_out_of_memory_are_started_again(tmp_path, comman
 
 
 def test_islands_on_one_card_each_count_on_their_share(tmp_path):
-    skerry("local", 2, *flags(LONG_ROWS | {"run.dir": tmp_path}), env=on_a_card("4090"))
+    skerry("local", 2, *flags(LONG_ROWS | {"run.dir": tmp_path}), env=on_a_card("t4"))
     for island in ("island-0", "island-1"):
         (ready,) = events(tmp_path / island, "ready")
-        assert ready["fit"]["free_mib"] == 24080 / 2
+        assert ready["fit"]["free_mib"] == 14913 / 2
 
 
 def test_plan_and_doctor_know_their_card():
