@@ -85,8 +85,8 @@ def finish(processes, timeout):
         end_children(processes)
 
 
-def train(run_dir, settings, prefix=(), timeout=7200):
-    command = [*prefix, *SKERRY, "train", *flags(settings | {"run.dir": run_dir})]
+def train(run_dir, settings, prefix=(), timeout=7200, skerry=SKERRY):
+    command = [*prefix, *skerry, "train", *flags(settings | {"run.dir": run_dir})]
     finish([start(command, f"{run_dir}.log")], timeout)
     return events(run_dir, "step")
 

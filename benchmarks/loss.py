@@ -6,18 +6,23 @@ Each run takes about eight minutes of one core, and is kept in --out, so the sam
 import argparse
 import json
 import statistics
+import sys
 from pathlib import Path
 
-from harness import LOSS_WORKLOAD, MIXTURE, corpus_settings, events, finish, show, train
+from harness import LOSS_WORKLOAD, MIXTURE, SKERRY, corpus_settings, events, finish, show, train
 from network import Network
 
 from skerry.config.defaults import ISLANDS_WITH_MUON
 
 FOUR = {"data.batch_size": 8, "diloco.inner_steps": 20, "diloco.delay": 2}
+# Eager and with attention written out, more is rounded to 16 bits than on any GPU.
+IMITATED = {"compute.compile": False, "compute.attention": "math"}
 RUNS = {
     "adamw": {"optim.name": "adamw", "optim.lr": 3e-3},
     "muon": {},
     "tuned": {f"optim.{key}": value for key, value in ISLANDS_WITH_MUON.items()},
+    "fp16": IMITATED | {"compute.precision": "fp16"},
+    "bf16": IMITATED | {"compute.precision": "bf16"},
     "default": FOUR,
     "int4": FOUR | {"diloco.codec": "int4"},
     "none": FOUR | {"diloco.codec": "none"},
@@ -31,7 +36,12 @@ RUNS = {
 
 def measure(folder, settings):
     if "diloco.inner_steps" not in settings:
-        train(folder, settings)
+        is_imitated = settings["compute.precision"] != "fp32"
+        train(
+            folder,
+            settings,
+            skerry=[sys.executable, Path(__file__).with_name("imitated.py")] if is_imitated else SKERRY,
+        )
         run_dir, sent, update = folder, None, None
     else:
         with Network(4, folder, heartbeat_timeout=60) as network:
@@ -81,7 +91,7 @@ def main():
         for name in args.runs:
             if not (path := args.out / f"{name}-{seed}.json").exists():
                 settings = LOSS_WORKLOAD | corpus_settings(args.corpus) | RUNS[name] | {"run.seed": seed}
-                path.write_text(json.dumps(measure(path.with_suffix(""), settings | {"compute.compile": True})))
+                path.write_text(json.dumps(measure(path.with_suffix(""), {"compute.compile": True} | settings)))
     rows, points = (
         [["run", "seeds", "losses", "mean", "MB sent", "fewer bytes", "its update alone", "expert loads"]],
         {},
@@ -95,7 +105,10 @@ def main():
             rows.append([name, len(runs), losses, loss, sent / 1e6, runs[0]["all_reduce"] / sent, alone, loads])
     show(rows)
     if args.plot:
-        plot({name: point for name, point in points.items() if "mixture" not in name}, args.plot)
+        plot(
+            {name: point for name, point in points.items() if not name.startswith(("mixture", "fp16", "bf16"))},
+            args.plot,
+        )
 
 
 if __name__ == "__main__":

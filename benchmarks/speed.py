@@ -28,12 +28,19 @@ from skerry.launch.island import end_children
 
 
 def reference(args):
-    """llama2-70m, 2 rows of 1,024 random tokens, fp32, AdamW"""
-    against_peers(REFERENCE_WORKLOAD | {"run.steps": args.steps}, args.repeats)
+    """llama2-70m, 2 rows of 1,024 random tokens, AdamW: in the precision that `auto` takes here, and in fp32"""
+    import torch
+
+    from skerry.config.compute import ComputeConfig
+    from skerry.parallel.device import precision_on
+
+    for precision in dict.fromkeys([precision_on(torch.device("cpu"), ComputeConfig()), "fp32"]):
+        print(precision)
+        against_peers(REFERENCE_WORKLOAD | {"run.steps": args.steps, "compute.precision": precision}, args.repeats)
 
 
 def blas(args):
-    """the same with torch's own kernels, as on every CPU but AMD's"""
+    """the same in fp32 with torch's own kernels, as on every CPU but AMD's"""
     against_peers(REFERENCE_WORKLOAD | {"run.steps": args.steps, "compute.matmul": "blas"}, args.repeats)
 
 

@@ -25,6 +25,8 @@ GPU = {"compute.device": "cuda", "compute.precision": "bf16", "compute.matmul": 
         ({"compute.compile": True, "compute.activation_checkpoint": "selective", "compute.loss_chunk": 100}, 5e-2),
         ({"parallel.cpu_offload": True, "compute.attention": "sdpa"}, 5e-2),
         ({"model.dim": 80}, 5e-2),
+        ({"compute.precision": "fp16", "model.vocab_size": 50257}, 1e-2),
+        ({"model.dim": 1024, "compute.compile": True, "compute.attention": "flex"}, 5e-2),
         ({"model.name": "qwen3-debug", "model.window": 9}, 5e-2),
         ({"model.window": 9, "compute.compile": True}, 5e-2),
         ({"model.name": "qwen3-moe-debug", "compute.precision": "fp32"}, 1e-4),  # In bf16 some choices would differ.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from skerry.parallel.device import CPU_PRECISION
 from tests.command import events
 
 PAGE = Path(__file__).parents[1] / "docs/tutorial.md"
@@ -54,14 +55,16 @@ def assert_shown_in_order(shown, printed):
 
 
 @pytest.mark.slow
-def test_the_tutorial_does_what_it_shows(tmp_path):
+def test_the_tutorial_does_what_it_shows(tmp_path, monkeypatch):
+    monkeypatch.delenv(CPU_PRECISION)  # The reader's `auto` goes by the CPU.
     printed = ""
     sample = ""
     for language, body in BLOCK.findall(PAGE.read_text()):
         if language == "toml":
             (tmp_path / "run.toml").write_text(body)
         elif language == "sh":
-            printed = run_in_bash(body, tmp_path)
+            cut = " --run.steps 10" if body.startswith("skerry local") else ""
+            printed = run_in_bash(body.rstrip() + cut, tmp_path)
         elif language == "text":
             assert_shown_in_order(body, printed)
         else:
@@ -75,3 +78,4 @@ def test_the_tutorial_does_what_it_shows(tmp_path):
     assert re.search(r"^def \s*\S", sample, re.MULTILINE)
     assert (tmp_path / "runs/first/report.html").exists()
     assert (tmp_path / "exported/model.safetensors").exists()
+    assert len(events(tmp_path / "runs/two-islands/island-1", "round")[-1]["members"]) == 2

@@ -93,6 +93,8 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
     if trained:
         own_data = "val" in given.get("data", {}) or any(key == "data.val" for key, _ in flags)
         defaults = {"data": _data_defaults(trained.saved, own_data)}
+        if trained.saved.meta["config"]["compute"]["precision"] == "fp32":  # So as to give the loss that the run gave.
+            defaults["compute"] = {"precision": "fp32"}
     else:
         defaults = place.settings()
     for section, keys in given.items():

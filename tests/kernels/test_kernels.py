@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from skerry import kernels
 from skerry.models.attention import Math, Slices
+from skerry.parallel.matmul import bmm
 from skerry.parallel.world import open_world
 from tests.command import TINY, flags, hashes, skerry
 from tests.ranks import assembled, assert_close, configure, on_ranks
@@ -61,6 +62,20 @@ def test_matmul_at_any_size_and_layout(rows, terms, columns, a_layout, b_layout,
     expected = before.double()
     expected[1:-1] = a.double() @ b.double() + add * before[1:-1]
     torch.testing.assert_close(after.double(), expected, rtol=0, atol=2e-5 * terms**0.5)
+
+
+@given(sizes(160, 512, 1024), sizes(512), st.booleans(), st.booleans(), st.integers(1, 3))
+def test_a_symmetric_product_from_its_lower_half(size, terms, adds, is_native, threads):
+    torch.set_num_threads(threads)
+    kernels.enable(is_native)
+    x, added = torch.randn(1, size, terms), torch.randn(1, size, size)
+    added = added + added.mT
+    found = bmm(x, x.mT, added if adds else None, alpha=2, beta=-3, symmetric=True)
+    expected = 2 * x.double() @ x.double().mT - 3 * adds * added
+    torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=4e-5 * terms**0.5)
+    direct = kernels.matmul(x[0], x[0].T, torch.full((size, size), torch.nan), symmetric=True)
+    assert torch.equal(direct, direct.T)
+    assert torch.equal(direct.tril(), product(x[0], x[0].T).tril())
 
 
 @pytest.mark.parametrize("kind", ["normal", "positive", "spikes", "softmax"])

@@ -31,13 +31,13 @@ def reference(z, cap, dtype=torch.float32, tokens=23):
     return total.item(), {name: tensor.grad.float() for name, tensor in tensors.items()}
 
 
-def computed(name, chunk, z, cap, tp=None, dtype=torch.float32, tokens=23):
+def computed(name, chunk, z, cap, tp=None, dtype=torch.float32, tokens=23, padding=0):
     tp, (tensors, targets) = tp or TensorParallel(), problem(dtype, tokens)
     config = configure({"compute.loss": name, "compute.loss_chunk": chunk, "optim.z_loss": z})
     weight, bias = (tensors[key].narrow(0, *tp.span(37)) for key in ("weight", "bias"))
-    objective, total = choose_loss(config, 37, torch.device("cpu"), False)(
-        tp.share(tensors["hidden"]), Head(weight, 37, tp, bias, cap), targets
-    )
+    head = Head(weight, 37, tp, bias, cap)
+    loss = choose_loss(config, 37, torch.device("cpu"), False)
+    objective, total = loss(tp.share(tensors["hidden"]), head.padded(padding) if padding else head, targets)
     (objective * 0.37).backward()
     return total.item(), {k: (t.grad if k == "hidden" else tp.sum(t.grad)).float() for k, t in tensors.items()}
 
@@ -53,9 +53,15 @@ def test_every_loss_is_plain_cross_entropy(name, chunk, z, cap):
     check(computed(name, chunk, z, cap), reference(z, cap))
 
 
+@pytest.mark.parametrize(("z", "cap"), [(0, None), (0.01, 3.0)])
+@pytest.mark.parametrize(("name", "chunk"), [("plain", None), ("chunked", 7), ("fused-linear", 7)])
+def test_the_rows_that_a_gpu_pads_the_head_with_change_nothing(name, chunk, z, cap):
+    check(computed(name, chunk, z, cap, padding=27), reference(z, cap))
+
+
 def split_vocabulary(world_for):
     with world_for(configure({"parallel.tp": 2})) as world:
-        return [computed(name, chunk, 0.01, 3.0, world.tp) for name, chunk in CASES]
+        return [computed(name, chunk, 0.01, 3.0, world.tp, padding=rows) for name, chunk in CASES for rows in (0, 5)]
 
 
 @pytest.mark.slow

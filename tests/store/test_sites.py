@@ -17,6 +17,7 @@ from skerry.cli import main
 from skerry.cli.stores import open_store
 from skerry.data.files import filesystem_of
 from skerry.diloco.store.overview import Mirror
+from skerry.parallel.device import CPU_PRECISION
 from skerry.report.serve import ReportServer
 from tests.command import TINY, events, flags, hashes, skerry, wait_for
 from tests.diloco.fleet import Fleet, slow_steps
@@ -64,6 +65,7 @@ def test_two_sites_train_through_s3_and_anyone_can_watch_and_export(
     assert all(torch.equal(exported[name], own) for name, own in global_weights(tmp_path / "a").items())
     assert (tmp_path / "model/tokenizer.json").exists()
     loss = events(tmp_path / "a", "eval")[-1]["val_loss"]
+    monkeypatch.setenv(CPU_PRECISION, "bf16")  # The run's own fp32 goes before that.
     assert json.loads(output_of(capsys, "eval", url, "--json"))["val_loss"] == pytest.approx(loss, abs=1e-5)
     assert output_of(capsys, "report", url, "--out", tmp_path / "page.html").count(f"validation loss {loss:.4f}") == 2
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

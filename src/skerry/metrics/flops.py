@@ -82,9 +82,11 @@ def _one_threads_rate(precision: str) -> float:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        out = mm(matrix, matrix)
-        # By the thread's own clock, so that a busy machine does not pass for a slow one.
-        seconds = timeit.repeat(lambda: mm(matrix, matrix, out=out), timer=time.thread_time, number=1, repeat=16)
+        out = torch.empty_like(matrix)
+        seconds: list[float] = []
+        while len(seconds) < 16 and sum(seconds) < 0.3:  # Without units for its precision, one try takes longer.
+            # By the thread's own clock, so that a busy machine does not pass for a slow one.
+            seconds.append(timeit.timeit(lambda: mm(matrix, matrix, out=out), timer=time.thread_time, number=1))
     finally:
         torch.set_num_threads(threads)
     return 2 * size**3 / min(seconds) / 1e12

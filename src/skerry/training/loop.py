@@ -246,6 +246,8 @@ def _go_back(reason: Diverged, config: Config, parts: _Parts, rollbacks: Rollbac
             "the run has diverged: %s. It goes back to %s, to skip %d rows.", reason, healthy, ranges.count(suspects)
         )
         raise StartOver(f"back to step {step or 0}") from None
+    if config.compute.precision == "fp16":
+        reason = Diverged(f"{reason}, perhaps because the model passes the range of compute.precision = 'fp16'")
     if config.diloco.store:
         raise Diverged(
             f"the run has diverged: {reason}. If the other islands are well, the same command joins them again. If "
