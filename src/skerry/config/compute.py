@@ -59,7 +59,7 @@ class ComputeConfig(Section):
     threads: PositiveInt | None = Field(None, le=4096)
     """CPU threads for each rank, in a step and in a merge. Unset, the cores are shared out."""
     host_memory_gb: PositiveFloat | None = None
-    """The host memory of each machine that the run may count on, for the check at its start. Unset, what is free."""
+    """The host memory of each machine that the run may count on. Unset, what is free."""
     device_memory_gb: PositiveFloat | None = None
     """The memory of each rank's device that the run fits itself to. Unset, what is free on a GPU."""
     precision: Literal["auto", Precision] = "auto"
