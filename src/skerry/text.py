@@ -39,6 +39,11 @@ def size(mib: float) -> str:
     return f"{mib * 1024:.0f} KiB"
 
 
+def size_of(count: float) -> str:
+    """Of a count of bytes."""
+    return size(count / 2**20)
+
+
 def duration(seconds: float) -> str:
     # Each bound is where rounding would carry into the next form.
     if seconds < 0.995:

@@ -94,18 +94,24 @@ def test_one_whose_own_settings_do_not_fit_ends_with_what_would(tmp_path):
     assert "It would fit with --data.micro_batch_size 1" in message
 
 
-def trained_beside_a_neighbour(_, settings):
+def trained_beside_a_neighbour(_, settings, mib=12288):
     step = Stepper.step
     taken = ctypes.c_void_p()
 
     def crowded_step(stepper, batches, lr, done, update):
         if done == 3 and not taken:
             torch.cuda.empty_cache()
-            assert ctypes.CDLL(os.environ["NULL_CUDA"]).cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(12 << 30)) == 0
+            assert ctypes.CDLL(os.environ["NULL_CUDA"]).cudaMalloc(ctypes.byref(taken), ctypes.c_size_t(mib << 20)) == 0
         return step(stepper, batches, lr, done, update)
 
     with mock.patch.object(Stepper, "step", crowded_step):
         return trained(_, 1, settings)
+
+
+def test_when_another_program_takes_nearly_all_the_memory_the_run_saves_and_says_so(tmp_path):
+    message, _ = on_card("t4", trained_beside_a_neighbour, LONG_ROWS | {"run.dir": tmp_path}, 14700)
+    assert "Stop what else uses the device" in message
+    assert (tmp_path / "checkpoints/step-3").is_dir()
 
 
 @pytest.mark.parametrize("settings", [{}, {"parallel.reshard_after_forward": True}], ids=["alone", "under FSDP"])
@@ -122,6 +128,14 @@ def test_several_ranks_that_run_out_of_memory_are_started_again(tmp_path, comman
     done = skerry(*command, *flags(settings), env=on_a_card("t4", NULL_CUDA_GPUS="2"))
     assert "the ranks start again with smaller settings" in done.stderr
     assert events(tmp_path / folder, "step")[-1]["step"] == 5
+
+
+def test_islands_that_step_down_still_merge(tmp_path):
+    settings = LONG_ROWS | MISJUDGED | {"run.dir": tmp_path, "diloco.inner_steps": 2, "diloco.pacing": False}
+    skerry("local", 2, *flags(settings), env=on_a_card("t4", NULL_CUDA_GPUS="2"))
+    for island in ("island-0", "island-1"):
+        assert len(events(tmp_path / island, "ready")) > 1
+        assert len(events(tmp_path / island, "round")[-1]["members"]) == 2
 
 
 def test_islands_on_one_card_each_count_on_their_share(tmp_path):

@@ -1,5 +1,7 @@
 """bf16 and fp16 against fp32, on any CPU."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,14 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import skerry
 from skerry.checkpoint.store import open_checkpoint
+from skerry.launch.watch import Watch
 from skerry.parallel.device import CPU_PRECISION, DTYPES
-from skerry.training import loss_scale
+from skerry.training import loop, loss_scale
 from tests.chats import chat_model
 from tests.command import TINY, events, hashes
 from tests.diloco.fleet import Fleet
 from tests.diloco.test_merging import global_weights
 from tests.models.tiny import NO_MODEL_KEYS, saved_model
-from tests.ranks import assembled, assert_close, configure
+from tests.ranks import assembled, assert_close, configure, on_ranks
 
 AUTO = {"compute.precision": None}
 FP16 = {"compute.precision": "fp16"}
@@ -180,6 +183,21 @@ def test_in_bf16_the_experts_need_few_plans_however_their_load_shifts():
             run.stepper.step(run.data.batches(np.arange(4) + 4 * step), 0.01, step)
     sides = {side for shapes in products.shapes for shape in shapes for side in shape}
     assert all(side % 32 == 0 or side in (4, 300) for side in sides)
+
+
+def trained_on_unlike_devices(world_for, folder):
+    with world_for(config := configure(AUTO, {"run.dir": folder, "run.steps": 2})) as world:
+        os.environ[CPU_PRECISION] = ("bf16", "fp16")[world.rank]
+        return loop.run(config, world, Watch(None))
+
+
+@pytest.mark.slow
+def test_the_ranks_of_one_island_take_one_precision(tmp_path):
+    assert on_ranks(2, trained_on_unlike_devices, tmp_path / "unlike") == [0, 0]
+    skerry.train(configure({"run.dir": tmp_path / "fp32", "run.steps": 2}))
+    assert events(tmp_path / "unlike", "ready")[0]["dtypes"]["compute"] == "fp16"
+    found, expected = ([step["grad_norm"] for step in events(tmp_path / name, "step")] for name in ("unlike", "fp32"))
+    assert found == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.slow

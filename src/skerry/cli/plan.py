@@ -2,25 +2,21 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from skerry.cli.arguments import Parser, amount, positive
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.text import duration, size, table
+from skerry.text import duration, size, size_of, table
 
 if TYPE_CHECKING:
+    import torch
+
     from skerry.plan import HostVerdict, Plan
 
 _USUAL_BYTES = 80 * 2**30
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
-
-
-def _size(count: float) -> str:
-    """A count of bytes as text."""
-    return size(count / 2**20)
 
 
 def _rows(found: "Plan") -> list[list[str]]:
@@ -34,9 +30,9 @@ def _rows(found: "Plan") -> list[list[str]]:
     if found["active_parameters"] < found["parameters"]:
         rows.insert(1, ["  active", f"{found['active_parameters']:,}"])
     rows.append(["memory a rank", ""])
-    rows += [[f"  {use}", _size(used)] for use, used in found["memory"].items()]
+    rows += [[f"  {use}", size_of(used)] for use, used in found["memory"].items()]
     rows.append(["host memory a rank", ""])
-    rows += [[f"  {use}", _size(used)] for use, used in found["host_memory"].items() if used]
+    rows += [[f"  {use}", size_of(used)] for use, used in found["host_memory"].items() if used]
 
     flops = f"{found['flops_per_step']:.3g} a step"
     if found["flops"]:
@@ -44,9 +40,9 @@ def _rows(found: "Plan") -> list[list[str]]:
     rows.append(["FLOPs", flops])
 
     traffic = found["round"]
-    sent = f"{_size(traffic['bytes_sent'])} from each of {traffic['islands']} islands"
+    sent = f"{size_of(traffic['bytes_sent'])} from each of {traffic['islands']} islands"
     rows.append(["a round", f"{sent}, {duration(traffic['seconds'])} at {traffic['mbit']:g} Mbit/s"])
-    rows.append(["", f"{_size(traffic['bytes_received'])} to each"])
+    rows.append(["", f"{size_of(traffic['bytes_received'])} to each"])
     if requests := traffic.get("requests"):
         rows.append(["", f"{requests['writes']} writes and {requests['reads']} reads of the store by each"])
         upkeep = f"{requests['writes_a_minute']} writes and up to {requests['reads_a_minute']} reads"
@@ -64,7 +60,7 @@ def _verdict(found: "Plan") -> str:
         return f"It fits in {device}, with {fit_settings(found['fit'])}."
     if other := found.get("would_fit"):
         flags = f" with: {as_flags(other['settings'])}" if other["settings"] else "."
-        advice = f"It would, at {_size(other['peak'])}, on {other['ranks']} ranks{flags}"
+        advice = f"It would, at {size_of(other['peak'])}, on {other['ranks']} ranks{flags}"
     else:
         advice = "No layout of up to 16,384 times the ranks would. Shorten data.seq_len, or use larger devices."
     return f"It does not fit in {device}.\n{advice}"
@@ -76,7 +72,9 @@ def _best(found: "Plan", ranks: int) -> str:
     if not found["layouts"]:
         return f"No layout of this batch fits on {ranks} ranks{' without offload' if found['fits'] else ''}."
     rows = [["time", "peak", "flags"]]
-    rows += [[f"{own['relative_time']:.2f}", _size(own["peak"]), as_flags(own["settings"])] for own in found["layouts"]]
+    rows += [
+        [f"{own['relative_time']:.2f}", size_of(own["peak"]), as_flags(own["settings"])] for own in found["layouts"]
+    ]
     best = as_flags(found["layouts"][0]["settings"]) or "as it is"
     return f"\nLayouts that fit, by estimated step time:\n{table(rows)}\nThe best: {best}"
 
@@ -84,14 +82,14 @@ def _best(found: "Plan", ranks: int) -> str:
 def _host_verdict(host: "HostVerdict") -> str:
     from skerry.fitting.host import as_flags
 
-    need = f"A machine with {host['ranks']} of the ranks needs {_size(host['needed'])} of host memory"
+    need = f"A machine with {host['ranks']} of the ranks needs {size_of(host['needed'])} of host memory"
     if host["fits"]:
-        return f"{need}, which fits in {_size(host['bytes'])}."
+        return f"{need}, which fits in {size_of(host['bytes'])}."
     if other := host.get("would_fit"):
-        advice = f"It would, at {_size(other['peak'])}, with: {as_flags(other['settings'])}"
+        advice = f"It would, at {size_of(other['peak'])}, with: {as_flags(other['settings'])}"
     else:
         advice = "No setting would make it. Spread the island over more machines."
-    return f"{need}, which does not fit in {_size(host['bytes'])}.\n{advice}"
+    return f"{need}, which does not fit in {size_of(host['bytes'])}.\n{advice}"
 
 
 def _bytes(flag: str, text: str) -> int:
@@ -101,27 +99,33 @@ def _bytes(flag: str, text: str) -> int:
     return int(float(size["number"]) * _UNITS[size["unit"]])
 
 
-def _devices_here(config: Config) -> tuple[str, list[int]] | None:
-    """The kind and the indices of those that the run would take on this machine. None if it is for another."""
+class _Here(NamedTuple):
+    """The devices that a run would take on this machine."""
+
+    first: "torch.device"
+    gpus: int
+
+
+def _devices_here(config: Config) -> _Here | None:
+    """None if the run is for another machine."""
     from skerry.training.preflight import gpus
 
-    with suppress(InputError):  # A login node has none of the devices that a config names.
+    try:
         kind, indices = gpus(config)
-        if indices or config.compute.device == "cpu":
-            return kind, indices
-    return None
+    except InputError:  # A login node has none of the devices that a config names.
+        return None
+    if not indices and config.compute.device != "cpu":
+        return None
+    from skerry.parallel.device import first_of
+
+    return _Here(first_of(kind, indices), len(indices))
 
 
 def main(argv: list[str]) -> int:
     from skerry.fitting.speed import USUAL_HARDWARE, Hardware
 
     parser = Parser("plan", __doc__, takes_config=True)
-    parser.add_argument(
-        "--memory",
-        "--device-memory",
-        metavar="SIZE",
-        help="of one device [this machine's GPU, or 80GiB]",
-    )
+    parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device [the GPU here, or 80GiB]")
     parser.add_argument("--host-memory", metavar="SIZE", help="of one machine, with parallel.nproc ranks or up to 8")
     parser.add_argument("--ranks", type=positive, metavar="N", help="in the island; unset, as `skerry train` would")
     parser.add_argument("--islands", type=positive, default=4, metavar="N", help="[4]")
@@ -155,7 +159,7 @@ def main(argv: list[str]) -> int:
 
     config, spec = planned_model(config)
     here = _devices_here(config) if device_bytes is None else None
-    gpus_here = len(here[1]) if here else 0
+    gpus_here = here.gpus if here else 0
     ranks = args.ranks or ranks_here(config, gpus_here)
     machine_ranks = min(ranks, config.parallel.nproc or gpus_here or 8)
     machine = None if host_bytes is None else Machine(machine_ranks, host_bytes, config.compute.device == "cpu")
@@ -165,10 +169,9 @@ def main(argv: list[str]) -> int:
     if here:
         from skerry.fitting.machine import device_here
         from skerry.metrics.startup import device_name
-        from skerry.parallel.device import first_of
 
-        device = device_here(first_of(*here), config, spec, sharded, machine_ranks)
-        name = device_name(first_of(*here))
+        device = device_here(here.first, config, spec, sharded, machine_ranks)
+        name = device_name(here.first)
     else:
         given = config.compute.device_memory_gb
         device = device_with(config, device_bytes or int(given * 1e9 if given else _USUAL_BYTES))

@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from skerry.checkpoint.keeper import SHORTAGE
 from skerry.config import Config
+from skerry.config.compute import Precision
 from skerry.errors import InputError, RunError, StartOver
 from skerry.fitting.choice import fastest_within, options_of, smallest
 from skerry.fitting.machine import device_here
@@ -20,7 +21,7 @@ from skerry.metrics.fields import FitFields
 from skerry.models.spec import ModelSpec
 from skerry.parallel.device import is_out_of_memory
 from skerry.parallel.world import World
-from skerry.text import size
+from skerry.text import size_of
 from skerry.training.step import Overflowed
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,9 @@ class Fitted(NamedTuple):
     fields: FitFields
 
 
-def _size(count: float) -> str:
-    return size(count / 2**20)
+def _common_precision(precisions: set[Precision]) -> Precision:
+    """Ranks exchange raw bits, so unlike cards in one island must all take what the oldest can do."""
+    return next(name for name in ("fp32", "fp16", "bf16") if name in precisions)
 
 
 class Fitter:
@@ -64,6 +66,7 @@ class Fitter:
         return own._replace(
             bytes=min(rank.bytes for rank in ranks),
             free=min(rank.free for rank in ranks),
+            precision=_common_precision({rank.precision for rank in ranks}),
             may_offload=all(rank.may_offload for rank in ranks),
         )
 
@@ -76,21 +79,27 @@ class Fitter:
                 highest = _STEP_DOWN * shortage.planned
         return min(self._world.host.gather(highest))
 
+    def _refuse(self, config: Config, footprint: Footprint, least: float) -> NoReturn:
+        device = footprint.device
+        need = f"this run needs at least {size_of(least)} on each device, and {size_of(device.free)} is free"
+        ways = advice(config, footprint, self._world.size)
+        if least <= device.bytes and not config.compute.device_memory_gb:  # A later try may find it free.
+            raise RunError(f"{need}, of {size_of(device.bytes)}. Stop what else uses the device. {ways}")
+        raise InputError(f"{need} (compute.device_memory_gb overrules that figure). {ways}")
+
     @contextmanager
     def fitting(self, config: Config, spec: ModelSpec, compiled: bool, is_new_run: bool) -> Iterator[Fitted]:
         """Collective. Keep it open while the run is built and trained, and it raises StartOver for a step down."""
         world = self._world
-        if self._has_overflowed:
-            config = config.replace(compute={"precision": "fp32"})
         device = self._device(config, spec)
+        if self._has_overflowed:
+            device = device._replace(precision="fp32")
+        config = config.replace(compute={"precision": device.precision})
         footprint = Footprint(config, spec, device, compiled)
         options = options_of(config, footprint, world.mesh)
         least = smallest(options).peak
         if device.is_hopeless(least):
-            raise InputError(
-                f"this run needs at least {_size(least)} on each device, and {_size(device.free)} is free "
-                f"(compute.device_memory_gb overrules that figure). {advice(config, footprint, world.size)}"
-            )
+            self._refuse(config, footprint, least)
         chosen = fastest_within(options, device.usable, math.inf if is_new_run else self._highest_peak(device))
         if chosen != fastest_within(options, device.usable):
             log.info("Faster settings have run out of memory before. To try them again, delete %s.", self._record)

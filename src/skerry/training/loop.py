@@ -112,7 +112,7 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
 
     with observer.phase("model"):
         model = build_model(fitted.config, spec, world, compilation)
-        stepper = stack.enter_context(closing(Stepper(fitted.config, model, world, observer)))
+        stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
         stepper.begin(saved, not config.diloco.has_islands, first_weights, leaves_frozen_to_base(provenance))
     guard = Guard(config, data, spec.vocab_size, stepper, observer, saved, start.lineage.skipped())
 
