@@ -73,6 +73,7 @@ class _FusedLoss(torch.autograd.Function):
         columns, mine = (t[:, None] for t in tp.local_ids(targets, head.vocab_size))
         real = targets >= 0
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(weight))
+        tokens = torch.arange(len(buffer), device=buffer.device)[:, None]
         # For each token, its target's logit if this rank has it, and the log-sum of all its logits.
         picked, lse = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         if options.training:
@@ -91,7 +92,8 @@ class _FusedLoss(torch.autograd.Function):
                 logits *= cap
             if head.padding:
                 logits[:, -head.padding :] = -torch.inf
-            chosen = logits.gather(1, columns[rows]).float()
+            places = (tokens[: len(x)], columns[rows])  # In 16 bits, a CPU's scatter copies all the logits.
+            chosen = logits[places].float()
             picked[rows] = (chosen * mine[rows])[:, 0]
             top = tp.max(logits.amax(1).float())
             sums = tp.sum(_exponentiate(logits, top, options.use_triton))
@@ -109,7 +111,7 @@ class _FusedLoss(torch.autograd.Function):
             if pull is not None:
                 logits *= pull
                 at_target *= pull
-            logits.scatter_(1, columns[rows], (at_target - sums[:, None] * mine[rows]).to(logits.dtype))
+            logits[places] = (at_target - sums[:, None] * mine[rows]).to(logits.dtype)
             if cap:
                 logits *= slope
             scale = (real[rows] / sums)[:, None]

@@ -42,13 +42,13 @@ def _by_onednn(a: torch.Tensor) -> bool:
     return _onednn and a.dtype == torch.float32 and a.numel() > 0
 
 
-def _by_kernels(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _by_kernels(a: torch.Tensor, b: torch.Tensor, symmetric: bool = False) -> bool:
     if _onednn or not kernels.take(a, b):
         return False
-    # On a thin or a small product, packing the operands costs too much.
+    # On a thin or a small product, packing the operands costs too much. A symmetric one gains more.
     shortest_side = min(*a.shape, b.shape[1])
     multiplications = a.numel() * b.shape[1]
-    return shortest_side >= 128 and multiplications >= 1 << 24
+    return shortest_side >= 128 and multiplications >= (1 << 24 if symmetric else 1 << 25)
 
 
 def in_slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -96,7 +96,7 @@ def bmm(
     """
     # Given any but a contiguous stack to fill in 16 bits, oneDNN takes a kernel that is thousands of times slower.
     out = a.new_empty(len(a), a.shape[1], b.shape[2])
-    if a.is_cpu and _by_kernels(a[0], b[0]):
+    if a.is_cpu and _by_kernels(a[0], b[0], symmetric):
         if added is not None:
             torch.mul(added, beta / alpha, out=out)
         for left, right, own in zip(a, b, out, strict=True):
