@@ -14,6 +14,7 @@ from skerry.errors import InputError, RunError
 from skerry.launch.hosts import allocation
 from skerry.launch.island import end_children, start_child
 from skerry.launch.placement import find_placement, without_placement
+from skerry.text import size_of
 
 
 class Finding(NamedTuple):
@@ -45,9 +46,8 @@ def _devices(config: Config) -> Finding:
 
 
 def _memory(config: Config) -> Finding:
-    from skerry.fitting.choice import fastest_within, options_of
-    from skerry.fitting.machine import device_here
-    from skerry.fitting.planned import footprint_of, planned_model
+    from skerry.fitting.machine import device_here, doubts_about
+    from skerry.fitting.planned import footprint_of, likely_choice, planned_model
     from skerry.fitting.remedies import advice
     from skerry.metrics.lines import fit_summary
     from skerry.parallel.device import available, first_of
@@ -60,13 +60,16 @@ def _memory(config: Config) -> Finding:
     if ranks > len(indices) > 0:
         return Finding("skip", "The run spans several machines. `skerry plan --ranks N` has its memory.")
     mesh = mesh_of(config, ranks)
-    device = device_here(first_of(kind, indices), config, spec, mesh, ranks)
+    first = first_of(kind, indices)
+    device = device_here(first, config, spec, mesh, ranks)
     footprint = footprint_of(config, spec, device, ranks)
-    chosen = fastest_within(options_of(config, footprint, mesh), device.usable)
-    detail = f"{config.model.name} gets {fit_summary(chosen.fields(device))}."
-    if chosen.peak <= device.usable:
-        return Finding("ok", detail)
-    return Finding("warn", f"{detail} That is too much for this machine alone.", advice(config, footprint, ranks))
+    chosen = likely_choice(config, footprint, mesh)
+    if chosen.peak > device.usable:  # It may be meant for several machines.
+        detail = f"On this machine alone, {config.model.name} needs {size_of(chosen.peak)} of {size_of(device.free)}."
+        return Finding("warn", detail, advice(config, footprint, ranks))
+    if doubt := next(doubts_about(config, device, first), None):
+        return Finding("warn", doubt, "Remove that setting.")
+    return Finding("ok", f"{config.model.name} gets {fit_summary(chosen.fields(device))}.")
 
 
 def _compiler(config: Config) -> Finding:

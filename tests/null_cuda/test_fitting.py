@@ -85,13 +85,20 @@ def test_a_run_that_was_misjudged_steps_down_until_it_fits(tmp_path):
     assert planned[0] > 2 * 14913
     assert planned == sorted(set(planned), reverse=True)
     assert [step["step"] for step in events(tmp_path, "step")] == [1, 5]
+    assert events(tmp_path, "step")[-1]["peak_mib"] == pytest.approx(planned[-1], rel=0.15)
+
+    # The record holds for this card, in a plan too, and not for a larger one.
+    def planned_on(card):
+        return json.loads(skerry("plan", tmp_path, "--json", env=on_a_card(card)).stdout)["fit"]["planned_mib"]
+
+    assert (planned_on("t4"), planned_on("h100")) == (planned[-1], planned[0])
 
 
 def test_one_whose_own_settings_do_not_fit_ends_with_what_would(tmp_path):
     own = {"data.micro_batch_size": 32, "compute.activation_checkpoint": "none", "parallel.cpu_offload": False}
     message, _ = on_card("t4", trained, 1, LONG_ROWS | MISJUDGED | own | {"run.dir": tmp_path})
     assert "ran out of memory" in message
-    assert "It would fit with --data.micro_batch_size 1" in message
+    assert "It would fit with data.micro_batch_size and compute.activation_checkpoint and" in message
 
 
 def trained_beside_a_neighbour(_, settings, mib=12288):
@@ -143,6 +150,11 @@ def test_islands_on_one_card_each_count_on_their_share(tmp_path):
     for island in ("island-0", "island-1"):
         (ready,) = events(tmp_path / island, "ready")
         assert ready["fit"]["free_mib"] == 14913 / 2
+
+
+def test_islands_that_are_too_many_for_their_card_are_told_so(tmp_path):
+    own = {"run.dir": tmp_path, "data.micro_batch_size": 12, "compute.activation_checkpoint": "none"}
+    assert "2 islands share one" in skerry("local", 2, *flags(LONG_ROWS | own), status=2, env=on_a_card("t4")).stderr
 
 
 def test_plan_and_doctor_know_their_card():

@@ -70,7 +70,8 @@ def _best(found: "Plan", ranks: int) -> str:
     from skerry.fitting.host import as_flags
 
     if not found["layouts"]:
-        return f"No layout of this batch fits on {ranks} ranks{' without offload' if found['fits'] else ''}."
+        caveat = "without offload" if found["fit"]["cpu_offload"] else "with room for FSDP's buffers to spare"
+        return f"No layout of this batch fits on {ranks} ranks{' ' + caveat if found['fits'] else ''}."
     rows = [["time", "peak", "flags"]]
     rows += [
         [f"{own['relative_time']:.2f}", size_of(own["peak"]), as_flags(own["settings"])] for own in found["layouts"]

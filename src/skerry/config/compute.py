@@ -61,7 +61,7 @@ class ComputeConfig(Section):
     host_memory_gb: PositiveFloat | None = None
     """The host memory of each machine that the run may count on. Unset, what is free."""
     device_memory_gb: PositiveFloat | None = None
-    """The memory of each rank's device that the run fits itself to. Unset, what is free on a GPU."""
+    """The memory that each rank fits itself to, in GB of 10^9 bytes. Unset, its share of what is free on a GPU."""
     precision: Literal["auto", Precision] = "auto"
     """`auto` computes in bf16 where the hardware is fast at it, in fp16 with loss scaling on a T4 or a V100, and
     otherwise in fp32. Master weights are always fp32."""

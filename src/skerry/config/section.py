@@ -46,7 +46,8 @@ class Section(BaseModel):
         """Paths become text, and booleans do not pass for numbers."""
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and bool not in alternatives(annotation):
-            raise ValueError("this key does not take true or false")
+            choices = f". Use {' or '.join(map(str, words(annotation)))}" if words(annotation) else ""
+            raise ValueError(f"this key does not take true or false{choices}")
         if isinstance(value, list):
             return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
         return os.fspath(value) if isinstance(value, os.PathLike) else value

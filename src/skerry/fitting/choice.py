@@ -1,6 +1,5 @@
 """Choosing the micro-batch, the activation checkpointing and the offload that a config leaves unset."""
 
-import math
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple, get_args
@@ -84,9 +83,9 @@ def smallest(options: list[Option]) -> Option:
     return min(options, key=lambda option: option.peak)
 
 
-def fastest_within(options: list[Option], usable: float, highest_peak: float = math.inf) -> Option:
+def fastest_within(options: list[Option], usable: float) -> Option:
     """If none is within those bytes, the smallest."""
-    allowed = [option for option in options if option.peak <= min(usable, highest_peak)]
+    allowed = [option for option in options if option.peak <= usable]
     # An allocator that waits for the device is still faster than offload.
     on_device = [option for option in allowed if not option.fit.cpu_offload] or allowed
     roomy = [option for option in on_device if option.reserved <= usable] or on_device

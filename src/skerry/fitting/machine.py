@@ -1,6 +1,7 @@
 """The memory that this machine has for a run."""
 
 import os
+from collections.abc import Iterator
 
 import torch
 
@@ -11,6 +12,7 @@ from skerry.launch.local import RANKS_A_DEVICE
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
 from skerry.parallel.mesh import Mesh
+from skerry.text import size_of
 
 # A run on a CPU leaves the rest of the machine's memory to other programs.
 _SHARE_OF_A_HOST = 0.8
@@ -41,4 +43,14 @@ def device_here(device: torch.device, config: Config, spec: ModelSpec, mesh: Mes
     precision = devices.precision_on(device, config.compute)
     machine = host.this_machine(config, ranks_here * sharers)
     may_offload = not on_cpu and host.holds_offloaded(config, spec, mesh, machine)
-    return Device(total, free, precision, on_cpu, may_offload)
+    return Device(total, free, precision, on_cpu, may_offload, sharers)
+
+
+def doubts_about(config: Config, device: Device, real: torch.device) -> Iterator[str]:
+    """The settings that were perhaps meant for another machine."""
+    compute = config.compute
+    if device.free > device.bytes and compute.device_memory_gb:
+        yield f"compute.device_memory_gb is {size_of(device.free)}, and the device has only {size_of(device.bytes)}."
+    fastest = devices.fastest_precision(real)
+    if compute.precision not in ("auto", "fp32", fastest) and fastest != "bf16":
+        yield f"this device has no units for compute.precision = {compute.precision!r}, so {fastest} would be faster."

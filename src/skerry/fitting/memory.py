@@ -33,6 +33,8 @@ class Device(NamedTuple):
     is_cpu: bool
     may_offload: bool = False
     """Whether its host could hold the weights, the gradients and the optimizer."""
+    sharers: int = 1
+    """The ranks, of any island, that compute on it."""
 
     @property
     def element(self) -> int:

@@ -8,10 +8,13 @@ from skerry.config.defaults import with_defaults_of_its_run
 from skerry.config.run import RunConfig
 from skerry.data.sources import tokens_to_hold
 from skerry.data.tokenizer import load_tokenizer
+from skerry.fitting import shortage
+from skerry.fitting.choice import Option, fastest_within, options_of
 from skerry.fitting.memory import Device, Footprint
 from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
 from skerry.parallel.budget import repays_compiling
+from skerry.parallel.mesh import Mesh
 
 
 def planned_model(config: Config) -> tuple[Config, ModelSpec]:
@@ -37,3 +40,11 @@ def footprint_of(config: Config, spec: ModelSpec, device: Device, ranks: int) ->
     steps = planned_steps(config.run, tokens)
     flops = math.inf if steps is None else spec.flops(tokens * steps, attended=0) / ranks
     return Footprint(config, spec, device, repays_compiling(config, flops, device.is_cpu))
+
+
+def likely_choice(config: Config, footprint: Footprint, mesh: Mesh) -> Option:
+    """What the next job would choose, with any record of a shortage in its run folder."""
+    options = options_of(config, footprint, mesh)
+    if record := shortage.read(config):
+        options = record.leaves(options, config, footprint.device)
+    return fastest_within(options, footprint.device.usable)

@@ -11,7 +11,7 @@ from pydantic import JsonValue
 from skerry.config import Config
 from skerry.config.changes import dotted
 from skerry.errors import InputError
-from skerry.fitting.choice import options_of, smallest
+from skerry.fitting.choice import options_of, smallest, with_fit_unset
 from skerry.fitting.host import as_flags
 from skerry.fitting.memory import Footprint
 from skerry.models.tuning import tuned
@@ -111,14 +111,20 @@ def _ways_to_fit(config: Config, footprint: Footprint, ranks: int) -> Iterator[s
             return _least_peak(changed, own, ranks) <= own.device.usable
         return False
 
-    if (other := mildest_alternative(config, footprint, ranks)) is not None:
+    given = {
+        "data.micro_batch_size": config.data.micro_batch_size,
+        "compute.activation_checkpoint": config.compute.activation_checkpoint,
+        "parallel.cpu_offload": config.parallel.cpu_offload,
+    }
+    keys = [key for key, value in given.items() if value is not None]
+    if keys and fits(with_fit_unset(config)):
+        yield f"with {' and '.join(keys)} left unset"
+    elif (other := mildest_alternative(config, footprint, ranks)) is not None:
         words = [f"on {other['ranks']} devices"] if other["ranks"] != ranks else []
         if other["settings"]:
             words.append(f"with {as_flags(other['settings'])}")
         yield " ".join(words)
 
-    if config.parallel.cpu_offload is False and fits(config.replace(parallel={"cpu_offload": None})):
-        yield "with --parallel.cpu_offload true"
     device = footprint.device
     if not (device.may_offload or device.is_cpu) and fits(config, footprint.with_device(may_offload=True)):
         yield "on a machine with the host memory for parallel.cpu_offload"

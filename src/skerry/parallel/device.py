@@ -168,7 +168,7 @@ def _cpu_flags() -> set[str]:
     return set(cpu_info().get("flags", "").split())
 
 
-def _fastest_precision(device: torch.device) -> Precision:
+def fastest_precision(device: torch.device) -> Precision:
     """16 bits only where there are units for them: emulated, they are several times slower than fp32."""
     if device.type == "cpu":
         if imposed := os.environ.get(CPU_PRECISION):
@@ -184,7 +184,7 @@ def _fastest_precision(device: torch.device) -> Precision:
 def precision_on(device: torch.device, compute: ComputeConfig) -> Precision:
     if compute.precision != "auto":
         return compute.precision
-    return "bf16" if compute.float8 else _fastest_precision(device)
+    return "bf16" if compute.float8 else fastest_precision(device)
 
 
 def compute_dtype(compute: ComputeConfig, device: torch.device) -> torch.dtype:
@@ -242,6 +242,11 @@ def free_bytes(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     """The driver, cuBLAS, NCCL and the compiler allocate too, and each has an error of its own."""
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|_ALLOC_FAILED", str(error)))
+
+
+def reset_peak(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).reset_peak_memory_stats(device)
 
 
 def peak_mib(device: torch.device) -> float:

@@ -23,16 +23,16 @@ def _finds_pythons_headers(compiler: str) -> bool:
 def missing_tool(device: torch.device) -> str | None:
     """What to install before anything can be compiled for this device."""
     if device.type == "cpu":
+        variable = "CXX"
         usual = "clang++" if sys.platform == "darwin" else "g++"
-        compiler = shutil.which(os.environ.get("CXX", usual))
-        name = f"a C++ compiler ({usual})"
     elif importlib.util.find_spec("triton"):
-        compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
-        name = "a C compiler (gcc)"
+        variable = "CC"
+        usual = "gcc" if shutil.which("gcc") or not shutil.which("clang") else "clang"
     else:
         return "Triton"
-    if compiler is None:
-        return name
+    compiler = os.environ.get(variable, usual)
+    if not shutil.which(compiler):
+        return f"{compiler}, which {variable} names" if variable in os.environ else f"a compiler ({usual})"
     if not _finds_pythons_headers(compiler):
         return f"Python's headers (python3.{sys.version_info.minor}-dev on Debian and Ubuntu)"
     return None

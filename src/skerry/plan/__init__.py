@@ -6,10 +6,9 @@ from skerry.config import Config
 from skerry.config.compute import Precision
 from skerry.diloco.merge.footprint import sent_bytes, update_bytes
 from skerry.diloco.store.costs import Requests, requests_a_round
-from skerry.fitting.choice import fastest_within, options_of
 from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, what_would_fit
 from skerry.fitting.memory import Device, DeviceUse
-from skerry.fitting.planned import footprint_of, planned_steps
+from skerry.fitting.planned import footprint_of, likely_choice, planned_steps
 from skerry.fitting.remedies import Alternative, mildest_alternative
 from skerry.fitting.speed import Hardware, attended_in_a_row
 from skerry.metrics.fields import FitFields
@@ -98,7 +97,7 @@ def plan(config: Config, spec: ModelSpec, ranks: int, device: Device, islands: i
     """For one of `islands` like islands, each with `ranks` devices and an uplink of `mbit` Mbit/s."""
     footprint = footprint_of(config, spec, device, ranks)
     mesh = mesh_of(config, ranks)
-    chosen = fastest_within(options_of(config, footprint, mesh), device.usable)
+    chosen = likely_choice(config, footprint, mesh)
     fitted = chosen.fit.applied_to(config)
 
     tokens = config.data.batch_size * config.data.seq_len

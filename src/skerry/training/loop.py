@@ -55,7 +55,7 @@ def run(config: Config, world: World, watch: Watch) -> int:
     is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     restarted = world.host.broadcast(bool(watch.failed_at) or is_requeued)
     rollbacks = Rollbacks()
-    fitter = Fitter(config, world)
+    fitter = Fitter(world)
     with ExitStack() as claim:
         resume.claim_folder(config, world, claim)
         while True:
