@@ -193,7 +193,7 @@ extern "C" void matmul(long threads, long rows, long columns, long terms, const 
     }
   if (!symmetric) return;
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (long top = 0; top < rows; top += 8)
+  for (long top = 0; top < rows; top += STRIP)
     for (long j = top; j < columns; j++)
-      for (long i = top; i < std::min(top + 8, j); i++) c[i * columns + j] = c[j * columns + i];
+      for (long i = top; i < std::min(top + STRIP, j); i++) c[i * columns + j] = c[j * columns + i];
 }
