@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
         from skerry.text import printable
 
         trained = load(Place(config.run.dir), config.compute.device)
-        sample = Speaker(trained, Sampling(tokens=240, temperature=0.7)).continued(_PROMPT)
+        sample = Speaker(trained, Sampling(tokens=100, temperature=0.7)).continued(_PROMPT)
         print("A sample from the model:\n")
         for line in sample.split("\n"):
             print(printable(line))
