@@ -32,13 +32,21 @@ class Sanitizer(_sanitizer.CUDASanitizerDispatchMode):
     def __init__(self):
         self.races = set()
         self.streams = set()
-        self._lock = threading.RLock()  # torch numbers the launches, and expects them of one thread.
+        self._lock = threading.RLock()  # torch's books are kept for one thread.
         self._collective = None
         # Pinned memory is handed out again with no word to the trace, so each allocation gets a number of its own.
         self._pinned = WeakIdKeyDictionary()
         self._numbers = itertools.count(1)
         _gpu_trace.register_callback_for_event_record(self._before_an_event)
         super().__init__()
+        syncs = self.event_handler.syncs
+        catch_up = syncs._state_wait_for_other
+
+        def catch_up_alone(state, other):
+            with self._lock:
+                catch_up(state, other)
+
+        syncs._state_wait_for_other = catch_up_alone
 
     def _places(self, values):
         places = set()

@@ -4,17 +4,20 @@ import ctypes
 import json
 import os
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks.harness import config_of
+from skerry import inference
 from skerry.errors import InputError, RunError
 from skerry.launch.watch import Watch
 from skerry.models.native.spec import DecoderSpec
 from skerry.training import loop
 from skerry.training.step import Stepper
+from tests.chats import chat_model
 from tests.command import events, flags, skerry
 from tests.models.tiny import saved_model
 from tests.null_cuda.device import first_ranks_world, on_card
@@ -166,6 +169,18 @@ def test_plan_and_doctor_know_their_card():
     said = skerry("doctor", *run, "--run.dir", os.devnull, status=1, env=on_a_card("4090")).stdout
     assert "1 x NVIDIA GeForce RTX 4090, 24 GiB, bf16" in said
     assert "qwen3-4b gets micro-batches of 2, no checkpointing" in said
+
+
+def dtype_for_sampling(_, folder, overflows):
+    with mock.patch.object(inference, "_overflows", return_value=True) if overflows else nullcontext():
+        model = inference.load(inference.Place(str(folder)), "cuda").model
+    return model.device.type, model.dtype
+
+
+@pytest.mark.parametrize(("overflows", "dtype"), [(False, torch.float16), (True, torch.float32)])
+def test_a_t4_samples_in_fp16_unless_the_model_passes_its_range(tmp_path, chat_tokenizer, overflows, dtype):
+    chat_model("llama", tmp_path, chat_tokenizer)
+    assert on_card("t4", dtype_for_sampling, tmp_path, overflows) == ("cuda", dtype)
 
 
 @pytest.fixture

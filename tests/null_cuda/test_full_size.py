@@ -15,6 +15,7 @@ from tests.null_cuda.device import Record, first_rank_of, on_card, recording, st
 LLAMA_8B = NO_MODEL_KEYS | {"model.name": "llama3-8b", "data.seq_len": 8192, "data.batch_size": 8}
 LLAMA_1B = NO_MODEL_KEYS | {"model.name": "llama3-1b", "data.seq_len": 2048, "data.batch_size": 4}
 COMPILED = {"compute.compile": True}
+FP32 = {"compute.precision": "fp32"}
 ADAMW = {"optim.name": "adamw"}
 SELECTIVE, BLOCK = ({"compute.activation_checkpoint": kind} for kind in ("selective", "block"))
 # llama3-8b's matrices, as (shorter side, longer side).
@@ -45,7 +46,7 @@ def measured(_, ranks, settings):
         ("a100", 8, LLAMA_8B | SELECTIVE | {"parallel.tp": 2, "data.micro_batch_size": 1}),
         ("h100", 1, LLAMA_1B),
         ("4090", 2, LLAMA_1B | BLOCK | {"data.micro_batch_size": 1}),
-        ("t4", 1, NO_MODEL_KEYS | {"model.name": "small", "data.seq_len": 2048, "data.batch_size": 2}),
+        ("t4", 1, NO_MODEL_KEYS | FP32 | {"model.name": "small", "data.seq_len": 2048, "data.batch_size": 2}),
     ],
     ids=lambda value: " ".join(map(str, filter(None, value.values()))) if isinstance(value, dict) else None,
 )

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import skerry
+from skerry import inference
 from skerry.checkpoint.store import open_checkpoint
 from skerry.launch.watch import Watch
 from skerry.parallel.device import CPU_PRECISION, DTYPES
@@ -113,6 +114,9 @@ def test_auto_leaves_fp16_for_a_model_that_passes_its_range(overflowing, tmp_pat
     losses = [event["val_loss"] for event in skerry.read_metrics(tmp_path / "auto", "eval")]
     assert losses == [event["val_loss"] for event in events(tmp_path / "fp32", "eval")]
     assert skerry.evaluate(tmp_path / "auto")["val_loss"] == pytest.approx(losses[-1], rel=1e-5)
+    model, _ = skerry.load_model(tmp_path / "auto")
+    assert not inference._overflows(model)
+    assert inference._overflows(model.half())
 
 
 @pytest.mark.slow
