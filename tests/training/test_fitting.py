@@ -50,6 +50,7 @@ def test_the_choice_keeps_what_was_set_fits_if_any_does_and_offloads_last(gigaby
     assert fastest_within(options, 1e15).fit == (min(size or share, share), kind or "none", bool(offload))
 
 
+@pytest.mark.slow
 def test_pretrained_weights_that_do_not_fit_are_told_of_lora(tmp_path):
     saved_model("llama", tmp_path, hidden_size=256, intermediate_size=512)
     config = configure(NO_MODEL_KEYS, {"model.name": tmp_path, "data.seq_len": 4, "optim.name": "adamw"})
@@ -69,6 +70,7 @@ def unbroken(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.slow
 def test_less_memory_changes_the_result_only_by_rounding_and_is_not_stored_as_a_setting(tmp_path, unbroken):
     trained(tmp_path, {"compute.device_memory_gb": 4e-4, "run.stop_after": 3})
     stored = load_config(tmp_path / "config.toml")
@@ -91,6 +93,7 @@ def out_of_memory_after(method, call):
     return failing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "method", "goes_on_from"), [(Stepper, "gradients", 3), (Optimizer, "step", 2)])
 def test_a_step_down_saves_first_unless_the_step_was_half_done(
     owner, method, goes_on_from, tmp_path, unbroken, monkeypatch

@@ -43,7 +43,7 @@ def gradients(settings):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", [None, "gpt2"])
+@pytest.mark.parametrize("kind", [None, pytest.param("gpt2", marks=pytest.mark.slow)])
 def test_gradients_differ_only_by_rounding_though_one_token_is_every_other(tmp_path, precision, kind):
     """Summed in 16 bits, that token's row of the embedding would be off by several times as much."""
     (tmp_path / "text.txt").write_text("a b c " * 2000)
@@ -58,8 +58,9 @@ def test_gradients_differ_only_by_rounding_though_one_token_is_every_other(tmp_p
     assert_close({0: found[embedding]}, {0: expected[embedding]}, 2 * torch.finfo(DTYPES[precision]).eps)
 
 
+@pytest.mark.slow
 def test_fp16_holds_a_vocabulary_that_is_larger_than_its_largest_number():
-    settings = {"model.vocab_size": 100_000, "data.batch_size": 1, "optim.z_loss": 1e-3}
+    settings = {"model.vocab_size": 151_936, "data.batch_size": 1, "optim.z_loss": 1e-3}
     assert_close(gradients(settings | FP16), gradients(settings), 4 * torch.finfo(torch.float16).eps)
 
 
