@@ -2,6 +2,7 @@ import os
 import time
 
 import psutil
+import pytest
 import torch
 
 from skerry.parallel import crowding
@@ -23,5 +24,6 @@ def follow_the_load(_):
         wait_for(lambda extra=extra: threads() == usual + extra, timeout=20)
 
 
+@pytest.mark.slow
 def test_openmp_has_more_threads_than_cores_for_just_as_long_as_the_cores_are_shared():
     on_ranks(1, follow_the_load)
