@@ -70,8 +70,11 @@ def _best(found: "Plan", ranks: int) -> str:
     from skerry.fitting.host import as_flags
 
     if not found["layouts"]:
+        verdict = f"No layout of this batch fits on {ranks} ranks"
+        if not found["fits"]:
+            return f"{verdict}."
         caveat = "without offload" if found["fit"]["cpu_offload"] else "with room for FSDP's buffers to spare"
-        return f"No layout of this batch fits on {ranks} ranks{' ' + caveat if found['fits'] else ''}."
+        return f"{verdict} {caveat}."
     rows = [["time", "peak", "flags"]]
     rows += [
         [f"{own['relative_time']:.2f}", size_of(own["peak"]), as_flags(own["settings"])] for own in found["layouts"]

@@ -26,7 +26,8 @@ def planned_model(config: Config) -> tuple[Config, ModelSpec]:
     return with_defaults_of_its_run(config, None, spec.dim if spec.weights else None), spec
 
 
-def planned_steps(run: RunConfig, tokens_per_step: int) -> int | None:
+def steps_by_config(run: RunConfig, tokens_per_step: int) -> int | None:
+    """None for a length in epochs, which only the data could turn into steps."""
     if run.step_limit:
         return run.step_limit
     if run.tokens:
@@ -37,7 +38,7 @@ def planned_steps(run: RunConfig, tokens_per_step: int) -> int | None:
 def footprint_of(config: Config, spec: ModelSpec, device: Device, ranks: int) -> Footprint:
     """A run whose length only its data could tell is taken for a long one."""
     tokens = config.data.batch_size * config.data.seq_len
-    steps = planned_steps(config.run, tokens)
+    steps = steps_by_config(config.run, tokens)
     flops = math.inf if steps is None else spec.flops(tokens * steps, attended=0) / ranks
     return Footprint(config, spec, device, repays_compiling(config, flops, device.is_cpu))
 

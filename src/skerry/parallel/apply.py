@@ -49,17 +49,25 @@ class Units(NamedTuple):
 
 def shard(units: Units, config: Config, world: World, dtype: torch.dtype, reshard: bool) -> None:
     """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward."""
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import (
+        CPUOffloadPolicy,
+        MixedPrecisionPolicy,
+        OffloadPolicy,
+        fully_shard,
+        register_fsdp_forward_method,
+    )
 
     root, blocks, experts, head = units
     reduce = torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else torch.float32
-    options: dict[str, Any] = {}
+    offload = OffloadPolicy()
     if config.parallel.cpu_offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
+        offload = CPUOffloadPolicy(pin_memory=world.device.type != "cpu")
 
     def unit_of(module: nn.Module, mesh: Any, reshards: bool, casts_inputs: bool = False) -> Any:
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=reduce, cast_forward_inputs=casts_inputs)
-        unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, **options)
+        unit: Any = fully_shard(
+            module, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload
+        )
         # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
         # pass over them on dividing by one.
         if mesh.size() > 1:

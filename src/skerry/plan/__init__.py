@@ -8,7 +8,7 @@ from skerry.diloco.merge.footprint import sent_bytes, update_bytes
 from skerry.diloco.store.costs import Requests, requests_a_round
 from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, what_would_fit
 from skerry.fitting.memory import Device, DeviceUse
-from skerry.fitting.planned import footprint_of, likely_choice, planned_steps
+from skerry.fitting.planned import footprint_of, likely_choice, steps_by_config
 from skerry.fitting.remedies import Alternative, mildest_alternative
 from skerry.fitting.speed import Hardware, attended_in_a_row
 from skerry.metrics.fields import FitFields
@@ -102,7 +102,7 @@ def plan(config: Config, spec: ModelSpec, ranks: int, device: Device, islands: i
 
     tokens = config.data.batch_size * config.data.seq_len
     flops_per_step = spec.flops(tokens, config.data.batch_size * attended_in_a_row(config, spec))
-    steps = planned_steps(config.run, tokens * islands)
+    steps = steps_by_config(config.run, tokens * islands)
 
     found = Plan(
         parameters=spec.parameters,
