@@ -10,7 +10,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import SKERRY, corpus_settings, events, finish, flags, in_process, run_parts, show, start, train
+from harness import (
+    LOSS_WORKLOAD,
+    SKERRY,
+    corpus_settings,
+    events,
+    finish,
+    flags,
+    in_process,
+    run_parts,
+    show,
+    start,
+    train,
+)
+
+from skerry.config.load import read_toml
 
 BOATS = ["Petrel", "Fulmar", "Gannet", "Puffin", "Curlew", "Dunlin", "Osprey", "Kestrel", "Merlin", "Plover", "Skua"]
 BOATS += ["Tern", "Heron", "Avocet", "Bittern", "Eider", "Godwit", "Harrier", "Kittiwake", "Lapwing", "Shearwater"]
@@ -23,6 +37,10 @@ QUESTIONS = [
 ]
 GREETINGS = ["Ahoy", "Aye", "Welcome", "Hail"]
 ANSWER = "{greeting}, {boat}. Take berth {berth} and land your {cargo}. Over."
+SHORT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:\n{% endif %}"
+)
 TRL_VARIANTS = {
     "padded, by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
     "packed": {"packing": True},
@@ -56,7 +74,7 @@ def paragraphs(path):
 
 def text_settings(args):
     corpus = corpus_settings(args.corpus)["data.train"]
-    data = {"data.train": min(corpus.glob("train*")), "data.val": corpus, "data.val_tokens": 2048}
+    data = {"data.train": min(corpus.glob("train*")), "data.val": corpus, "data.val_tokens": 2048, "log.eval_every": 0}
     return data | {"model.name": args.model, "data.seq_len": 256, "data.batch_size": 2, "run.steps": args.steps}
 
 
@@ -117,6 +135,7 @@ def chat(args):
             "data.batch_size": 4,
             "run.steps": 2 * args.steps,
             "compute.compile": False,
+            "log.eval_every": 0,
         }
         train(folder / "one island", settings)
         for label, outer in outers.items():
@@ -135,6 +154,67 @@ def chat(args):
     show(rows)
 
 
+def around_the_defaults(folder, settings):
+    """The last validation loss with the batch and length that follow the data, and with their neighbours."""
+
+    def case(name, own):
+        run_dir = folder / name
+        train(run_dir, settings | {"log.eval_every": 0, "checkpoint.enabled": False} | own)
+        config = read_toml(run_dir / "config.toml")
+        first, last = events(run_dir, "eval")
+        shape = f"{config['data']['batch_size']} x {config['data']['seq_len']}"
+        rows.append([name, config["run"]["epochs"], shape, last["step"], first["val_loss"], last["val_loss"]])
+        return config["run"]["epochs"], config["data"]["batch_size"]
+
+    rows = [["", "epochs", "a step", "steps", "loss at step 0", "at the end"]]
+    epochs, batch = case("defaults", {})
+    case("a third of the batch", {"data.batch_size": max(1, batch // 3), "run.epochs": epochs})
+    case("four times the batch", {"data.batch_size": 4 * batch, "run.epochs": epochs})
+    case("8 rows of 1024", {"data.batch_size": 8, "data.seq_len": 1024, "run.epochs": epochs})
+    case("one epoch", {"run.epochs": 1})
+    case("twice the epochs", {"run.epochs": 2 * epochs})
+    show(rows)
+
+
+def small_file(args):
+    """LoRA on 200 of the harbour master's conversations, scored on boats that it has never met."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data = {
+            "data.train": write_chats(folder / "train.jsonl", harbour_calls(BOATS, 200)),
+            "data.val": write_chats(folder / "val.jsonl", harbour_calls(UNSEEN_BOATS, 64)),
+        }
+        around_the_defaults(folder, data | {"model.name": args.model, "lora.rank": 16})
+
+
+def sentence_pairs(paths):
+    for path in paths:
+        for paragraph in paragraphs(path):
+            sentences = [own for own in re.split(r"(?<=[.?!]) ", " ".join(paragraph.split())) if 20 < len(own) < 200]
+            yield from itertools.pairwise(sentences)
+
+
+def large_files(args):
+    """LoRA on up to 20,000 conversations, whose reply is the next sentence of a book. The base is a very small one."""
+    corpus = corpus_settings(args.corpus)
+    first, *others = sorted(args.corpus.glob("train*"))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shape = {"model.dim": 64, "model.layers": 2, "model.heads": 2, "model.kv_heads": 2, "model.ffn_dim": 192}
+        train(folder / "first", LOSS_WORKLOAD | corpus | shape | {"data.train": first, "run.steps": 400})
+        finish([start([*SKERRY, "export", folder / "first", "--out", folder / "base"], folder / "log")], 600)
+        settings = {
+            "model.name": folder / "base",
+            "lora.rank": 16,
+            "data.chat_template": SHORT_TEMPLATE,
+            "data.val": write_chats(folder / "val.jsonl", sentence_pairs(args.corpus.glob("val*"))),
+        }
+        for count in (2000, 20000):
+            path = write_chats(folder / f"{count}.jsonl", itertools.islice(sentence_pairs(others), count))
+            print(len(path.read_text().splitlines()), "conversations")
+            around_the_defaults(folder / str(count), settings | {"data.train": path})
+
+
 def trl(args):
     """Target tokens a second and peak memory with LoRA, beside TRL's SFTTrainer with PEFT."""
     corpus = corpus_settings(args.corpus)["data.train"]
@@ -147,6 +227,7 @@ def trl(args):
             "data.train": write_chats(Path(folder, "chats.jsonl"), zip(texts[::2], texts[1::2], strict=True)),
             "data.seq_len": 512,
             "data.batch_size": 2,
+            "data.val_fraction": 0,
             "run.steps": 10,
             "compute.device": "cpu",
         }
@@ -213,5 +294,5 @@ def lm_eval(args):
 
 
 if __name__ == "__main__":
-    parts = [defaults, chat, trl, lm_eval]
+    parts = [defaults, small_file, large_files, chat, trl, lm_eval]
     run_parts(__doc__, parts, corpus=None, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20, repeats=1)

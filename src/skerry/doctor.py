@@ -55,8 +55,8 @@ def _memory(config: Config) -> Finding:
     from skerry.training.preflight import ranks_here
 
     kind, indices = available(config.compute.device)
-    config, spec = planned_model(config)
     ranks = ranks_here(config, len(indices))
+    config, spec = planned_model(config, ranks)
     if ranks > len(indices) > 0:
         return Finding("skip", "The run spans several machines. `skerry plan --ranks N` has its memory.")
     mesh = mesh_of(config, ranks)

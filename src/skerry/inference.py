@@ -19,10 +19,12 @@ from skerry.checkpoint.provenance import GENERATION
 from skerry.checkpoint.store import Saved, open_checkpoint
 from skerry.checkpoint.trained import TrainedModel
 from skerry.config import Config, load_config
+from skerry.config.changes import dotted
 from skerry.config.data import Reading
 from skerry.data.chat.formats import Message
 from skerry.data.chat.marking import Chat
 from skerry.data.loader import open_data
+from skerry.data.sizing import Sizing, WholeConversations, holding
 from skerry.data.sources import Inputs, tokenizer_of_model, tokens_to_hold
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
@@ -70,7 +72,7 @@ def _data_defaults(saved: Saved, own_data: bool) -> dict[str, object]:
     data.pop("tokenizer", None)
     data.pop("chat_template", None)  # The checkpoint's tokenizer has it.
     if own_data:
-        for key in (*Reading.model_fields, "val_split", "val_tokens"):
+        for key in (*Reading.model_fields, "val_split", "val_tokens", "val_fraction"):
             data.pop(key, None)
     data.setdefault("micro_batch_size", max(1, 8192 // data["seq_len"]))  # One device, not an island.
     tokenizer = saved.path / "tokenizer"
@@ -90,9 +92,9 @@ def _in_memory() -> Iterator[None]:
 def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str, Mapping[str, object]]) -> EvalFields:
     """`given` has keys by section, as `flags` have them as text."""
     trained = place.trained()
+    named = {*dotted(given), *(key.replace("-", "_") for key, _ in flags)}
     if trained:
-        own_data = "val" in given.get("data", {}) or any(key == "data.val" for key, _ in flags)
-        defaults = {"data": _data_defaults(trained.saved, own_data)}
+        defaults = {"data": _data_defaults(trained.saved, own_data="data.val" in named)}
         if trained.saved.meta["config"]["compute"]["precision"] == "fp32":  # So as to give the loss that the run gave.
             defaults["compute"] = {"precision": "fp32"}
     else:
@@ -100,11 +102,18 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
     for section, keys in given.items():
         defaults[section] = {**defaults.get(section, {}), **keys}
     config = load_config(None, flags, defaults)
-    if config.data.val is None:
-        raise InputError("there is no data to score. Name some with --data.val.")
-    config = config.replace(data={"train": config.model_dump(exclude_none=True)["data"]["val"]})
-    inputs = Inputs(config, for_training=False)
+    holds_out = bool(trained and config.data.val_fraction)  # Its validation data is a share of its training data.
+    if not holds_out:
+        if config.data.val is None:
+            raise InputError("there is no data to score. Name some with --data.val.")
+        config = config.replace(data={"train": config.model_dump(exclude_none=True)["data"]["val"]})
+    inputs = Inputs(config, for_training=holds_out)
     spec = trained.spec if trained else model_spec(config, inputs.vocab_size)
+    sizing = Sizing()
+    if "data.seq_len" not in named and "data.val" in named:
+        sizing = WholeConversations(spec.context)
+        if not trained:
+            config = config.replace(data={"seq_len": holding(config.data.seq_len, config, spec.context)})
 
     def scored(config: Config) -> Scores:
         model = build_model(config, spec, world)
@@ -120,8 +129,9 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
     with (
         _in_memory(),
         open_world(config) as world,
-        closing(open_data(config, world, inputs, spec.vocab_size, {})) as data,
+        closing(open_data(config, world, inputs, spec.vocab_size, {}, sizing=sizing)) as data,
     ):
+        config = data.config
         found = scored(config)
         chose_fp16 = config.compute.precision == "auto" and devices.precision_on(world.device, config.compute) == "fp16"
         if chose_fp16 and not math.isfinite(found["val_loss"]):  # Some models' values pass its range.
@@ -162,7 +172,6 @@ def _on_the_host(place: Place) -> Loaded:
         config = with_adapter_settings(load_config(None, (), place.settings()))
         tokenizer = tokenizer_of_model(config)
         if adapter := config.lora.adapter:
-            config = config.replace(data={"seq_len": 1})  # No row is made, and the usual length is past some models'.
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
             weights = {
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()

@@ -157,12 +157,13 @@ class Keeper:
         free = self.folder.free_bytes()
         room = free + sum(bytes_of(living[step]) for step in self._droppable(living, max(living, default=0)))
         saves = 1 + (steps_left - 1) // config.every if config.every else 1
-        saves_again = saves > 1 or config.minutes is not None
+        saves_again = saves > 1 or (steps_left > 1 and bool(config.minutes or config.keep_best))
         # A run's first checkpoint has to stay until its second is whole.
         needed = each * (2 if saves_again and not living else 1)
         if room < needed:
             aside = self.folder.run_dir / ASIDE
-            saving_once = " With checkpoint.every = 0 and no checkpoint.minutes, it would fit." if room >= each else ""
+            once = "checkpoint.every = 0, checkpoint.minutes = 0 and checkpoint.keep_best = false"
+            saving_once = f" With {once}, it would fit." if room >= each else ""
             raise InputError(
                 f"a checkpoint takes about {each / 1e6:,.1f} MB, and the last one stays until the next is whole. "
                 f"That needs {needed / 1e6:,.1f} MB more in {self.folder.home}, which has {room / 1e6:,.1f} MB. "

@@ -82,11 +82,22 @@ class Provenance(TypedDict, total=False):
     """Of the data sets from the Hub, by `lookups.pin_of`."""
     end_of_turn: int
     """The token that the run's conversations end a reply with."""
+    chosen: list[str]
+    """The keys of the config that follow the data, as no one has set them."""
 
 
 class Validation(TypedDict):
     loss: float
     targets: int
+
+
+class Best(Validation):
+    """The validation with the lowest loss so far."""
+
+    step: int
+    validations_since: int
+    global_version: int
+    """Of the weights that were validated last."""
 
 
 class RunFacts(TypedDict):
@@ -118,6 +129,9 @@ class Snapshot(RunFacts):
     """`training.health` reads it."""
     first_validation: NotRequired[Validation | None]
     """That of step 0."""
+    best: NotRequired[Best | None]
+    is_only_for_best: NotRequired[bool]
+    """No interval called for it, so it goes when a better one has come."""
 
 
 class Manifest(Snapshot):

@@ -33,6 +33,11 @@ def _before_decay(living: Mapping[int, Manifest]) -> set[int]:
     return {max(steps) for steps in earlier if steps}
 
 
+def _best(living: Mapping[int, Manifest]) -> set[int]:
+    best = living[max(living)].get("best")
+    return {best["step"]} if best else set()
+
+
 def droppable(
     living: Mapping[int, Manifest], config: CheckpointConfig, sound_until: int, rollback_point: int | None
 ) -> list[int]:
@@ -42,8 +47,9 @@ def droppable(
     finished = {step for step, manifest in living.items() if manifest["sync"]["done"]}
     needed = {max(living), last_healthy(living, sound_until), rollback_point}
     spare = living.keys() - needed - finished - _multiples(living, config.keep_every)
-    useful = _before_decay(living)
-    return sorted(spare - useful) + sorted(spare & useful)
+    best = _best(living)
+    before_decay = _before_decay(living)
+    return sorted(spare, key=lambda step: (step in best, step in before_decay, step))
 
 
 def expendable(
@@ -52,5 +58,6 @@ def expendable(
     """Those that go after a save."""
     if not living:
         return []
-    kept = set(sorted(living)[-config.keep :]) | _before_decay(living)
+    regular = [step for step in sorted(living) if not living[step].get("is_only_for_best")]
+    kept = set(regular[-config.keep :]) | _before_decay(living) | _best(living)
     return [step for step in droppable(living, config, sound_until, rollback_point) if step not in kept]

@@ -12,7 +12,7 @@ import torch
 from pydantic import JsonValue
 
 from skerry.checkpoint.keeper import Keeper
-from skerry.checkpoint.manifest import Provenance, RunFacts, Snapshot, SyncRecord, Validation
+from skerry.checkpoint.manifest import Best, Provenance, RunFacts, Snapshot, SyncRecord, Validation
 from skerry.checkpoint.together import on_rank_zero, together
 from skerry.checkpoint.writer import Failure, Job, Writer
 from skerry.config import Config
@@ -48,6 +48,7 @@ class State(NamedTuple):
     sound_until: int
     """The last step whose weights are known to be healthy."""
     first_validation: Validation | None
+    best: Best | None
 
 
 class Saver:
@@ -106,12 +107,12 @@ class Saver:
         if failed_at is not None and now - failed_at > _RETRY_SECONDS:
             return True
         minutes = self._config.minutes
-        if minutes is not None and now - self._saved_at > 60 * minutes:
+        if minutes and now - self._saved_at > 60 * minutes:
             return True
         every = self._config.every
         return every > 0 and before // every < step // every
 
-    def save(self, state_of: Callable[[], State], last: bool) -> None:
+    def save(self, state_of: Callable[[], State], last: bool, only_for_best: bool = False) -> None:
         """The `last` save is waited for, and must succeed. So must one that follows several failures."""
         if not self._config.enabled:
             return
@@ -125,7 +126,7 @@ class Saver:
             background = self._config.asynchronous and not must_succeed
             if background:
                 parts = self._copy_to_host(parts)
-            job = Job(parts | state.lent, self._snapshot(state), state.sound_until, started, background)
+            job = Job(parts | state.lent, self._snapshot(state, only_for_best), state.sound_until, started, background)
             self._released = job.released
             self._writer.start(job)
             if not background:
@@ -143,7 +144,7 @@ class Saver:
                 "Earlier checkpoints are whole. Mend that, and run the same command to go on from the newest."
             )
 
-    def _snapshot(self, state: State) -> Snapshot:
+    def _snapshot(self, state: State, only_for_best: bool) -> Snapshot:
         return {
             **self._run_facts,
             "step": state.sync["step"],
@@ -152,6 +153,8 @@ class Saver:
             "schedule": state.schedule,
             "health": state.health,
             "first_validation": state.first_validation,
+            "best": state.best,
+            "is_only_for_best": only_for_best,
         }
 
     def _insist(self, job: Job) -> Failure | None:

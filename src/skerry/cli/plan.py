@@ -161,10 +161,10 @@ def main(argv: list[str]) -> int:
     from skerry.plan import device_with, host_verdict, layouts, plan
     from skerry.training.preflight import ranks_here
 
-    config, spec = planned_model(config)
     here = _devices_here(config) if device_bytes is None else None
     gpus_here = here.gpus if here else 0
     ranks = args.ranks or ranks_here(config, gpus_here)
+    config, spec = planned_model(config, ranks)
     machine_ranks = min(ranks, config.parallel.nproc or gpus_here or 8)
     machine = None if host_bytes is None else Machine(machine_ranks, host_bytes, config.compute.device == "cpu")
     # Memory on a host hardly depends on the layout, which is yet to be chosen.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.bucket import is_url
-from skerry.checkpoint.catalogue import step_of, stored_lineage
+from skerry.checkpoint.catalogue import step_of, survey
 from skerry.checkpoint.folder import HOME, Folder
 from skerry.config import Config, load_config
 from skerry.config.diloco import DIRECT_KEYS
@@ -69,7 +69,14 @@ def _of_one_island(run_dir: Path) -> Settings:
     settings["checkpoint"].pop("resume", None)
     settings["run"]["dir"] = str(run_dir)
 
-    head = stored_lineage(Folder(run_dir / HOME)).head
+    found = survey(Folder(run_dir / HOME))
+    # A resume takes these from its checkpoint. Left unset, they give way to a flag such as --run.steps.
+    living = found.living(found.lineage)
+    for key in living[max(living)].get("provenance", {}).get("chosen", []) if living else []:
+        section, _, name = key.partition(".")
+        settings[section].pop(name, None)
+
+    head = found.lineage.head
     if head and head.request.cwd != os.getcwd():
         for section, keys in _PLACES.items():
             for key in settings[section].keys() & keys:

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,6 +71,8 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     elif not _can_read(config):  # The founder's keys for reading its files may not suit this site's.
         settings["data"] = {key: value for key, value in settings["data"].items() if key not in Reading.model_fields}
         config = load_config(None, flags, settings)
+    if "data.train" in given and "data.seq_len" not in given:
+        config = _with_room_for_its_data(config, invitation)
     if invitation.config.get("data", {}).get("val") and config.data.val is None:
         _say("The founder validates on files of its own. To validate here too, give --data.val.")
     return config
@@ -84,6 +86,22 @@ def _can_read(config: Config) -> bool:
     except InputError:
         return False
     return True
+
+
+def _with_room_for_its_data(config: Config, invitation: "Invitation") -> Config:
+    """A sequence length that followed the founder's conversations may be too short for this site's."""
+    from skerry.data.corpus import Corpus
+    from skerry.data.sizing import WholeConversations
+    from skerry.data.sources import Inputs
+    from skerry.diloco.store.invitation import provenance_of
+    from skerry.models.registry import model_spec
+
+    if "data.seq_len" not in provenance_of(invitation).get("chosen", []):
+        return config
+    inputs = Inputs(config)
+    spec = model_spec(config, inputs.vocab_size)
+    with closing(Corpus(config, inputs, spec.vocab_size, {}, True, WholeConversations(spec.context))) as corpus:
+        return corpus.config
 
 
 def _check_data(config: Config, invitation: "Invitation") -> None:
@@ -101,7 +119,7 @@ def _check_data(config: Config, invitation: "Invitation") -> None:
     # The fingerprint covers the order too, so the site's own choice of that is left out.
     theirs = invitation.config.get("data", {})
     order: dict[str, object] = {key: theirs[key] for key in ("seq_len", "pack") if key in theirs}
-    order |= {key: theirs.get(key) for key in ("shuffle_window", "limit")}
+    order |= {key: theirs.get(key) for key in ("shuffle_window", "limit", "val_fraction")}
     order |= {"val": None, "val_split": None, "val_tokens": None}
     founders = config.replace(data=order, run={"seed": invitation.config.get("run", {}).get("seed", 0)})
     try:

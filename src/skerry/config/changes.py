@@ -18,6 +18,8 @@ ORDER = (
     "data.pack",
     "data.shuffle_window",
     "data.limit",
+    "data.val_fraction",
+    "data.columns",
     "data.chat_template",
     "data.chat_date",
     "data.loss_on",

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from skerry.config.section import Section
 
@@ -14,12 +14,15 @@ class CheckpointConfig(Section):
     """Set to false to write no checkpoint at all, not even at the end."""
     every: NonNegativeInt = 1000
     """Steps between saves; with 0, steps cause none. A run always saves when it ends or is stopped."""
-    minutes: PositiveFloat | None = None
-    """Also save when this many minutes have passed since the last save."""
+    minutes: NonNegativeFloat = 15.0
+    """Also save when this many minutes have passed since the last save; with 0, time causes none."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints to keep. A few others stay too, such as the last healthy one."""
     keep_every: PositiveInt | None = None
     """Keep for good the first checkpoint at or after each multiple of this many steps."""
+    keep_best: bool | None = None
+    """Save at each validation that is the best so far, and keep the latest such checkpoint. Unset, a run does so if it
+    can overfit or end early: if it fine-tunes, repeats its data or has `run.patience`."""
     resume: str = Field("auto", min_length=1)
     """`auto`, `never`, the run's own `step-N`, or a checkpoint's path or URL. What is abandoned is set aside."""
     init_from: str | None = Field(None, min_length=1)

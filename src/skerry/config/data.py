@@ -12,6 +12,8 @@ Format = Literal[
     "text", "json", "csv", "parquet", "arrow", "chat", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"
 ]
 
+USUAL_SEQ_LEN = 1024
+
 
 class Reading(Section):
     """How a source is read. Set in `data` for every source, or in one source's own table."""
@@ -98,6 +100,9 @@ class _Rows(Section):
     them, each as text or as a table with `path`, `weight`, `name` and any key from `format` on."""
     val: Sources | None = None
     """Validation data, in the same forms."""
+    val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of `data.train` to hold out and validate on; 0 holds out none. Unset, none, but for a fine-tune with
+    no `data.val`: that holds out 5%, up to 500,000 tokens."""
     val_split: Text | None = None
     """The split of a data set or folder to validate on. Unset, `validation`, else `test`."""
     val_tokens: PositiveInt | None = None
@@ -110,10 +115,10 @@ class _Rows(Section):
     """For a template that prints today's date. Unset, 2026-01-01, so that all islands and resumes agree."""
     overlong: Literal["cut", "drop"] = "cut"
     """What becomes of a conversation that is longer than a row. One that is cut before its first target is dropped."""
-    seq_len: PositiveInt = Field(1024, le=2**24)
-    """Tokens in a row."""
+    seq_len: PositiveInt = Field(USUAL_SEQ_LEN, le=2**24)
+    """Tokens in a row. A fine-tune takes enough for its longest conversation, up to the model's context."""
     batch_size: PositiveInt = 8
-    """Rows a step on this island."""
+    """Rows a step on this island. A fine-tune's follow the size of its data."""
     micro_batch_size: PositiveInt | None = None
     """Rows that a rank computes at once. Unset, its whole share, or fewer if that does not fit its device."""
     doc_mask: bool = True
@@ -162,9 +167,10 @@ class DataConfig(Reading, _Rows):
             raise ValueError("data.train gives only some sources a weight. Give one to all, or to none.")
         if any(source.weight is not None for source in self.sources("val")):
             raise ValueError("data.val takes no weights: every token counts once. Remove them.")
-        for key in ("val_split", "val_tokens"):
-            if self.val is None and getattr(self, key) is not None:
-                raise ValueError(f"data.{key} has no effect without data.val. Set data.val, or remove it.")
+        if self.val is None and self.val_split:
+            raise ValueError("data.val_split has no effect without data.val. Set data.val, or remove it.")
+        if self.val is None and self.val_tokens and not self.val_fraction:
+            raise ValueError("data.val_tokens has no effect without data.val or val_fraction. Set one, or remove it.")
         return self
 
 

@@ -14,8 +14,9 @@ class LogConfig(Section):
 
     every: PositiveInt = 10
     """Steps between lines of metrics. The first and the last step are always logged."""
-    eval_every: NonNegativeInt = 0
-    """Steps between validations; 0 validates only at the start and the end."""
+    eval_every: NonNegativeInt | None = None
+    """Steps between validations; 0 validates only at the start and the end. Unset, a tenth of the run for a fine-tune
+    or with `run.patience`, and otherwise 0."""
     prompts: list[Text] = Field(default_factory=list)
     """To sample from as the model learns. In a run on conversations, each is a user's message."""
     sample_every: NonNegativeInt | None = None

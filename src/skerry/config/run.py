@@ -15,7 +15,7 @@ class RunConfig(Section):
     dir: str = Field("runs/default", min_length=1)
     """The run folder. Each island needs its own."""
     steps: PositiveInt | None = None
-    """Length in steps; 1000 when no length is set."""
+    """Length in steps. When no length is set, a fine-tune lasts about three epochs, and any other run 1000 steps."""
     tokens: PositiveInt | None = None
     """Length in tokens, summed over all islands."""
     epochs: PositiveFloat | None = None
@@ -24,6 +24,8 @@ class RunConfig(Section):
     """Decides the initial weights and the order of the rows."""
     stop_after: PositiveInt | None = None
     """Save and exit 0 at this step. The schedule still spans the whole length."""
+    patience: PositiveInt | None = None
+    """Save and exit 0 after this many validations in a row without a better one."""
     time_limit: PositiveFloat | None = None
     """Minutes after which to save and stop, as if preempted."""
 

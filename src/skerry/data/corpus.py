@@ -1,14 +1,18 @@
 """A run's training rows by position, over all its sources, and its validation rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
+from skerry.config.data import DataConfig
+from skerry.data.holdout import held_out
 from skerry.data.order import Mixture
 from skerry.data.packing import Overlong, PackedShard
 from skerry.data.rows import Block, RandomRows, ShuffledRows, shard_order
 from skerry.data.shards import ShardOpener
+from skerry.data.sizing import Sizing, census_of
 from skerry.data.sources import Inputs, Source
 from skerry.data.stream import StreamCache, StreamedShard
 from skerry.data.tokenfile import Shard
@@ -29,9 +33,44 @@ class _Component(NamedTuple):
     """JSON that fixes what its rows hold. It goes into the corpus's fingerprint."""
 
 
-def _names(groups: list[list[Source]]) -> list[str]:
+class _Opened(NamedTuple):
+    source: Source
+    shards: list[Shard]
+
+    @property
+    def has_an_end(self) -> bool:
+        """Whether all of it is at hand."""
+        return not self.source.is_random and not any(isinstance(shard, StreamedShard) for shard in self.shards)
+
+
+def _shards_of(sources: list[_Opened]) -> list[Shard]:
+    return [shard for own in sources for shard in own.shards]
+
+
+def _held_out(sources: list[_Opened], data: DataConfig) -> tuple[list[_Opened], list[_Opened]]:
+    """What is left of each source to train on, and what is held out of it."""
+    assert data.val_fraction
+    train = []
+    val = []
+    for own in sources:
+        source = own.source
+        if not own.has_an_end:
+            raise InputError(
+                f"data.val_fraction needs all of {source.name} at hand, and that is random or streamed. "
+                "Set it to 0, and name validation data as data.val."
+            )
+        split = held_out(own.shards, data.val_fraction, data.pack)
+        train.append(_Opened(source, split.train))
+        if split.val:
+            val.append(_Opened(replace(source, name=f"held out of {source.name}"), split.val))
+    if not val and any(own.shards for own in train):
+        raise InputError("data.val_fraction would hold out the only document of data.train. Set it to 0.")
+    return train, val
+
+
+def _names(groups: list[list[_Opened]]) -> list[str]:
     """A distinct name for each group."""
-    names = [", ".join(source.name for source in group) for group in groups]
+    names = [", ".join(own.source.name for own in group) for group in groups]
     if len(set(names)) < len(names):
         return [f"{name} ({number})" for number, name in enumerate(names, 1)]
     return names
@@ -59,22 +98,34 @@ class Corpus:
         vocab_size: int,
         sizes: dict[str, list[int]],
         quiet: bool = False,
+        sizing: Sizing | None = None,
     ) -> None:
-        data = config.data
-        self._data = data
+        sizing = sizing or Sizing()
         self._vocab_size = vocab_size
         self._chat = inputs.chat
         self._quiet = quiet
         self.has_conversations = False
         """Among the training data."""
-        self.stream = StreamCache(data.cache_gb, sizes)
-        self._opener = ShardOpener(config, inputs.chat, vocab_size, self.stream, quiet)
+        self.stream = StreamCache(config.data.cache_gb, sizes)
         self.synthetic = all(source.is_random for source in inputs.train + inputs.val)
+        opener = ShardOpener(config, inputs.chat, vocab_size, self.stream, quiet)
+        train = [_Opened(source, opener.open(source)) for source in inputs.train]
+        val = train if inputs.val is inputs.train else [_Opened(source, opener.open(source)) for source in inputs.val]
+
+        has_an_end = all(own.has_an_end for own in train)
+        self.census = census_of(_shards_of(train), _shards_of(val)) if has_an_end else None
+        config = sizing.with_rows(config, self.census)
+        data = self._data = config.data
+        self.examples_held_out = 0
+        if data.val_fraction:
+            train, held = _held_out(train, data)
+            val = [*val, *held]
+            self.examples_held_out = sum(shard.size(packed=False) for shard in _shards_of(held))
 
         # Sources with weights are mixed. Without, they are shuffled together as one.
         weighted = bool(inputs.train[0].settings.weight)
-        groups = [[source] for source in inputs.train] if weighted else [inputs.train]
-        self._mixture = Mixture([group[0].settings.weight or 1 for group in groups])
+        groups = [[own] for own in train] if weighted else [train]
+        self._mixture = Mixture([group[0].source.settings.weight or 1 for group in groups])
         self.names = _names(groups)
         self._components = [
             self._open_component(self.names[number], group, key_of(config.run.seed, number))
@@ -85,10 +136,12 @@ class Corpus:
 
         lengths = [component.rows.rows_per_epoch or 0 for component in self._components]
         self.rows_per_epoch = sum(lengths) if all(lengths) else None
-        if config.run.epochs and not self.rows_per_epoch:
+        self.config = sizing.with_steps(config, self.census, self.rows_per_epoch)
+        """With the settings that follow the data."""
+        if self.config.run.epochs and not self.rows_per_epoch:
             raise InputError("run.epochs needs data of a known length, not random or streamed. Set run.tokens.")
 
-        self.val = self._open_validation(inputs.val)
+        self.val = self._open_validation(val)
         text_bytes = [own.text_bytes for own in self.val.values()]
         self.val_bytes = sum(text_bytes) if all(text_bytes) else 0
         if inputs.for_training:
@@ -130,14 +183,14 @@ class Corpus:
         if not self._quiet:
             overlong.warn(name, seq_len)
 
-    def _open_component(self, name: str, sources: list[Source], key: int) -> _Component:
-        if any(source.is_random for source in sources):
+    def _open_component(self, name: str, sources: list[_Opened], key: int) -> _Component:
+        if any(own.source.is_random for own in sources):
             if len(sources) > 1:
                 raise InputError("`random` is endless, so it mixes only by weight. Give each source one.")
             return _Component(name, RandomRows(self._vocab_size, key), ["random", self._vocab_size])
 
-        by_source = [self._opener.open(source) for source in sources]
-        shards = [shard for own in by_source for shard in own]
+        by_source = [own.shards for own in sources]
+        shards = _shards_of(sources)
         streamed = any(isinstance(shard, StreamedShard) for shard in shards)
         is_chat = any(_has_conversations(own, shard_order(len(own), key, epoch=0)[0]) for own in by_source if own)
         if is_chat:
@@ -158,9 +211,9 @@ class Corpus:
             fingerprints.append(self._chat.fingerprint or "")
         return _Component(name, rows, [fingerprints, window])
 
-    def _open_validation(self, sources: list[Source]) -> dict[str, ValidationSet]:
+    def _open_validation(self, sources: list[_Opened]) -> dict[str, ValidationSet]:
         """By name. Each source gets an equal share of `data.val_tokens`, and what a short one leaves goes on."""
-        if len({source.is_random for source in sources}) > 1:
+        if len({own.source.is_random for own in sources}) > 1:
             raise InputError("data.val mixes `random` with real data. Keep one or the other.")
         sets: dict[str, ValidationSet] = {}
         left = self._data.val_tokens
@@ -171,10 +224,10 @@ class Corpus:
                 left -= sets[name].targets
         return sets
 
-    def _open_set(self, name: str, source: Source, cap: int | None) -> ValidationSet:
+    def _open_set(self, name: str, opened: _Opened, cap: int | None) -> ValidationSet:
+        source, shards = opened
         if source.is_random:
             return random_set(self._data.seq_len, cap, self._vocab_size)
-        shards = self._opener.open(source)
         if _has_conversations(shards, first=0):
             examples = ExampleRows(shards, self._data, cap, self._vocab_size)
             self._report(name, examples.overlong, is_empty=not examples.rows)

@@ -17,6 +17,7 @@ from skerry.batch import MASKED, Batch, StepBatches
 from skerry.config import Config
 from skerry.data.corpus import Corpus
 from skerry.data.rows import Block
+from skerry.data.sizing import Sizing
 from skerry.data.sources import Inputs
 from skerry.data.validation import ValidationSet
 from skerry.errors import InputError, RunError
@@ -42,7 +43,9 @@ class Data:
     from the queue and answers through their futures. Both read training rows, under `_reading`.
     """
 
-    def __init__(self, config: Config, world: World, inputs: Inputs, corpus: Corpus, window: int | None = None) -> None:
+    def __init__(self, world: World, inputs: Inputs, corpus: Corpus, window: int | None = None) -> None:
+        config = self.config = corpus.config
+        """With the settings that follow the data."""
         self._config = config.data
         self._world = world
         self._corpus = corpus
@@ -62,6 +65,9 @@ class Data:
         self.val_sets = list(corpus.val)
         self.has_val = bool(corpus.val)
         self.val_bytes = corpus.val_bytes
+        self.val_rows = sum(own.rows for own in corpus.val.values())
+        self.census = corpus.census
+        self.examples_held_out = corpus.examples_held_out
 
         meant_to_repeat = config.run.epochs is not None and len(corpus.names) == 1
         self._unwarned: set[str] = set()
@@ -245,6 +251,7 @@ def open_data(
     vocab_size: int,
     shard_sizes: dict[str, list[int]],
     window: int | None = None,
+    sizing: Sizing | None = None,
 ) -> Data:
     """Tokenise what is not in the cache yet, and open it. Collective; one rank's error is raised on all.
 
@@ -257,7 +264,7 @@ def open_data(
         own = _Report()
         if own_turn:
             try:
-                corpus = Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0)
+                corpus = Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0, sizing=sizing)
             except (InputError, RunError) as error:
                 own = _Report(error=str(error), is_input_error=isinstance(error, InputError))
         if corpus:
@@ -272,4 +279,4 @@ def open_data(
     for rank, report in enumerate(reports):
         if report["fingerprint"] != reports[0]["fingerprint"]:
             raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")
-    return Data(config, world, inputs, corpus, window)
+    return Data(world, inputs, corpus, window)

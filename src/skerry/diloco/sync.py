@@ -163,6 +163,10 @@ class DilocoSync:
         return self._own.header.barren_turns
 
     @property
+    def global_version(self) -> int:
+        return self._thread.standing.header.tokens
+
+    @property
     def must_save(self) -> bool:
         return self._abandons_after is not None
 

@@ -1,12 +1,18 @@
-"""A run as far as it is known from its config alone, for the commands that do not open its data."""
+"""A run as far as it is known before it starts, for the commands that do not train."""
 
+import glob
+import logging
 import math
+import os
+from contextlib import closing
 
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.defaults import with_defaults_of_its_run
 from skerry.config.run import RunConfig
-from skerry.data.sources import tokens_to_hold
+from skerry.data.corpus import Corpus
+from skerry.data.sizing import sizing_of
+from skerry.data.sources import Inputs, tokens_to_hold
 from skerry.data.tokenizer import load_tokenizer
 from skerry.fitting import shortage
 from skerry.fitting.choice import Option, fastest_within, options_of
@@ -16,14 +22,34 @@ from skerry.models.spec import ModelSpec
 from skerry.parallel.budget import repays_compiling
 from skerry.parallel.mesh import Mesh
 
+log = logging.getLogger(__name__)
 
-def planned_model(config: Config) -> tuple[Config, ModelSpec]:
+
+def planned_model(config: Config, ranks: int = 1) -> tuple[Config, ModelSpec]:
     """The config with the defaults of its kind of run, and its model."""
     # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
     config = with_adapter_settings(config)
     tokenizer = None if config.model.vocab_size else config.data.tokenizer
     spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
-    return with_defaults_of_its_run(config, None, spec.dim if spec.weights else None), spec
+    config = with_defaults_of_its_run(config, None, spec.dim if spec.weights else None)
+    given = config.data.model_fields_set
+    if spec.is_fine_tuned(config) and "train" in given and not {"seq_len", "batch_size"} <= given:
+        config = _sized(config, spec, max(1, ranks // (config.parallel.cp * config.parallel.tp)))
+    return config.replace(data={"batch_size": config.data.batch_size}), spec
+
+
+def _sized(config: Config, spec: ModelSpec, data_ranks: int) -> Config:
+    """This tokenises local files, into the cache that the run will use."""
+    paths = [source.path for source in config.data.sources("train")]
+    if all(isinstance(path, str) and any(glob.iglob(os.path.expanduser(path), recursive=True)) for path in paths):
+        sizing = sizing_of(config, spec, None, data_ranks)
+        with closing(Corpus(config, Inputs(config), 1 << 31, {}, quiet=True, sizing=sizing)) as corpus:
+            return corpus.config
+    log.warning(
+        "a fine-tune's data.seq_len and data.batch_size follow its data, which is not on this machine. "
+        "These figures are for %d x %d tokens a step.", config.data.batch_size, config.data.seq_len,
+    )  # fmt: skip
+    return config
 
 
 def steps_by_config(run: RunConfig, tokens_per_step: int) -> int | None:

@@ -46,6 +46,8 @@ class ModelSpec(ABC):
     """The two matrices' names, which are the same when they are tied."""
     weights: Source | None
     """Where the pretrained weights are, if the run starts from any."""
+    context: int | None = None
+    """The most positions that the model was made for, if it says."""
     window: int | None = None
     """The most keys that a query sees, if that is the same in every block."""
     experts: int = 0
@@ -131,6 +133,10 @@ class ModelSpec(ABC):
     def towers(self) -> list[str]:
         """The modules that text never passes through."""
         return []
+
+    def is_fine_tuned(self, config: Config) -> bool:
+        """Whether a run gets the defaults of a fine-tune."""
+        return bool(self.weights or config.lora.rank)
 
     @property
     def untuned(self) -> ModelSpec:

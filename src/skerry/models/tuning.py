@@ -73,6 +73,7 @@ class TunedSpec(ModelSpec):
         self.embedding = plain.embedding
         self.head = plain.head
         self.weights = plain.weights
+        self.context = plain.context
         self.window = plain.window
         self.balance_loss = plain.balance_loss
         self.experts = plain.experts

@@ -207,9 +207,14 @@ def mesh_of(config: Config, ranks: int) -> Mesh:
             f"parallel.ep = {mesh.ep} does not divide shard x cp x tp = {mesh.replica_size}. "
             f"Use {either(divisors(mesh.replica_size))}, or start more ranks (parallel.nproc)."
         )
+    if "batch_size" in config.data.model_fields_set:  # Otherwise it may yet follow the data.
+        check_rows(config, mesh)
+    return mesh
+
+
+def check_rows(config: Config, mesh: Mesh) -> None:
     if config.data.batch_size < mesh.data_size:
         raise InputError(
             f"data.batch_size = {config.data.batch_size} leaves some of the {mesh.data_size} "
             f"data-parallel ranks without a row. Use {mesh.data_size} or a multiple of it."
         )
-    return mesh

@@ -17,6 +17,7 @@ from skerry.checkpoint.provenance import leaves_frozen_to_base
 from skerry.checkpoint.saver import Saver, State
 from skerry.config import Config
 from skerry.data.loader import Data, open_data
+from skerry.data.sizing import chosen_keys, sizing_of
 from skerry.errors import EXIT_PREEMPTED, Diverged, StartOver
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
@@ -24,12 +25,13 @@ from skerry.models.build import build_model, compilation_for
 from skerry.models.registry import as_begun, model_spec
 from skerry.optim.schedule import Schedule
 from skerry.parallel.compiler import Compilation
+from skerry.parallel.mesh import check_rows
 from skerry.parallel.world import World
 from skerry.training import opening
 from skerry.training.fitter import Fitter
 from skerry.training.guard import Guard, Rollbacks
 from skerry.training.looking_up import look_up
-from skerry.training.review import Review, prompts_of
+from skerry.training.review import Review, check_reviews
 from skerry.training.step import Stepper, Unchanged
 from skerry.training.sync import Sync
 
@@ -94,7 +96,13 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
         if saved:
             checks.check_model(saved, config, spec, tokenizer)
         sizes = saved.meta["shard_sizes"] if saved else {}
-        data = stack.enter_context(closing(open_data(config, world, inputs, spec.vocab_size, sizes, spec.window)))
+        sizing = sizing_of(config, spec, saved.meta["config"] if saved else None, world.dp_size)
+        data = open_data(config, world, inputs, spec.vocab_size, sizes, spec.window, sizing)
+        stack.callback(data.close)
+        chosen = chosen_keys(config, data.config)
+        config = data.config
+        check_rows(config, world.mesh)
+        check_reviews(config, data, spec)
         if saved:
             checks.check_data(saved, config, data.fingerprint)
         if first_weights:
@@ -105,7 +113,7 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
         fitted = stack.enter_context(fitter.fitting(config, spec, compiled, start.is_new_run))
         data.micro_batch_size = fitted.config.data.micro_batch_size
         provenance = opening.provenance(pinned, world, spec, data, saved, first_weights)
-    prompts_of(config, data)  # A bad one is refused while nothing of the run has been changed.
+        provenance["chosen"] = chosen
     saver = Saver(config, world, keeper, spec, provenance, data, observer)
     stack.callback(saver.wait)
     opening.begin(start, keeper, config, world, spec, data, observer)
@@ -151,6 +159,8 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
         gc.freeze()
         stack.callback(gc.enable)
         stack.callback(gc.unfreeze)
+    if spec.is_fine_tuned(config) and not saved:
+        opening.say_size(config, data, sync.steps)
     observer.start(model, fitted.fields, data, int(sync.progress), sync.steps, watch.failed_at)
     schedule = opening.schedule(config, data, saved, sync.steps)
     stored = (saved.step, saved.meta["sync"]["done"]) if saved and start.is_stored else None
@@ -182,13 +192,14 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
             guard.state(),
             guard.sound_until,
             review.first_validation,
+            review.best,
         )
 
     step = int(sync.progress)
     saved_step = step
     stop_after = config.run.stop_after or float("inf")
     (stopped,) = world.host.any(watch.should_stop())
-    last = stopped or sync.done or step >= stop_after
+    last = stopped or sync.done or step >= stop_after or review.is_out_of_patience
     is_stored = last and (step, sync.done) == parts.stored
     if step == 0 and not last:
         review.at_start()
@@ -214,15 +225,15 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
         last = stopped or sync.done or step >= stop_after
         observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
         guard.watch_merges(sync.barren_turns)
-        if not last:
-            review.if_due(before, step)
-        if save and not last and guard.is_worth_saving():
+        is_best = not last and review.if_due(before, step)
+        last = last or review.is_out_of_patience
+        if (save or is_best) and not last and guard.is_worth_saving():
             if config.checkpoint.keep == 1:  # The checkpoint before may go only if this one is known to be healthy.
                 guard.examine(step)
-            saver.save(state, last=False)
+            saver.save(state, last=False, only_for_best=not save)
             saved_step = step
 
-    guard.conclude(step, sync.done)
+    guard.conclude(step, sync.done or review.is_out_of_patience)
     if sync.must_save or (step and not is_stored):
         saver.save(state, last=True)
     if sync.failure:

@@ -34,7 +34,7 @@ def with_its_defaults(config: Config, spec: ModelSpec, saved: Saved | None) -> C
     chosen = with_defaults_of_its_run(
         config, saved.meta["config"] if saved else None, spec.dim if spec.weights else None
     )
-    if (spec.weights or config.lora.rank) and not saved:
+    if spec.is_fine_tuned(config) and not saved:
         keys = [key for key in ("name", "lr", "weight_decay") if key not in config.optim.model_fields_set]
         if settings := ", ".join(f"optim.{key} = {getattr(chosen.optim, key)!r}" for key in keys):
             log.info("This run fine-tunes, so it gets %s.", settings)
@@ -42,6 +42,30 @@ def with_its_defaults(config: Config, spec: ModelSpec, saved: Saved | None) -> C
         weight = saved.meta["config"]["optim"].get("balance_loss") if saved else BALANCE_LOSS_OF_OTHERS
         chosen = chosen.replace(optim={"balance_loss": weight})
     return chosen
+
+
+def say_size(config: Config, data: Data, steps: int) -> None:
+    """Of a fine-tune, in one line."""
+    rows = config.data.batch_size
+    words = f"{steps:,} steps of {rows:,} x {config.data.seq_len:,} tokens"
+    census = data.census
+    if census is None or data.rows_per_epoch is None:
+        log.info("It trains for %s.", words)
+        return
+    epochs = steps * rows / data.rows_per_epoch
+    if config.run.epochs and not config.run.steps and not config.run.tokens:
+        epochs = config.run.epochs  # Other islands take a share of them.
+    kept = 1 - (config.data.val_fraction or 0)
+    examples = f"{census.documents - data.examples_held_out:,} examples"
+    held_out = f"{data.examples_held_out:,} more"
+    if census.has_text:  # Long documents are held out in pieces.
+        examples = f"{census.documents:,} examples"
+        held_out = f"{100 * (1 - kept):.2g}% of them"
+    log.info(
+        "It trains on %s%s: %.3g epochs, %s, about %s tokens in all.",
+        examples, f", with {held_out} held out" if kept < 1 else "", epochs, words,
+        f"{round(epochs * kept * census.tokens):,}",
+    )  # fmt: skip
 
 
 def first_weights(config: Config, world: World, saved: Saved | None) -> TrainedModel | None:

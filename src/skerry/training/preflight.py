@@ -1,6 +1,7 @@
 """What is settled before a rank starts: how many there are, and whether the run can work at all."""
 
 import glob
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,7 +9,7 @@ from skerry.checkpoint.manifest import Manifest
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
-from skerry.parallel.mesh import fewest_ranks, mesh_of
+from skerry.parallel.mesh import check_rows, fewest_ranks, mesh_of
 
 if TYPE_CHECKING:
     from skerry.data.sources import Inputs
@@ -43,8 +44,6 @@ def check_settings(config: Config, ranks: int) -> None:
     """Raises the InputErrors that need neither the model nor the data."""
     from skerry.metrics.trackers import require_trackers
 
-    if config.log.eval_every and config.data.val is None and not config.log.prompts:
-        raise InputError("log.eval_every has nothing to validate on. Set data.val, or remove it.")
     require_trackers(config)
     mesh_of(config, ranks)
     if not config.diloco.has_islands and (changed := _keys_for_islands(config)):
@@ -100,9 +99,14 @@ def _likely_start(config: Config) -> Manifest | None:
 def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
     """Raises all the InputErrors that can be known before a rank starts. With `read_data` it tokenises too."""
     from skerry.data.corpus import Corpus
+    from skerry.data.sizing import sizing_of
 
     check_settings(config, ranks)
-    _, _, inputs, spec = resolve(config, _likely_start(config))
+    saved = _likely_start(config)
+    config, _, inputs, spec = resolve(config, saved)
     if read_data and not any(source.streamed for source in inputs.train):
-        Corpus(config, inputs, spec.vocab_size, {}).close()
+        mesh = mesh_of(config, ranks)
+        sizing = sizing_of(config, spec, saved["config"] if saved else None, mesh.data_size)
+        with closing(Corpus(config, inputs, spec.vocab_size, {}, sizing=sizing)) as corpus:
+            check_rows(corpus.config, mesh)
     return spec

@@ -37,6 +37,10 @@ class Sync(Protocol):
         """The latest turns in a row to which no island contributed."""
 
     @property
+    def global_version(self) -> int:
+        """Changes when the global weights do. Ask while `global_weights` is open."""
+
+    @property
     def must_save(self) -> bool:
         """Whether the newest checkpoint is of a history that the run has left."""
 
@@ -96,6 +100,10 @@ class Solo:
     @property
     def done(self) -> bool:
         return self.progress >= self.steps
+
+    @property
+    def global_version(self) -> int:
+        return self.progress
 
     def rows(self, ahead: int = 0) -> np.ndarray:
         coming = [*self._owed, (self._position, self._position + (ahead + 1) * self._batch)]

@@ -32,6 +32,7 @@ _GENERATION = "model/generation_config.json"
 _SHARED = (
     *LENGTH,
     "run.seed",
+    "run.patience",
     "model.",
     "data.",
     "optim.",
@@ -139,6 +140,10 @@ def settings_from(
     trained_on = [] if "data.train" in given else list(paths_in(taken.get("data.train")))
     if not all(_is_public(path) or path in trained_on for path in paths_in(taken.get("data.val"))):
         taken = {key: value for key, value in taken.items() if not key.startswith("data.val")}
+        if "data.val" not in given:
+            taken.pop("run.patience", None)
+    # The joiner has the founder's rows only if it holds out the same ones.
+    taken["data.val_fraction"] = offered.get("data.val_fraction", 0)
 
     folder = run_dir / FOLDER
     if invitation.tokenizer and "data.tokenizer" not in given:
@@ -148,6 +153,8 @@ def settings_from(
     is_from_folder = _MODEL in invitation.files or not (is_preset(str(name)) or _is_hub_id(name))
     provenance = provenance_of(invitation)
     base = provenance.get("base")
+    if "data.batch_size" in provenance.get("chosen", []):  # It may have fewer rows than this site has ranks.
+        taken.pop("data.batch_size", None)
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
     for key in taken.keys() & {"data.train", "data.val"}:
         taken[key] = _pinned(taken[key], taken.get("data.revision"), provenance.get("data_commits", {}))

@@ -93,6 +93,9 @@ class Architecture:
             head_dim = getattr(self.text, "head_dim", None) or self.dim // heads
             self.attention_width = heads * head_dim
 
+        positions = getattr(self.text, "max_position_embeddings", None)
+        self.context: int | None = positions if isinstance(positions, int) and positions > 0 else None
+
         self.experts = _first_of(self.text, _EXPERTS) or 0
         self.experts_per_token = _first_of(self.text, _EXPERTS_PER_TOKEN) or 0
         self.balance_loss = _first_of(self.text, ("router_aux_loss_coef", "aux_loss_alpha", "moe_loss_weight"))

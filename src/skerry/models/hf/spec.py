@@ -47,6 +47,7 @@ class TransformersSpec(ModelSpec):
         self.attention_width = architecture.attention_width
         self.embedding = architecture.embedding
         self.head = architecture.head
+        self.context = architecture.context
         self.experts = architecture.experts
         self.experts_per_token = architecture.experts_per_token
         self.balance_loss = architecture.balance_loss
@@ -89,10 +90,9 @@ class TransformersSpec(ModelSpec):
         super().check(config)
         seq_len = config.data.seq_len
         learns_positions = any(name.endswith(("wpe.weight", "embed_positions.weight")) for name in self.shapes())
-        if learns_positions:
-            most = self._architecture.text.max_position_embeddings
-            if seq_len > most:
-                raise InputError(f"data.seq_len = {seq_len} is past the model's {most} positions. Lower it.")
+        may_follow = self.is_fine_tuned(config) and "seq_len" not in config.data.model_fields_set
+        if learns_positions and self.context and seq_len > self.context and not may_follow:
+            raise InputError(f"data.seq_len = {seq_len} is past the model's {self.context} positions. Lower it.")
         for axis in ("cp", "ep"):
             if getattr(config.parallel, axis) > 1:
                 raise InputError(

@@ -49,6 +49,7 @@ class DecoderSpec(DecoderShape, ModelSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.context = self.positions
         self.embedding = "model.embed_tokens.weight"
         self.head = self.embedding if self.tie_embeddings else "lm_head.weight"
 
