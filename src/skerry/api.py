@@ -3,33 +3,102 @@
 They raise InputError for bad input, and RunError for a run that cannot go on.
 """
 
+import functools
+import inspect
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from pydantic import ConfigDict, InstanceOf, TypeAdapter, ValidationError
+
+from skerry.bucket import folder_of
 from skerry.config import Config
+from skerry.config.changes import dotted
+from skerry.config.complaints import shown
+from skerry.config.load import Exactly, Flag, sections_from
 from skerry.errors import InputError
 from skerry.metrics.events import METRICS, Event, read_events
 from skerry.metrics.fields import EvalFields
-from skerry.metrics.trackers import Tracker
 
 if TYPE_CHECKING:
     from skerry.inference import Place
 
 Where = str | os.PathLike[str]
+Settings = Mapping[str, Any]
+"""By section, as a run file has them, or by dotted key."""
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DATA_KEYS = ("data.train", "data.val")
+_GIVEN_DATA = "given-data"
+"""In a run folder, for copies of the data that came from memory."""
 
 
-def train(config: Config | Where, *, trackers: Sequence[Tracker] = (), tune_allocator: bool = False) -> int:
+def _checked(function: Callable[P, T]) -> Callable[P, T]:
+    """An argument that is unknown, or not of its annotated type, is bad input like any other."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            given = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            takes = ", ".join(signature.parameters)
+            raise InputError(f"skerry.{function.__name__}: {error}. It takes {takes}.") from None
+        for name, value in given.arguments.items():
+            annotation = signature.parameters[name].annotation
+            try:
+                adapter = TypeAdapter(annotation, config=ConfigDict(arbitrary_types_allowed=True))
+                given.arguments[name] = adapter.validate_python(value)
+            except ValidationError:
+                wanted = inspect.formatannotation(annotation).replace("collections.abc.", "")
+                raise InputError(f"{name} = {shown(value)} is not valid: it should be {wanted}.") from None
+        return function(*given.args, **given.kwargs)
+
+    return call
+
+
+def _flags(settings: Settings) -> dict[str, object]:
+    """By dotted key. What is no section stays as it is, for the config to name."""
+    sections = sections_from(settings)
+    tables = {name: keys for name, keys in sections.items() if isinstance(keys, dict)}
+    return {name: value for name, value in sections.items() if name not in tables} | dotted(tables)
+
+
+def _config_of(where: str | None, settings: Mapping[str, object]) -> Config:
+    from skerry.cli.arguments import config_at
+    from skerry.data.given import as_sources, is_in_memory
+
+    def flags(values: Mapping[str, object]) -> list[Flag]:
+        return [(key, Exactly(value)) for key, value in values.items()]
+
+    in_memory = [key for key in _DATA_KEYS if is_in_memory(settings.get(key))]
+    if not in_memory:
+        return config_at(where, flags(settings))
+    # Its copy goes in the run folder, which is known only once the rest has been found valid.
+    folder = Path(config_at(where, flags({**settings, **dict.fromkeys(in_memory, "builtin")})).run.dir) / _GIVEN_DATA
+    return config_at(where, flags({**settings, **{key: as_sources(settings[key], folder) for key in in_memory}}))
+
+
+@_checked
+def train(
+    config: InstanceOf[Config] | Where | Settings,
+    overrides: Settings | None = None,
+    *,
+    trackers: Sequence[Any] = (),
+    tune_allocator: bool = False,
+) -> int:
     """Train one island, as `skerry train` does, and return that command's exit status.
 
-    `config` may be the path of a run file, a run folder or a store. `trackers` are fed beside those that it names.
+    `config` may be a dict, or the path of a run file, a run folder or a store. `overrides` beat it, as flags do.
+    `trackers` are fed beside those that it names.
     `tune_allocator` gives this process the command's allocator for good, which is faster on a CPU.
     """
-    from skerry.cli.arguments import config_at
     from skerry.cli.train import train_as_stored
+    from skerry.launch.watch import Caller
     from skerry.metrics.following import following
     from skerry.parallel.device import as_a_guest
     from skerry.training.start import train_island
@@ -38,12 +107,20 @@ def train(config: Config | Where, *, trackers: Sequence[Tracker] = (), tune_allo
         if isinstance(tracker, type) or not callable(getattr(tracker, "log", None)):
             raise InputError(f"{tracker!r} is no tracker. Pass an object with a method log(step, values).")
     where = None
-    if not isinstance(config, Config):
+    settings = _flags(overrides or {})
+    if isinstance(config, Config):
+        settings = _flags(config.model_dump(exclude_unset=True)) | settings
+    elif isinstance(config, Mapping):
+        settings = _flags(config) | settings
+    else:
         where = os.fspath(config)
-        config = config_at(where, [])
-    with following(_islands_of(config.run.dir)[0], trackers, config.log.tracker_timeout), as_a_guest(tune_allocator):
-        status = train_as_stored(where, config)
-        return train_island(config, is_guest=True) if status is None else status
+    config = _config_of(where, settings)
+
+    caller = Caller()
+    first_island = _islands_of(config.run.dir)[0]
+    with following(first_island, trackers, config.log.tracker_timeout, caller.asks_to_stop), as_a_guest(tune_allocator):
+        status = train_as_stored(where, config, caller)
+        return train_island(config, caller) if status is None else status
 
 
 def _islands_of(run: Where) -> list[Path]:
@@ -63,9 +140,10 @@ def _placed(model: Where, base: Where | None, trust_remote_code: bool) -> Iterat
         yield Place(where, trust_remote_code, os.fspath(base) if base else None)
 
 
+@_checked
 def evaluate(
     model: Where,
-    data: Where | Sequence[Where | Mapping[str, object]] | Mapping[str, object] | None = None,
+    data: Any = None,
     *,
     compute: Mapping[str, object] | None = None,
     base: Where | None = None,
@@ -73,15 +151,20 @@ def evaluate(
 ) -> EvalFields:
     """The fields of an `eval` event, as `skerry eval --json` gives them.
 
-    `data` is what `data.val` takes, or a dict of keys of that section. Unset, it is the run's validation data.
+    `data` is what `data.val` takes, a `datasets.Dataset`, a list of rows, or a dict of keys of that section.
+    Unset, it is the run's validation data.
     """
     from skerry import inference
+    from skerry.data.given import as_sources, is_in_memory
 
-    section = data if isinstance(data, Mapping) else {} if data is None else {"val": data}
-    with _placed(model, base, trust_remote_code) as place:
+    section = {} if data is None else {"val": data} if is_in_memory(data) or not isinstance(data, Mapping) else {**data}
+    with _placed(model, base, trust_remote_code) as place, tempfile.TemporaryDirectory() as folder:
+        if "val" in section:
+            section["val"] = as_sources(section["val"], Path(folder))
         return inference.evaluate(place, [], {"data": section, "compute": compute or {}})
 
 
+@_checked
 def generate(
     model: Where,
     prompt: str | Sequence[Mapping[str, Any]] = "",
@@ -107,6 +190,7 @@ def generate(
         return speaker.reply([{"role": "user", "content": prompt}]) if chat else speaker.continued(prompt)
 
 
+@_checked
 def load_model(
     model: Where, *, device: str = "cpu", base: Where | None = None, trust_remote_code: bool = False
 ) -> tuple[Any, Any]:
@@ -124,24 +208,39 @@ def load_model(
         return loaded.model, AutoTokenizer.from_pretrained(folder)
 
 
+@_checked
 def export(
     run: Where,
     out: Where,
     *,
+    step: int | None = None,
+    best: bool = False,
     adapter: bool = False,
     dtype: str | None = None,
     shard_gb: float | None = None,
+    public: bool = False,
     base: Where | None = None,
     trust_remote_code: bool = False,
-) -> Path:
-    """Write a run's model, as `skerry export` does, and return its folder."""
+) -> Path | str:
+    """Write a run's model, as `skerry export` does, and return its folder or its URL."""
     from skerry.cli.export import export
+    from skerry.cli.stores import chosen_checkpoint
 
-    folder = Path(out).expanduser()
-    export(os.fspath(run), folder, adapter, dtype, shard_gb, os.fspath(base) if base else None, trust_remote_code)
-    return folder
+    out = os.fspath(out)
+    export(
+        chosen_checkpoint(os.fspath(run), step, best),
+        out,
+        adapter=adapter,
+        dtype=dtype,
+        shard_gb=shard_gb,
+        public=public,
+        base=os.fspath(base) if base else None,
+        trust_remote_code=trust_remote_code,
+    )
+    return folder_of(out) or out
 
 
+@_checked
 def read_metrics(run: Where, event: str | None = None) -> list[Event]:
     """A run's events, or those of one kind, without the steps that a resume or a rollback has abandoned.
 

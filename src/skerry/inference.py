@@ -14,29 +14,31 @@ from typing import Any, NamedTuple
 
 import torch
 
-from skerry.checkpoint.export_settings import settings_of, stop_ids
 from skerry.checkpoint.provenance import GENERATION
 from skerry.checkpoint.store import Saved, open_checkpoint
 from skerry.checkpoint.trained import TrainedModel
 from skerry.config import Config, load_config
 from skerry.config.changes import dotted
 from skerry.config.data import Reading
-from skerry.data.chat.formats import Message
 from skerry.data.chat.marking import Chat
+from skerry.data.chat.messages import Message
 from skerry.data.loader import open_data
 from skerry.data.sizing import Sizing, WholeConversations, holding
 from skerry.data.sources import Inputs, tokenizer_of_model, tokens_to_hold
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
+from skerry.export.settings import settings_of, stop_ids
 from skerry.losses import choose_loss
 from skerry.metrics.fields import EvalFields, Scores
 from skerry.metrics.meter import scores
 from skerry.models import peft
 from skerry.models.build import build_model
+from skerry.models.hf.architecture import auto_class_of
 from skerry.models.hub import HUB_ID, Source
 from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
 from skerry.models.tuning import merged
+from skerry.models.unread import check_all_is_read
 from skerry.parallel import device as devices
 from skerry.parallel.world import open_world
 from skerry.training.step import summed_loss
@@ -109,6 +111,8 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
         config = config.replace(data={"train": config.model_dump(exclude_none=True)["data"]["val"]})
     inputs = Inputs(config, for_training=holds_out)
     spec = trained.spec if trained else model_spec(config, inputs.vocab_size)
+    if spec.weights:
+        check_all_is_read(spec)
     sizing = Sizing()
     if "data.seq_len" not in named and "data.val" in named:
         sizing = WholeConversations(spec.context)
@@ -155,6 +159,18 @@ def _assembled(spec: ModelSpec, settings: Mapping[str, Any], weights: Mapping[st
     return model
 
 
+def _as_published(config: Config) -> Any:
+    """transformers itself loads it, even if it is quantised in a way that its config says."""
+    from transformers import AutoConfig
+
+    name = str(Source(config.model.name).folder or config.model.name)
+    trust = config.model.trust_remote_code
+    if "quantization_config" not in Source(name).config():
+        check_all_is_read(model_spec(config, None))
+    auto_class = auto_class_of(AutoConfig.from_pretrained(name, trust_remote_code=trust))
+    return auto_class.from_pretrained(name, trust_remote_code=trust)
+
+
 def _on_the_host(place: Place) -> Loaded:
     import transformers
 
@@ -173,6 +189,7 @@ def _on_the_host(place: Place) -> Loaded:
         tokenizer = tokenizer_of_model(config)
         if adapter := config.lora.adapter:
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
+            check_all_is_read(spec)
             weights = {
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
             }
@@ -180,8 +197,7 @@ def _on_the_host(place: Place) -> Loaded:
             sources = [Source(adapter), Source(config.model.name, config.model.revision)]
             generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
         else:
-            name = str(Source(place.where).folder or place.where)
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=place.trust_remote_code)
+            model = _as_published(config)
     if generation:
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
     return Loaded(model.eval(), tokenizer, chat_date)

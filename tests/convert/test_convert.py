@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from skerry.cli import main
-from skerry.config.load import validate
+from skerry.config import Config
 from skerry.convert import ezpz, zeroband, zeroband_main
 from skerry.models.registry import model_spec
 from tests.command import events, skerry
@@ -33,7 +33,7 @@ torch_compile = false
 
 
 def converted(text):
-    return validate(tomllib.loads(text))
+    return Config(**tomllib.loads(text))
 
 
 def test_zerobands_defaults_and_flags(tmp_path):

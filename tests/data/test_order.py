@@ -65,7 +65,7 @@ def test_validation_counts_every_token_once_on_any_rank_count(corpus, documents,
     settings = {"data.train": corpus, "data.val": corpus, "data.seq_len": 8, "data.batch_size": 7}
     config, opened, shares = config_of(settings), corpus_of(settings), []
     for rank in range(ranks):
-        data = Data(config, World(rank, mesh=Mesh(shard=ranks)), Inputs(config), opened)
+        data = Data(World(rank, mesh=Mesh(shard=ranks)), Inputs(config), opened)
         shares.append(list(data.val_batches()))
         data.close()
     targets = torch.cat([batch.targets.flatten() for step in zip(*shares, strict=True) for batch in step])

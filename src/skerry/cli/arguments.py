@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
+from skerry.bucket import is_url
 from skerry.cli.stores import config_to_join, is_store
 from skerry.config import Config, load_config
 from skerry.config.reference import flag_help
@@ -123,7 +124,16 @@ def amount(text: str) -> float:
     return float(text)
 
 
+def local_path(text: str) -> Path:
+    """As a path, a URL would name a folder such as `s3:`."""
+    if is_url(text):
+        raise argparse.ArgumentTypeError("it takes a path on this machine, and not a URL")
+    return Path(text)
+
+
 def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("dir", metavar="DIR", help="a run folder, one of its checkpoints, or a store")
+    parser.add_argument("--step", type=positive, metavar="N", help="take the run's checkpoint of that step")
+    parser.add_argument("--best", action="store_true", help="take its checkpoint with the lowest validation loss")
     parser.add_argument("--base", metavar="DIR", help="the model that the run began with, if that has moved")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model came with")

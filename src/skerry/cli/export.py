@@ -1,46 +1,75 @@
-"""Write a run's model for transformers to load, with all that its base came with. LoRA's adapters are merged in.
+"""Write a run's model for transformers to load, with its tokenizer and a model card. LoRA's adapters are merged in.
 
 For a run of several islands it writes the global weights.
 """
 
-from pathlib import Path
-
+from skerry.bucket import folder_of
 from skerry.cli.arguments import Parser, add_model_arguments, amount
-from skerry.cli.stores import weights_in
+from skerry.cli.messages import messages_shown
+from skerry.cli.stores import chosen_checkpoint, weights_in
 from skerry.errors import InputError
 
 
 def export(
-    where: str, out: Path, adapter: bool, dtype: str | None, shard_gb: float | None, base: str | None, trust: bool
+    where: str,
+    out: str,
+    *,
+    adapter: bool,
+    dtype: str | None,
+    shard_gb: float | None,
+    public: bool,
+    base: str | None,
+    trust_remote_code: bool,
 ) -> int:
     """Returns the step that it has exported."""
-    from skerry.checkpoint.export import export_adapter, export_model
     from skerry.checkpoint.store import open_checkpoint
     from skerry.checkpoint.trained import TrainedModel
+    from skerry.export.adapter import check_has_adapter, export_adapter
+    from skerry.export.destination import destination
+    from skerry.export.model import export_model
     from skerry.parallel.device import DTYPES
 
     if dtype not in (None, *DTYPES):
         raise InputError(f"there is no dtype {dtype!r}. Use {', '.join(DTYPES)}.")
     if adapter and shard_gb is not None:
         raise InputError("an adapter is one file, so --shard-gb does nothing with --adapter. Remove it.")
-    chosen = DTYPES[dtype] if dtype else None
-    with weights_in(where, trust, beside=out.parent) as folder:
-        model = TrainedModel(open_checkpoint(folder), trust, base)
+    place = destination(out, public)
+    local = folder_of(out)
+    with weights_in(where, trust_remote_code, beside=local.parent if local else None) as checkpoint:
+        model = TrainedModel(open_checkpoint(checkpoint), trust_remote_code, base)
         if adapter:
-            export_adapter(model, out, chosen)
-        else:
-            export_model(model, out, chosen, 5e9 if shard_gb is None else shard_gb * 1e9)
+            check_has_adapter(model)
+        with place as folder:
+            if adapter:
+                export_adapter(model, folder, DTYPES[dtype or "fp32"])
+            else:
+                export_model(
+                    model, folder, DTYPES[dtype] if dtype else None, 1e9 * (5 if shard_gb is None else shard_gb)
+                )
     return model.saved.step
 
 
+@messages_shown()
 def main(argv: list[str]) -> int:
     parser = Parser("export", __doc__)
     add_model_arguments(parser)
-    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument(
+        "--out", required=True, metavar="DIR | URL", help="a folder; an s3://, gs:// or az:// URL; or hf://USER/NAME"
+    )
+    parser.add_argument("--public", action="store_true", help="let anyone see the repository on the Hub")
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapters alone, as PEFT loads them")
     parser.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="unset, the pretrained model's, or else fp32")
     parser.add_argument("--shard-gb", type=amount, metavar="GB", help="largest file [5]")
     args = parser.parse_args(argv)
-    step = export(args.dir, args.out, args.adapter, args.dtype, args.shard_gb, args.base, args.trust_remote_code)
+    step = export(
+        chosen_checkpoint(args.dir, args.step, args.best),
+        args.out,
+        adapter=args.adapter,
+        dtype=args.dtype,
+        shard_gb=args.shard_gb,
+        public=args.public,
+        base=args.base,
+        trust_remote_code=args.trust_remote_code,
+    )
     print(f"Exported step {step} to {args.out}.")
     return 0

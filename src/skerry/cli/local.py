@@ -13,6 +13,7 @@ from pathlib import Path
 from skerry.cli.arguments import Parser, positive
 from skerry.config import Config
 from skerry.errors import EXIT_BAD_INPUT, InputError
+from skerry.launch.watch import Caller
 
 
 def _island_config(shared: Config, number: int, ranks: Sequence[int], kind: str, devices: Sequence[int]) -> Config:
@@ -81,7 +82,7 @@ def _furthest(config: Config, count: int) -> int | None:
     return next((number for number in range(count) if owner == f"island-{number}"), None)
 
 
-def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -> int:
+def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, caller: Caller | None = None) -> int:
     """Runs `count` islands, with `nprocs` ranks each if that is given, and returns the exit status."""
     from skerry.checkpoint.folder import lock
     from skerry.fitting.host import check_memory
@@ -122,7 +123,7 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None) -
             shutil.rmtree(store, ignore_errors=True)
             stack.callback(shutil.rmtree, store, ignore_errors=True)
             founder = _furthest(config, count)
-        status = run_islands(configs, ranks, len(devices) or 1, founder)
+        status = run_islands(configs, ranks, len(devices) or 1, founder, caller)
     if status != EXIT_BAD_INPUT:
         from skerry.report.page import write_report_quietly
 

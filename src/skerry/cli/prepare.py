@@ -8,6 +8,7 @@ import sys
 
 from skerry.bucket import check_url, folder_of
 from skerry.cli.arguments import Parser, positive
+from skerry.cli.messages import messages_shown
 from skerry.config.data import DataConfig, Reading
 from skerry.config.load import load_config
 from skerry.errors import InputError
@@ -22,6 +23,7 @@ def _parse_shard(text: str) -> tuple[int, int]:
     raise InputError(f"--shard {text!r} is not valid. Write I/N with I from 0 to N - 1, as in 0/4.")
 
 
+@messages_shown()
 def main(argv: list[str]) -> int:
     parser = Parser("prepare", __doc__)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="a file, glob, folder, URL or Hub id")
@@ -64,8 +66,9 @@ def main(argv: list[str]) -> int:
 
     from skerry.data import prepare, publish, sources
     from skerry.data.chat.marking import Chat, templates_named
+    from skerry.data.doubts import tally_of, warn_of_doubts
     from skerry.data.lookups import Lookups
-    from skerry.data.showing import shown
+    from skerry.data.showing import shown, surveyed
     from skerry.data.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(args.tokenizer)
@@ -80,15 +83,19 @@ def main(argv: list[str]) -> int:
         if words := sources.files_used(source):
             print(words, flush=True)
     units = [unit for source in found for unit in prepare.units_of(source, source.files, chat, data.retries)]
+    name = ", ".join(source.name for source in found[:5])
     for text in shown(units, args.show or 0, in_colour=sys.stdout.isatty()):
-        print(text, end="\n\n")
+        print(text, end="\n\n", flush=True)
     if not args.out:
+        summary, tally = surveyed(units)
+        print(summary)
+        warn_of_doubts(name, found[0].settings, tally)
         return 0
     if folder := folder_of(args.out):
         counts, lacking = prepare.prepare_folder(units, tokenizer, folder, shard)
     else:
         counts, lacking = publish.prepare_bucket(units, tokenizer, args.out, shard, data.retries)
     print(prepare.describe(counts))
-    prepare.warn_of_doubts(", ".join(source.name for source in found[:5]), found[0].settings, counts)
+    warn_of_doubts(name, found[0].settings, tally_of(counts))
     print(f"{lacking} shards are left for the other parts." if lacking else f"{args.out} is ready.")
     return 0

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from skerry.cli.arguments import Parser, whole
+from skerry.cli.arguments import Parser, local_path, whole
 from skerry.cli.stores import is_store, name_of, open_store
 
 
@@ -31,7 +31,7 @@ def _folders(places: list[str], scratch: Path) -> tuple[list[Path], Callable[[],
 def main(argv: list[str]) -> int:
     parser = Parser("report", __doc__)
     parser.add_argument("dirs", nargs="+", metavar="DIR", help="an island's folder, a folder of islands, or a store")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in the first DIR, or here")
+    parser.add_argument("--out", type=local_path, metavar="FILE", help="default: report.html in the first DIR, or here")
     parser.add_argument("--serve", action="store_true", help="keep the page live, on loopback")
     parser.add_argument("--port", type=whole, help="for --serve; unset, any free one")
     args = parser.parse_args(argv)

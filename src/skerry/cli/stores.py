@@ -132,6 +132,19 @@ def _check_data(config: Config, invitation: "Invitation") -> None:
         raise InputError(f"the run trains on {named}, which holds other data here. {fix}")
 
 
+def chosen_checkpoint(where: str, step: int | None, best: bool) -> str:
+    """`where` itself, if neither says which."""
+    if step is None and not best:
+        return where
+    from skerry.checkpoint.choosing import best_checkpoint, checkpoint_at
+
+    if step is not None and best:
+        raise InputError("--step and --best each choose a checkpoint. Remove one.")
+    if is_store(where):
+        raise InputError("a store has only the latest weights. For --step or --best, name an island's run folder.")
+    return str(best_checkpoint(where) if step is None else checkpoint_at(where, step))
+
+
 @contextmanager
 def weights_in(where: str, trust_remote_code: bool, beside: Path | None = None) -> Iterator[str]:
     """`where` itself, or for a store a checkpoint of its latest weights, which lasts as long as this is open."""

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from skerry.config.section import Section
+from skerry.config.section import LocalPath, Section
 
 
 class CheckpointConfig(Section):
@@ -29,7 +29,7 @@ class CheckpointConfig(Section):
     """A checkpoint or run folder whose weights a new run starts from, at step 0 and with a fresh optimizer."""
     asynchronous: bool = True
     """Copy the state in host memory, and write it while training goes on."""
-    stage_dir: str | None = Field(None, min_length=1)
+    stage_dir: LocalPath | None = None
     """A folder on each machine's own disk to write to first. The copy to the run folder is in the background."""
     remote: str | None = Field(None, min_length=1)
     """A folder or fsspec URL that gets a copy of each checkpoint, and that `auto` resumes from too."""

@@ -15,6 +15,20 @@ Format = Literal[
 USUAL_SEQ_LEN = 1024
 
 
+class ColumnsConfig(Section):
+    """Which column plays each part of a conversation."""
+
+    messages: Text | None = None
+    prompt: Text | None = None
+    completion: Text | None = None
+    input: Text | None = None
+    system: Text | None = None
+    history: Text | None = None
+    reasoning: Text | None = None
+    tools: Text | None = None
+    label: Text | None = None
+
+
 class Reading(Section):
     """How a source is read. Set in `data` for every source, or in one source's own table."""
 
@@ -23,6 +37,9 @@ class Reading(Section):
     those even where there is a text column beside them."""
     text_column: Text | None = None
     """The column or JSON key that holds the text, in any letter case. Unset, `text`."""
+    columns: ColumnsConfig | None = None
+    """Which columns play which part of a conversation, as `{prompt = "question", completion = "answer"}`. The other
+    parts are `messages`, `input`, `system`, `history`, `reasoning`, `tools` and `label`. Unset, their names say."""
     text_unit: Literal["file", "paragraph", "line"] | None = None
     """What one document is in a plain text file. Unset, the whole `file`."""
     loss_on: Literal["assistant", "all"] | None = None

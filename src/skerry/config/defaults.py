@@ -1,7 +1,6 @@
 """Defaults that depend on the kind of run. They are chosen at its first start, and a resume keeps them."""
 
 from skerry.config.changes import Sections
-from skerry.config.load import validate
 from skerry.config.optim import OptimConfig
 from skerry.config.schema import Config
 
@@ -44,7 +43,7 @@ def with_defaults_of_its_run(config: Config, saved: Sections | None, pretrained_
             chosen = {key: saved["optim"][key] for key in chosen}
         # A key of Muon's may now be at odds with a saved optimizer, which is the user's error.
         given = config.model_dump(exclude_unset=True)
-        config = validate(given | {"optim": chosen | given.get("optim", {})})
+        config = Config(**given | {"optim": chosen | given.get("optim", {})})
     if config.optim.name == "muon":
         chosen = {
             key: value

@@ -1,24 +1,36 @@
 """From a run file and dotted flags to a Config, with every error reported at once, and back."""
 
-import difflib
 import io
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Any, Self
 
 import tomli_w
-from pydantic import ValidationError
 
+from skerry.config.complaints import types_of
 from skerry.config.reference import keys
 from skerry.config.schema import Config
-from skerry.config.section import Section, alternatives
-from skerry.config.synonyms import SYNONYMS
 from skerry.decoding import AsUtf8
 from skerry.errors import InputError
 from skerry.redaction import redacted
 
 MAX_FILE_BYTES = 1 << 20
+
+
+class Exactly(str):
+    """A flag's text that stands for a Python caller's value, which need have no spelling in TOML."""
+
+    value: object
+
+    def __new__(cls, value: object) -> Self:
+        text = super().__new__(cls, value)
+        text.value = value
+        return text
+
+
+Flag = tuple[str, str]
+"""A dotted key, and its text."""
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
@@ -41,19 +53,13 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f'{path} is not valid TOML: {error}. Text needs quotes, as in name = "debug".') from None
 
 
-def _types_of(key: str) -> list[Any]:
-    """The types that a dotted key takes. There are none for an unknown key."""
-    field = keys().get(key)
-    return list(alternatives(field.annotation)) if field else []
-
-
 def _flag_value(key: str, text: str) -> object:
     """A flag's text as a TOML value, except that a key that takes text keeps `007` or `true` as typed."""
     try:
         (value,) = tomllib.loads(f"value = {text}").values()
     except ValueError:
         return text
-    kinds = _types_of(key)
+    kinds = types_of(key, keys())
     if str not in kinds or type(value) in kinds:
         return value
     only_text = all(kind in (str, type(None)) for kind in kinds)
@@ -66,11 +72,11 @@ def _merge(into: dict[str, object], values: Mapping[str, object], origin: str) -
     """Lays `values` over `into`, table by table. `origin` names them in an error."""
     seen = set()
     for written, value in values.items():
-        key = written.replace("-", "_")
+        key = str(written).replace("-", "_")
         if key in seen:
             raise InputError(f"{origin} sets {key} twice, once with - and once with _. Remove one.")
         seen.add(key)
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key not in ("train", "val"):  # Those may be a caller's own mapping.
             table = into.get(key)
             if not isinstance(table, dict):
                 table = {}
@@ -80,91 +86,37 @@ def _merge(into: dict[str, object], values: Mapping[str, object], origin: str) -
             into[key] = value
 
 
+def _nested(key: str, value: object) -> dict[str, object]:
+    *tables, name = key.split(".")
+    nested = {name: value}
+    for table in reversed(tables):
+        nested = {table: nested}
+    return nested
+
+
+def sections_from(settings: Mapping[str, object]) -> dict[str, Any]:
+    """From a Python caller's dict, whose keys may be dotted."""
+    values: dict[str, object] = {}
+    for key, value in settings.items():
+        _merge(values, _nested(key, value), "the dict")
+    return values
+
+
 def load_config(
     path: str | os.PathLike[str] | None = None,
-    flags: Iterable[tuple[str, str]] = (),
+    flags: Iterable[Flag] = (),
     defaults: Mapping[str, object] | None = None,
 ) -> Config:
-    """Flags, given as ("section.key", text), beat the file, and the file beats `defaults`."""
-    values: dict[str, object] = {}
+    """Flags beat the file, and the file beats `defaults`."""
+    values: dict[str, Any] = {}
     _merge(values, defaults or {}, "the defaults")
     if path is not None:
         _merge(values, read_toml(path), str(path))
-    for written, text in flags:
+    for written, given in flags:
         key = written.replace("-", "_")
-        *tables, name = key.split(".")
-        nested = {name: _flag_value(key, text)}
-        for table in reversed(tables):
-            nested = {table: nested}
-        _merge(values, nested, f"--{written}")
-    return validate(values)
-
-
-def validate(values: Mapping[str, object]) -> Config:
-    """A Config from nested dicts, or one InputError with a line for each bad key."""
-    try:
-        return Config.model_validate(values)
-    except ValidationError as error:
-        raise InputError("\nerror: ".join(_messages(error))) from None
-
-
-def _messages(error: ValidationError) -> list[str]:
-    lines: list[str] = []
-    reasons: dict[str, list[str]] = {}  # A union type fails once for each of its members.
-    for problem in error.errors():
-        place = [str(part) for part in problem["loc"]]
-        reason = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            lines += _unknown(place, problem["input"])
-        elif key := _key_at(place):
-            reasons.setdefault(f"{key} = {_shown(problem['input'])}", []).append(reason)
-        elif problem["type"] == "model_type":
-            lines.append(f"{'.'.join(place)} is a section, not a key. Set one of its keys instead.")
-        else:
-            lines.append(reason)
-    for setting, found in reasons.items():
-        wanted = [reason.removeprefix("Input should be ") for reason in dict.fromkeys(found)]
-        should = "it should be " if found[0].startswith("Input should be ") else ""
-        lines.append(f"{setting} is not valid: {should}{', or '.join(wanted).rstrip('.')}.")
-    return lines
-
-
-def _key_at(place: list[str]) -> str | None:
-    """The dotted key that an error lies in. Pydantic's place goes on past it, into union members and list items."""
-    for length in (3, 2):
-        key = ".".join(place[:length])
-        if key in keys():
-            return key
-    return None
-
-
-def _shown(value: object) -> str:
-    text = str(value).lower() if isinstance(value, bool) else redacted(repr(value))
-    return text if len(text) <= 80 else text[:77] + "..."
-
-
-def _unknown(place: list[str], value: object) -> list[str]:
-    """A message for an unknown key, or one for each key of an unknown section."""
-    if isinstance(value, dict) and value and len(place) == 1:
-        return [line for key in value for line in _unknown([*place, key], None)]
-    key = ".".join(place)
-    # A right name in the wrong section is likelier than a misspelling.
-    leaf = place[-1].lower()
-    if meant := next((own for own, others in SYNONYMS.items() if leaf in others.split()), None):
-        return [f"there is no key {key}. Did you mean {meant}?"]
-    known = [name for name in keys() if name.rpartition(".")[2] == leaf] or list(keys())
-    if len(place) > 1 and (nested := _nested_keys(".".join(place[:2]))):
-        known = nested
-    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0)[0]
-    return [f"there is no key {key}. Did you mean {nearest}?"]
-
-
-def _nested_keys(key: str) -> list[str]:
-    """The keys of the tables that `key` may hold, as in a list of sources."""
-    kinds = _types_of(key)
-    kinds += [member for kind in kinds for item in get_args(kind) for member in alternatives(item)]
-    tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
-    return [f"{key}.{name}" for table in tables for name in table.model_fields]
+        value = given.value if isinstance(given, Exactly) else _flag_value(key, given)
+        _merge(values, _nested(key, value), f"--{written}")
+    return Config(**values)
 
 
 def dump_config(config: Config, *, only_given: bool = False, with_passwords: bool = False) -> str:

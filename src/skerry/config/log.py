@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from skerry.config.section import AT_COMMAS, Section, Text
+from skerry.config.section import AT_COMMAS, LocalPath, Section, Text
 
 Diagnostic = Literal["ranks", "hash", "batch", "stats", "layers", "histograms", "nonfinite", "experts"]
 
@@ -88,7 +88,7 @@ class ProfileConfig(Section):
     """Sample Python's call stack with pyinstrument."""
     snapshot_every: NonNegativeInt = 0
     """Steps between snapshots of device memory; 0 takes none."""
-    snapshot_dir: str | None = Field(None, min_length=1)
+    snapshot_dir: LocalPath | None = None
     """Where snapshots go instead of the `profile` folder. Their names then have a hash of `run.dir`."""
     all_ranks: bool = False
     """Profile every rank, not only the first."""

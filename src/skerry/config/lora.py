@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from skerry.config.section import Patterns, Section
 
@@ -18,6 +18,11 @@ class LoraConfig(Section):
     """The linear layers to adapt, as patterns like those of `model.freeze`. Unset, all in the blocks."""
     also_train: Patterns | None = None
     """Tensors to train in full beside the adapters. Unset, the embedding and the head if tokens were added."""
+    train_tokens: list[NonNegativeInt] | None = None
+    """Ids whose rows in the embedding and the head are trained. Unset, those of the chat template's tokens, if the
+    model has never been trained on them."""
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """The share of an adapter's inputs that each training pass drops. Unset, 0."""
     adapter: str | None = Field(None, min_length=1)
     """A PEFT adapter to train further: a folder or a Hub id. It gives the keys above that are unset."""
 

@@ -1,27 +1,16 @@
 """The schema as text: `--help`, and docs/config.md."""
 
-import functools
 import json
-from collections.abc import Iterator
 
 from pydantic.fields import FieldInfo
 
+from skerry.config.complaints import Keys, keys_of
 from skerry.config.schema import Config
-from skerry.config.section import Section, words
+from skerry.config.section import words
 
 
-def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _walk(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-@functools.cache
-def keys() -> dict[str, FieldInfo]:
-    """Every dotted key, in the schema's order."""
-    return dict(_walk(Config, ""))
+def keys() -> Keys:
+    return keys_of(Config)
 
 
 def _default(field: FieldInfo) -> str:

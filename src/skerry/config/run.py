@@ -4,7 +4,7 @@ import math
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from skerry.config.section import Section
+from skerry.config.section import LocalPath, Section
 
 DEFAULT_STEPS = 1000
 
@@ -12,7 +12,7 @@ DEFAULT_STEPS = 1000
 class RunConfig(Section):
     """Where a run lives and how long it lasts. With several lengths set, the shortest ends it."""
 
-    dir: str = Field("runs/default", min_length=1)
+    dir: LocalPath = "runs/default"
     """The run folder. Each island needs its own."""
     steps: PositiveInt | None = None
     """Length in steps. When no length is set, a fine-tune lasts about three epochs, and any other run 1000 steps."""

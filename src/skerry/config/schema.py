@@ -1,11 +1,12 @@
 """The whole config: its sections, and the rules that span two of them."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from skerry.config.checkpoint import CheckpointConfig
+from skerry.config.complaints import complaint, keys_of
 from skerry.config.compute import ComputeConfig, ParallelConfig
 from skerry.config.data import DataConfig
 from skerry.config.diloco import DilocoConfig
@@ -32,9 +33,18 @@ class Config(Section):
     log: LogConfig = Field(default_factory=LogConfig)
     profile: ProfileConfig = Field(default_factory=ProfileConfig)
 
+    if not TYPE_CHECKING:  # Type checkers keep the signature that the fields give.
+
+        def __init__(self, /, **sections: object) -> None:
+            """Raises one InputError, with a line for each bad key."""
+            try:
+                super().__init__(**sections)
+            except ValidationError as error:
+                raise complaint(error, keys_of(Config)) from None
+
     def replace(self, **sections: Mapping[str, object]) -> Self:
         """A validated copy with some keys changed: `config.replace(run={"seed": 1})`."""
         values = self.model_dump(exclude_unset=True)  # Some defaults follow other keys.
         for name, keys in sections.items():
             values[name] = {**values.get(name, {}), **keys}
-        return self.model_validate(values)
+        return type(self)(**values)

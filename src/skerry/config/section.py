@@ -5,14 +5,23 @@ from collections.abc import Iterator
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+from skerry.bucket import is_url
 
 
 def _at_commas(value: object) -> object:
     return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
 
 
+def _not_a_url(path: str) -> str:
+    if is_url(path):
+        raise ValueError("it takes a folder on this machine. checkpoint.remote and diloco.store take a URL")
+    return path
+
+
 Text = Annotated[str, Field(min_length=1)]
+LocalPath = Annotated[Text, AfterValidator(_not_a_url)]
 AT_COMMAS = BeforeValidator(_at_commas)
 """For a list that may also be written as `q_proj,v_proj`, or as one word."""
 Patterns = Annotated[list[Text], AT_COMMAS]

@@ -5,8 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from skerry.config import dump_config
-from skerry.config.load import validate
+from skerry.config import Config, dump_config
 from skerry.errors import InputError
 from skerry.text import printable
 
@@ -65,7 +64,7 @@ class Conversion:
 
     def text(self) -> str:
         """The run file, with the notes as comments at its top."""
-        config = validate(self._new)
+        config = Config(**self._new)
         notes = [f"Converted from {self._tool}.", *self._notes]
         lines = [line for note in notes for line in textwrap.wrap(printable(note), 100, subsequent_indent="  ")]
         comments = "".join(f"# {line}\n" for line in lines)

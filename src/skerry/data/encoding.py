@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from skerry.data.chat.marking import Chat, Marked, is_target
+from skerry.data.chat.marking import Chat, is_target
+from skerry.data.chat.replies import Marked
 from skerry.data.readers import Document
 from skerry.data.store import NO_TARGET, Chunk
 

@@ -147,6 +147,7 @@ class PackedShard:
 
     def spans(self, row: int) -> list[list[int]]:
         spans, firsts = self._packing
+        row %= len(firsts) - 1  # A stream's count of rows is its checkpoint's, and a later reader may find fewer.
         return spans[firsts[row] : firsts[row + 1]].tolist()
 
     def size(self, packed: bool) -> int:

@@ -1,12 +1,11 @@
 """Tokenising files into shards: on every core, in flat memory, and picking up where a killed run stopped."""
 
 import itertools
-import logging
 import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,8 @@ from skerry.bucket import is_url
 from skerry.cache import remembered
 from skerry.config.data import SourceConfig
 from skerry.data import store
-from skerry.data.chat.marking import Chat, Marked
+from skerry.data.chat.marking import Chat
+from skerry.data.chat.replies import Marked
 from skerry.data.encoding import encoded
 from skerry.data.files import File, download, fetched, filesystem_of, suffix
 from skerry.data.readers import Document, DocumentReader
@@ -25,7 +25,6 @@ from skerry.data.sources import TOKENISED, Source
 from skerry.data.store import (
     MANIFEST,
     Chunk,
-    Doubt,
     ListedShard,
     ShardCounts,
     ShardWriter,
@@ -38,25 +37,15 @@ from skerry.data.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
 from skerry.locks import locked, private
-from skerry.redaction import redacted
 from skerry.retrying import retried
-
-log = logging.getLogger(__name__)
 
 _UNIT_BYTES = 1 << 24
 """Small files share a shard until they hold this much."""
 _MANY_FILES = 1000
-_READERS = 2
+_READERS = 3
 """Goes up when some file reads differently than before, so that the cache does not serve the old tokens."""
 _PLACE_KEYS = {"path", "weight", "name", "hf_config", "revision", "split", "limit", "stream", "format"}
 """A source's keys that only choose its files, so that a shard's key can leave them out."""
-_DOUBTS: dict[Doubt, str] = {
-    "special": "spell a special token, which stays text. If a template has been applied to them, set "
-    "data.special_tokens = true; if not, false says so",
-    "tools": "have tools or tool calls that the chat template leaves out. Set data.chat_template to one that has them",
-    "both": "have a text column, which is used, and a conversation beside it. To train on that, set "
-    "data.format = 'chat'",
-}
 
 
 class Progress:
@@ -270,21 +259,12 @@ def describe(shards: Sequence[ShardCounts]) -> str:
     documents = f"{counts['documents']:,} documents"
     if conversations := sum(shard.get("conversations", 0) for shard in shards):
         documents += f" ({conversations:,} conversations)"
-    skipped = ", ".join(f"{count:,} {reason}" for reason, count in sorted(counts["skipped"].items()))
-    return f"{documents}, {counts['tokens']:,} tokens; skipped {skipped or 'none'}"
+    return f"{documents}, {counts['tokens']:,} tokens; {describe_skipped(counts['skipped'])}"
 
 
-def warn_of_doubts(name: str, settings: SourceConfig, shards: Sequence[ShardCounts]) -> None:
-    for doubt, words in _DOUBTS.items():
-        if doubt == "special" and settings.special_tokens is False:
-            continue
-        if count := sum(shard.get("doubts", {}).get(doubt, 0) for shard in shards):
-            log.warning("%s documents of %s %s.", f"{count:,}", redacted(name), words)
-    for encoding, count in sum((Counter(shard.get("encodings", {})) for shard in shards), Counter[str]()).items():
-        log.warning(
-            "%s has %s files that are not UTF-8, and are read as %s. If that is wrong, set data.encoding.",
-            redacted(name), f"{count:,}", encoding,
-        )  # fmt: skip
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()))
+    return f"skipped {reasons or 'none'}"
 
 
 class Prepared(NamedTuple):

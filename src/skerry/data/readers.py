@@ -13,8 +13,10 @@ from typing import Any, TextIO
 
 from skerry.config.data import SourceConfig
 from skerry.data.arrow_rows import values_in
-from skerry.data.chat.formats import Malformed, conversation_of
-from skerry.data.chat.marking import Chat, Marked
+from skerry.data.chat.formats import conversation_of, is_marked_bad
+from skerry.data.chat.marking import Chat
+from skerry.data.chat.messages import Malformed
+from skerry.data.chat.replies import Marked
 from skerry.data.columns import ChatFields, ColumnFinder
 from skerry.data.csv_form import find_header, has_bare_quotes
 from skerry.data.files import unpacked
@@ -64,7 +66,7 @@ class DocumentReader:
         spelling = None if self._settings.special_tokens else self._chat.specials.pattern
         for value in values:
             if type(value) is list and self._settings.format == "chat":
-                value = ChatFields(messages=value)
+                value = ChatFields({"messages": value}, {}, [])
             if type(value) is ChatFields:
                 yield from self._conversation(value)
                 continue
@@ -85,21 +87,29 @@ class DocumentReader:
 
     def _conversation(self, fields: ChatFields) -> Iterator[Marked]:
         settings = self._settings
+        if is_marked_bad(fields.values):
+            self._skipped["marked as bad"] += 1
+            return
         doubts: Counter[Doubt] = Counter()
         try:
-            conversation = conversation_of(fields)
-            if conversation is None:
+            conversation = conversation_of(fields.values)
+            if conversation is None or not conversation.messages:
                 self._skipped["empty"] += 1
                 return
-            marked = self._chat.marked(conversation, settings.loss_on == "all", bool(settings.special_tokens), doubts)
+            if sum(len(message["content"]) for message in conversation.messages) > self._limit:
+                self._too_long()
+                return
+            examples = self._chat.marked(conversation, settings.loss_on == "all", bool(settings.special_tokens), doubts)
         except (Malformed, RecursionError) as reason:
             self._broken(str(reason))
             return
-        if len(marked.text) > self._limit:
+        if any(len(example.text) > self._limit for example in examples):
             self._too_long()
-        elif marked.targets:
+        elif examples:
+            unread = [*fields.others, *(fields.names[part] for part in conversation.unread)]
+            doubts.update(f"column {name}" for name in unread)
             self._doubts += doubts
-            yield marked._replace(text=_mended(marked.text))
+            yield from (example._replace(text=_mended(example.text)) for example in examples)
         else:
             self._skipped["with no reply to learn"] += 1
 

@@ -15,9 +15,10 @@ from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data import store
 from skerry.data.chat.marking import Chat
+from skerry.data.doubts import tally_of, warn_of_doubts
 from skerry.data.files import File, download
 from skerry.data.order import permute
-from skerry.data.prepare import Progress, Unit, describe, eos_id_of, units_of, warn_of_doubts
+from skerry.data.prepare import Progress, Unit, describe, eos_id_of, units_of
 from skerry.data.rows import ShardChain
 from skerry.data.sources import TOKENISED, Source, say_files
 from skerry.data.store import Chunk, ShardCounts, ShardWriter, StoredShard, Tally
@@ -138,14 +139,14 @@ class ShardOpener:
             all_counts = [shard.counts for shard in shards]
             if built_any or any(own["skipped"] for own in all_counts):
                 log.info("%s: %s", source.name, describe(all_counts))
-            warn_of_doubts(source.name, source.settings, all_counts)
+            warn_of_doubts(source.name, source.settings, tally_of(all_counts))
         return shards
 
     def _build_streamed(self, unit: Unit, progress: Progress, prefix: Path) -> ShardCounts:
         counts = unit.build(prefix, progress)
         if counts.keys() & {"doubts", "encodings"} and not self._quiet and not self._has_warned:
             self._has_warned = True
-            warn_of_doubts(unit.files[0].path, unit.settings, [counts])
+            warn_of_doubts(unit.files[0].path, unit.settings, tally_of([counts]))
         return counts
 
     def _sample(self, shards: list[Shard], limit: int, streamed: bool) -> StoredShard:

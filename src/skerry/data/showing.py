@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from skerry.data.chat.replies import Marked
 from skerry.data.encoding import encoded
-from skerry.data.prepare import Unit
+from skerry.data.prepare import Unit, describe_skipped
 from skerry.data.sources import TOKENISED
 from skerry.data.store import NO_TARGET, Tally
 from skerry.data.tokenizer import Tokenizer
@@ -17,6 +18,8 @@ from skerry.errors import InputError
 from skerry.text import printable
 
 _MOST_TOKENS = 4096
+_MOST_DOCUMENTS = 100_000
+_MOST_CHARACTERS = 500_000_000
 
 
 def _with_marks(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> str:
@@ -55,3 +58,18 @@ def shown(units: Sequence[Unit], count: int, in_colour: bool) -> Iterator[str]:
                 yield _with_marks(ids, unit.chat.tokenizer, in_colour)
     if count and count == wanted:
         raise InputError("the sources hold no documents. Check the paths, and --text-column.")
+
+
+def surveyed(units: Sequence[Unit]) -> tuple[str, Tally]:
+    """Reads the documents as training would, but without tokenising them, and only the start of a large source."""
+    tally = Tally()
+    count = 0
+    characters = 0
+    for unit in units:
+        with tempfile.TemporaryDirectory() as folder, closing(unit.documents(Path(folder, "shown"), tally)) as read:
+            for document in read:
+                count += 1
+                characters += len(document.text if isinstance(document, Marked) else document)
+                if count >= _MOST_DOCUMENTS or characters >= _MOST_CHARACTERS:
+                    return f"the first {count:,} documents (--out reads all); {describe_skipped(tally.skipped)}", tally
+    return f"{count:,} documents; {describe_skipped(tally.skipped)}", tally

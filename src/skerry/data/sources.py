@@ -38,6 +38,7 @@ _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # The formats that read each key. Set for a source that has none of them, the key would do nothing.
 _READ_BY = {
     "text_column": ("json", "csv", "parquet", "arrow"),
+    "columns": ("json", "csv", "parquet", "arrow"),
     "text_unit": ("text",),
     "loss_on": ("json", "csv", "parquet", "arrow"),
     "special_tokens": ("text", "json", "csv", "parquet", "arrow"),

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -35,8 +35,8 @@ MANIFEST = "store.json"
 _NOTE_SECONDS = 2.0
 
 
-Doubt = Literal["special", "tools", "both"]
-"""What may be amiss with a document that was kept. `prepare.warn_of_doubts` words each."""
+Doubt = str
+"""What may be amiss with a document that was kept: one of the kinds in `doubts.py`, or `column NAME` or `key NAME`."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED
 from skerry.launch.commands import cores_here
 from skerry.launch.island import Island, Outcome, end_children, local_commands, start_child
 from skerry.launch.supervise import STARTING_OVER, say
-from skerry.launch.watch import EXIT_INTERRUPTED, stop_signals
+from skerry.launch.watch import EXIT_INTERRUPTED, Caller, is_asked_to_stop, stop_signals
 
 OWN_STORE = ".store"
 """In the run folder, while islands that cannot have a coordinator run."""
@@ -64,7 +64,13 @@ def _worst_status(outcomes: list[Outcome]) -> int:
     return 0
 
 
-def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, founder: int | None = None) -> int:
+def run_islands(
+    configs: Sequence[Config],
+    ranks: Sequence[int],
+    devices: int,
+    founder: int | None = None,
+    caller: Caller | None = None,
+) -> int:
     """Returns the exit status. An island that fails after the start is reported, and the others go on.
 
     A CPU counts as one of the `devices`.
@@ -105,7 +111,7 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, f
                 while unstarted:
                     start(unstarted.pop(0))
             time.sleep(0.05)
-            if minutes and time.monotonic() - started > 60 * minutes:
+            if is_asked_to_stop(caller) or (minutes and time.monotonic() - started > 60 * minutes):
                 stop()
             has_ended = coordinator is not None and coordinator.poll() is not None
             if has_ended and not any(island.stopping for island in running.values()):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skerry.errors import EXIT_BAD_INPUT, EXIT_PREEMPTED
 from skerry.launch.island import Island, Outcome
-from skerry.launch.watch import EXIT_INTERRUPTED, stop_signals
+from skerry.launch.watch import EXIT_INTERRUPTED, Caller, is_asked_to_stop, stop_signals
 
 STARTING_OVER = "warning: a device ran out of memory, so the ranks start again with smaller settings."
 _LONGEST_PAUSE = 300.0
@@ -32,6 +32,7 @@ class Policy:
     hosts: list[str] = field(default_factory=list)
     spares: list[str] = field(default_factory=list)
     per_host: int = 1
+    caller: Caller | None = None
 
 
 def say(message: str) -> None:
@@ -60,7 +61,7 @@ class Supervisor:
         os._exit(EXIT_INTERRUPTED)
 
     def _told_to_stop(self) -> bool:
-        return self._stopping or time.monotonic() > self._deadline
+        return self._stopping or is_asked_to_stop(self._policy.caller) or time.monotonic() > self._deadline
 
     def _attempt(self, hosts: list[str], failed_at: float | None) -> Outcome:
         island = self._island = self._start(hosts, failed_at)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from skerry.launch.control import ControlFolder, RankRecord
@@ -46,15 +47,25 @@ def stop_signals(stop: Callable[[], None], quit: Callable[[], None]) -> Iterator
             signal.signal(number, handler)
 
 
+@dataclass(frozen=True)
+class Caller:
+    """The Python program, such as a notebook, in whose process a run is a guest."""
+
+    asks_to_stop: threading.Event = field(default_factory=threading.Event)
+
+
+def is_asked_to_stop(caller: Caller | None) -> bool:
+    return caller is not None and caller.asks_to_stop.is_set()
+
+
 class Watch:
     """The training thread counts its progress in the record, and a thread of this object's own writes it out.
 
     That thread and the signal handlers may ask for a stop. Nothing takes the request back, so it needs no lock.
     """
 
-    def __init__(self, minutes: float | None, failed_at: float | None = None, is_guest: bool = False) -> None:
-        """A guest runs in its caller's process, such as a notebook's."""
-        self._is_guest = is_guest
+    def __init__(self, minutes: float | None, failed_at: float | None = None, caller: Caller | None = None) -> None:
+        self._caller = caller
         self.failed_at = failed_at
         """When the try before this one failed, if a supervisor has started the run again."""
         self._deadline = time.monotonic() + 60 * minutes if minutes else math.inf
@@ -67,7 +78,7 @@ class Watch:
         self._stop = True
 
     def quit(self) -> None:
-        if self._is_guest:
+        if self._caller:
             raise KeyboardInterrupt
         os._exit(EXIT_INTERRUPTED)
 
@@ -76,7 +87,7 @@ class Watch:
         self._record["ticks"] += 1
         if step is not None:
             self._record["step"] = step
-        return self._stop or time.monotonic() > self._deadline
+        return self._stop or is_asked_to_stop(self._caller) or time.monotonic() > self._deadline
 
     def report_to(self, control: ControlFolder, rank: int, interval: float, remote: bool) -> None:
         """A `remote` rank is not the launcher's child, so it ends when the launcher's pulse does."""

@@ -62,6 +62,7 @@ class _FusedLoss(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
+        changes: torch.Tensor | None,
         head: Head,
         targets: torch.Tensor,
         options: _Options,
@@ -80,6 +81,7 @@ class _FusedLoss(torch.autograd.Function):
             grad_hidden = torch.empty_like(hidden)
             grad_weight = torch.empty_like(weight, dtype=torch.float32) if weight.requires_grad else None
             grad_bias = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
+            grad_changes = None if changes is None else torch.zeros_like(changes, dtype=torch.float32)
 
         for first in range(0, len(hidden), chunk):
             rows = slice(first, first + chunk)
@@ -87,6 +89,8 @@ class _FusedLoss(torch.autograd.Function):
             logits = mm(x, weight.T, out=buffer[: len(x)])
             if bias is not None:
                 logits += bias
+            if head.changed:
+                logits.index_add_(1, head.changed.rows, x @ head.changed.changes.T)
             if cap:
                 slope = 1 - logits.div_(cap).tanh_().square()
                 logits *= cap
@@ -116,13 +120,17 @@ class _FusedLoss(torch.autograd.Function):
                 logits *= slope
             scale = (real[rows] / sums)[:, None]
             grad_hidden[rows] = mm(logits, weight) * scale
+            if head.changed and grad_changes is not None:
+                of_changed = logits[:, head.changed.rows] * scale
+                grad_hidden[rows] += of_changed @ head.changed.changes.float()
+                grad_changes += of_changed.T @ x.float()
             if grad_weight is not None:
                 add_mm(grad_weight, logits.T, (x * scale).to(x.dtype), first=first == 0)
             if grad_bias is not None:
                 add_mm(grad_bias[:, None], logits.T, scale.to(x.dtype), first=False)
 
         if options.training:
-            ctx.grads = [grad_hidden, grad_weight, grad_bias]
+            ctx.grads = [grad_hidden, grad_weight, grad_bias, grad_changes]
             ctx.dtype = weight.dtype
         total = ((lse - tp.sum(picked)) * real).sum()
         ctx.mark_non_differentiable(total)
@@ -145,4 +153,5 @@ def fused_loss(
         return plain_loss(hidden, head, targets, z)
     head = head.aligned()
     options = _Options(z, chunk, use_triton, training=torch.is_grad_enabled())
-    return _FusedLoss.apply(hidden, head.weight, head.bias, head, targets, options)
+    changes = head.changed.changes if head.changed else None
+    return _FusedLoss.apply(hidden, head.weight, head.bias, changes, head, targets, options)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from skerry.metrics.events import METRICS, Event, parse
 from skerry.metrics.trackers import Tracker, Trackers
@@ -38,17 +39,30 @@ class _Tail:
                     yield event
 
 
-def _itself(tracker: Tracker) -> Tracker:
-    return tracker
+class _Heeded:
+    """Passes all on to a caller's tracker, and then asks whether the run should stop."""
+
+    def __init__(self, tracker: Tracker, stop: threading.Event) -> None:
+        self._tracker = tracker
+        self._stop = stop
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._tracker.log(step, values)
+        if hasattr(self._tracker, "should_stop") and self._tracker.should_stop():
+            self._stop.set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tracker, name)
 
 
 @contextmanager
-def following(run_dir: Path, own: Sequence[Tracker], timeout: float) -> Iterator[None]:
+def following(run_dir: Path, own: Sequence[Tracker], timeout: float, stop: threading.Event) -> Iterator[None]:
+    """Sets `stop` when a tracker asks for that."""
     if not own:
         yield
         return
     makers = {
-        f"{type(tracker).__name__} ({number})": partial(_itself, tracker) for number, tracker in enumerate(own, 1)
+        f"{type(tracker).__name__} ({number})": partial(_Heeded, tracker, stop) for number, tracker in enumerate(own, 1)
     }
     tail = _Tail(run_dir / METRICS)
     ended = threading.Event()

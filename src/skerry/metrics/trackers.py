@@ -32,8 +32,9 @@ _PREFIXES = {"step": "", "eval": "", "round": "round/", "diagnostics": "", "save
 class Tracker(Protocol):
     """Takes a run's numbers. One thread of its own calls it, so it may block or raise.
 
-    It may also have `log_samples(step, samples)` and `close()`. Those in `KINDS` are made on that thread, from the
-    config, and open their run or go on with the one that the run folder names.
+    It may also have `log_samples(step, samples)` and `close()`, and a caller's own may have `should_stop()`. Those in
+    `KINDS` are made on that thread, from the config. They open their run, or go on with the one that the run folder
+    names.
     """
 
     def log(self, step: int, values: dict[str, float]) -> None: ...

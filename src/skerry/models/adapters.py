@@ -1,15 +1,17 @@
-"""LoRA's arithmetic: a linear layer's output gains scale * (x @ A.T) @ B.T.
+"""LoRA's arithmetic: a linear layer's output gains scale * (x @ A.T) @ B.T, and a few tokens' rows gain a change.
 
 Under tensor parallelism each rank adapts its own slice of the layer, before the ranks' outputs are joined or summed.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from skerry.parallel.tensor import TensorParallel
 
 
 def _matrix(rows: int, columns: int) -> nn.Module:
@@ -29,12 +31,13 @@ def _adapting(kind: Any) -> type:
     return Adapted
 
 
-def attach(linear: Any, rank: int, scale: float, is_transposed: bool) -> None:
+def attach(linear: Any, rank: int, scale: float, dropout: float, is_transposed: bool) -> None:
     """Gives a layer, or a rank's slice of one, an adapter on the meta device."""
     outputs, inputs = linear.weight.T.shape if is_transposed else linear.weight.shape
     linear.lora_A = _matrix(rank, inputs)
     linear.lora_B = _matrix(outputs, rank)
     linear.lora_scale = scale
+    linear.lora_dropout = dropout
     linear.__class__ = _adapting(linear.__class__)
 
 
@@ -48,11 +51,18 @@ def _plus_update(linear: Any, y: torch.Tensor, narrow: torch.Tensor) -> torch.Te
 
 def adapted(linear: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """`y` is what the layer's own weight makes of `x`."""
-    return _plus_update(linear, y, F.linear(x, linear.lora_A.weight)) if _has_adapter(linear) else y
+    if not _has_adapter(linear):
+        return y
+    if linear.lora_dropout:
+        x = F.dropout(x, linear.lora_dropout, linear.training)
+    return _plus_update(linear, y, F.linear(x, linear.lora_A.weight))
 
 
 def through(product: Callable[..., Sequence[torch.Tensor]], linears: Sequence[Any]) -> list[torch.Tensor]:
-    """The outputs of layers that share an input. `product` multiplies that by each of some weights, all at once."""
+    """The outputs of layers that share an input. `product` multiplies that by each of some weights, all at once.
+
+    That leaves no place for dropout.
+    """
     down = [linear.lora_A.weight for linear in linears if _has_adapter(linear)]
     products = product(*[linear.weight for linear in linears], *down)
     narrow = iter(products[len(linears) :])
@@ -62,3 +72,35 @@ def through(product: Callable[..., Sequence[torch.Tensor]], linears: Sequence[An
             y = y + linear.bias
         outputs.append(_plus_update(linear, y, next(narrow)) if _has_adapter(linear) else y)
     return outputs
+
+
+def attach_rows(holder: Any, count: int) -> None:
+    """Gives an embedding or a head the changes of so many rows, on the meta device. Every rank has them all."""
+    holder.token_rows = _matrix(count, holder.weight.shape[1])
+
+
+class RowChanges(NamedTuple):
+    """Of some rows of this rank's slice of a head."""
+
+    rows: torch.Tensor
+    changes: torch.Tensor
+    """[rows, dim]. Those of another rank's rows are zero."""
+
+    def added_to(self, logits: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        return logits.index_add(-1, self.rows, F.linear(hidden, self.changes))
+
+
+class TokenRows(NamedTuple):
+    """The tokens whose rows are trained, and the modules that hold their changes. With tied weights those are one."""
+
+    ids: torch.Tensor
+    embedding: Any
+    head: Any
+    """Either is None if its matrix is trained whole, or not at all."""
+
+    def embedded(self, ids: torch.Tensor, changes: torch.Tensor) -> torch.Tensor:
+        return (ids[..., None] == self.ids).to(changes.dtype) @ changes
+
+    def of_head(self, tp: TensorParallel, vocab_size: int) -> RowChanges:
+        rows, mine = tp.local_ids(self.ids, vocab_size)
+        return RowChanges(rows, tp.share(self.head.token_rows.weight) * mine[:, None])

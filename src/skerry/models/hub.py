@@ -4,7 +4,6 @@ import functools
 import json
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,23 @@ HfConfig = dict[str, Any]
 
 # Each form of weights has one file, or an index of several. An earlier form is preferred.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# What training makes stale: the weights in any form, and a trainer's own state.
-_STALE = (
-    *(f"*.{ending}" for ending in ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "ot", "nemo")),
-    *("*.index.json", "*.onnx*", "*.tflite", "*.mlmodel", "*tfevents*", "trainer_state.json"),
-    *("onnx/*", "original/*", "metal/*", "coreml/*", "checkpoint-*/*", ".*"),
+CARD = "README.md"
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "*processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *(
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+        "*.tiktoken",
+        "tokenizer*.model*",
+        "spiece.model",
+        "sentencepiece*.model",
+    ),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+"""Beside its weights and its code. A model's folder may hold anything else too, such as private data."""
+_LEGAL_FILES = ("LICEN[CS]E*", "NOTICE*", "USE_POLICY*", "Notice*", "Licen[cs]e*")
 
 
 class Unreachable(InputError):
@@ -143,7 +153,8 @@ class Source:
         return paths
 
     def side_files(self) -> dict[str, Path]:
-        """All that is not made stale by training, by its path within the model's folder."""
+        """Its own files but for the weights, by their paths within its folder. Its card is among them."""
+        patterns = [*MODEL_FILES, *_LEGAL_FILES, CARD]
         folder = self.folder
         if folder is None:
             import huggingface_hub as hub
@@ -152,17 +163,31 @@ class Source:
             try:
                 with disable_progress_bars():  # It would show one even for files that are in the cache.
                     folder = Path(
-                        hub.snapshot_download(self.name, revision=self.revision, ignore_patterns=list(_STALE))
+                        hub.snapshot_download(self.name, revision=self.revision, allow_patterns=[*patterns, "*.py"])
                     )
             except Exception as error:
                 raise _hub_error(self.name, "the files", error) from None
+        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+        paths += _code_named_in([path for path in paths if path.name.endswith("config.json")])
+        return {path.relative_to(folder).as_posix(): path for path in paths}
 
-        # A run or an export may have been put inside the model's folder.
-        others = [path.parent for path in [*folder.glob("*/**/config.toml"), *folder.glob("*/**/model*.safetensors")]]
-        files = {}
-        for path in sorted(folder.rglob("*")):
-            name = path.relative_to(folder).as_posix()
-            is_stale = any(fnmatch(name, pattern) for pattern in _STALE)
-            if path.is_file() and not is_stale and not any(map(path.is_relative_to, others)):
-                files[name] = path
-        return files
+
+def _classes_in(config: Path) -> list[Any]:
+    """An older tokenizer's config has a list in the place of the map."""
+    auto_map = (Source(str(config.parent)).json(config.name) or {}).get("auto_map") or []
+    return list(auto_map.values() if isinstance(auto_map, dict) else auto_map)
+
+
+def _code_named_in(configs: list[Path]) -> list[Path]:
+    """The modules of their `auto_map`s, and those that these import."""
+    modules = set()
+    for config in configs:
+        for named in _classes_in(config):
+            places = filter(None, named if isinstance(named, list) else [named])
+            modules |= {config.with_name(f"{Path(place).name.partition('.')[0]}.py") for place in places}
+    found = [module for module in sorted(modules) if module.is_file()]
+    if found:
+        from transformers.dynamic_module_utils import get_relative_import_files
+
+        found += [Path(imported) for module in found for imported in get_relative_import_files(module)]
+    return found

@@ -10,6 +10,7 @@ from torch import nn
 
 from skerry.arithmetic import round_up
 from skerry.batch import Batch
+from skerry.models.adapters import RowChanges, TokenRows
 from skerry.models.balancing import Balancer
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
@@ -35,6 +36,8 @@ class Head:
     softcap: float | None = None
     padding: int = 0
     """The last so many rows of `weight` are of no token."""
+    changed: RowChanges | None = None
+    """Of a frozen `weight`, some of whose rows are trained."""
 
     def aligned(self) -> "Head":
         """On a GPU, padded so that a vocabulary such as 50,257 does not get the slow kernels for unaligned rows."""
@@ -51,6 +54,8 @@ class Head:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """[tokens, this rank's vocabulary] in fp32."""
         logits = hidden if self.weight is None else nn.functional.linear(hidden, self.weight, self.bias)
+        if self.changed:
+            logits = self.changed.added_to(logits, hidden)
         if self.padding:
             logits = logits[:, : -self.padding]
         if self.softcap:
@@ -70,6 +75,7 @@ class Network(nn.Module):
     cp = Peers()
     balancer: Balancer | None = None
     """Of a mixture of experts."""
+    token_rows: TokenRows | None = None
 
     def blocks(self) -> list[nn.Module]:
         raise NotImplementedError
@@ -91,7 +97,14 @@ class Network(nn.Module):
 
     def score(self, hidden: torch.Tensor, targets: torch.Tensor, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
         """FSDP has the head's weights gathered for this."""
-        return loss(hidden, self.head(), targets)
+        head = self.head()
+        if self.token_rows and self.token_rows.head is not None and head.weight is not None:
+            head = replace(head, changed=self.token_rows.of_head(head.tp, head.vocab_size))
+        return loss(hidden, head, targets)
+
+    def train_tokens(self, tokens: TokenRows) -> None:
+        """From here `features` has to add the embedding's changes."""
+        self.token_rows = tokens
 
     def ready(self, device: torch.device) -> None:
         """Called once the weights are in place. Collective."""

@@ -1,14 +1,11 @@
 """The files of a LoRA adapter, as PEFT writes and reads them."""
 
-import logging
 import math
 from collections.abc import Collection
 from pathlib import Path
 
 from skerry.errors import InputError
 from skerry.models.hub import HUB_ID, HfConfig, Source, Unreachable
-
-log = logging.getLogger(__name__)
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -17,13 +14,24 @@ PREFIX = "base_model.model."
 DOWN = ".lora_A.weight"
 UP = ".lora_B.weight"
 
-# Each of these, when set, makes an adapter compute something else than scale * B @ A.
-_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config"),
-    *("rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "trainable_token_indices"),
+ROWS = ".token_rows.weight"
+"""The changes of some rows of an embedding or a head."""
+STORED_ROWS = ".token_adapter.trainable_tokens_delta"
+"""PEFT stores the changed rows themselves."""
+
+# Skerry follows these keys, or they have no bearing on what a saved adapter computes. Any other must be unset.
+_UNDERSTOOD = (
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "fan_in_fan_out", "trainable_token_indices"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    *("base_model_name_or_path", "revision", "ensure_weight_tying", "task_type", "auto_mapping", "peft_version"),
+    *("inference_mode", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
 )
-# These take part of the base's weights into the adapter, so that it fits only a base from which that is gone.
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other ways to begin take part of the base's weights into the adapter, or change what it computes.
+_PLAIN: dict[str, list[object]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
+}
 
 
 def is_adapter(source: Source) -> bool:
@@ -64,13 +72,26 @@ def weights_of(source: Source) -> Path:
 
 
 def _unsupported(settings: HfConfig) -> str | None:
-    if settings.get("peft_type") != "LORA":
-        return "peft_type"
-    if settings.get("bias", "none") != "none":
-        return "bias"
-    if str(settings.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
-        return "init_lora_weights"
-    return next((key for key in _VARIANTS if settings.get(key)), None)
+    for key, value in ({"peft_type": None} | settings).items():
+        is_plain = value in _PLAIN[key] if key in _PLAIN else key in _UNDERSTOOD or not value
+        if not is_plain:
+            return key
+    return None
+
+
+def tokens_of(source: Source, module: str) -> list[int]:
+    """Whose rows an adapter has, for the module of that name."""
+    given = _config(source).get("trainable_token_indices") or []
+    if isinstance(given, dict):
+        return next((ids for name, ids in given.items() if module.endswith(name)), next(iter(given.values())))
+    return given
+
+
+def unties(source: Source, modules: Collection[str]) -> bool:
+    """Whether PEFT gives either of two tied modules a copy of its own."""
+    settings = _config(source)
+    copied = any(module.endswith(name) for name in settings.get("modules_to_save") or [] for module in modules)
+    return copied and not settings.get("ensure_weight_tying")
 
 
 def lora_settings(source: Source) -> dict[str, object]:
@@ -83,20 +104,21 @@ def lora_settings(source: Source) -> dict[str, object]:
             f"the adapter {source.name} has {key} = {settings.get(key)!r}, and Skerry trains plain LoRA only. "
             "Merge it into its base with PEFT, and train that."
         )
-    if settings.get("lora_dropout"):
-        log.info("The adapter was trained with dropout. It goes on without.")
     try:
         with safe_open(weights_of(source), "np") as file:
             names = [name_in(key) for key in file.keys()]  # noqa: SIM118
     except SafetensorError as error:
         raise InputError(f"cannot read {weights_of(source)}: {error}. Download it again.") from None
+    rows = [name for name in names if name.endswith(STORED_ROWS)]
     rank = settings["r"]
     return {
         "rank": rank,
         # Rank-stabilised LoRA divides by the root of the rank.
         "alpha": settings["lora_alpha"] * (math.sqrt(rank) if settings.get("use_rslora") else 1),
         "targets": sorted({name.partition(".lora_")[0] for name in names if ".lora_" in name}),
-        "also_train": [name for name in names if ".lora_" not in name],
+        "also_train": [name for name in names if ".lora_" not in name and name not in rows],
+        "train_tokens": sorted({token for name in rows for token in tokens_of(source, name.removesuffix(STORED_ROWS))}),
+        "dropout": settings.get("lora_dropout") or None,
     }
 
 
@@ -105,7 +127,13 @@ def name_in(key: str) -> str:
 
 
 def adapter_config(
-    base: Source, rank: int, alpha: float, targets: Collection[str], in_full: Collection[str], is_transposed: bool
+    base: Source,
+    rank: int,
+    alpha: float,
+    dropout: float,
+    targets: Collection[str],
+    in_full: Collection[str],
+    is_transposed: bool,
 ) -> HfConfig:
     """`targets` are as PEFT matches them, and `in_full` names the modules that are trained without an adapter."""
     return {
@@ -115,7 +143,7 @@ def adapter_config(
         "revision": base.revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": dropout,
         "bias": "none",
         "target_modules": sorted(targets),
         "modules_to_save": sorted(in_full) or None,

@@ -126,6 +126,21 @@ class ModelSpec(ABC):
     def cut(self, name: str) -> Cut:
         return Cut(self.tp_dim(name), self.spreads_experts(name))
 
+    def ignores(self, key: str) -> bool:
+        """Whether the model's own library knows a stored tensor to be of no use."""
+        return False
+
+    def bypassed(self) -> set[str]:
+        """Those of `linears` whose weight a fused kernel may take without calling the layer, or its adapter."""
+        return set()
+
+    def declared_names(self) -> dict[str, str]:
+        """For each tensor of the class that the model's config declares, its name here, or "" if it has none.
+
+        PEFT and vLLM load that class, so an adapter's files go by its names.
+        """
+        return {name: name for name in self.shapes()}
+
     def stays_in_fp32(self, name: str) -> bool:
         """Whether the model needs a tensor in fp32 where the others are narrower."""
         return False
@@ -161,6 +176,18 @@ class ModelSpec(ABC):
             self.published.fill(parts, required=self.shapes())
         else:
             self.draw(parts, seed)
+
+    def first_rows(self, name: str, first: int, count: int) -> torch.Tensor:
+        """Some rows of a pretrained matrix, in fp32."""
+        import torch
+
+        from skerry.parallel.parts import Part
+
+        shape = self.shapes()[name]
+        box = Box.whole(shape).narrow(0, first, count)
+        part = Part(torch.empty(box.shape), box, shape)
+        self.published.fill({name: part}, required=[name])
+        return part.tensor
 
     def trains(self, name: str) -> bool:
         """Whether training changes a tensor. One that it does not has no gradient, and is never merged."""

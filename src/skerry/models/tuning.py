@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models import peft
 from skerry.models.hub import HfConfig, Source, vocabulary_in
-from skerry.models.peft import DOWN, UP
+from skerry.models.peft import DOWN, ROWS, UP
 from skerry.models.spec import Description, Linear, ModelSpec
 from skerry.parallel.mesh import Box, Shape
 
@@ -33,12 +32,13 @@ _EVERY_LINEAR = "all-linear"
 
 @dataclass(frozen=True)
 class Lora:
-    """As `config.lora`, with nothing unset."""
+    """What of `config.lora` fixes the model, with nothing unset."""
 
     rank: int
     alpha: float
     targets: list[str]
     also_train: list[str]
+    train_tokens: list[int] = field(default_factory=list)
 
     @property
     def scale(self) -> float:
@@ -55,6 +55,10 @@ def shortest_patterns(chosen: Collection[str], modules: Iterable[str]) -> list[s
     """The last parts of the chosen modules' names, if those match no others; or else their whole names."""
     endings = sorted({name.rpartition(".")[2] for name in chosen})
     return endings if set(matching(endings, modules)) == set(chosen) else sorted(chosen)
+
+
+def _rows_of(name: str) -> str:
+    return name.removesuffix(".weight") + ROWS
 
 
 class TunedSpec(ModelSpec):
@@ -93,6 +97,10 @@ class TunedSpec(ModelSpec):
                     self._shapes[module + DOWN] = (lora.rank, linears[module].inputs)
                     self._shapes[module + UP] = (linears[module].outputs, lora.rank)
                     self._trained |= {module + DOWN, module + UP}
+            for name in dict.fromkeys([self.embedding, self.head]) if lora.train_tokens else []:
+                if name not in without_adapter:
+                    self._shapes[_rows_of(name)] = (len(lora.train_tokens), self._shapes[name][1])
+                    self._trained.add(_rows_of(name))
 
     @property
     def untuned(self) -> ModelSpec:
@@ -103,10 +111,6 @@ class TunedSpec(ModelSpec):
 
     def trains(self, name: str) -> bool:
         return name in self._trained
-
-    def adapted_patterns(self) -> list[str]:
-        """PEFT looks for its targets in the whole model, towers too, and not only in the blocks."""
-        return shortest_patterns(self.adapted, (name.rpartition(".")[0] for name in self._plain.shapes()))
 
     def _split_of(self, name: str) -> tuple[int | None, int] | None:
         """For an adapter's matrix: the dimension that TP cuts in its layer, and the one that it shares with that."""
@@ -119,13 +123,13 @@ class TunedSpec(ModelSpec):
         if split := self._split_of(name):
             cut, shared = split
             return cut if cut == shared else None
-        return self._plain.tp_dim(name)
+        return None if name.endswith(ROWS) else self._plain.tp_dim(name)
 
     def tp_partial(self, name: str) -> bool:
         if split := self._split_of(name):
             cut, shared = split
             return cut not in (None, shared)  # It meets only this rank's slice of the other matrix.
-        return self._plain.tp_partial(name)
+        return not name.endswith(ROWS) and self._plain.tp_partial(name)
 
     def describe(self) -> Description:
         description = self._plain.describe()
@@ -133,6 +137,8 @@ class TunedSpec(ModelSpec):
             description["freeze"] = self._freeze
         if self.lora:
             description |= {f"lora.{key}": value for key, value in vars(self.lora).items()}
+            if not self.lora.train_tokens:  # Checkpoints from before that key lack it.
+                del description["lora.train_tokens"]
         return description
 
     def check(self, config: Config) -> None:
@@ -141,47 +147,49 @@ class TunedSpec(ModelSpec):
             raise InputError("compute.float8 does not work with LoRA. Remove one of them.")
 
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
-        from skerry.models.adapters import attach
+        import torch
+
+        from skerry.models.adapters import TokenRows, attach, attach_rows
 
         network = self._plain.network(config, world, dtype, compiled)
+        if self.lora is None:
+            return network
+        dropout = config.lora.dropout or 0
+        network.draws_random_numbers |= bool(dropout)
         for module, linear in self.adapted.items():
-            assert self.lora
-            attach(network.core.get_submodule(module), self.lora.rank, self.lora.scale, linear.is_transposed)
+            attach(network.core.get_submodule(module), self.lora.rank, self.lora.scale, dropout, linear.is_transposed)
+
+        holders = {}
+        for name in {self.embedding, self.head}:
+            if _rows_of(name) in self._shapes:
+                holders[name] = network.core.get_submodule(name.removesuffix(".weight"))
+                attach_rows(holders[name], len(self.lora.train_tokens))
+        if holders:
+            ids = torch.tensor(self.lora.train_tokens, device=world.device)
+            network.train_tokens(TokenRows(ids, holders.get(self.embedding), holders.get(self.head)))
         return network
 
     def initialise(self, parts: Mapping[str, Part], seed: int) -> None:
-        adapters = {name: part for name, part in parts.items() if name.endswith((DOWN, UP))}
+        adapters = {name: part for name, part in parts.items() if name.endswith((DOWN, UP, ROWS))}
         if len(adapters) < len(parts):
             self._plain.initialise({name: part for name, part in parts.items() if name not in adapters}, seed)
         self.draw(adapters, seed)
         trained = {name: part for name, part in parts.items() if self.trains(name)}
         if self._adapter and trained:
-            self._read_adapter(self._adapter, trained)
+            from skerry.models.adapter_files import read_adapter
+
+            assert self.lora
+            read_adapter(self._adapter, self, self.lora.train_tokens, trained)
 
     def draw(self, parts: Mapping[str, Part], seed: int) -> None:
-        """B starts at zero, so that the model starts as its base. A has the variance that PEFT gives it."""
+        """All but A start at zero, so that the model starts as its base. A has the variance that PEFT gives it."""
         from skerry.models.network import fill_normal
 
         for name, part in parts.items():
-            if name.endswith(UP):
-                part.tensor.zero_()
-            else:
+            if name.endswith(DOWN):
                 fill_normal(part, (3 * part.shape[1]) ** -0.5, seed, name)
-
-    def _read_adapter(self, adapter: Source, parts: Mapping[str, Part]) -> None:
-        from skerry.models.published import TensorFiles
-
-        files = TensorFiles([peft.weights_of(adapter)])
-        for key, stored in files.stored.items():
-            name = peft.name_in(key)
-            name = self.head if name == "lm_head.weight" else name
-            if not self.trains(name) or stored.shape != self._shapes[name]:
-                raise InputError(
-                    f"{adapter.name} has {name} of shape {stored.shape}, which this run does not train. Check that "
-                    "model.name is its base, and leave lora.rank, lora.targets and lora.also_train unset."
-                )
-            if name in parts:
-                files.fill(key, parts[name])
+            else:
+                part.tensor.zero_()
 
     # The rest is the plain model's.
 
@@ -190,6 +198,12 @@ class TunedSpec(ModelSpec):
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
         return super().matrices(name, shape) if self._split_of(name) else self._plain.matrices(name, shape)
+
+    def ignores(self, key: str) -> bool:
+        return self._plain.ignores(key)
+
+    def declared_names(self) -> dict[str, str]:
+        return self._plain.declared_names()
 
     def is_of_experts(self, name: str) -> bool:
         return self._plain.is_of_experts(name)
@@ -223,16 +237,25 @@ def merged(spec: ModelSpec, name: str, fill: Callable[[Mapping[str, Part]], None
     from skerry.parallel.parts import Part
 
     module = name.removesuffix(".weight")
-    names = [name, module + DOWN, module + UP] if module + DOWN in spec.shapes() else [name]
+    names = [name, *(module + ending for ending in (DOWN, UP, ROWS) if module + ending in spec.shapes())]
     parts = {own: Part.whole(torch.empty(spec.shapes()[own])) for own in names}
     fill(parts)
     weight, *adapter = (part.tensor for part in parts.values())
-    if adapter:
-        assert isinstance(spec, TunedSpec)
-        assert spec.lora
+    if not adapter:
+        return weight
+    assert isinstance(spec, TunedSpec)
+    assert spec.lora
+    if module in spec.adapted:
         down, up = adapter
         (weight.T if spec.adapted[module].is_transposed else weight).addmm_(up, down, alpha=spec.lora.scale)
+    else:
+        weight[spec.lora.train_tokens] += adapter[0]
     return weight
+
+
+def has_adapter(spec: ModelSpec, name: str) -> bool:
+    module = name.removesuffix(".weight")
+    return module + DOWN in spec.shapes() or module + ROWS in spec.shapes()
 
 
 def _require_matches(key: str, patterns: Iterable[str], names: Collection[str], what: str) -> None:
@@ -251,26 +274,41 @@ def _has_grown(spec: ModelSpec) -> bool:
     return spec.vocab_size > (vocabulary_in(spec.weights.config()) or spec.vocab_size)
 
 
-def _lora_of(spec: ModelSpec, config: Config) -> Lora | None:
+def _lora_of(spec: ModelSpec, config: Config, began_as: Description) -> Lora | None:
     given = config.lora
     if not given.rank:
         return None
-    linears = spec.linears()
-    if not linears:
-        raise InputError("this model's blocks have no linear layers to adapt. Remove lora.rank.")
-    targets = ["*" if pattern == _EVERY_LINEAR else pattern for pattern in given.targets or ["*"]]
-    _require_matches("lora.targets", targets, linears, "linear layers in its blocks")
+    targets = given.targets
     also_train = given.also_train
+    if given.adapter:
+        from skerry.models.adapter_files import own_patterns
+
+        targets, also_train = own_patterns(Source(given.adapter), spec, targets or [], also_train or [])
+
+    linears = spec.linears()
+    # A run that began with an adapter on such a layer keeps it.
+    bypassed = spec.bypassed() - set(matching(began_as.get("lora.targets", []), linears))
+    adaptable = [module for module in linears if module not in bypassed]
+    if not adaptable:
+        raise InputError("this model's blocks have no linear layers to adapt. Remove lora.rank.")
+    targets = ["*" if pattern == _EVERY_LINEAR else pattern for pattern in targets or ["*"]]
+    _require_matches("lora.targets", targets, adaptable, "layers that can take an adapter")
+
     if also_train is None:
         also_train = sorted(spec.by_token) if _has_grown(spec) else []
     also_train = [spec.head if pattern in ("lm_head", "lm_head.weight") else pattern for pattern in also_train]
     _require_matches("lora.also_train", also_train, spec.shapes(), "tensors")
+
+    tokens = began_as.get("lora.train_tokens", []) if given.train_tokens is None else given.train_tokens
+    if max(tokens, default=0) >= spec.vocab_size:
+        raise InputError(f"lora.train_tokens has {max(tokens)}, and the model's ids end at {spec.vocab_size - 1}.")
     return Lora(
         rank=given.rank,
         alpha=given.alpha or _USUAL_ALPHA,
         # Islands compare these, so patterns that choose the same layers have to be spelt the same.
-        targets=shortest_patterns(matching(targets, linears), linears),
+        targets=shortest_patterns(matching(targets, adaptable), linears),
         also_train=matching(also_train, spec.shapes()),
+        train_tokens=sorted(set(tokens)),
     )
 
 
@@ -281,7 +319,7 @@ def tuned(spec: ModelSpec, config: Config, began_as: Description | None) -> Mode
     # A run that began by merging its towers has them in its lanes.
     if began_as is None or "freeze" in began_as:
         freeze = sorted({*freeze, *spec.towers()})
-    lora = _lora_of(spec, config)
+    lora = _lora_of(spec, config, began_as or {})
     if not freeze and not lora:
         return spec
     adapter = Source(config.lora.adapter) if config.lora.adapter else None

@@ -23,6 +23,7 @@ from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model, compilation_for
 from skerry.models.registry import as_begun, model_spec
+from skerry.models.tuning import tuned
 from skerry.optim.schedule import Schedule
 from skerry.parallel.compiler import Compilation
 from skerry.parallel.mesh import check_rows
@@ -108,6 +109,11 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
         if first_weights:
             checks.check_first_weights(first_weights.saved, spec, tokenizer)
     with observer.phase("model"):
+        if not saved and not first_weights:
+            opening.check_weights(world, spec)
+            if tokens := opening.tokens_to_train(config, world, spec, data):
+                config = config.replace(lora={"train_tokens": tokens})
+                spec = tuned(spec.untuned, config, began_as=None)
         compilation = compilation_for(config, spec, world, opening.solo(config, data, None).steps)
         compiled = compilation is not Compilation.EAGER
         fitted = stack.enter_context(fitter.fitting(config, spec, compiled, start.is_new_run))

@@ -22,8 +22,11 @@ from skerry.errors import InputError
 from skerry.fitting.host import check_memory, checkpoint_bytes
 from skerry.metrics.observer import Observer
 from skerry.models.spec import ModelSpec
+from skerry.models.unread import check_all_is_read
+from skerry.models.untrained import has_untrained
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
+from skerry.text import printable
 from skerry.training.sync import Solo, planned_steps
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,11 @@ def with_its_defaults(config: Config, spec: ModelSpec, saved: Saved | None) -> C
     chosen = with_defaults_of_its_run(
         config, saved.meta["config"] if saved else None, spec.dim if spec.weights else None
     )
+    if config.lora.rank and not (spec.weights or config.checkpoint.init_from or config.diloco.store or saved):
+        log.warning(
+            "%s has no pretrained weights here, so LoRA adapts random ones. To fine-tune, name a model on the Hub or "
+            "in a folder.", config.model.name,
+        )  # fmt: skip
     if spec.is_fine_tuned(config) and not saved:
         keys = [key for key in ("name", "lr", "weight_decay") if key not in config.optim.model_fields_set]
         if settings := ", ".join(f"optim.{key} = {getattr(chosen.optim, key)!r}" for key in keys):
@@ -42,6 +50,30 @@ def with_its_defaults(config: Config, spec: ModelSpec, saved: Saved | None) -> C
         weight = saved.meta["config"]["optim"].get("balance_loss") if saved else BALANCE_LOSS_OF_OTHERS
         chosen = chosen.replace(optim={"balance_loss": weight})
     return chosen
+
+
+def check_weights(world: World, spec: ModelSpec) -> None:
+    """Those that a new run begins with. Collective."""
+    if spec.weights:
+        on_rank_zero(world.host, world.rank, lambda: check_all_is_read(spec))
+
+
+def tokens_to_train(config: Config, world: World, spec: ModelSpec, data: Data) -> list[int]:
+    """For a new run with LoRA: the chat template's tokens, if its replies have one that is untrained. Collective."""
+    chat = data.chat
+    is_open = config.lora.rank and config.lora.train_tokens is None and not spec.trains(spec.head)
+    if not (is_open and chat and spec.weights):
+        return []
+
+    def find() -> list[int]:
+        written, learnt = chat.added_tokens()
+        if not learnt or not has_untrained(spec, learnt):
+            return []
+        spelt = " ".join(printable(chat.tokenizer.backend.id_to_token(token)) for token in sorted(written))
+        log.info("The model's chat tokens are untrained, so their rows are trained beside the adapters: %s", spelt)
+        return sorted(written)
+
+    return on_rank_zero(world.host, world.rank, find)
 
 
 def say_size(config: Config, data: Data, steps: int) -> None:
@@ -104,10 +136,8 @@ def provenance(
     found.pop("data_commits", None)  # They may be those of the run that gave the first weights.
     if data.commits:
         found["data_commits"] = data.commits
-    if data.chat and data.chat.end_of_turn is not None:
+    if data.chat:
         found["end_of_turn"] = data.chat.end_of_turn
-    elif data.chat and world.rank == 0:
-        log.warning("the chat template ends a reply with no token of its own, so the model will not learn to stop.")
     return found
 
 

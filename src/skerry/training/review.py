@@ -4,13 +4,13 @@ import logging
 import math
 
 from skerry.arithmetic import ceil_div, round_up
-from skerry.checkpoint.export_settings import stop_ids
 from skerry.checkpoint.manifest import Best, Provenance, Validation
 from skerry.checkpoint.store import Saved
 from skerry.config import Config
 from skerry.config.data import USUAL_SEQ_LEN
 from skerry.data.loader import Data
 from skerry.errors import InputError
+from skerry.export.settings import stop_ids
 from skerry.metrics.fields import Sample
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model

@@ -9,7 +9,7 @@ from skerry.errors import EXIT_BAD_INPUT, InputError, RunError
 from skerry.launch.island import Island, Outcome, local_commands
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.supervise import Policy, Supervisor
-from skerry.launch.watch import Watch
+from skerry.launch.watch import Caller, Watch
 from skerry.training.preflight import check, check_settings, gpus, ranks_here
 from skerry.training.worker import run_rank
 
@@ -20,9 +20,9 @@ def status_of(outcome: Outcome) -> int:
     return outcome.status
 
 
-def train_island(config: Config, is_guest: bool = False) -> int:
+def train_island(config: Config, caller: Caller | None = None) -> int:
     """Returns the exit status."""
-    watch = Watch(config.run.time_limit, is_guest=is_guest)
+    watch = Watch(config.run.time_limit, caller=caller)
     place = find_placement()
     if place and (place.size > 1 or place.launcher == "torchrun"):
         check_settings(config, place.size)  # Rank 0 does the rest for all.
@@ -36,7 +36,7 @@ def train_island(config: Config, is_guest: bool = False) -> int:
         check(config, ranks, read_data=ranks > 1)
         if ranks == 1:
             return run_rank(config, Placement("", 0, 1, True, ""), None, watch)
-    policy = Policy(retries=0, minutes=config.run.time_limit)
+    policy = Policy(retries=0, minutes=config.run.time_limit, caller=caller)
 
     def start(hosts: list[str], failed_at: float | None) -> Island:
         return Island(config, local_commands(ranks), ranks, direct=True, failed_at=failed_at)

@@ -1,28 +1,33 @@
-"""From a row of Messages, ShareGPT, Alpaca, or prompt and completion, to the messages that templates expect."""
+"""From a row of Messages, ShareGPT, Alpaca, or questions and answers, to a conversation."""
 
-import ast
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
-"""`role` and `content`, which are text, and whatever else the row gave for the template to read."""
+from skerry.data.chat.messages import Malformed, Message, is_false, is_missing, messages_of, of_kind, text_of
 
-_LISTS = ("messages", "conversations", "conversation")
+_LISTS = ("messages", "conversations", "conversation", "contents")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"))
-_BESIDE = ("input", "system", "history", "tools", "chat_template_kwargs")
-_COLUMNS = {*_LISTS, *(name for pair in _PAIRS for name in pair), *_BESIDE}
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
-# Each template reads a reply's reasoning under one of these.
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-COLUMNS_WANTED = "messages, conversations, instruction and output, or prompt and completion"
-
-
-class Malformed(ValueError):
-    """A row that cannot be trained on. The message says why."""
+"""These go together, whatever else there is."""
+_USUAL_NAMES = {
+    "messages": _LISTS,
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
+    "completion": (
+        *("completion", "output", "response", "solution", "answer", "reply", "assistant", "target", "targets"),
+        "chosen",
+    ),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "tools": ("tools", "functions"),
+    "label": ("label", "kto_tag"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+}
+"""For each part that a column can play, best first."""
+_SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+COLUMNS_WANTED = "messages, conversations, or a pair such as prompt and completion, or question and answer"
 
 
 @dataclass
@@ -35,144 +40,108 @@ class Conversation:
     """Further variables for the template, such as `enable_thinking`."""
     is_completion: bool = False
     """It was two texts, which make sense end to end where there is no template."""
+    unread: list[str] = field(default_factory=list)
+    """The parts of the row that have a value, and no place in it."""
 
 
-def chat_columns(names: Iterable[object], messages_in: str | None = None) -> dict[str, Any]:
-    """The columns that make a conversation, by their usual names. Empty if they make none."""
-    columns = {str(name).strip().lower(): name for name in names}
-    found = {usual: name for usual, name in columns.items() if usual in (_BESIDE if messages_in else _COLUMNS)}
-    if messages_in and messages_in.strip().lower() in columns:
-        found["messages"] = columns[messages_in.strip().lower()]
-    is_whole = any(name in found for name in _LISTS) or any(found.keys() >= set(pair) for pair in _PAIRS)
-    return found if is_whole else {}
+def _plain(name: object) -> str:
+    return str(name).strip().lower()
 
 
-def _parsed(value: Any, what: str) -> Any:
-    """A cell of a table may hold JSON, or what pandas writes for a list."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value, strict=False)
-    except (ValueError, RecursionError):
-        try:
-            return ast.literal_eval(value.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise Malformed(f"{what} is text that is not valid JSON") from None
-
-
-def _of_kind(value: Any, kind: type, what: str) -> Any:
-    value = _parsed(value, what)
-    if not isinstance(value, kind):
-        raise Malformed(f"{what} holds a {type(value).__name__}, not {'a list' if kind is list else 'an object'}")
-    return value
-
-
-def _is_missing(value: object) -> bool:
-    return value is None or value != value  # pandas writes NaN.
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _text(content: Any, what: str) -> str:
-    if _is_missing(content):
-        return ""
-    if isinstance(content, str | int | float):
-        return str(content)
-    if isinstance(content, list) and all(isinstance(part, str) or _is_text_part(part) for part in content):
-        return "".join(part if isinstance(part, str) else part["text"] for part in content)
-    raise Malformed(f"{what} is neither text nor a list of text parts")
-
-
-def _tool_result(content: Any) -> str:
-    if isinstance(content, dict) or (isinstance(content, list) and not (content and all(map(_is_text_part, content)))):
-        return json.dumps(content, ensure_ascii=False)
-    return _text(content, "a tool's result")
-
-
-def _tool_call(given: Any) -> dict[str, Any]:
-    call = _of_kind(given, dict, "a tool call")
-    if "function" not in call:
-        call = {"type": "function", "function": call}
-    function = _of_kind(call["function"], dict, "a tool call's function")
-    if not isinstance(function.get("name"), str):
-        raise Malformed("a tool call has no name")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
-    return call | {"function": function | {"arguments": arguments}}
-
-
-def _message(given: Any) -> Message:
-    given = _of_kind(given, dict, "a message")
-    message = {key: value for key, value in given.items() if value is not None}
-    role = message.pop("role", None) or message.pop("from", None)
-    if not isinstance(role, str):
-        raise Malformed("a message has no `role` or `from`")
-    role = role.strip().lower()
-    if not given.keys() & {"content", "value", "tool_calls"}:
-        raise Malformed("a message has no `content` or `value`")
-    content = message.pop("content", message.pop("value", None))
-    calls = message.pop("tool_calls", None)
-    if role == "function_call":  # ShareGPT has a call as a turn of its own.
-        call = _parsed(content, "a function_call")
-        calls = call if isinstance(call, list) else [call]
-        role = "assistant"
-        content = ""
-    role = _ROLES.get(role, role)
-    content = _tool_result(content) if role == "tool" else _text(content, "a message's content")
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in _of_kind(calls, list, "tool_calls")]
-    if reasoning := next(filter(None, map(message.get, _REASONING)), None):
-        message |= dict.fromkeys(_REASONING, reasoning)
-    return {"role": role, "content": content, **message}
+def chat_columns(names: Iterable[object], given: Mapping[str, str]) -> dict[str, Any]:
+    """By part, the columns that make a conversation. Empty if they make none, or lack one that is `given`."""
+    columns = {_plain(name): name for name in names}
+    if not {_plain(name) for name in given.values()} <= columns.keys():
+        return {}
+    found = {part: _plain(name) for part, name in given.items()}
+    wanted = dict(_USUAL_NAMES)
+    if "messages" in found:
+        del wanted["prompt"]
+    elif found.keys() & {"prompt", "completion"}:
+        del wanted["messages"]
+    elif pair := next((pair for pair in _PAIRS if columns.keys() >= set(pair)), None):
+        found |= dict(zip(("prompt", "completion"), pair, strict=True))
+    for part, usual in wanted.items():
+        name = next((name for name in usual if name in columns and name not in found.values()), None)
+        if name and part not in found:
+            found[part] = name
+    if found.get("completion") == "chosen" and not found.keys() & {"messages", "prompt"}:
+        found["messages"] = found.pop("completion")  # It has the prompt in it.
+    is_whole = "messages" in found or found.keys() >= {"prompt", "completion"}
+    return {part: columns[name] for part, name in found.items()} if is_whole else {}
 
 
 def _messages(value: Any, column: str) -> list[Message]:
-    return [_message(item) for item in _of_kind(value, list, column)]
+    return [message for item in of_kind(value, list, column) for message in messages_of(item)]
 
 
 def _turns(value: Any, role: str, column: str) -> list[Message]:
-    """A prompt or a completion, which is text or a list of messages."""
+    """A prompt or a completion, which is text, a message or a list of them."""
     if isinstance(value, list) or (isinstance(value, str) and _SAVED_MESSAGES.match(value)):
         return _messages(value, column)
-    return [{"role": role, "content": _text(value, column)}]
+    if isinstance(value, dict):
+        return messages_of(value)
+    return [{"role": role, "content": text_of(value, column)}]
 
 
-def _instruction(row: Mapping[str, Any]) -> list[Message]:
-    """Alpaca's question, after any earlier pairs of question and answer."""
+def _question(row: dict[str, Any]) -> list[Message]:
+    """The prompt with its input, after any earlier pairs of question and answer. It takes those out of the row."""
     messages = []
-    for pair in _of_kind(row.get("history") or [], list, "history"):
+    for pair in of_kind(row.pop("history", []), list, "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise Malformed("history is not a list of pairs of question and answer")
         messages += [*_turns(pair[0], "user", "history"), *_turns(pair[1], "assistant", "history")]
-    texts = [_text(row.get(column), column) for column in ("instruction", "input")]
-    return [*messages, {"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}]
+    messages += _turns(row.pop("prompt", None), "user", "the prompt")
+    if "input" in row:
+        texts = [messages[-1]["content"], text_of(row.pop("input"), "the input")]
+        messages[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
+    return messages
+
+
+def _tool(given: Any) -> dict[str, Any]:
+    """OpenAI's older form is the bare function, and Anthropic's calls its parameters `input_schema`."""
+    tool = of_kind(given, dict, "a tool")
+    if "function" in tool or "name" not in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def is_marked_bad(fields: Mapping[str, Any]) -> bool:
+    """As in the files for KTO. A number might as well be a class."""
+    return is_false(fields.get("label"))
 
 
 def conversation_of(fields: Mapping[str, Any]) -> Conversation | None:
-    """`fields` are by the names that `chat_columns` gives. None for a row with nothing in them."""
-    row = {name: value for name, value in fields.items() if not _is_missing(value) and value not in ("", [])}
+    """`fields` are by the parts that `chat_columns` gives. None for a row with nothing in them."""
+    row = {part: value for part, value in fields.items() if not is_missing(value) and value not in ("", [])}
+    is_completion = row.keys() <= {"prompt", "completion", "label"} and not isinstance(row.get("completion"), list)
     context: list[Message] = []  # Any replies in it carry no loss.
-    is_completion = False
-    if column := next((name for name in _LISTS if name in row), None):
-        messages = _messages(row[column], column)
+    if "messages" in row:
+        messages = _messages(row.pop("messages"), "messages")
+        if "completion" in row and messages and messages[-1]["role"] != "assistant":
+            context = messages
+            messages = _turns(row.pop("completion"), "assistant", "the completion")
     elif "prompt" in fields and "completion" in row:
-        context = _turns(row.get("prompt"), "user", "prompt")
-        messages = _turns(row["completion"], "assistant", "completion")
-        is_completion = len(context) == len(messages) == 1 and not isinstance(row["completion"], list)
-    elif "instruction" in fields and "output" in row:
-        messages = [*_instruction(row), {"role": "assistant", "content": _text(row["output"], "output")}]
+        context = _question(row)
+        messages = _turns(row.pop("completion"), "assistant", "the completion")
+        if all(message in messages for message in context):  # The completion is the whole conversation.
+            context = []
     else:
         return None
 
     if "system" in row and all(message["role"] != "system" for message in context + messages):
-        context.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-        is_completion = False
+        context.insert(0, {"role": "system", "content": text_of(row.pop("system"), "system")})
     replies = [
         number
         for number, message in enumerate(messages, len(context))
-        if message["role"] == "assistant" and message.get("weight") != 0
+        if message["role"] == "assistant" and message.get("weight", 1) > 0
     ]
-    tools = [_of_kind(tool, dict, "a tool") for tool in _of_kind(row.get("tools", []), list, "tools")]
-    options = _of_kind(row.get("chat_template_kwargs", {}), dict, "chat_template_kwargs")
-    return Conversation(context + messages, replies, tools or None, options, is_completion)
+    messages = context + messages
+    if "reasoning" in row and replies and "reasoning" not in messages[replies[-1]]:
+        messages[replies[-1]]["reasoning"] = text_of(row.pop("reasoning"), "reasoning")
+    if str(row.get("label")).strip().lower() == "true":
+        del row["label"]
+    tools = [_tool(tool) for tool in of_kind(row.pop("tools", []), list, "tools")]
+    options = of_kind(row.pop("chat_template_kwargs", {}), dict, "chat_template_kwargs")
+    return Conversation(messages, replies, tools or None, options, is_completion and len(messages) == 2, list(row))

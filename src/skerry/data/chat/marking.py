@@ -1,20 +1,24 @@
-"""A conversation as its template's text, with the characters that carry loss: each reply and its end-of-turn token."""
+"""A conversation as its template's text, with the characters that carry loss: each reply and its stop token."""
 
 import datetime
 import json
-import os
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from skerry.config.load import read_text
-from skerry.data.chat.formats import Conversation, Malformed, Message
-from skerry.data.chat.template import Piece, Rendered, Template
+from skerry.data.chat.dialect import ANSWER, END_THINK, QUESTION, THINK, THOUGHT, TOOLS, Dialect, Span, calling
+from skerry.data.chat.formats import Conversation
+from skerry.data.chat.messages import Malformed, Message, messages_of
+from skerry.data.chat.omissions import lost_from_the_rest
+from skerry.data.chat.replies import Marked, Replies
+from skerry.data.chat.template import Template
 from skerry.data.specials import Encoded, Specials
 from skerry.data.store import Doubt
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
@@ -23,28 +27,17 @@ from skerry.errors import InputError
 from skerry.hashing import digest
 
 USUAL_DATE = datetime.date(2026, 1, 1)
-_QUESTION: Message = {"role": "user", "content": "Where?"}
-_ANSWER = "Yonder"
 _TEMPLATE_ENDINGS = (".jinja", ".jinja2", ".j2", ".txt")
+_MOST_DIALECTS = 64
 
 
-class Span(NamedTuple):
-    start: int
-    stop: int
-
-
-class Marked(NamedTuple):
-    text: str
-    """For `Specials.encode`."""
-    targets: list[Span]
-
-
-def is_target(encoded: Encoded, targets: Iterable[Span]) -> np.ndarray:
+def is_target(encoded: Encoded, targets: Sequence[Span]) -> np.ndarray:
     """For each token, whether it has a character that is a target. The first has nothing to be predicted from."""
     starts, stops = encoded.offsets.T
-    marks = np.zeros(len(starts), bool)
-    for span in targets:
-        marks |= (starts < span.stop) & (stops > span.start)
+    end = int(stops.max(initial=0))
+    spans = np.array([*targets, (end, end + 1)])  # The last one is past all tokens.
+    following = spans[np.searchsorted(spans[:-1, 1], starts, side="right")]
+    marks = stops > following[:, 0]
     marks[:1] = False
     return marks
 
@@ -74,34 +67,56 @@ def _each_text(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _with_arguments_as_text(message: Message) -> Message:
-    calls = []
-    for call in message.get("tool_calls", []):
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls} if calls else message
+def _one_call_each(messages: Sequence[Message]) -> Iterator[tuple[int, Message]]:
+    """Each call in a turn of its own, before its result. With each message comes the number of the one that it was."""
+    number = 0
+    while number < len(messages):
+        message = messages[number]
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            yield number, message
+            number += 1
+            continue
+        results = messages[number + 1 : number + 1 + len(calls)]
+        if [result["role"] for result in results] != ["tool"] * len(calls):
+            results = []
+        by_id = {result.get("tool_call_id"): result for result in results}
+        if results and by_id.keys() == {call.get("id", "") for call in calls} and len(by_id) == len(calls):
+            results = [by_id[call["id"]] for call in calls]
+        later = {"role": "assistant", "content": "", "weight": message.get("weight", 1)}
+        for place, call in enumerate(calls):
+            yield number, (later if place else message) | {"tool_calls": [call]}
+            if results:
+                yield number + 1 + place, results[place]
+        number += 1 + len(results)
 
 
-def _common_start(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071
+def _in_its_words(conversation: Conversation, dialect: Dialect) -> Conversation:
+    """With the roles and the turns that the template has a place for."""
+    messages = conversation.messages
+    if not dialect.knows("developer"):
+        messages = [own | {"role": "system"} if own["role"] == "developer" else own for own in messages]
+    if any(len(own.get("tool_calls", [])) > 1 for own in messages) and dialect.takes_one_call_a_turn:
+        sources, messages = map(list, zip(*_one_call_each(messages), strict=True))
+        learnt = set(conversation.replies)
+        conversation = replace(conversation, replies=[new for new, old in enumerate(sources) if old in learnt])
+    return replace(conversation, messages=messages)
 
 
-def _joined(pieces: Iterable[Piece]) -> list[Span]:
-    spans: list[Span] = []
-    for start, stop, _ in pieces:
-        if spans and spans[-1].stop == start:
-            start = spans.pop().start
-        spans.append(Span(start, stop))
-    return spans
-
-
-class _Probe(NamedTuple):
-    """What a template makes of made-up conversations."""
-
-    headers: list[str]
-    """What may begin a reply's turn and is no part of the reply, longest first."""
-    missing_cue: str
-    """The header, if the template does not write it when asked for a generation prompt."""
+def _with_thoughts_apart(conversation: Conversation) -> tuple[Conversation, dict[int, str]]:
+    """Moves what replies have within think tags to their `reasoning`. Also gives each as it was written."""
+    messages = list(conversation.messages)
+    inline = {}
+    for number, message in enumerate(messages):
+        if message["role"] == "assistant" and END_THINK in message["content"] and "reasoning" not in message:
+            content = message["content"].lstrip().removeprefix(THINK)
+            thought, _, answer = content.partition(END_THINK)
+            if THINK in thought:  # The reply only speaks of the tags.
+                continue
+            inline[number] = content.removesuffix(answer.lstrip())
+            reasoning = {"reasoning": thought.strip()} if thought.strip() else {}
+            messages[number] = message | {"content": answer.lstrip()} | reasoning
+    return replace(conversation, messages=messages), inline
 
 
 class Chat:
@@ -113,108 +128,90 @@ class Chat:
         self._date = date or USUAL_DATE
         self.fingerprint = digest(tokenizer.templates, self._date.isoformat()) if tokenizer.templates else None
         self._named_tokens = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
-        self._probes: dict[str, _Probe] = {}
-        """By the template's options, as JSON."""
-        self._next_special = re.compile(rf"\s*({self.specials.pattern.pattern})")
+        self._eos: str = self._named_tokens["eos_token"]
+        self._dialects: dict[str, Dialect] = {}
+        """By the template's name and options, as JSON."""
 
-    @cached_property
-    def _templates(self) -> dict[str, Template]:
-        if not self.tokenizer.templates:
+    def _dialect(self, options: Mapping[str, object], has_tools: bool = False) -> Dialect:
+        templates = self.tokenizer.templates
+        if not templates:
             raise InputError(
                 "conversations need a chat template, and this tokenizer has none. Use an instruct model, or set "
                 "data.chat_template to a Jinja file or to the Hub id of a model that has one."
             )
-        return {name: Template(source, self._date) for name, source in self.tokenizer.templates.items()}
+        wanted = ["tool_use", "default"] if has_tools else ["default"]
+        name = next((name for name in wanted if name in templates), min(templates))
+        key = json.dumps([name, options], sort_keys=True, default=str)
+        if key not in self._dialects:
+            if len(self._dialects) == _MOST_DIALECTS:  # Each row may have options of its own.
+                del self._dialects[next(iter(self._dialects))]
+            template = Template(templates[name], self._date)
+            self._dialects[key] = Dialect(template, {**self._named_tokens, **options}, self.specials.pattern, self._eos)
+        return self._dialects[key]
 
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, object]) -> Rendered:
-        templates = self._templates
-        names = ["tool_use", "default"] if variables.get("tools") else ["default"]
-        template = templates[next((name for name in names if name in templates), min(templates))]
-        variables = {
-            **self._named_tokens,
-            "tools": None,
-            "documents": None,
-            "add_generation_prompt": False,
-            **variables,
-        }
-        try:
-            try:
-                return template.render(messages, variables)
-            except TypeError:  # Some templates take a call's arguments only as text.
-                return template.render([_with_arguments_as_text(message) for message in messages], variables)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise Malformed(f"the chat template refuses it ({error})") from None
-
-    def _probe(self, options: Mapping[str, object]) -> _Probe:
-        key = json.dumps(options, sort_keys=True)
-        if key in self._probes:
-            return self._probes[key]
-        plain = self._render([_QUESTION], options).text
-        cued = self._render([_QUESTION], {**options, "add_generation_prompt": True}).text
-        cue = cued[len(_common_start(plain, cued)) :]
-        # A template may write a turn differently when it is the last.
-        turns = [{**_QUESTION}, {"role": "assistant", "content": _ANSWER}]
-        rendered = self._render([*turns, *map(dict, turns)], options)
-        openings = []
-        for number in (1, 3):
-            own = "".join(rendered.text[start:stop] for start, stop, _ in rendered.pieces.get(number, []))
-            openings.append(own.partition(_ANSWER)[0])
-        headers = [cue, *(_common_start(cue, opening) for opening in openings)] if cue else openings
-        self._probes[key] = _Probe(sorted(headers, key=len, reverse=True), "" if cue else openings[-1].rstrip(" "))
-        return self._probes[key]
-
-    def _reply(self, rendered: Rendered, number: int, headers: Sequence[str]) -> list[Span]:
-        text = rendered.text
-        pieces = rendered.pieces.get(number, [])
-        spans = _joined(piece for piece in pieces if piece.is_generated)
-        if not spans and pieces:
-            spans = _joined(pieces)
-            start, stop = spans[0]
-            header = next((header for header in headers if text.startswith(header, start, stop)), "")
-            spans[0] = Span(start + len(header), stop)
-        while spans and not text[spans[-1].start : spans[-1].stop].strip() and len(spans) > 1:
-            spans.pop()
-        if not spans:
-            return []
-
-        start, stop = spans[-1]
-        stop = start + len(text[start:stop].rstrip())
-        is_ended = any(match.end() == stop for match in self.specials.pattern.finditer(text, start, stop))
-        # Where a turn has no token to end it, the model stops by writing the first of the next turn.
-        if not is_ended and (following := self._next_special.match(text, stop)):
-            stop = following.end()
-        return [span for span in (*spans[:-1], Span(start, stop)) if span.stop > span.start]
-
-    def marked(self, conversation: Conversation, on_all: bool, keeps_specials: bool, doubts: Counter[Doubt]) -> Marked:
-        """Raises Malformed. With `keeps_specials`, a message's spelling of a special token is that token."""
-        parts: list[Any] = [conversation.messages, conversation.tools]
-        messages, tools = parts if keeps_specials else _each_text(parts, self.specials.escaped)
-        if [messages, tools] != parts:
-            doubts["special"] += 1
+    def marked(
+        self, conversation: Conversation, on_all: bool, keeps_specials: bool, doubts: Counter[Doubt]
+    ) -> list[Marked]:
+        """Its examples. Raises Malformed. With `keeps_specials`, a spelling of a special token is that token."""
         if conversation.is_completion and not self.tokenizer.templates:
-            text, targets = self._end_to_end(messages[0]["content"], messages[1]["content"])
-        else:
-            rendered = self._render(messages, {**conversation.options, "tools": tools})
-            _check_nothing_is_left_out(rendered, messages, [] if on_all else conversation.replies)
-            if any(name not in rendered.text for name in _tool_names(messages, tools or [])):
-                doubts["tools"] += 1
-            text = rendered.text
-            headers = [] if on_all else self._probe(conversation.options).headers
-            targets = [span for number in conversation.replies for span in self._reply(rendered, number, headers)]
-        return Marked(text, [Span(0, len(text))] if on_all else targets)
+            prompt, completion = (
+                own["content"] for own in self._escaped(conversation, keeps_specials, doubts).messages
+            )
+            text, targets = self._end_to_end(prompt, completion)
+            return [Marked(text, [Span(0, len(text))] if on_all else targets)]
+
+        has_tools = bool(conversation.tools)
+        dialect = self._dialect(conversation.options, has_tools)
+        conversation = _in_its_words(conversation, dialect)
+        inline: dict[int, str] = {}
+        has_tags = any(END_THINK in message["content"] for message in conversation.messages)
+        if (
+            has_tags
+            and not on_all
+            and (dialect.has_think_tags or dialect.reads_thoughts or dialect.thought_before_calls)
+        ):
+            conversation, inline = _with_thoughts_apart(conversation)
+        if any("reasoning" in conversation.messages[number] for number in conversation.replies):
+            dialect = self._dialect(dialect.thinking_switch | conversation.options, has_tools)
+        conversation = self._escaped(conversation, keeps_specials, doubts)
+        if not keeps_specials:
+            inline = {number: self._escaped_thought(written) for number, written in inline.items()}
+
+        replies = Replies(conversation, dialect, inline)
+        examples = [_all_but_bad_replies(conversation, replies)] if on_all else replies.examples()
+        checked = set() if on_all else set(conversation.replies)
+        others = [own.text for own in examples if own.text is not replies.whole.text]
+        doubts.update(replies.lost | lost_from_the_rest(conversation, dialect, replies.whole, others, checked))
+        weights = {message["weight"] for message in conversation.messages if "weight" in message}
+        doubts["marked"] += any(weight <= 0 for weight in weights)
+        doubts["weights"] += any(0 < weight != 1 for weight in weights)
+        doubts["split"] += len(examples) > 1
+        return [example for example in examples if example.targets]
+
+    def _escaped(self, conversation: Conversation, keeps_specials: bool, doubts: Counter[Doubt]) -> Conversation:
+        if keeps_specials:
+            return conversation
+        messages, tools = _each_text([conversation.messages, conversation.tools], self.specials.escaped)
+        doubts["special"] += (messages, tools) != (conversation.messages, conversation.tools)
+        return replace(conversation, messages=messages, tools=tools)
+
+    def _escaped_thought(self, written: str) -> str:
+        """Its tag is the template's own, and may be a special token."""
+        thought, tag, gap = written.partition(END_THINK)
+        return self.specials.escaped(thought) + tag + gap
 
     def _end_to_end(self, prompt: str, completion: str) -> Marked:
         spelled = self.tokenizer.backend.id_to_token
         if self.tokenizer.bos_id is not None:
             prompt = spelled(self.tokenizer.bos_id) + prompt
-        text = prompt + completion + self._named_tokens["eos_token"]
+        text = prompt + completion + self._eos
         return Marked(text, [Span(len(prompt), len(text))])
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids after which the model gives its reply."""
-        escaped = _each_text(list(messages), self.specials.escaped)
         try:
-            text = self._render(escaped, {"add_generation_prompt": True}).text + self._probe({}).missing_cue
+            own = [message for given in messages for message in messages_of(given)]
+            text = self._dialect({}).prompt(_each_text(own, self.specials.escaped), None)
         except Malformed as reason:
             raise InputError(f"cannot make a prompt of this conversation: {reason}.") from None
         return self.specials.encode([text])[0].ids.tolist()
@@ -226,34 +223,44 @@ class Chat:
         return self.prompt([{"role": "user", "content": text}])
 
     @cached_property
-    def end_of_turn(self) -> int | None:
-        """The token that ends a reply, if there is one that text does not have."""
-        example = Conversation([_QUESTION, {"role": "assistant", "content": _ANSWER}], [1], is_completion=True)
-        try:
-            marked = self.marked(example, on_all=False, keeps_specials=True, doubts=Counter())
-        except Malformed:
-            return None
-        (encoded,) = self.specials.encode([marked.text])
-        last = encoded.ids[is_target(encoded, marked.targets)][-1:].tolist()
+    def end_of_turn(self) -> int:
+        """The token that ends a reply."""
+        spelled = self._dialect({}).end_of_turn if self.tokenizer.templates else self._eos
+        return self.tokenizer.special_ids[spelled]
+
+    def added_tokens(self) -> tuple[set[int], set[int]]:
+        """Those beyond the ordinary vocabulary that the template writes, and those of them that a reply has."""
         added = {self.tokenizer.eos_id, *self.tokenizer.backend.get_added_tokens_decoder()}
-        return last[0] if last and last[0] in added else None
+        system = {"role": "system", "content": THOUGHT}
+        result = {"role": "tool", "name": "sound", "content": THOUGHT}
+        samples = [
+            Conversation([QUESTION, ANSWER], [1], is_completion=True),
+            Conversation([system, QUESTION, ANSWER | {"reasoning": THOUGHT}], [2]),
+            Conversation([QUESTION, calling("Wick"), result, ANSWER], [1, 3], TOOLS),
+        ]
+        written: set[int] = set()
+        learnt: set[int] = set()
+        for sample in samples if self.tokenizer.templates else samples[:1]:
+            with suppress(Malformed):  # Then no data has the like.
+                for text, targets in self.marked(sample, on_all=False, keeps_specials=True, doubts=Counter()):
+                    (encoded,) = self.specials.encode([text])
+                    written.update(encoded.ids.tolist())
+                    learnt.update(encoded.ids[is_target(encoded, targets)].tolist())
+        return written & added, learnt & added
 
 
-def _tool_names(messages: Iterable[Message], tools: Iterable[Any]) -> list[str]:
-    calls = [call for message in messages for call in message.get("tool_calls", [])]
-    functions = [own.get("function", own) for own in (*calls, *tools)]
-    return [str(function.get("name", "")) for function in functions if isinstance(function, dict)]
-
-
-def _check_nothing_is_left_out(rendered: Rendered, messages: Sequence[Message], replies: Sequence[int]) -> None:
-    """Most templates pass over a role that they do not know, without a word."""
-    for number, message in enumerate(messages):
-        if number in rendered.pieces:
-            continue
-        if message["content"].strip() not in rendered.text:
-            raise Malformed(f"the chat template leaves out its message {number + 1}, whose role is {message['role']!r}")
-        if number in replies and message["content"].strip():
-            raise InputError(
-                "this chat template writes the replies outside its loop over the messages, so they cannot be told "
-                "from the rest. Set data.chat_template to another, or data.loss_on = 'all'."
-            )
+def _all_but_bad_replies(conversation: Conversation, replies: Replies) -> Marked:
+    text = replies.whole.text
+    edges = [0]
+    for number, message in enumerate(conversation.messages):
+        if message.get("weight", 1) <= 0:
+            reply = replies.find(replies.whole, number)
+            if reply is None:
+                raise Malformed(
+                    f"its message {number + 1} is not to be learnt, and the chat template hides where it is"
+                )
+            edges += reply.span
+    edges.append(len(text))
+    return Marked(
+        text, [Span(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+    )

@@ -1,24 +1,22 @@
-"""Rendering a chat template as transformers does, while noting which message each piece of the text is for.
-
-Few templates mark their replies, but all have a loop over the messages. So each loop is made to report its item.
-"""
+"""A chat template, which the `renderer` runs in a process of its own."""
 
 import datetime
 import json
+import signal
+import subprocess
+import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.visitor import NodeTransformer
+from skerry.data.chat.messages import Malformed, Message
+from skerry.errors import InputError, RunError
 
-from skerry.data.chat.formats import Message
-from skerry.errors import InputError
-
-_TRACE = "skerry_trace"
+_IDLE_SECONDS = 1.0
+"""After this long without a request the process ends, so that a run does not keep it."""
 
 
 class Piece(NamedTuple):
@@ -36,105 +34,87 @@ class Rendered(NamedTuple):
     """By the message's number."""
 
 
-class _Trace:
-    """Where a template has got to. The template itself calls the methods."""
-
-    def __init__(self, messages: Sequence[Message]) -> None:
-        self._numbers = {id(message): number for number, message in enumerate(messages)}
-        self._loops: dict[int, int | None] = {}
-        """For each loop that is running, outermost first, the message that it is at."""
-        self.is_generating = False
-
-    def item(self, loop: int, value: object) -> None:
-        self._loops[loop] = self._numbers.get(id(value))
-
-    def assigned(self, loop: int, value: object) -> None:
-        """A loop over indices is at the first message that it looks up."""
-        if loop in self._loops and self._loops[loop] is None:
-            self.item(loop, value)
-
-    def ended(self, loop: int) -> None:
-        self._loops.pop(loop, None)
-
-    def generating(self, is_generating: bool) -> None:
-        self.is_generating = is_generating
-
-    @property
-    def message(self) -> int | None:
-        return next((number for number in reversed(self._loops.values()) if number is not None), None)
+class Runaway(Malformed):
+    """A template has passed its limit of time, memory or output."""
 
 
-def _report(method: str, *arguments: nodes.Expr) -> nodes.Stmt:
-    function = nodes.Getattr(nodes.Name(_TRACE, "load"), method, "load")
-    return nodes.ExprStmt(nodes.Call(function, list(arguments), [], None, None), lineno=0)
+class _Renderer:
+    """For any thread. The process is started when it is needed."""
 
-
-def _value_of(target: nodes.Node) -> nodes.Expr:
-    return nodes.Name(target.name, "load") if isinstance(target, nodes.Name) else nodes.Const(None)
-
-
-class _Reporting(NodeTransformer):
     def __init__(self) -> None:
-        self._loops: list[nodes.Const] = []
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+        self._requests = 0
 
-    def visit_For(self, node: nodes.For) -> list[nodes.Node]:
-        loop = nodes.Const(id(node))
-        self._loops.append(loop)
-        self.generic_visit(node)
-        self._loops.pop()
-        node.body.insert(0, _report("item", loop, _value_of(node.target)))
-        return [node, _report("ended", loop)]
+    def ask(self, request: Mapping[str, object]) -> dict[str, Any]:
+        line = json.dumps(request, default=str)
+        with self._lock:
+            process = self._process or self._start()
+            assert process.stdin
+            assert process.stdout
+            self._requests += 1
+            answer = ""
+            try:
+                with suppress(BrokenPipeError):
+                    print(line, file=process.stdin, flush=True)
+                answer = process.stdout.readline()
+            finally:
+                if not answer:  # After an interrupt too, or the next request would get this one's answer.
+                    self._end(process)
+        if process.returncode == -signal.SIGPROF:
+            return {"runaway": "runs for seconds without an end"}
+        if not answer:
+            raise RunError(f"the process that renders the chat template has ended, with status {process.returncode}.")
+        return json.loads(answer)
 
-    def visit_Assign(self, node: nodes.Assign) -> list[nodes.Node]:
-        return [node, _report("assigned", self._loops[-1], _value_of(node.target))] if self._loops else [node]
+    def _start(self) -> subprocess.Popen[str]:
+        # In a session of its own, it does not get the Ctrl-C that tells a run to save and stop.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("renderer.py"))]
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        self._process = process
+        threading.Thread(target=self._end_when_idle, args=(process,), daemon=True, name="skerry-renderer").start()
+        return process
+
+    def _end(self, process: subprocess.Popen[str]) -> None:
+        self._process = None
+        process.kill()
+        with suppress(BrokenPipeError), process:  # It closes the pipes, and waits.
+            pass
+
+    def _end_when_idle(self, process: subprocess.Popen[str]) -> None:
+        seen = -1
+        while True:
+            with self._lock:
+                if self._process is not process:
+                    return
+                if self._requests == seen:
+                    return self._end(process)
+                seen = self._requests
+            time.sleep(_IDLE_SECONDS)
 
 
-class _Generation(Extension):
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return [_report("generating", nodes.Const(True)), *body, _report("generating", nodes.Const(False))]
+_RENDERER = _Renderer()
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-class Template:
-    """It runs in Jinja's sandbox, which lets it change nothing and reach nothing but its variables."""
-
-    def __init__(self, source: str, today: datetime.date) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _raise_exception, "strftime_now": lambda form: today.strftime(form)}
-        try:
-            tree = _Reporting().visit(environment.parse(source))
-            self._compiled = environment.from_string(tree.set_lineno(1).set_environment(environment))
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(
-                f"the chat template is not valid Jinja, at its line {error.lineno}: {error.message} "
-                "Mend it, or set data.chat_template to another."
-            ) from None
+class Template(NamedTuple):
+    source: str
+    today: datetime.date
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, object]) -> Rendered:
-        """Raises whatever the template does."""
-        trace = _Trace(messages)
-        texts = []
+        """Raises Malformed."""
+        variables = {**variables, "messages": messages}
+        answer = _RENDERER.ask({"source": self.source, "date": self.today.isoformat(), "variables": variables})
+        if "invalid" in answer:
+            raise InputError(
+                f"the chat template is not valid Jinja, {answer['invalid']} "
+                "Mend it, or set data.chat_template to another."
+            )
+        if "runaway" in answer:
+            raise Runaway(f"the chat template {answer['runaway']}")
+        if "refusal" in answer:
+            raise Malformed(f"the chat template refuses it ({answer['refusal']})")
         pieces: dict[int, list[Piece]] = {}
-        length = 0
-        for text in self._compiled.generate({**variables, "messages": messages, _TRACE: trace}):
-            piece = Piece(length, length + len(text), trace.is_generating)
-            texts.append(text)
-            length = piece.stop
-            if text and (number := trace.message) is not None:
-                pieces.setdefault(number, []).append(piece)
-        return Rendered("".join(texts), pieces)
+        for number, *piece in answer["pieces"]:
+            pieces.setdefault(number, []).append(Piece(*piece))
+        return Rendered(answer["text"], pieces)

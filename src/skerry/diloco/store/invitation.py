@@ -34,6 +34,7 @@ _SHARED = (
     "run.seed",
     "run.patience",
     "model.",
+    "lora.dropout",
     "data.",
     "optim.",
     *(f"diloco.{start}" for start in (*MERGING, "grace", "stall_timeout")),
@@ -156,6 +157,8 @@ def settings_from(
     if "data.batch_size" in provenance.get("chosen", []):  # It may have fewer rows than this site has ranks.
         taken.pop("data.batch_size", None)
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
+    if "lora.rank" in taken:
+        taken.setdefault("lora.train_tokens", [])
     for key in taken.keys() & {"data.train", "data.val"}:
         taken[key] = _pinned(taken[key], taken.get("data.revision"), provenance.get("data_commits", {}))
     if provenance.get("data_commits"):

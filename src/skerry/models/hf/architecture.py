@@ -28,15 +28,26 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_t
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 def _with_floats(table: HfConfig) -> Any:
     """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
     return float(table["__float__"]) if table.keys() == {"__float__"} else table
 
 
+def _largest(config: Any, key: str) -> Any:
+    """A setting that may differ from block to block, as the width of Gemma 4's heads does."""
+    by_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    values = [getattr(own, key, None) for own in by_layer]
+    return max((value for value in values if isinstance(value, int | float)), default=None)
+
+
 def _first_of(config: Any, keys: tuple[str, ...]) -> Any:
     """The first that is a number. DBRX keeps them in a config of its feed-forward layers."""
-    values = (getattr(getattr(config, "ffn_config", config), key, None) for key in keys)
-    return next((value for value in values if isinstance(value, int | float)), None)
+    values = (_largest(getattr(config, "ffn_config", config), key) for key in keys)
+    return next((value for value in values if value is not None), None)
 
 
 def _towers(model: Any) -> list[str]:
@@ -49,6 +60,17 @@ def _towers(model: Any) -> list[str]:
         if own and not own & used and not name.startswith(tuple(f"{tower}." for tower in towers)):
             towers.append(name)
     return towers
+
+
+def auto_class_of(config: Any) -> Any:
+    """A model that also sees images takes text through its whole class, if it has no causal one."""
+    import transformers as tf
+
+    if type(config) in tf.MODEL_FOR_CAUSAL_LM_MAPPING or type(config) not in tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return tf.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        raise InputError(f"a {config.model_type} model has an encoder and a decoder. Name a causal model.")
+    return tf.AutoModelForImageTextToText
 
 
 class Architecture:
@@ -89,9 +111,10 @@ class Architecture:
         self.layers = len(lists[self.blocks])
 
         self.attention_width = 0
-        if heads := getattr(self.text, "num_attention_heads", None):
-            head_dim = getattr(self.text, "head_dim", None) or self.dim // heads
-            self.attention_width = heads * head_dim
+        self.heads: int = _largest(self.text, "num_attention_heads") or 0
+        self.kv_heads: int = _largest(self.text, "num_key_value_heads") or self.heads
+        if self.heads:
+            self.attention_width = self.heads * (_largest(self.text, "head_dim") or self.dim // self.heads)
 
         positions = getattr(self.text, "max_position_embeddings", None)
         self.context: int | None = positions if isinstance(positions, int) and positions > 0 else None
@@ -124,21 +147,30 @@ class Architecture:
             raise InputError(f"transformers has no model type {kind!r}. Upgrade transformers.")
         return CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(self.settings), object_hook=_with_floats))
 
-    def instantiate(self, **options: Any) -> Any:
-        """The model with its parameters on the meta device, and its buffers, such as RoPE's, real."""
-        from transformers import AutoModelForCausalLM
-
+    def _built(self, auto_class: Any, **options: Any) -> Any:
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-            return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+            return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             try:
-                return AutoModelForCausalLM.from_config(
+                return auto_class.from_config(
                     copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=self.trust, **options
                 )
-            except ValueError as error:
-                reason = str(error).splitlines()[0]
-                raise InputError(f"transformers cannot build this as a causal model: {reason}") from None
+            except Exception as error:  # A config that does not add up may fail anywhere in the model's code.
+                raise InputError(f"transformers cannot build this as a causal model: {first_line(error)}") from None
+
+    def instantiate(self, **options: Any) -> Any:
+        """The model with its parameters on the meta device, and its buffers, such as RoPE's, real."""
+        return self._built(auto_class_of(self.config), **options).requires_grad_()
+
+    def declared_model(self) -> Any:
+        """The whole of a multimodal model of which `instantiate` builds only the text model. None for any other."""
+        import transformers as tf
+
+        is_text_alone = self.model.config.model_type != self.config.model_type
+        if is_text_alone and type(self.config) in tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return self._built(tf.AutoModelForImageTextToText)
+        return None
 
     def is_of_experts(self, name: str) -> bool:
         shape = self.shapes.get(name, ())

@@ -14,16 +14,17 @@ from torch.nn import functional as F
 from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.adapters import adapted
+from skerry.models.adapters import TokenRows, adapted
 from skerry.models.attention import Attention, Sdpa, choose_attention, flex_tiles, kernel_width
 from skerry.models.balancing import Balancer, weight_for
 from skerry.models.hf import attention
 from skerry.models.hf.apart import in_own_rows
-from skerry.models.hf.architecture import STYLES, Architecture
+from skerry.models.hf.architecture import STYLES, Architecture, first_line
 from skerry.models.hf.rope import RopeByDocument
 from skerry.models.hf.routers import Routers, routers_in
 from skerry.models.network import Head, Network, with_exact_gradient
 from skerry.parallel import flash
+from skerry.parallel.device import is_out_of_memory
 from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.toolchain import missing_tool
 from skerry.parallel.world import World
@@ -106,8 +107,8 @@ class TransformersNetwork(Network):
         self._kernel_for: Callable[[int | None], Attention] | None = None
         # With a mask on some micro-batches and none on others, the blocks would compile twice. And with no mask,
         # transformers hands grouped heads to SDPA, which without FlashAttention gives them the quadratic kernel.
-        heads = getattr(text, "num_attention_heads", 0)
-        grouped = (getattr(text, "num_key_value_heads", None) or heads) != heads
+        heads = architecture.heads
+        grouped = architecture.kv_heads != heads
         quadratic = grouped and not flash.works(world.device, dtype, architecture.attention_width // heads)
         self._always_masks = world.device.type == "cuda" and (config.data.masks_documents or quadratic)
         self._flex_tiles = flex_tiles(world.device, architecture.attention_width // heads) if heads else None
@@ -139,6 +140,17 @@ class TransformersNetwork(Network):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.core.get_submodule(self._architecture.blocks))
+
+    def train_tokens(self, tokens: TokenRows) -> None:
+        super().train_tokens(tokens)
+
+        def add_rows(embedding: Any, inputs: tuple[torch.Tensor], embedded: torch.Tensor) -> torch.Tensor:
+            return embedded + tokens.embedded(inputs[0], embedding.token_rows.weight) * getattr(
+                embedding, "embed_scale", 1
+            )
+
+        if tokens.embedding is not None:
+            tokens.embedding.register_forward_hook(add_rows)
 
     def passes(self, batches: list[Batch]) -> list[Batch]:
         return in_own_rows(batches, self._world.host) if self._regroups else batches
@@ -208,17 +220,35 @@ class TransformersNetwork(Network):
             hidden = hidden * self._scale
         return self._tp.share(hidden), auxiliary
 
+    def _tried(self, batch: Batch) -> torch.Tensor:
+        """The last hidden states."""
+        self.eval()
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                hidden, _ = self(batch, lambda hidden, head, targets: (hidden.clone(), None))
+        except Exception as error:  # It is the model's own code.
+            if is_out_of_memory(error):
+                raise
+            kind = self._architecture.config.model_type
+            raise InputError(f"transformers cannot run this {kind} model on text alone: {first_line(error)}") from None
+        self.train()
+        return hidden
+
     def ready(self, device: torch.device) -> None:
         """Finds out, by trying, whether positions keep documents apart, and whether Head is the whole story."""
-        # Two rows of two documents, which differ only in the first.
-        inputs = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4]], device=device) % self._architecture.vocab_size
-        positions = torch.tensor([[0, 1, 0, 1]] * 2, device=device)
-        batch = Batch(inputs=inputs, targets=inputs, positions=positions, bounds=torch.arange(0, 9, 2))
-        self.eval()
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            hidden, _ = self(batch, lambda hidden, head, targets: (hidden.clone(), None))
-        self.train()
-        self._apart = not torch.allclose(hidden[2:4].float(), hidden[6:8].float(), rtol=1e-4, atol=1e-6)
+        # Rows of two documents. The second row has another first document, and the third another last token.
+        inputs = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4], [1, 2, 3, 7]], device=device) % self._architecture.vocab_size
+        positions = torch.tensor([[0, 1, 0, 1]] * 3, device=device)
+        batch = Batch(inputs=inputs, targets=inputs, positions=positions, bounds=torch.arange(0, 13, 2))
+        first, second, third = self._tried(batch).float().unflatten(0, (3, 4))
+        # A mixture's rounding depends on the other tokens that its experts get.
+        leeway = 1e-4 if self._dtype == torch.float32 else 0.1
+        if not self._architecture.experts and (first - third)[:3].abs().max() > leeway * first.abs().max():
+            raise InputError(
+                f"in this {self._architecture.config.model_type} model a token sees those that follow it, so it cannot "
+                "learn to predict them. Name a causal model."
+            )
+        self._apart = not torch.allclose(first[2:], second[2:], rtol=1e-4, atol=1e-6)
         if self._apart:
             log.info("This model looks across documents whatever their positions, so each gets its own row.")
         if self._regroups and self._compiled:
@@ -248,14 +278,14 @@ class TransformersNetwork(Network):
             raise InputError("compute.attention = 'varlen' cannot compute this model's attention. Use auto.")
         if self._apart or not self.core._supports_flex_attn or config.compute.records_graphs:
             return
-        head_dim = self._architecture.attention_width // text.num_attention_heads
+        head_dim = self._architecture.attention_width // self._architecture.heads
         fits = head_dim == kernel_width(head_dim) and flash.works(device, self._dtype, head_dim)
         may_compile = fits and config.compute.compile is not False and missing_tool(device) is None
         if may_compile and not getattr(text, "attention_dropout", 0):
             self.core.set_attn_implementation("flex_attention")
 
     def _check_head(self) -> None:
-        head = Head(weight=None, vocab_size=0, tp=self._tp, softcap=self._softcap)
+        head = Head(weight=None, vocab_size=self._architecture.vocab_size, tp=self._tp, softcap=self._softcap)
         expected = head.logits(self._ramp * self._scale)
         logits = self._output.logits.float()
         if logits.shape == expected.shape and torch.allclose(logits, expected, rtol=1e-4):
@@ -267,4 +297,9 @@ class TransformersNetwork(Network):
             )
         log.info("This model changes its logits in a way of its own, so it gets the plain loss.")
         self._own_logits = True
-        del self.core.get_output_embeddings().forward
+        linear = self.core.get_output_embeddings()
+        del linear.forward
+        if (tokens := self.token_rows) and tokens.head is not None:
+            linear.register_forward_hook(
+                lambda _, inputs, logits: tokens.of_head(self._tp, head.vocab_size).added_to(logits, inputs[0])
+            )

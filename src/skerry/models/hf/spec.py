@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -75,10 +76,7 @@ class TransformersSpec(ModelSpec):
         if unknown or not plan:
             why = f"a plan with {unknown[0]}, which Skerry lacks" if unknown else "no tensor-parallel plan"
             raise InputError(f"{self._architecture.config.model_type} publishes {why}. Set parallel.tp = 1.")
-        text = self._architecture.text
-        sizes = {
-            "the model's key and value heads": getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        }
+        sizes = {"the model's key and value heads": self._architecture.kv_heads}
         for name, shape in self.shapes().items():
             dim = self.tp_dim(name)
             # Outside the blocks lies only the vocabulary, which may be cut unevenly.
@@ -163,6 +161,27 @@ class TransformersSpec(ModelSpec):
 
     def published_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
         return naming.published_shapes(self._architecture.model, shapes)
+
+    def ignores(self, key: str) -> bool:
+        patterns = self._architecture.model._keys_to_ignore_on_load_unexpected or []
+        return any(re.search(pattern, key) for pattern in patterns)
+
+    def bypassed(self) -> set[str]:
+        mixers = [name.removesuffix(".D") for name in self.shapes() if name.endswith(".D")]  # Only Mamba's have a D.
+        return {f"{mixer}.out_proj" for mixer in mixers}
+
+    def declared_names(self) -> dict[str, str]:
+        declared = self._architecture.declared_model()
+        if declared is None:
+            return super().declared_names()
+        # Both classes load the same files, so their tensors are matched by the keys in those.
+        shapes = {name: tuple(parameter.shape) for name, parameter in declared.named_parameters()}
+        keys = naming.published_shapes(declared, shapes)
+        own = {key: group.names for group in self.groups(keys) for key in group.keys}
+        names = dict.fromkeys(shapes, "")
+        for group in naming.groups(declared, keys):
+            names.update(zip(group.names, own[group.keys[0]], strict=False))
+        return names
 
     def stays_in_fp32(self, name: str) -> bool:
         modules = getattr(self._architecture.model, "_keep_in_fp32_modules_strict", None) or []

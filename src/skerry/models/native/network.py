@@ -32,7 +32,7 @@ class DecoderNetwork(Network):
         if shape.experts:
             self.balancer = Balancer(weight_for(config, shape.balance_loss))
         products = Products.LAYERS
-        if world.device.type == "cpu":
+        if world.device.type == "cpu" and not config.lora.dropout:
             products = Products.APART if config.compute.activation_checkpoint == "selective" else Products.JOINED
         rows = world.tp.span(shape.vocab_size).length
         with torch.device("meta"):
@@ -82,6 +82,8 @@ class DecoderNetwork(Network):
         else:
             rows, mine = tp.local_ids(ids, vocab_size)
             x = tp.scatter_tokens(with_exact_gradient(F.embedding(rows, table), rows, vocab_size) * mine[:, None])
+        if self.token_rows and self.token_rows.embedding is not None:
+            x = x + self.token_rows.embedded(tp.own_tokens(ids), tp.share(body.embed_tokens.token_rows.weight))
         turns = self.rope.turns(self.cp.own_tokens(batch.positions.flatten()))
         documents = self.attention.documents(batch)
         members = members_of(batch, [self.cp, tp]) if self.balancer else None

@@ -1,6 +1,6 @@
 """The named shapes: the Llamas of zeroband and ezpz, and Qwen3."""
 
-from pathlib import Path
+import os
 from typing import cast
 
 from skerry.arithmetic import round_up
@@ -82,9 +82,9 @@ ALIASES = {
 
 def preset_name(name: str) -> str | None:
     """The preset that a name or alias means, in any letter case, with `-` or `_`."""
+    if os.path.isfile(os.path.join(name, "config.json")):
+        return None  # Published weights are downloaded to folders of such names.
     spelt = name.lower().replace("_", "-")
-    if spelt in _QWEN3_SHAPES and (Path(name) / "config.json").is_file():
-        return None  # These are also the names of the folders that the published weights are downloaded to.
     return spelt if spelt in PRESETS else ALIASES.get(spelt)
 
 

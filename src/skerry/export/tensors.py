@@ -3,17 +3,18 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from skerry.checkpoint.files import write_tensors
 from skerry.checkpoint.trained import TrainedModel
-from skerry.models import peft
 from skerry.models.published import Group, Published, Stored, Tensors
+from skerry.models.tuning import has_adapter
 from skerry.parallel.mesh import Shape
-from skerry.parallel.parts import Part
 
 
 class Entry(NamedTuple):
@@ -33,9 +34,8 @@ def main_dtype(tensors: Iterable[Entry | Stored]) -> torch.dtype:
 
 
 def _is_unchanged(model: TrainedModel, name: str, published: Published) -> bool:
-    is_adapted = name.removesuffix(".weight") + peft.DOWN in model.spec.shapes()
     has_grown = name in model.spec.by_token and published.rows(name) != model.spec.vocab_size
-    return name not in model.held and not is_adapted and not has_grown
+    return name not in model.held and not has_adapter(model.spec, name) and not has_grown
 
 
 def model_entries(model: TrainedModel, published: Published | None, dtype: torch.dtype | None) -> Entries:
@@ -81,16 +81,6 @@ def model_entries(model: TrainedModel, published: Published | None, dtype: torch
     return entries
 
 
-def adapter_entries(model: TrainedModel, in_full: Collection[str], dtype: torch.dtype) -> Entries:
-    """PEFT wants all the tensors of a module `in_full`, even one that is frozen."""
-
-    def read(name: str) -> torch.Tensor:
-        part = Part.whole(torch.empty(model.spec.shapes()[name]))
-        model.fill({name: part})
-        return part.tensor
-
-    return {
-        peft.PREFIX + name: Entry(shape, dtype, partial(read, name))
-        for name, shape in model.spec.shapes().items()
-        if model.spec.trains(name) or name.rpartition(".")[0] in in_full
-    }
+def write_entries(path: Path, entries: Entries) -> None:
+    layout = {key: (entry.shape, entry.dtype) for key, entry in entries.items()}
+    write_tensors(path, layout, (entry.read().to(entry.dtype) for entry in entries.values()), {})

@@ -1,6 +1,8 @@
 """An export's `config.json` and `generation_config.json`: the base's, but for the values that training made untrue."""
 
 import copy
+import json
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -72,3 +74,7 @@ def with_dtype(settings: HfConfig, dtype: torch.dtype) -> HfConfig:
         if isinstance(inner, dict):
             changed[key] = inner | {own: name for own in _DTYPE_KEYS if inner.get(own)}
     return changed
+
+
+def write_json(path: Path, value: HfConfig) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""Handing a checkpoint's `model`, or its `adapter`, over to other tools, with a `card`, at some `destination`."""

@@ -1,0 +1,64 @@
+"""An export's model card. It may be published, so it names no path and no data but what is on the Hub."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from skerry.checkpoint.choosing import validation_losses
+from skerry.checkpoint.trained import TrainedModel
+from skerry.models.hub import CARD, HUB_ID
+from skerry.models.tuning import TunedSpec
+
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+def _licence_of(base_card: Path | None) -> dict[str, str]:
+    """A fine-tuned model stays under its base's."""
+    import huggingface_hub as hub
+    import yaml
+
+    stated = {}
+    with suppress(ValueError, yaml.YAMLError):
+        stated = (base_card and hub.metadata_load(base_card)) or {}
+    return {key: stated[key] for key in _LICENCE_KEYS if isinstance(stated.get(key), str)}
+
+
+def _facts(model: TrainedModel) -> dict[str, str]:
+    meta = model.saved.meta
+    spec = model.spec
+    optim = meta["config"]["optim"]
+    facts = {"Parameters": f"{spec.untuned.parameters:,}", "Trained parameters": f"{spec.trained_parameters:,}"}
+    if isinstance(spec, TunedSpec) and spec.lora:
+        facts["LoRA"] = f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}"
+    facts["Steps"] = f"{model.saved.step:,}"
+    facts["Tokens, with padding"] = f"{meta['sync']['run_tokens']:,}"
+    facts["Sequence length"] = f"{meta['config']['data']['seq_len']:,}"
+    facts["Optimizer"] = f"{optim['name']}, with a peak learning rate of {optim['lr']:g}"
+    losses = validation_losses(model.saved.path)
+    if model.saved.step in losses:
+        before = f", from {losses[0]:.4f} at the start" if 0 in losses else ""
+        facts["Validation loss"] = f"{losses[model.saved.step]:.4f}{before}"
+    return facts
+
+
+def write_card(folder: Path, model: TrainedModel, base_card: Path | None, is_adapter: bool) -> None:
+    record = model.record
+    is_tuned = bool(record and (record["weights"] or model.saved.meta["config"]["model"].get("pretrained", True)))
+    base = record["name"] if record and is_tuned and HUB_ID.fullmatch(record["name"]) else None
+    header: dict[str, object] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["skerry"],
+        **({"base_model": base} if base else {}),
+        **(_licence_of(base_card) if is_tuned else {}),
+    }
+    what = "a LoRA adapter" if is_adapter else "a language model"
+    how = "trained from scratch"
+    if is_tuned:
+        how = f"fine-tuned from [{base}](https://huggingface.co/{base})" if base else "fine-tuned from a local model"
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
+    lines += [f"This is {what}, {how} with Skerry.", ""]
+    if "end_of_turn" in model.provenance:
+        lines += ["It was trained on conversations, so give it messages through its chat template.", ""]
+    lines += ["| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(model).items())]
+    (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")
