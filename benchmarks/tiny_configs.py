@@ -17,12 +17,16 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads encoder_attention_heads "
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers linear_num_key_heads "
     "linear_num_value_heads num_experts num_local_experts n_routed_experts moe_num_experts index_n_heads "
-    "zero_expert_num linear_num_heads",
-    2: "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k depth num_kv_shared_layers",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    "zero_expert_num linear_num_heads index_num_heads",
+    2: "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k num_experts_per_token depth num_kv_shared_layers",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace n_shared_experts",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
+_NEEDED = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
+_NEEDED |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+_NEEDED |= {"indexer_compress_ratio": 2, "sliding_window": 16, "layer_types": ["conv", "full_attention"] * 2}
+"""Some configs have no default for these, and their models fail without."""
 # On top of those, for the text model. Each is tried in turn.
 _VARIANTS = [
     {"num_key_value_heads": 2},
@@ -57,15 +61,19 @@ def _shrunk(config, variant):
             is_text = key in ("text_config", "language_config", "llm_config", "decoder")
             kind = {"model_type": inner.model_type} if inner.model_type else {}
             settings[key] = kind | _shrunk(inner, variant if is_text else {"num_key_value_heads": 4})
+        elif key == "num_key_value_heads" and "kv_lora_rank" in own:  # Latent attention has no groups of heads.
+            settings[key] = _SMALL["num_attention_heads"]
         elif key in variant:
             settings[key] = variant[key]
         elif key in _SMALL and _is_number(value) and value > 0:
             settings[key] = _SMALL[key] if "vocab" in key else min(value, _SMALL[key])
+        elif key in _NEEDED and value is None and (key != "layer_types" or "conv_L_cache" in own):
+            settings[key] = _NEEDED[key]
         elif key.endswith(("token_id", "token_index")) and value is not None:
             settings[key] = 257 + len(settings) % (VOCABULARY - 257)
         elif key == "is_decoder":
             settings[key] = True
-        elif key.endswith(("dropout", "pdrop", "dropout_prob", "layerdrop")) and value:
+        elif key.endswith(("dropout", "pdrop", "dropout_prob", "layerdrop")) and isinstance(value, float):
             settings[key] = 0.0
     return settings
 

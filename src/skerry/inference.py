@@ -27,7 +27,7 @@ from skerry.data.sizing import Sizing, WholeConversations, holding
 from skerry.data.sources import Inputs, tokenizer_of_model, tokens_to_hold
 from skerry.data.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
-from skerry.export.settings import settings_of, stop_ids
+from skerry.exporting.settings import settings_of, stop_ids
 from skerry.losses import choose_loss
 from skerry.metrics.fields import EvalFields, Scores
 from skerry.metrics.meter import scores

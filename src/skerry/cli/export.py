@@ -24,9 +24,9 @@ def export(
     """Returns the step that it has exported."""
     from skerry.checkpoint.store import open_checkpoint
     from skerry.checkpoint.trained import TrainedModel
-    from skerry.export.adapter import check_has_adapter, export_adapter
-    from skerry.export.destination import destination
-    from skerry.export.model import export_model
+    from skerry.exporting.adapter import check_has_adapter, export_adapter
+    from skerry.exporting.destination import destination
+    from skerry.exporting.model import export_model
     from skerry.parallel.device import DTYPES
 
     if dtype not in (None, *DTYPES):

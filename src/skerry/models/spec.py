@@ -126,13 +126,21 @@ class ModelSpec(ABC):
     def cut(self, name: str) -> Cut:
         return Cut(self.tp_dim(name), self.spreads_experts(name))
 
+    def accepts(self, settings: HfConfig) -> bool:
+        """Whether `transformers` reads this as the model's `config.json`."""
+        return True
+
     def ignores(self, key: str) -> bool:
         """Whether the model's own library knows a stored tensor to be of no use."""
         return False
 
     def bypassed(self) -> set[str]:
-        """Those of `linears` whose weight a fused kernel may take without calling the layer, or its adapter."""
+        """Those of `linears` that an adapter would not serve, as when a fused kernel takes the layer's weight."""
         return set()
+
+    def misread_by_peft(self, keys: Collection[str]) -> list[str]:
+        """Those of an adapter's keys that PEFT would take for an older form, and rename."""
+        return []
 
     def declared_names(self) -> dict[str, str]:
         """For each tensor of the class that the model's config declares, its name here, or "" if it has none.

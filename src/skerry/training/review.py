@@ -10,7 +10,7 @@ from skerry.config import Config
 from skerry.config.data import USUAL_SEQ_LEN
 from skerry.data.loader import Data
 from skerry.errors import InputError
-from skerry.export.settings import stop_ids
+from skerry.exporting.settings import stop_ids
 from skerry.metrics.fields import Sample
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model

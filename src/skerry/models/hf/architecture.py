@@ -3,6 +3,7 @@
 import copy
 import fnmatch
 import json
+import re
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ STYLES = {
 # What configs call these.
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_OTHER_SENSES = re.compile(r"\b(vision_(config|model|tower)|audio_(config|embed)|image_(encoder|embed)|visual_\w+)\b")
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
 
 
@@ -35,6 +37,11 @@ def first_line(error: Exception) -> str:
 def _with_floats(table: HfConfig) -> Any:
     """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
     return float(table["__float__"]) if table.keys() == {"__float__"} else table
+
+
+def parsed_config(settings: HfConfig) -> HfConfig:
+    """A copy that a config class may change."""
+    return json.loads(json.dumps(settings), object_hook=_with_floats)
 
 
 def _largest(config: Any, key: str) -> Any:
@@ -50,10 +57,19 @@ def _first_of(config: Any, keys: tuple[str, ...]) -> Any:
     return next((value for value in values if value is not None), None)
 
 
+def _ends_of(model: Any) -> list[Any]:
+    """Its embedding and its head."""
+    try:
+        return [model.get_input_embeddings(), model.get_output_embeddings()]
+    except NotImplementedError:
+        return [None]
+
+
 def _towers(model: Any) -> list[str]:
     """The largest modules of a multimodal model that hold no weight of its text decoder or its head."""
-    text = [model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()]
-    used = {id(parameter) for module in text for parameter in module.parameters()}
+    text = [model.get_decoder(), *_ends_of(model)]
+    # Some decoders hold their towers themselves.
+    used = {id(own) for module in text for name, own in module.named_parameters() if not _OTHER_SENSES.search(name)}
     towers: list[str] = []
     for name, module in model.named_modules():
         own = set(map(id, module.parameters()))
@@ -92,6 +108,10 @@ class Architecture:
         self.text = self.config.get_text_config()
         self.base_prefix: str = model.base_model_prefix
 
+        if not all(hasattr(own, "weight") for own in _ends_of(model)):
+            raise InputError(
+                f"a {self.config.model_type} model does not predict tokens from tokens. Name a causal model."
+            )
         self.shapes: dict[str, Shape] = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.embedding: str = names[id(model.get_input_embeddings().weight)]
@@ -99,7 +119,8 @@ class Architecture:
         self._head_bias = names.get(id(getattr(model.get_output_embeddings(), "bias", None)))
         self.vocab_size, self.dim = self.shapes[self.head]
 
-        self.towers = _towers(model) if self.text is not self.config else []
+        has_other_senses = any(map(_OTHER_SENSES.search, self.config.sub_configs))
+        self.towers = _towers(model) if self.text is not self.config or has_other_senses else []
 
         # Each model has its own name for its blocks. They are the list with the most weights.
         lists = {
@@ -145,7 +166,10 @@ class Architecture:
             return config
         if kind not in CONFIG_MAPPING:
             raise InputError(f"transformers has no model type {kind!r}. Upgrade transformers.")
-        return CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(self.settings), object_hook=_with_floats))
+        try:
+            return CONFIG_MAPPING[kind].from_dict(parsed_config(self.settings))
+        except Exception as error:  # Each config checks its own values, in its own way.
+            raise InputError(f"transformers refuses this model's config.json: {' '.join(str(error).split())}") from None
 
     def _built(self, auto_class: Any, **options: Any) -> Any:
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

@@ -73,6 +73,14 @@ def groups(model: Any, keys: Collection[str]) -> list[Group]:
     return found + [Group(list(own.patterns), own.names, own) for own in conversions.values()]
 
 
+def renamed(model: Any, keys: Collection[str]) -> list[str]:
+    """Those that some rule for loading the model applies to."""
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    return [key for key in keys if loading.rename_source_key(key, renamings, converters) != (key, None)]
+
+
 def published_shapes(model: Any, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     return {key: tuple(tensor.shape) for key, tensor in loading.revert_weight_conversion(model, empty).items()}

@@ -184,7 +184,10 @@ class TransformersNetwork(Network):
             options["kernel_options"] = dict(self._flex_tiles)
         is_eager = self._regroups and self._compiled  # Each pass has a shape of its own.
         with attention.documents_known(packed), torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
-            return self.core(input_ids=batch.inputs, use_cache=False, return_dict=True, **options)
+            try:
+                return self.core(input_ids=batch.inputs, use_cache=False, return_dict=True, **options)
+            except ValueError as error:  # That is how a model refuses its input.
+                raise self._cannot_run(error) from None
 
     def _balance(self, batch: Batch, output: Any) -> torch.Tensor | None:
         if self._routers:
@@ -221,36 +224,49 @@ class TransformersNetwork(Network):
         return self._tp.share(hidden), auxiliary
 
     def _tried(self, batch: Batch) -> torch.Tensor:
-        """The last hidden states."""
+        """The last hidden states, as [rows, length, dim] in fp32."""
         self.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 hidden, _ = self(batch, lambda hidden, head, targets: (hidden.clone(), None))
+            hidden = hidden.float().unflatten(0, batch.inputs.shape)
         except Exception as error:  # It is the model's own code.
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, InputError):
                 raise
-            kind = self._architecture.config.model_type
-            raise InputError(f"transformers cannot run this {kind} model on text alone: {first_line(error)}") from None
+            raise self._cannot_run(error) from None
         self.train()
         return hidden
 
+    def _cannot_run(self, error: Exception) -> InputError:
+        kind = self._architecture.config.model_type
+        return InputError(f"transformers cannot run this {kind} model on rows of text: {first_line(error)}")
+
+    def _differ(self, one: torch.Tensor, other: torch.Tensor) -> bool:
+        """By more than rounding. In 16 bits that may send a token to other experts, and then nothing can be told."""
+        if self._dtype != torch.float32 and self._architecture.experts:
+            return False
+        leeway = 1e-4 if self._dtype == torch.float32 else 0.1
+        return bool((one - other).norm() > leeway * one.norm())
+
     def ready(self, device: torch.device) -> None:
         """Finds out, by trying, whether positions keep documents apart, and whether Head is the whole story."""
-        # Rows of two documents. The second row has another first document, and the third another last token.
+        # The second row has another first half than the first, and the third another last token.
         inputs = torch.tensor([[1, 2, 3, 4], [5, 6, 3, 4], [1, 2, 3, 7]], device=device) % self._architecture.vocab_size
-        positions = torch.tensor([[0, 1, 0, 1]] * 3, device=device)
-        batch = Batch(inputs=inputs, targets=inputs, positions=positions, bounds=torch.arange(0, 13, 2))
-        first, second, third = self._tried(batch).float().unflatten(0, (3, 4))
-        # A mixture's rounding depends on the other tokens that its experts get.
-        leeway = 1e-4 if self._dtype == torch.float32 else 0.1
-        if not self._architecture.experts and (first - third)[:3].abs().max() > leeway * first.abs().max():
+        whole = Batch(inputs, inputs, positions=torch.tensor([[0, 1, 2, 3]] * 3, device=device), bounds=None)
+        halves = Batch(inputs, inputs, positions=whole.positions % 2, bounds=torch.arange(0, 13, 2))
+        self._apart = True
+        own = self._tried(whole)
+        if self._differ(own[0, :3], own[2, :3]):
             raise InputError(
                 f"in this {self._architecture.config.model_type} model a token sees those that follow it, so it cannot "
                 "learn to predict them. Name a causal model."
             )
-        self._apart = not torch.allclose(first[2:], second[2:], rtol=1e-4, atol=1e-6)
+        self._apart = False
+        counts_otherwise = self._differ(own, self._tried(whole))  # RoBERTa's positions do not begin at 0.
+        first, second, _ = self._tried(halves)
+        self._apart = counts_otherwise or not torch.allclose(first[2:], second[2:], rtol=1e-4, atol=1e-6)
         if self._apart:
-            log.info("This model looks across documents whatever their positions, so each gets its own row.")
+            log.info("Positions do not keep this model's documents apart, so each gets its own row.")
         if self._regroups and self._compiled:
             log.warning("Those rows differ in shape from pass to pass, so the model's blocks are not compiled.")
         if self._architecture.experts and not self._routers:
@@ -288,7 +304,8 @@ class TransformersNetwork(Network):
         head = Head(weight=None, vocab_size=self._architecture.vocab_size, tp=self._tp, softcap=self._softcap)
         expected = head.logits(self._ramp * self._scale)
         logits = self._output.logits.float()
-        if logits.shape == expected.shape and torch.allclose(logits, expected, rtol=1e-4):
+        is_linear = type(self.core.get_output_embeddings()).forward is nn.Linear.forward  # The tap hides any other.
+        if is_linear and logits.shape == expected.shape and torch.allclose(logits, expected, rtol=1e-4):
             return
         if self._tp.size > 1 or self._config.compute.loss not in ("auto", "plain"):
             raise InputError(

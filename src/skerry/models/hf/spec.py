@@ -11,7 +11,7 @@ import torch
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.hf import naming
-from skerry.models.hf.architecture import STYLES, Architecture
+from skerry.models.hf.architecture import STYLES, Architecture, parsed_config
 from skerry.models.hf.network import TransformersNetwork
 from skerry.models.hub import HfConfig, Source
 from skerry.models.network import Network, seed_of
@@ -34,6 +34,16 @@ def with_vocabulary(settings: HfConfig, rows: int) -> HfConfig:
     if "vocab_size" in settings or "text_config" not in settings:
         changed["vocab_size"] = rows
     return changed
+
+
+def _is_plain(layer: Any, linear: Linear) -> bool:
+    """A subclass may use its weight in another way, as DeepSeek's grouped layers do."""
+    if type(layer) is torch.nn.Linear:
+        return True
+    try:
+        return bool(layer(torch.empty(1, linear.inputs, device="meta")).shape == (1, linear.outputs))
+    except Exception:  # It is the model's own code.
+        return False
 
 
 class TransformersSpec(ModelSpec):
@@ -162,13 +172,25 @@ class TransformersSpec(ModelSpec):
     def published_shapes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
         return naming.published_shapes(self._architecture.model, shapes)
 
+    def accepts(self, settings: HfConfig) -> bool:
+        try:
+            type(self._architecture.config).from_dict(parsed_config(settings))
+        except Exception:  # Each config checks its own values, in its own way.
+            return False
+        return True
+
     def ignores(self, key: str) -> bool:
         patterns = self._architecture.model._keys_to_ignore_on_load_unexpected or []
         return any(re.search(pattern, key) for pattern in patterns)
 
     def bypassed(self) -> set[str]:
         mixers = [name.removesuffix(".D") for name in self.shapes() if name.endswith(".D")]  # Only Mamba's have a D.
-        return {f"{mixer}.out_proj" for mixer in mixers}
+        model = self._architecture.model
+        unusual = [name for name, linear in self.linears().items() if not _is_plain(model.get_submodule(name), linear)]
+        return {*unusual, *(f"{mixer}.out_proj" for mixer in mixers)}
+
+    def misread_by_peft(self, keys: Collection[str]) -> list[str]:
+        return naming.renamed(self._architecture.declared_model() or self._architecture.model, keys)
 
     def declared_names(self) -> dict[str, str]:
         declared = self._architecture.declared_model()

@@ -14,9 +14,9 @@ from skerry.checkpoint.trained import TrainedModel
 from skerry.data import tokenizer_files
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
-from skerry.export.card import write_card
-from skerry.export.settings import settings_of, with_dtype, write_json
-from skerry.export.tensors import Entries, main_dtype, model_entries, write_entries
+from skerry.exporting.card import write_card
+from skerry.exporting.settings import settings_of, with_dtype, write_json
+from skerry.exporting.tensors import Entries, main_dtype, model_entries, write_entries
 from skerry.models.hub import CARD, Source
 from skerry.models.published import Published
 

@@ -1,6 +1,7 @@
-"""A checkpoint's adapters as a folder that PEFT loads, on the class that their base declares."""
+"""A checkpoint's adapters as a folder that PEFT loads, on the class that their base declares and on its text model."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,9 @@ import torch
 from skerry.checkpoint.provenance import GENERATION
 from skerry.checkpoint.trained import TrainedModel
 from skerry.errors import InputError
-from skerry.export.card import write_card
-from skerry.export.settings import settings_of, write_json
-from skerry.export.tensors import Entries, Entry, write_entries
+from skerry.exporting.card import write_card
+from skerry.exporting.settings import settings_of, write_json
+from skerry.exporting.tensors import Entries, Entry, write_entries
 from skerry.models import peft
 from skerry.models.hub import CARD, Source
 from skerry.models.tuning import TunedSpec, shortest_patterns
@@ -48,51 +49,74 @@ def check_has_adapter(model: TrainedModel) -> None:
         raise InputError(f"{model.saved.path} was trained without LoRA, so it has no adapter. Remove --adapter.")
 
 
+def _entries(model: TrainedModel, spec: TunedSpec, names: Mapping[str, str], dtype: torch.dtype) -> Entries:
+    """`names` has each of the model's tensors as one of its classes names it."""
+    assert spec.lora
+    shapes = spec.shapes()
+    # PEFT wants all the tensors of a module that is trained in full, even one that is frozen.
+    in_full = {_module(name) for name in names if spec.trains(name)}
+    entries: Entries = {}
+    for name, theirs in names.items():
+        module = _module(name)
+        key = peft.PREFIX + theirs
+        if module in in_full:
+            entries[key] = Entry(shapes[name], dtype, partial(_held, model, name))
+        if name != f"{module}.weight":
+            continue
+        for ending in (peft.DOWN, peft.UP) if module in spec.adapted else ():
+            own = module + ending
+            entries[_module(key) + ending] = Entry(shapes[own], dtype, partial(_held, model, own))
+        if shape := shapes.get(module + peft.ROWS):
+            rows = partial(_rows, model, name, spec.lora.train_tokens)
+            entries[_module(key) + peft.STORED_ROWS] = Entry(shape, dtype, rows)
+    return entries
+
+
+def _shared_ending(one: str, other: str) -> str:
+    """Of two modules' names, in whole parts."""
+    parts = one.split(".")
+    endings = (".".join(parts[first:]) for first in range(len(parts)))
+    return next((ending for ending in endings if f".{other}".endswith(f".{ending}")), other)
+
+
 def export_adapter(model: TrainedModel, folder: Path, dtype: torch.dtype) -> None:
+    """Where the two classes name a tensor differently it is there twice, since each would miss the other's name."""
     spec = model.spec
     assert isinstance(spec, TunedSpec)
     assert spec.lora
-    shapes = spec.shapes()
     declared = spec.declared_names()
-    theirs = {own: name for name, own in declared.items() if own}
-    tokens = spec.lora.train_tokens
+    own_names = {name: name for name in spec.untuned.shapes()}
+    their_names = own_names | {own: name for name, own in declared.items() if own}
 
-    # PEFT wants all the tensors of a module that is trained in full, even one that is frozen.
-    in_full = {_module(name) for name in spec.untuned.shapes() if spec.trains(name)}
-    entries: Entries = {}
-    with_rows = {}
-    for name in spec.untuned.shapes():
-        module = _module(name)
-        key = peft.PREFIX + theirs.get(name, name)
-        if module in in_full:
-            entries[key] = Entry(shapes[name], dtype, partial(_held, model, name))
-        if not name.endswith(".weight"):
-            continue
-        for ending in (peft.DOWN, peft.UP) if module in spec.adapted else ():
-            entries[_module(key) + ending] = Entry(
-                shapes[module + ending], dtype, partial(_held, model, module + ending)
-            )
-        if shape := shapes.get(module + peft.ROWS):
-            entries[_module(key) + peft.STORED_ROWS] = Entry(shape, dtype, partial(_rows, model, name, tokens))
-            with_rows[_module(theirs[name])] = tokens
+    entries = _entries(model, spec, their_names, dtype)
+    if misread := spec.untuned.misread_by_peft([peft.name_in(key) for key in entries if key.endswith(peft.DOWN)]):
+        raise InputError(
+            f"PEFT would rename {misread[0]} as it loads the adapter, and then leave it out. "
+            "Remove --adapter, to export the merged model."
+        )
+    entries |= _entries(model, spec, own_names, dtype)
+
+    def in_both(names: Iterable[str]) -> set[str]:
+        return {_module(spelt) for name in names for spelt in (name, their_names[name])}
 
     base = _base_of(model)
-    adapted = [_module(theirs[f"{module}.weight"]) for module in spec.adapted]
+    adapted = in_both(f"{module}.weight" for module in spec.adapted)
     settings = peft.adapter_config(
         base,
         spec.lora.rank,
         spec.lora.alpha,
         model.saved.meta["config"].get("lora", {}).get("dropout", 0.0),
         # PEFT looks for its targets in the whole model, towers too, and not only in the blocks.
-        targets=shortest_patterns(adapted, map(_module, declared)),
-        in_full={_module(theirs.get(name, name)) for name in spec.untuned.shapes() if spec.trains(name)},
+        targets=shortest_patterns(adapted, map(_module, [*declared, *own_names])),
+        in_full=in_both(filter(spec.trains, own_names)),
         is_transposed=any(linear.is_transposed for linear in spec.adapted.values()),
     )
-    if with_rows:
-        settings["trainable_token_indices"] = with_rows
+    if with_rows := [name for name in own_names if name.endswith(".weight") and spec.trains(_module(name) + peft.ROWS)]:
+        modules = [_shared_ending(_module(name), _module(their_names[name])) for name in with_rows]
+        settings["trainable_token_indices"] = dict.fromkeys(modules, spec.lora.train_tokens)
     if spec.head == spec.embedding and spec.trains(spec.head):
         settings |= {"modules_to_save": [*settings["modules_to_save"], "lm_head"], "ensure_weight_tying": True}
-        entries[f"{peft.PREFIX}lm_head.weight"] = entries[peft.PREFIX + theirs[spec.head]]
+        entries[f"{peft.PREFIX}lm_head.weight"] = entries[peft.PREFIX + spec.head]
 
     write_entries(folder / peft.WEIGHTS, entries)
     write_json(folder / peft.CONFIG, settings)

@@ -64,6 +64,8 @@ def settings_of(model: TrainedModel, own: Tokenizer | None, is_whole: bool) -> S
         generation = generation or {key: text[key] for key in ("bos_token_id", "pad_token_id") if key in text}
         generation["eos_token_id"] = [*stops, end_of_turn]
         config["eos_token_id"] = list(dict.fromkeys([*stop_ids(config), end_of_turn]))
+        if not model.spec.untuned.accepts(config):  # Some take only one.
+            config["eos_token_id"] = end_of_turn
     return Settings(config, generation)
 
 
