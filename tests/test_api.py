@@ -11,7 +11,7 @@ import torch
 
 import skerry
 from skerry.config import dump_config
-from tests.command import events
+from tests.command import events, hashes
 from tests.ranks import configure
 
 pytestmark = pytest.mark.slow
@@ -96,3 +96,49 @@ print(json.dumps([before == after, len(tuned)]))
 def test_the_host_process_is_left_as_it_was_unless_it_asks(run_file, tmp_path):
     printed = subprocess.check_output([sys.executable, "-c", HOST, run_file, tmp_path / "run"], env=os.environ)
     assert json.loads(printed.splitlines()[-1]) == [True, 1]
+
+
+def test_rows_in_memory_train_and_score_as_their_file_does(chats, chat_tokenizer, tmp_path):
+    import datasets
+
+    rows = [json.loads(line) for line in chats.read_text().splitlines()]
+    reordered = datasets.Dataset.from_list([*rows[::-1], {"messages": []}]).select(range(len(rows) - 1, -1, -1))
+    settings = configure({"data.tokenizer": chat_tokenizer, "data.seq_len": 64, "run.steps": 2})
+    found = []
+    for number, data in enumerate([chats, rows, reordered]):
+        run = tmp_path / str(number)
+        for stop_after in (1, None):
+            assert skerry.train(settings, {"data": {"train": data}, "run.dir": run, "run.stop_after": stop_after}) == 0
+        found.append((hashes(run), skerry.evaluate(run, data)["val_loss"]))
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_tracker_can_stop_the_run(ranks, run_file, tmp_path):
+    class Impatient(Notebook):
+        def should_stop(self):
+            return len(self.losses) >= 3
+
+    assert skerry.train(run_file, {"run.steps": 10**6, "parallel.nproc": ranks}, trackers=[Impatient()]) == 75
+    assert events(tmp_path / "run", "save")[-1]["step"] == events(tmp_path / "run", "step")[-1]["step"] >= 3
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda: skerry.Config(run={"steps": -1}), "run.steps = -1 is not valid"),
+        (lambda: skerry.Config().replace(optim={"learning_rate": 1}), "Did you mean optim.lr"),
+        (lambda: skerry.train({"model": {"load_in_4bit": True}}), "there is no key model.load_in_4bit. Remove it"),
+        (lambda: skerry.train({"optim": {"warmpu_steps": 1}}), "Did you mean optim.warmup_steps"),
+        (lambda: skerry.train({"run": 3}), "run is a section"),
+        (lambda: skerry.train(3), "config = 3 is not valid"),
+        (lambda: skerry.train({}, steps=3), "unexpected keyword argument 'steps'"),
+        (lambda: skerry.train({"data.train": [{"text": {1, 2}}]}), "row 0 of the data is not plain JSON"),
+        (lambda: skerry.generate("nowhere", tokens="many"), "tokens = 'many' is not valid"),
+        (lambda: skerry.export("nowhere", None), "out = None is not valid"),
+    ],
+)
+def test_all_bad_input_raises_input_error(use, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(skerry.InputError, match=words):
+        use()

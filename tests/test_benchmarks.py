@@ -1,6 +1,9 @@
 import json
+import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 
 def test_a_gpu_row_that_fails_or_runs_out_of_time_costs_only_itself(tmp_path, monkeypatch):
@@ -29,3 +32,12 @@ def test_a_gpu_row_that_fails_or_runs_out_of_time_costs_only_itself(tmp_path, mo
     assert results["part: peer"]["tokens_per_s"] == 200
     assert "Traceback" in (tmp_path / "log.txt").read_text()
     assert [result["error"].partition(":")[0] for result in bench.results.values()] == ["stopped", "not run"]
+
+
+@pytest.mark.slow
+def test_unusual_model_types_match_their_own_library_or_are_refused():
+    """Blocks that differ, wrappers with and without a causal class, Mamba, odd positions and an odd head."""
+    matching = ["gemma4_text", "mistral3", "qwen3_5", "nemotron_h", "roberta", "dory"]
+    script = Path(__file__).parents[1] / "benchmarks/families.py"
+    done = subprocess.run([sys.executable, script, *matching, "xlnet"], capture_output=True, text=True, check=True)
+    assert f"{len(matching)} matches\n1 refused: xlnet" in done.stdout

@@ -27,6 +27,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        asked = self.rfile.read(int(self.headers["Content-Length"]))
+        body = json.dumps(self.server.posted(urlsplit(self.path).path, asked)).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
     def log_message(self, *arguments):
         pass
 

@@ -62,7 +62,8 @@ def replies(tokenizer, ids, marks):
 def test_tokens_are_the_models_own_and_targets_are_its_marked_twins(family, tmp_path):
     tokenizer = tokenizer_for((SHIPPED / f"{family}.jinja").read_text(), tmp_path)
     twin = (SHIPPED / f"{family}_training.jinja").read_text()
-    rows = [{"messages": messages, "tools": None} for messages in PLAIN]
+    # gpt-oss ends an earlier reply with a token that does not stop it, so each of its replies gets an example.
+    rows = [{"messages": messages, "tools": None} for messages in (PLAIN[:1] if family == "gptoss" else PLAIN)]
     if family in WITH_TOOLS:
         rows.append({"messages": calling({"port": "Wick"}), "tools": TOOLS})
     data = {"data.train": write_rows(tmp_path / "chats.jsonl", rows), "data.tokenizer": tmp_path}
@@ -102,7 +103,8 @@ def test_a_date_in_the_template_is_fixed(tmp_path):
 
 @pytest.mark.parametrize("family", WITH_TOOLS)
 def test_arguments_as_objects_and_as_text_give_the_same_tokens(family, tmp_path):
-    save_tokenizer(tmp_path, (SHIPPED / f"{family}.jinja").read_text())
+    template = (SHIPPED / f"{family}.jinja").read_text()
+    save_tokenizer(tmp_path, template, specials=sorted(set(SPECIAL.findall(template))))
     as_object = only_example(tmp_path, calling({"port": "Wick"}), tools=TOOLS)
     assert as_object == only_example(tmp_path, calling('{"port":"Wick"}'), tools=json.dumps(TOOLS))
 

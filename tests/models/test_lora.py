@@ -1,6 +1,7 @@
 """Conversations, adapters and frozen tensors, against transformers and PEFT."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from safetensors.torch import load_file
 
 import skerry
 from skerry.checkpoint.store import open_checkpoint
+from skerry.models.peft import ROWS as TOKEN_ROWS
+from skerry.models.peft import STORED_ROWS
 from skerry.models.registry import model_spec
 from tests.chats import chat_model
 from tests.command import events, hashes
@@ -17,6 +20,8 @@ from tests.ranks import assembled, assert_close, configure, joined, on_ranks
 
 pytestmark = pytest.mark.slow
 ROWS = np.arange(4)
+TIED_ROWS = {"trainable_token_indices": [2, 3, 200]}
+BOTH_ROWS = {"trainable_token_indices": {"embed_tokens": [2, 3, 200], "lm_head": [2, 3, 200]}}
 TOKENS = torch.arange(4, 36)[None]
 
 
@@ -26,6 +31,9 @@ def with_adapter(model, folder, **options):
 
     options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | options
     adapted = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=model.config.model_type == "gpt2", **options))
+    with torch.no_grad():
+        for name, rows in adapted.named_parameters():
+            rows += 0.1 * torch.randn_like(rows) if "trainable_tokens" in name else 0
     adapted.save_pretrained(folder)
     return adapted
 
@@ -33,7 +41,7 @@ def with_adapter(model, folder, **options):
 def by_our_names(grads):
     """Without a key's bias, which has no effect on attention, so that its gradient is only rounding."""
     return {
-        name.removeprefix("base_model.model.").replace(".default", "").replace(".modules_to_save", ""): grad
+        re.sub(r"^base_model.model.|.default|.modules_to_save", "", name).replace(STORED_ROWS, TOKEN_ROWS): grad
         for name, grad in grads.items()
         if grad is not None and not name.endswith("k_proj.bias")
     }
@@ -70,7 +78,9 @@ def reference_for(kind, options, folder, chats, chat_tokenizer):
         ("llama", {"use_rslora": True}, {"compute.activation_checkpoint": "selective", "compute.matmul": "auto"}),
         ("llama", {"target_modules": ["v_proj", "down_proj"], "modules_to_save": ["norm"]}, {"compute.loss": "plain"}),
         ("gpt2", {}, {"compute.activation_checkpoint": "block"}),
-        ("gemma2", {}, {}),
+        ("gemma2", TIED_ROWS, {}),
+        ("llama", TIED_ROWS, {"compute.loss": "chunked"}),
+        ("mistral", BOTH_ROWS, {}),
         ("phi", {"modules_to_save": ["lm_head"]}, {}),
     ],
     ids=str,
@@ -90,8 +100,10 @@ def test_fsdp_tp_and_compile_have_them_too(chats, chat_tokenizer, tmp_path):
         ("llama", {}, {"data.micro_batch_size": 1}),
         ("llama", {}, {"parallel.replicate": 2}),
         ("llama", {}, {"parallel.tp": 2, "compute.compile": True}),
-        ("qwen3", {}, {}),
-        ("qwen3", {}, {"parallel.tp": 2}),
+        ("llama", TIED_ROWS, {"parallel.tp": 2}),
+        ("mistral", BOTH_ROWS, {}),
+        ("qwen3", BOTH_ROWS, {}),
+        ("qwen3", BOTH_ROWS, {"parallel.tp": 2}),
         ("phi", {}, {"parallel.tp": 2}),
     ]
     references = [
@@ -192,3 +204,25 @@ def test_an_adapter_of_another_kind_is_refused(chat_tokenizer, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "use_dora": True}))
     with pytest.raises(skerry.InputError, match="use_dora = True"):
         model_spec(configure(settings, {"lora.adapter": tmp_path}), None)
+
+
+@pytest.mark.parametrize(
+    ("options", "edits", "words"),
+    [
+        ({"modules_to_save": ["lm_head"]}, {}, "trained the embedding and the head apart"),
+        ({"modules_to_save": ["embed_tokens"]}, {}, "trained the embedding and the head apart"),
+        ({"target_modules": ["embed_tokens"]}, {}, "adapts model.embed_tokens"),
+        ({}, {"some_new_variant": {"rank": 2}}, "some_new_variant"),
+        ({}, {"init_lora_weights": "nora"}, "init_lora_weights"),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_would_have_another_loss_than_in_peft_is_refused(
+    options, edits, words, chats, chat_tokenizer, tmp_path
+):
+    model, _ = chat_model("llama", tmp_path / "base", chat_tokenizer)
+    with_adapter(model, tmp_path / "adapter", **options)
+    config = tmp_path / "adapter/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | edits))
+    with pytest.raises(skerry.InputError, match=words):
+        skerry.evaluate(tmp_path / "adapter", chats, base=tmp_path / "base")

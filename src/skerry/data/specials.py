@@ -23,7 +23,7 @@ class Encoded(NamedTuple):
     """[tokens, 2]: each token's first character, and the one after its last."""
 
 
-def _any_of(spellings: Iterable[str]) -> str:
+def any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
 
 
@@ -35,8 +35,8 @@ class Specials:
         stand_in = {first: _NONCHARACTERS[number % len(_NONCHARACTERS)] for number, first in enumerate(firsts)}
         self._escaped = {spelled: stand_in[spelled[0]] + spelled[1:] for spelled in spellings}
         self._other_form = self._escaped | {escaped: spelled for spelled, escaped in self._escaped.items()}
-        self._either_form = re.compile(_any_of(self._other_form))
-        self.pattern = re.compile(_any_of(spellings))
+        self._either_form = re.compile(any_of(self._other_form))
+        self.pattern = re.compile(any_of(spellings))
 
     def escaped(self, text: str) -> str:
         return self.pattern.sub(lambda match: self._escaped[match[0]], text)

@@ -32,7 +32,8 @@ from skerry.training import opening
 from skerry.training.fitter import Fitter
 from skerry.training.guard import Guard, Rollbacks
 from skerry.training.looking_up import look_up
-from skerry.training.review import Review, check_reviews
+from skerry.training.preflight import check_reviews
+from skerry.training.review import Review, prompts_of
 from skerry.training.step import Stepper, Unchanged
 from skerry.training.sync import Sync
 
@@ -103,7 +104,8 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
         chosen = chosen_keys(config, data.config)
         config = data.config
         check_rows(config, world.mesh)
-        check_reviews(config, data, spec)
+        check_reviews(config, data.has_val)
+        prompts_of(config, data, spec)  # A bad one is refused while nothing of the run has been changed.
         if saved:
             checks.check_data(saved, config, data.fingerprint)
         if first_weights:
@@ -231,7 +233,7 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
         last = stopped or sync.done or step >= stop_after
         observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
         guard.watch_merges(sync.barren_turns)
-        is_best = not last and review.if_due(before, step)
+        is_best = not (stopped or sync.done) and review.if_due(before, step)  # Those two save first.
         last = last or review.is_out_of_patience
         if (save or is_best) and not last and guard.is_worth_saving():
             if config.checkpoint.keep == 1:  # The checkpoint before may go only if this one is known to be healthy.

@@ -53,6 +53,19 @@ def check_settings(config: Config, ranks: int) -> None:
         )
 
 
+def check_reviews(config: Config, has_val: bool) -> None:
+    """Refuses settings that would have nothing to look at."""
+    fix = "Set data.val or data.val_fraction, or remove it."
+    if config.log.eval_every and not has_val and not config.log.prompts:
+        raise InputError(f"log.eval_every has nothing to validate on. {fix}")
+    by_best = {"run.patience": config.run.patience, "checkpoint.keep_best": config.checkpoint.keep_best}
+    for key, is_set in by_best.items():
+        if is_set and not has_val:
+            raise InputError(f"{key} has no validation to go by. {fix}")
+    if config.run.patience and config.log.eval_every == 0:
+        raise InputError("run.patience counts validations, and log.eval_every = 0 leaves none. Remove one of them.")
+
+
 class Resolved(NamedTuple):
     config: Config
     """With the settings of any adapter that it names."""
@@ -79,6 +92,9 @@ def resolve(config: Config, saved: Manifest | None) -> Resolved:
         pinned = pinned.replace(model={"revision": source.pinned().revision})
     inputs = Inputs(pinned, lookups=Lookups(saved.get("provenance", {}).get("data_commits") if saved else None))
     spec = model_spec(pinned, inputs.vocab_size, began_as=saved["model"] if saved else None)
+    data = config.data
+    may_hold_out = data.val_fraction is None and spec.is_fine_tuned(config)
+    check_reviews(config, has_val=bool(data.val or data.val_fraction or may_hold_out))
     if config.diloco.has_islands:
         from skerry.diloco.connect import check_islands
 

@@ -33,21 +33,7 @@ def _sample_room(config: Config, spec: ModelSpec) -> int:
     return max(config.data.seq_len, min(USUAL_SEQ_LEN, spec.context or 0))
 
 
-def check_reviews(config: Config, data: Data, spec: ModelSpec) -> None:
-    """Refuses settings that would have nothing to look at."""
-    fix = "Set data.val or data.val_fraction, or remove it."
-    if config.log.eval_every and not data.has_val and not config.log.prompts:
-        raise InputError(f"log.eval_every has nothing to validate on. {fix}")
-    by_best = {"run.patience": config.run.patience, "checkpoint.keep_best": config.checkpoint.keep_best}
-    for key, is_set in by_best.items():
-        if is_set and not data.has_val:
-            raise InputError(f"{key} has no validation to go by. {fix}")
-    if config.run.patience and config.log.eval_every == 0:
-        raise InputError("run.patience counts validations, and log.eval_every = 0 leaves none. Remove one of them.")
-    _prompts_of(config, data, spec)
-
-
-def _prompts_of(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
+def prompts_of(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
     """The ids of `log.prompts`."""
     prompts = []
     for text in config.log.prompts:
@@ -91,7 +77,7 @@ class Review:
         self._sync = sync
         self._data = data
         self._observer = observer
-        self._prompts = _prompts_of(config, data, model.spec)
+        self._prompts = prompts_of(config, data, model.spec)
         self._stops = {provenance["end_of_turn"]} if "end_of_turn" in provenance else set()
         if base := provenance.get("base"):
             self._stops.update(stop_ids(base["generation"]))
@@ -99,6 +85,7 @@ class Review:
         self.best: Best | None = saved.meta.get("best") if saved else None
         self._validated: tuple[int, Validation] | None = None
         """The latest of this job, with its step."""
+        self._sampled_at: int | None = None
 
     @property
     def _may_end_early(self) -> bool:
@@ -169,10 +156,11 @@ class Review:
                 )
             )
         self._observer.sampled(step, samples)
+        self._sampled_at = step
 
     def _look(self, step: int, validates: bool, samples: bool) -> None:
-        validates &= self._data.has_val
-        samples &= bool(self._prompts)
+        validates &= self._data.has_val and not (self._validated and self._validated[0] == step)
+        samples &= bool(self._prompts) and self._sampled_at != step
         if not validates and not samples:
             return
         with self._sync.global_weights():
@@ -194,8 +182,7 @@ class Review:
         return validates and self.best is not None and self.best["step"] == step and self._keeps_best
 
     def at_end(self, step: int) -> None:
-        is_validated = self._validated is not None and self._validated[0] == step
-        self._look(step, validates=not is_validated, samples=True)
+        self._look(step, validates=True, samples=True)
         if self._validated and self._world.rank == 0:
             self._say_how_it_went(*self._validated)
 

@@ -121,7 +121,7 @@ class Dialect:
     """Of one template with one set of variables."""
 
     def __init__(self, template: Template, variables: Mapping[str, object], special: re.Pattern[str], eos: str) -> None:
-        """`special` matches a special token's spelling."""
+        """`special` matches the spelling of any token that was added to the vocabulary."""
         self._template = template
         self._variables = {"tools": None, "documents": None, "add_generation_prompt": False, **variables}
         self._special = special

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from skerry.data.chat.messages import Malformed, Message, messages_of
 from skerry.data.chat.omissions import lost_from_the_rest
 from skerry.data.chat.replies import Marked, Replies
 from skerry.data.chat.template import Template
-from skerry.data.specials import Encoded, Specials
+from skerry.data.specials import Encoded, Specials, any_of
 from skerry.data.store import Doubt
 from skerry.data.tokenizer import Tokenizer, load_tokenizer
 from skerry.data.tokenizer_files import Templates
@@ -132,6 +133,12 @@ class Chat:
         self._dialects: dict[str, Dialect] = {}
         """By the template's name and options, as JSON."""
 
+    @cached_property
+    def _added(self) -> re.Pattern[str]:
+        """Some tokenizers have the token that ends a turn as an added one, but not as a special one."""
+        added = [token.content for token in self.tokenizer.backend.get_added_tokens_decoder().values()]
+        return re.compile(any_of({self._eos, *filter(str.strip, added)}))
+
     def _dialect(self, options: Mapping[str, object], has_tools: bool = False) -> Dialect:
         templates = self.tokenizer.templates
         if not templates:
@@ -146,7 +153,7 @@ class Chat:
             if len(self._dialects) == _MOST_DIALECTS:  # Each row may have options of its own.
                 del self._dialects[next(iter(self._dialects))]
             template = Template(templates[name], self._date)
-            self._dialects[key] = Dialect(template, {**self._named_tokens, **options}, self.specials.pattern, self._eos)
+            self._dialects[key] = Dialect(template, {**self._named_tokens, **options}, self._added, self._eos)
         return self._dialects[key]
 
     def marked(
@@ -226,7 +233,7 @@ class Chat:
     def end_of_turn(self) -> int:
         """The token that ends a reply."""
         spelled = self._dialect({}).end_of_turn if self.tokenizer.templates else self._eos
-        return self.tokenizer.special_ids[spelled]
+        return int(self.tokenizer.backend.token_to_id(spelled))
 
     def added_tokens(self) -> tuple[set[int], set[int]]:
         """Those beyond the ordinary vocabulary that the template writes, and those of them that a reply has."""
