@@ -8,6 +8,7 @@ import pytest
 
 import skerry
 from skerry.checkpoint import folder, writer
+from skerry.checkpoint.saver import Saver
 from skerry.checkpoint.together import together
 from skerry.fitting.host import checkpoint_bytes
 from skerry.models.registry import model_spec
@@ -52,7 +53,8 @@ def test_room_for_one_checkpoint_is_refused_at_the_start(train, tmp_path, monkey
     with pytest.raises(skerry.InputError, match=r"the last one stays until the next is whole.*checkpoint.every = 0"):
         train()
     assert not events(tmp_path / "run", "step")
-    train({"checkpoint.every": 0})
+    monkeypatch.setattr(Saver, "due", lambda *steps: True)  # As if each step took a quarter of an hour.
+    assert len(events(train({"checkpoint.every": 0}), "save")) == 1
 
 
 def test_a_run_that_cannot_save_stops_and_keeps_what_it_has(train, tmp_path, monkeypatch):

@@ -79,7 +79,7 @@ def settings_in(folder, name="config.json"):
 def test_a_run_at_rate_0_exports_its_base(kind, corpus, chat_tokenizer, tmp_path):
     base = tmp_path / "base"
     out = exported(tmp_path, save_base(kind, base, chat_tokenizer), {"data.train": corpus, "optim.lr": 0})
-    assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in base.iterdir())
+    assert sorted(path.name for path in out.iterdir()) == sorted(["README.md", *(path.name for path in base.iterdir())])
     for path in base.iterdir():
         if path.suffix == ".safetensors":
             torch.testing.assert_close(load_file(out / path.name), load_file(path), rtol=0, atol=0)

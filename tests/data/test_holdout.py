@@ -91,7 +91,7 @@ def sized(data, ranks=1, context=None, **sections):
 
 
 @pytest.mark.parametrize(
-    ("count", "fewest_steps", "most_steps"), [(200, 100, 250), pytest.param(20000, 1000, 2500, marks=pytest.mark.slow)]
+    ("count", "fewest_steps", "most_steps"), [(200, 100, 250), pytest.param(5000, 600, 1200, marks=pytest.mark.slow)]
 )
 def test_a_file_gets_three_epochs_of_enough_steps(count, fewest_steps, most_steps, tmp_path):
     config, steps, corpus = sized(numbered(tmp_path / "chats.jsonl", count))

@@ -120,7 +120,7 @@ def test_a_run_keeps_its_commits_asks_once_and_resumes_with_no_hub(documents, ch
     run = flags(settings | {"run.dir": tmp_path / "run"})
     with Hub(tmp_path / "home") as hub:
         env = hub.env | {"SKERRY_CACHE": str(tmp_path / "cache")}
-        first = hub.commit(files | {"a.jsonl": jsonl(documents)})
+        first = hub.commit(files | {"a.jsonl": jsonl(documents), "LICENSE": b"The first."})
         hub.refusals = [(429, {"Retry-After": 0}, b"")] * 2
         command.skerry("train", *run, "--run.stop_after", 2, env=env)
         hub.commit(files | {"a.jsonl": jsonl(["another"])})
@@ -128,7 +128,7 @@ def test_a_run_keeps_its_commits_asks_once_and_resumes_with_no_hub(documents, ch
         command.skerry("train", *run, env=env)
         assert [path for _, path, _ in hub.requests] == []
         command.skerry("export", tmp_path / "run", "--out", tmp_path / "out", env=env)
-        assert (tmp_path / "out/a.jsonl").read_bytes() == jsonl(documents)  # A file of the first commit.
+        assert (tmp_path / "out/LICENSE").read_bytes() == b"The first."
 
         pinned = flags(settings | {"run.dir": tmp_path / "pinned", "data.revision": first, "parallel.nproc": 2})
         torchrun = [

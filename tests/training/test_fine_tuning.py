@@ -63,7 +63,7 @@ def test_a_run_that_began_on_other_defaults_keeps_them(settings, tmp_path):
 
 @pytest.mark.parametrize(("lr", "is_worse"), [(1e-3, False), (0.3, True)])
 def test_a_run_that_ends_above_its_first_loss_says_so_after_a_resume(lr, is_worse, settings, chats, tmp_path, capsys):
-    settings |= {"data.val": chats, "optim.lr": lr, "optim.on_divergence": "warn"}
+    settings |= {"data.val": chats, "optim.lr": lr, "optim.on_divergence": "warn", "log.eval_every": 0}
     train(settings, {"run.stop_after": 2})
     capsys.readouterr()
     train(settings)
@@ -122,7 +122,7 @@ def test_islands_merge_only_the_adapter_by_their_targets_and_the_store_exports_i
         fleet.wait("a", "b")
         fleet.assert_one_history("a", "b")
     members = fleet.rounds("a")[0]["members"]
-    with assembled(configure(settings)) as run:
+    with assembled(configure(settings, {"data.val_fraction": 0.05})) as run:  # As a fine-tune holds out.
         targets = {name: run.data.batches(np.array(rows_in(own["rows"]))).targets for name, own in members.items()}
     assert members["a"]["weight"] == pytest.approx(targets["a"] / sum(targets.values()))
     assert all(".lora_" in name for name in open_checkpoint(tmp_path / "b").names("diloco/global/"))

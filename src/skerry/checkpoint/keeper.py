@@ -150,19 +150,22 @@ class Keeper:
     def _droppable(self, living: dict[int, Manifest], sound_until: int) -> list[int]:
         return retention.droppable(living, self._config.checkpoint, sound_until, self.lineage.rollback_point())
 
-    def check_room(self, stretch: Stretch, each: int, steps_left: int) -> None:
-        """Refuses a disk that cannot hold a new checkpoint, of about `each` bytes, beside the one before."""
+    def check_room(self, stretch: Stretch, each: int, steps_left: int) -> bool:
+        """Refuses a disk that cannot hold a new checkpoint, of about `each` bytes, beside the one before.
+
+        Returns False if it holds the run's only one, but none of those that the defaults would add on the way.
+        """
         config = self._config.checkpoint
         living = survey(self.folder).living(self.lineage.followed_by(stretch))
         free = self.folder.free_bytes()
         room = free + sum(bytes_of(living[step]) for step in self._droppable(living, max(living, default=0)))
         saves = 1 + (steps_left - 1) // config.every if config.every else 1
-        saves_again = saves > 1 or (steps_left > 1 and bool(config.minutes or config.keep_best))
+        saves_again = saves > 1 or bool(config.keep_best) or bool(config.minutes and "minutes" in config.changed())
         # A run's first checkpoint has to stay until its second is whole.
         needed = each * (2 if saves_again and not living else 1)
         if room < needed:
             aside = self.folder.run_dir / ASIDE
-            once = "checkpoint.every = 0, checkpoint.minutes = 0 and checkpoint.keep_best = false"
+            once = "checkpoint.every = 0, and no checkpoint.minutes or checkpoint.keep_best"
             saving_once = f" With {once}, it would fit." if room >= each else ""
             raise InputError(
                 f"a checkpoint takes about {each / 1e6:,.1f} MB, and the last one stays until the next is whole. "
@@ -178,6 +181,10 @@ class Keeper:
             )  # fmt: skip
         elif saves_again and room < each * min(saves, config.keep + (0 if living else 1)):
             log.warning("%s has no room for all of checkpoint.keep, so fewer may stay.", self.folder.home)
+        if living or room >= 2 * each:
+            return True
+        log.warning("%s has room for one checkpoint, so the run saves only when it ends.", self.folder.home)
+        return False
 
     def make_room(self, needed: int, sound_until: int) -> None:
         """Drops the oldest checkpoints, if that leaves `needed` bytes free."""

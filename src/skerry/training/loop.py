@@ -50,6 +50,8 @@ class _Parts:
     review: Review
     saver: Saver
     observer: Observer
+    has_room_to_save: bool
+    """Before the end."""
     stored: tuple[int, bool] | None
     """The step of the checkpoint that the run folder had at the start, and whether that ended the run."""
 
@@ -124,7 +126,7 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
         provenance["chosen"] = chosen
     saver = Saver(config, world, keeper, spec, provenance, data, observer)
     stack.callback(saver.wait)
-    opening.begin(start, keeper, config, world, spec, data, observer)
+    has_room_to_save = opening.begin(start, keeper, config, world, spec, data, observer)
 
     with observer.phase("model"):
         model = build_model(fitted.config, spec, world, compilation)
@@ -173,7 +175,7 @@ def _build(config: Config, world: World, watch: Watch, restarted: bool, fitter: 
     schedule = opening.schedule(config, data, saved, sync.steps)
     stored = (saved.step, saved.meta["sync"]["done"]) if saved and start.is_stored else None
     review = Review(config, world, model, stepper, sync, data, observer, provenance, saved)
-    return _Parts(data, stepper, schedule, sync, guard, review, saver, observer, stored)
+    return _Parts(data, stepper, schedule, sync, guard, review, saver, observer, has_room_to_save, stored)
 
 
 def _conclude(folder: Path) -> str:
@@ -235,7 +237,7 @@ def _train(config: Config, world: World, watch: Watch, parts: _Parts) -> int:
         guard.watch_merges(sync.barren_turns)
         is_best = not (stopped or sync.done) and review.if_due(before, step)  # Those two save first.
         last = last or review.is_out_of_patience
-        if (save or is_best) and not last and guard.is_worth_saving():
+        if (save or is_best) and not last and parts.has_room_to_save and guard.is_worth_saving():
             if config.checkpoint.keep == 1:  # The checkpoint before may go only if this one is known to be healthy.
                 guard.examine(step)
             saver.save(state, last=False, only_for_best=not save)

@@ -162,8 +162,11 @@ def _steps_left(config: Config, data: Data, saved: Saved | None) -> int:
 
 def begin(
     start: Start, keeper: Keeper, config: Config, world: World, spec: ModelSpec, data: Data, observer: Observer
-) -> None:
-    """Until this returns from its last check, a job has changed nothing of the run. Collective."""
+) -> bool:
+    """Until this returns from its last check, a job has changed nothing of the run. Collective.
+
+    Returns whether the disk has room to save before the end.
+    """
     saved = start.saved
     steps_left = _steps_left(config, data, saved)
     if saved and not steps_left:
@@ -173,18 +176,21 @@ def begin(
     on_cpu = world.device.type == "cpu"
     together(world.host, lambda: check_memory(config, spec, world.mesh, world.local_size, on_cpu))
 
-    def commit() -> None:
+    def commit() -> bool:
+        has_room = True
         if config.checkpoint.enabled and steps_left:
             until_stop = (config.run.stop_after or float("inf")) - (saved.step if saved else 0)
-            keeper.check_room(start.stretch, checkpoint_bytes(config, spec), int(max(1, min(steps_left, until_stop))))
+            steps = int(max(1, min(steps_left, until_stop)))
+            has_room = keeper.check_room(start.stretch, checkpoint_bytes(config, spec), steps)
         try:
             keeper.begin(start.stretch, start.is_new_run, None if is_idle else config)
         except OSError as error:
             raise InputError(
                 f"cannot write to run.dir = {config.run.dir!r}: {error.strerror}. Make room, or choose another."
             ) from None
+        return has_room
 
-    on_rank_zero(world.host, world.rank, commit)
+    has_room = on_rank_zero(world.host, world.rank, commit)
     observer.open(config)
     stretch = start.stretch
     observer.event("lineage", reason=stretch.reason, step=saved.step if saved else 0, source=stretch.source)
@@ -192,6 +198,7 @@ def begin(
         _say_what_changed(start, saved, config, data)
     if is_idle:
         log.info("The run has ended, so there is nothing to train. Raise its length to extend it.")
+    return has_room
 
 
 def _say_what_changed(start: Start, saved: Saved, config: Config, data: Data) -> None:
