@@ -15,6 +15,7 @@ from tests.ranks import assembled, configure
 
 SMALL = {"model.dim": 256, "model.ffn_dim": 512, "model.vocab_size": 1024, "data.seq_len": 256, "data.batch_size": 8}
 COMPILED = {"compute.compile": True}
+ROWS_AND_DROPOUT = {"lora.train_tokens": [2, 3], "lora.dropout": 0.1}
 SELECTIVE = {"compute.activation_checkpoint": "selective"}
 UNMASKED = {"data.doc_mask": False}
 FP32 = {"compute.precision": "fp32"}
@@ -293,7 +294,13 @@ def test_a_step_through_transformers(corpus, tokenizer_dir, tmp_path, card, kind
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "settings"),
-    [("llama", 1, COMPILED), ("llama", 4, SELECTIVE | {"parallel.tp": 2}), ("qwen3", 2, {})],
+    [
+        ("llama", 1, COMPILED),
+        ("llama", 4, SELECTIVE | {"parallel.tp": 2}),
+        ("qwen3", 2, {}),
+        ("llama", 2, COMPILED | SELECTIVE | ROWS_AND_DROPOUT),
+        ("qwen3", 1, ROWS_AND_DROPOUT),
+    ],
     ids=str,
 )
 def test_a_lora_step_on_conversations(chats, chat_tokenizer, tmp_path, kind, ranks, settings):
