@@ -187,6 +187,22 @@ def small_file(args):
         around_the_defaults(folder, data | {"model.name": args.model, "lora.rank": 16})
 
 
+def no_other_flag(args):
+    """The README's line on 200 of the harbour master's conversations, and what its export then answers."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        chats = write_chats(folder / "chats.jsonl", harbour_calls(BOATS, 200))
+        train(folder / "run", {"model.name": args.model, "data.train": chats, "lora.rank": 16})
+        finish([start([*SKERRY, "export", folder / "run", "--out", folder / "out"], folder / "log")], 600)
+        first, *_, last = events(folder / "run", "eval")
+        show(
+            [
+                ["steps", "loss at step 0", "at the end", "answers that are right, and stop"],
+                [last["step"], first["val_loss"], last["val_loss"], right_answers(folder / "out")],
+            ]
+        )
+
+
 def sentence_pairs(paths):
     for path in paths:
         for paragraph in paragraphs(path):
@@ -294,5 +310,5 @@ def lm_eval(args):
 
 
 if __name__ == "__main__":
-    parts = [defaults, small_file, large_files, chat, trl, lm_eval]
+    parts = [defaults, no_other_flag, small_file, large_files, chat, trl, lm_eval]
     run_parts(__doc__, parts, corpus=None, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20, repeats=1)

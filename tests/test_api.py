@@ -105,12 +105,14 @@ def test_rows_in_memory_train_and_score_as_their_file_does(chats, chat_tokenizer
     reordered = datasets.Dataset.from_list([*rows[::-1], {"messages": []}]).select(range(len(rows) - 1, -1, -1))
     settings = configure({"data.tokenizer": chat_tokenizer, "data.seq_len": 64, "run.steps": 2})
     found = []
-    for number, data in enumerate([chats, rows, reordered]):
+    for number, data in enumerate([chats, rows, reordered, reordered.to_pandas()]):
         run = tmp_path / str(number)
-        for stop_after in (1, None):
-            assert skerry.train(settings, {"data": {"train": data}, "run.dir": run, "run.stop_after": stop_after}) == 0
+        assert (
+            skerry.train(settings, {"data": {"train": data}, "run.dir": tmp_path / "first", "run.stop_after": 1}) == 0
+        )
+        assert skerry.train((tmp_path / "first").rename(run)) == 0
         found.append((hashes(run), skerry.evaluate(run, data)["val_loss"]))
-    assert found[0] == found[1] == found[2]
+    assert found[0] == found[1] == found[2] == found[3]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

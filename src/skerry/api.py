@@ -33,8 +33,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _DATA_KEYS = ("data.train", "data.val")
-_GIVEN_DATA = "given-data"
-"""In a run folder, for copies of the data that came from memory."""
 
 
 def _checked(function: Callable[P, T]) -> Callable[P, T]:
@@ -70,7 +68,7 @@ def _flags(settings: Settings) -> dict[str, object]:
 
 def _config_of(where: str | None, settings: Mapping[str, object]) -> Config:
     from skerry.cli.arguments import config_at
-    from skerry.data.given import as_sources, is_in_memory
+    from skerry.data.given import GIVEN_DATA, as_sources, is_in_memory
 
     def flags(values: Mapping[str, object]) -> list[Flag]:
         return [(key, Exactly(value)) for key, value in values.items()]
@@ -79,7 +77,7 @@ def _config_of(where: str | None, settings: Mapping[str, object]) -> Config:
     if not in_memory:
         return config_at(where, flags(settings))
     # Its copy goes in the run folder, which is known only once the rest has been found valid.
-    folder = Path(config_at(where, flags({**settings, **dict.fromkeys(in_memory, "builtin")})).run.dir) / _GIVEN_DATA
+    folder = Path(config_at(where, flags({**settings, **dict.fromkeys(in_memory, "builtin")})).run.dir) / GIVEN_DATA
     return config_at(where, flags({**settings, **{key: as_sources(settings[key], folder) for key in in_memory}}))
 
 
@@ -131,12 +129,15 @@ def _islands_of(run: Where) -> list[Path]:
 
 
 @contextmanager
-def _placed(model: Where, base: Where | None, trust_remote_code: bool) -> Iterator["Place"]:
-    from skerry.cli.stores import weights_in
+def _placed(
+    model: Where, step: int | None, best: bool, base: Where | None, trust_remote_code: bool
+) -> Iterator["Place"]:
+    from skerry.cli.stores import chosen_checkpoint, weights_in
     from skerry.inference import Place
     from skerry.parallel.device import as_a_guest
 
-    with as_a_guest(tune_allocator=False), weights_in(os.fspath(model), trust_remote_code) as where:
+    chosen = chosen_checkpoint(os.fspath(model), step, best)
+    with as_a_guest(tune_allocator=False), weights_in(chosen, trust_remote_code) as where:
         yield Place(where, trust_remote_code, os.fspath(base) if base else None)
 
 
@@ -146,6 +147,8 @@ def evaluate(
     data: Any = None,
     *,
     compute: Mapping[str, object] | None = None,
+    step: int | None = None,
+    best: bool = False,
     base: Where | None = None,
     trust_remote_code: bool = False,
 ) -> EvalFields:
@@ -158,7 +161,7 @@ def evaluate(
     from skerry.data.given import as_sources, is_in_memory
 
     section = {} if data is None else {"val": data} if is_in_memory(data) or not isinstance(data, Mapping) else {**data}
-    with _placed(model, base, trust_remote_code) as place, tempfile.TemporaryDirectory() as folder:
+    with _placed(model, step, best, base, trust_remote_code) as place, tempfile.TemporaryDirectory() as folder:
         if "val" in section:
             section["val"] = as_sources(section["val"], Path(folder))
         return inference.evaluate(place, [], {"data": section, "compute": compute or {}})
@@ -176,6 +179,8 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
     device: str = "auto",
+    step: int | None = None,
+    best: bool = False,
     base: Where | None = None,
     trust_remote_code: bool = False,
 ) -> str:
@@ -183,7 +188,7 @@ def generate(
     from skerry.inference import Sampling, Speaker, load
 
     sampling = Sampling(tokens, temperature, top_k, top_p, seed)
-    with _placed(model, base, trust_remote_code) as place:
+    with _placed(model, step, best, base, trust_remote_code) as place:
         speaker = Speaker(load(place, device), sampling)
         if not isinstance(prompt, str):
             return speaker.reply([dict(message) for message in prompt])
@@ -192,14 +197,20 @@ def generate(
 
 @_checked
 def load_model(
-    model: Where, *, device: str = "cpu", base: Where | None = None, trust_remote_code: bool = False
+    model: Where,
+    *,
+    device: str = "cpu",
+    step: int | None = None,
+    best: bool = False,
+    base: Where | None = None,
+    trust_remote_code: bool = False,
 ) -> tuple[Any, Any]:
     """The model and its tokenizer, both of `transformers`, with any adapters merged. A run on ids has no tokenizer."""
     from transformers import AutoTokenizer
 
     from skerry.inference import load
 
-    with _placed(model, base, trust_remote_code) as place:
+    with _placed(model, step, best, base, trust_remote_code) as place:
         loaded = load(place, device)
     if loaded.tokenizer is None:
         return loaded.model, None

@@ -18,7 +18,7 @@ from skerry.checkpoint.provenance import GENERATION
 from skerry.checkpoint.store import Saved, open_checkpoint
 from skerry.checkpoint.trained import TrainedModel
 from skerry.config import Config, load_config
-from skerry.config.changes import dotted
+from skerry.config.changes import ORDER, dotted
 from skerry.config.data import Reading
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Message
@@ -97,6 +97,7 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
     named = {*dotted(given), *(key.replace("-", "_") for key, _ in flags)}
     if trained:
         defaults = {"data": _data_defaults(trained.saved, own_data="data.val" in named)}
+        defaults["run"] = {"seed": trained.saved.meta["config"]["run"]["seed"]}  # It draws a `data.limit`.
         if trained.saved.meta["config"]["compute"]["precision"] == "fp32":  # So as to give the loss that the run gave.
             defaults["compute"] = {"precision": "fp32"}
     else:
@@ -136,6 +137,12 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
         closing(open_data(config, world, inputs, spec.vocab_size, {}, sizing=sizing)) as data,
     ):
         config = data.config
+        is_as_trained = trained and data.fingerprint == trained.saved.meta["data"]
+        if holds_out and not is_as_trained and not named & set(ORDER):
+            raise InputError(
+                "this run validates on a share of its training data, and that has changed since. "
+                "Restore it, or name other data with --data.val."
+            )
         found = scored(config)
         chose_fp16 = config.compute.precision == "auto" and devices.precision_on(world.device, config.compute) == "fp16"
         if chose_fp16 and not math.isfinite(found["val_loss"]):  # Some models' values pass its range.

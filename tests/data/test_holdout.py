@@ -60,10 +60,12 @@ def numbered(path, count):
     return {"train": str(path), "tokenizer": "bytes", "chat_template": template}
 
 
-def test_held_out_conversations_are_never_trained_on_and_are_the_same_for_any_seed(tmp_path):
+def test_held_out_conversations_are_never_trained_on_and_are_the_same_for_any_seed_and_order(tmp_path):
     data = {f"data.{key}": value for key, value in numbered(tmp_path / "chats.jsonl", 100).items()}
     held = []
     for seed in (0, 1):
+        lines = (tmp_path / "chats.jsonl").read_text().splitlines(keepends=True)
+        (tmp_path / "chats.jsonl").write_text("".join(reversed(lines)))
         corpus = corpus_of(data | {"data.seq_len": 64, "data.val_fraction": 0.2, "run.seed": seed})
         (val,) = corpus.val.values()
         held.append(numbers_in(lambda rows, block, val=val: val.reader.fill(rows, block, rows), val.rows))

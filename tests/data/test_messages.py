@@ -236,6 +236,7 @@ LISTS_TOOLS = "{{ tools | tojson }}" + TEMPLATE
         ({"messages": turns("The tide?", "High."), "tools": [TIDE]}, TEMPLATE, "tool calls that"),
         ({"messages": turns("a sea", "of")}, TEMPLATE.replace("content", "content[:4]"), "have text that"),
         ({"messages": [ASKED | {"name": "Ann"}, SAID]}, TEMPLATE, "leaves out: name."),
+        ({"question": None, "answer": "Berth 4."}, TEMPLATE, "an empty question or reply"),
         ({"messages": [ASKED, SAID | {"weight": 0.5}]}, TEMPLATE, "other than 0 or 1"),
         ({"messages": [ASKED, SAID], "passage": "a", "empty": ""}, TEMPLATE, "not trained on: passage."),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, TEMPLATE, "not trained on: rejected."),

@@ -56,6 +56,17 @@ def test_the_defaults_follow_the_data_and_stay_through_a_resume_and_an_extension
 
     skerry.train(run, {"run.steps": steps + 5})
     assert events(run, "step")[-1]["step"] == steps + 5
+    skerry.train(run, {"run.epochs": config.run.epochs + 1})
+    assert events(run, "step")[-1]["step"] > steps + 5
+
+
+def test_held_out_data_is_not_scored_from_a_file_that_has_changed(settings, tmp_path):
+    path = write_chats(tmp_path / "edited.jsonl", made_up(40))
+    skerry.train(settings, {"data.train": path, "run.steps": 1, "run.seed": 5})
+    assert skerry.evaluate(tmp_path / "run")["step"] == 1
+    write_chats(path, made_up(80))
+    with pytest.raises(skerry.InputError, match="that has changed since"):
+        skerry.evaluate(tmp_path / "run")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from skerry.bucket import is_url
 from skerry.checkpoint.catalogue import step_of, survey
 from skerry.checkpoint.folder import HOME, Folder
 from skerry.config import Config, load_config
+from skerry.config.changes import LENGTH
 from skerry.config.diloco import DIRECT_KEYS
 from skerry.config.load import read_toml
+from skerry.data.given import GIVEN_DATA
 from skerry.errors import InputError
 from skerry.launch.local import OWN_STORE
 
@@ -56,7 +59,17 @@ def _from(cwd: str, value: Any) -> Any:
     return path if exists else value
 
 
-def _of_one_island(run_dir: Path) -> Settings:
+def _moved_to(run_dir: Path, sources: Any) -> Any:
+    """The copies of data that came from memory move with their run folder."""
+    if isinstance(sources, list):
+        return [_moved_to(run_dir, source) for source in sources]
+    if isinstance(sources, dict):
+        return sources | {"path": _moved_to(run_dir, sources["path"])}
+    copy = run_dir.resolve() / GIVEN_DATA / Path(sources).name
+    return str(copy) if Path(sources).parent.name == GIVEN_DATA and copy.is_file() else sources
+
+
+def _of_one_island(run_dir: Path, given: Collection[str]) -> Settings:
     if not (run_dir / "config.toml").is_file():
         raise InputError(f"{run_dir} is a folder with no config.toml. Name a run file, or the folder of a run.")
     settings = read_toml(run_dir / "config.toml")
@@ -67,14 +80,21 @@ def _of_one_island(run_dir: Path) -> Settings:
     settings["run"].pop("stop_after", None)
     settings["run"].pop("time_limit", None)
     settings["checkpoint"].pop("resume", None)
+    settings["data"].pop("allow_change", None)
     settings["run"]["dir"] = str(run_dir)
 
     found = survey(Folder(run_dir / HOME))
     # A resume takes these from its checkpoint. Left unset, they give way to a flag such as --run.steps.
     living = found.living(found.lineage)
-    for key in living[max(living)].get("provenance", {}).get("chosen", []) if living else []:
+    newest = living[max(living)] if living else None
+    unset = list(newest.get("provenance", {}).get("chosen", [])) if newest else []
+    if newest and newest["sync"]["done"] and any(key in given for key in LENGTH):
+        unset += LENGTH  # A length of another kind could not extend it.
+    for key in unset:
         section, _, name = key.partition(".")
         settings[section].pop(name, None)
+    for key in settings["data"].keys() & {"train", "val"}:
+        settings["data"][key] = _moved_to(run_dir, settings["data"][key])
 
     head = found.lineage.head
     if head and head.request.cwd != os.getcwd():
@@ -84,9 +104,9 @@ def _of_one_island(run_dir: Path) -> Settings:
     return settings
 
 
-def _of_all_islands(run_dir: Path, islands: list[Path]) -> Settings:
+def _of_all_islands(run_dir: Path, islands: list[Path], given: Collection[str]) -> Settings:
     """Undoes what `skerry local` gave the first island for its own."""
-    settings = _of_one_island(islands[0])
+    settings = _of_one_island(islands[0], given)
     settings["run"]["dir"] = str(run_dir)
     diloco = settings["diloco"]
     diloco.pop("coordinator", None)
@@ -112,8 +132,8 @@ def _of_all_islands(run_dir: Path, islands: list[Path]) -> Settings:
 def config_in(run_dir: Path, flags: list[tuple[str, str]]) -> Config:
     """With another `run.dir` among the flags, it is for a second run that has this one's settings."""
     islands = islands_in(run_dir)
-    settings = _of_all_islands(run_dir, islands) if islands else _of_one_island(run_dir)
     given = dict(flags)
+    settings = _of_all_islands(run_dir, islands, given) if islands else _of_one_island(run_dir, given)
     diloco = settings["diloco"]
     if "diloco.store" in given and "store" not in diloco:  # It takes a coordinator's place, with defaults of its own.
         for key in (*DIRECT_KEYS, "min_islands", "pacing"):

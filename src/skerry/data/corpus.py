@@ -104,6 +104,7 @@ class Corpus:
         self._vocab_size = vocab_size
         self._chat = inputs.chat
         self._quiet = quiet
+        self._is_for_training = inputs.for_training
         self.has_conversations = False
         """Among the training data."""
         self.stream = StreamCache(config.data.cache_gb, sizes)
@@ -171,7 +172,8 @@ class Corpus:
             if own.size(packed=False):
                 packed.append(own)
             overlong.add(own.overlong)
-        self._report(name, overlong, is_empty=not packed)
+        if self._is_for_training or not packed:  # Otherwise these are the validation's, which says the same.
+            self._report(name, overlong, is_empty=not packed)
         return packed
 
     def _report(self, name: str, overlong: Overlong, is_empty: bool) -> None:

@@ -20,6 +20,7 @@ _WARNINGS: dict[Doubt, str] = {
     "reasoning": f"have reasoning that the chat template leaves out, so it is not learnt. {_OTHER_TEMPLATE} it, "
     "or write it into the replies' content",
     "content": "have text that the chat template leaves out or changes. `skerry prepare --show` shows what is left",
+    "blank": "have an empty question or reply, which is trained on as it is. Fill it in, or remove the row",
     "weights": "give a reply a weight other than 0 or 1. It is learnt like any other",
 }
 _NOTES: dict[Doubt, str] = {

@@ -1,4 +1,7 @@
-"""Data that a Python caller holds in memory: a `datasets.Dataset`, or a list of rows. It is copied to a file."""
+"""Data that a Python caller holds in memory: a `datasets.Dataset`, a DataFrame or a list of rows.
+
+It is read from a copy in a file.
+"""
 
 import json
 import sys
@@ -10,6 +13,9 @@ from skerry.errors import InputError
 from skerry.hashing import hash_stream
 from skerry.locks import private
 
+GIVEN_DATA = "given-data"
+"""In a run folder, for the copies."""
+
 
 def _is_source_table(value: object) -> bool:
     """A row may have a `path` too, beside its text."""
@@ -18,6 +24,9 @@ def _is_source_table(value: object) -> bool:
 
 def _is_rows(value: object) -> bool:
     """Each is a dict, or a list of messages. A list of texts stays a list of paths."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        return True
     if not isinstance(value, list) or not value:
         return False
     return all(isinstance(own, Mapping | list) and not _is_source_table(own) for own in value)
@@ -32,18 +41,25 @@ def _is_data_set(value: object) -> bool:
     return bool(datasets and isinstance(value, datasets.Dataset))
 
 
-def _write_rows(rows: list[Any], path: Path) -> None:
+def _plain(value: Any) -> Any:
+    """pandas has NumPy's arrays and numbers where a file had lists and numbers."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it has a {type(value).__name__}")
+    return value.tolist()
+
+
+def _write_rows(rows: Any, path: Path) -> None:
     with open(path, "w") as file:
-        for number, row in enumerate(rows):
+        for number, row in enumerate(rows if isinstance(rows, list) else rows.to_dict("records")):
             try:
-                print(json.dumps(row), file=file)
+                print(json.dumps(row, default=_plain), file=file)
             except (TypeError, ValueError) as error:
                 raise InputError(f"row {number} of the data is not plain JSON: {error}. Convert it.") from None
 
 
 def _saved(value: Any, folder: Path) -> str:
     """The file is named by its content, so that the same rows resume a run."""
-    is_data_set = not isinstance(value, list)
+    is_data_set = _is_data_set(value)
     partial = private(folder / "rows")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,16 +1,20 @@
-"""Holding a share of a source out for validation. Which documents those are depends on the source alone."""
+"""Holding a share of a source out for validation: the documents whose tokens have the lowest hashes.
+
+So copies of a document go the same way, and sorting or editing a file does not put what was trained on among them.
+"""
 
 import io
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from skerry.config.data import USUAL_SEQ_LEN
-from skerry.data.order import permute
 from skerry.data.store import StoredShard
 from skerry.data.tokenfile import Shard, TokenFile
-from skerry.hashing import digest, hash_stream, key_of
+from skerry.hashing import digest, hash_stream
 
 
 class _Spans(NamedTuple):
@@ -74,6 +78,12 @@ def _in_pieces(ends: np.ndarray) -> np.ndarray:
     return np.sort(np.concatenate([ends, *cuts]))
 
 
+def _hashes(shard: Shard, ends: np.ndarray) -> np.ndarray:
+    file = shard.open(packed=True)
+    pieces = (file.read(start, stop).astype("<u4") for start, stop in itertools.pairwise([0, *ends.tolist()]))
+    return np.fromiter((xxhash.xxh3_64_intdigest(piece.data) for piece in pieces), np.uint64, len(ends))
+
+
 def _spans_of(is_chosen: np.ndarray, piece_ends: np.ndarray, document_ends: np.ndarray) -> _Spans:
     """Neighbouring pieces of one document are joined again."""
     is_last = np.isin(piece_ends, document_ends) | np.append(is_chosen[1:] != is_chosen[:-1], True)
@@ -100,7 +110,8 @@ def held_out(shards: Sequence[Shard], fraction: float, is_packed: bool) -> Split
         return Split(shards, [])
     count = min(total - 1, max(1, round(fraction * total)))
     is_held = np.zeros(total, bool)
-    is_held[permute(np.arange(count), total, key_of("held out"))] = True
+    hashes = np.concatenate([_hashes(shard, ends) for shard, ends in zip(shards, pieces, strict=True)])
+    is_held[np.argsort(hashes, kind="stable")[:count]] = True
 
     split = Split([], [])
     by_shard = np.split(is_held, np.cumsum([len(own) for own in pieces])[:-1])

@@ -63,7 +63,7 @@ class Overlong:
         if self.cut or self.dropped:
             log.warning(
                 "%s has conversations longer than data.seq_len = %d: %s are cut, and %s dropped. "
-                "Raise it to keep them whole.",
+                "To keep them whole, raise it, if the model's context allows.",
                 name, seq_len, f"{self.cut:,}", f"{self.dropped:,}",
             )  # fmt: skip
 

@@ -60,5 +60,8 @@ def write_card(folder: Path, model: TrainedModel, base_card: Path | None, is_ada
     lines += [f"This is {what}, {how} with Skerry.", ""]
     if "end_of_turn" in model.provenance:
         lines += ["It was trained on conversations, so give it messages through its chat template.", ""]
+        if is_adapter:
+            stop = model.provenance["end_of_turn"]
+            lines += [f"PEFT keeps the base's stop tokens, so pass `eos_token_id={stop}` to `generate`.", ""]
     lines += ["| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(model).items())]
     (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -84,19 +84,19 @@ def say_size(config: Config, data: Data, steps: int) -> None:
     if census is None or data.rows_per_epoch is None:
         log.info("It trains for %s.", words)
         return
-    epochs = steps * rows / data.rows_per_epoch
-    if config.run.epochs and not config.run.steps and not config.run.tokens:
-        epochs = config.run.epochs  # Other islands take a share of them.
-    kept = 1 - (config.data.val_fraction or 0)
     examples = f"{census.documents - data.examples_held_out:,} examples"
-    held_out = f"{data.examples_held_out:,} more"
     if census.has_text:  # Long documents are held out in pieces.
-        examples = f"{census.documents:,} examples"
-        held_out = f"{100 * (1 - kept):.2g}% of them"
+        examples = f"text of {census.tokens:,} tokens"
+    if data.examples_held_out:
+        held_out = (
+            f"{100 * (config.data.val_fraction or 0):.2g}%" if census.has_text else f"{data.examples_held_out:,} more"
+        )
+        examples += f", with {held_out} held out"
+    epochs = float(f"{steps * rows / data.rows_per_epoch:.3g}")
     log.info(
-        "It trains on %s%s: %.3g epochs, %s, about %s tokens in all.",
-        examples, f", with {held_out} held out" if kept < 1 else "", epochs, words,
-        f"{round(epochs * kept * census.tokens):,}",
+        "%s trains on %s: %g epochs, %s, %s tokens in all.",
+        "This island" if config.diloco.has_islands else "It", examples, round(epochs, 1) or epochs, words,
+        f"{steps * rows * config.data.seq_len:,}",
     )  # fmt: skip
 
 

@@ -192,6 +192,7 @@ class Chat:
         weights = {message["weight"] for message in conversation.messages if "weight" in message}
         doubts["marked"] += any(weight <= 0 for weight in weights)
         doubts["weights"] += any(0 < weight != 1 for weight in weights)
+        doubts["blank"] += any(map(_is_blank, conversation.messages))
         doubts["split"] += len(examples) > 1
         return [example for example in examples if example.targets]
 
@@ -254,6 +255,12 @@ class Chat:
                     written.update(encoded.ids.tolist())
                     learnt.update(encoded.ids[is_target(encoded, targets)].tolist())
         return written & added, learnt & added
+
+
+def _is_blank(message: Message) -> bool:
+    """As when a table's cell was left empty."""
+    has_more = "tool_calls" in message or "reasoning" in message
+    return message["role"] in ("user", "assistant") and not message["content"].strip() and not has_more
 
 
 def _all_but_bad_replies(conversation: Conversation, replies: Replies) -> Marked:

@@ -74,11 +74,9 @@ def groups(model: Any, keys: Collection[str]) -> list[Group]:
 
 
 def renamed(model: Any, keys: Collection[str]) -> list[str]:
-    """Those that some rule for loading the model applies to."""
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    return [key for key in keys if loading.rename_source_key(key, renamings, converters) != (key, None)]
+    """Those that the rules for loading the model would give another name."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, loading.WeightRenaming)]
+    return [key for key in keys if loading.rename_source_key(key, renamings, [])[0] != key]
 
 
 def published_shapes(model: Any, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
