@@ -68,6 +68,7 @@ WRITERS = {
 _LETTERS = st.characters(exclude_categories=["Cs"], exclude_characters="\r\0")
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text(_LETTERS, min_size=1).filter(str.strip), min_size=1, max_size=6), st.sampled_from(list(PACKERS))
 )

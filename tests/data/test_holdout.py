@@ -26,6 +26,7 @@ def documents_in(shards):
 LENGTHS = st.lists(st.sampled_from([1, 2, 7, 2047, 2048, 5000]), min_size=1, max_size=6)
 
 
+@pytest.mark.slow
 @given(st.lists(LENGTHS, min_size=1, max_size=3), st.floats(0.01, 0.99), st.booleans())
 def test_every_token_goes_one_way_and_short_documents_stay_whole(tmp_path_factory, by_shard, fraction, is_packed):
     folder = tmp_path_factory.mktemp("shards")

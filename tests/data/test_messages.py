@@ -177,6 +177,7 @@ def test_where_a_turn_has_no_end_each_reply_still_stops(specials, expected, read
     assert read([{"messages": turns("a", "sea", "of", "gull")}], source, specials=specials) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rows",
     [
@@ -228,6 +229,7 @@ def test_columns_that_are_not_there_are_named(read):
 LISTS_TOOLS = "{{ tools | tojson }}" + TEMPLATE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "source", "words"),
     [
@@ -271,6 +273,7 @@ def test_a_template_that_runs_away_is_refused_and_the_next_one_works(extra, word
     assert len(read([{"messages": [ASKED, SAID]}])) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [FULL, FULL.replace("assistant\n{% endif", "assistant\n(){% endif")])
 def test_a_long_conversation_is_rendered_a_bounded_number_of_times(source, tmp_path, monkeypatch):
     """The second template's prompts differ from its history, so that its first replies get an example each."""
@@ -285,3 +288,9 @@ def test_a_long_conversation_is_rendered_a_bounded_number_of_times(source, tmp_p
         counts.append(sum(rendered))
         rendered.clear()
     assert counts[1] - counts[0] <= 2 * 1800
+
+
+def test_with_no_template_only_a_completion_follows_its_prompt_at_once(read):
+    assert read([{"prompt": "a\n", "completion": "sea"}], None) == ["<s>a\n[sea</s>]"]
+    with pytest.raises(InputError, match="need a chat template"):
+        read([{"question": "a", "answer": "sea"}], None)

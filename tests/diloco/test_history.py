@@ -29,6 +29,7 @@ def healings(island):
     return [event for event in island.events if event.get("change") == "healed"]
 
 
+@pytest.mark.slow
 def test_the_loser_of_a_split_says_what_it_lost_and_disowns_those_checkpoints(tmp_path):
     with Hub({"run.steps": 40}) as hub:
         hub.run("ab", folder=tmp_path, stop_at=8)

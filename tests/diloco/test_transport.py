@@ -46,6 +46,7 @@ def test_a_peer_without_the_secret_gets_nothing(served, secret):
         get(stranger, served[1], "group/blob", len(BLOB))
 
 
+@pytest.mark.slow
 def test_a_fetch_waits_while_its_peer_works_and_no_longer(served):
     blobs, address, client = served
     blobs.open_group("+working")

@@ -28,6 +28,7 @@ def losses(run_dir):
     return [step["loss"] for step in events(run_dir, "step")]
 
 
+@pytest.mark.slow
 def test_a_format_1_run_is_rolled_back(enter):
     enter("format-1")
     assert main(["train", "plain", "--checkpoint.resume", "step-4", "--run.stop_after", "6"]) == 0

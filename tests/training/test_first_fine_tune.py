@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import skerry
 from skerry.cli import main
+from skerry.cli.stores import config_to_join
 from skerry.config import load_config
 from tests.chats import chat_model, made_up, turns, write_chats
 from tests.command import events, hashes
@@ -210,3 +211,17 @@ def test_a_tensor_that_would_go_unread_is_refused_or_named(change, words, settin
     for use in (*uses, lambda: skerry.generate(base, "a")):
         with pytest.raises(skerry.InputError, match=words):
             use()
+
+
+def test_a_joiner_gets_the_founders_choices_with_room_for_its_ranks_and_its_conversations(settings, tmp_path):
+    store = tmp_path / "store"
+    skerry.train(settings, {"diloco.store": store, "diloco.inner_steps": 2, "run.stop_after": 2})
+    founders = load_config(tmp_path / "run/config.toml")
+    site = [("run.dir", str(tmp_path / "site"))]
+    same = config_to_join(str(store), site)
+    assert (same.data, same.run.epochs) == (founders.data.model_copy(update={"tokenizer": same.data.tokenizer}), 3)
+
+    own = write_chats(tmp_path / "long.jsonl", [turns(str(number), " sea" * 200) for number in range(4)])
+    other = config_to_join(str(store), [*site, ("data.train", str(own)), ("parallel.nproc", "7")])
+    assert other.data.batch_size == 7 > founders.data.batch_size
+    assert other.data.seq_len > 200 > founders.data.seq_len

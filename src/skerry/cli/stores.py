@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from skerry import bucket
+from skerry.arithmetic import round_up
 from skerry.config import Config, load_config
 from skerry.config.data import Reading
 from skerry.errors import InputError
@@ -45,7 +46,7 @@ def _say(message: str) -> None:
 
 def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     """The run's own settings, with the site's flags on top. If `patient`, it waits for the run to be founded."""
-    from skerry.diloco.store.invitation import settings_from
+    from skerry.diloco.store.invitation import provenance_of, settings_from
     from skerry.diloco.store.reading import LONGEST_PAUSE, Reader
 
     given = {key.replace("-", "_"): text for key, text in flags}
@@ -71,8 +72,11 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     elif not _can_read(config):  # The founder's keys for reading its files may not suit this site's.
         settings["data"] = {key: value for key, value in settings["data"].items() if key not in Reading.model_fields}
         config = load_config(None, flags, settings)
-    if "data.train" in given and "data.seq_len" not in given:
-        config = _with_room_for_its_data(config, invitation)
+    chosen = set(provenance_of(invitation).get("chosen", [])) - given.keys()
+    if "data.batch_size" in chosen:
+        config = _with_a_row_for_each_rank(config)
+    if "data.seq_len" in chosen and "data.train" in given:
+        config = _with_room_for_its_data(config)
     if invitation.config.get("data", {}).get("val") and config.data.val is None:
         _say("The founder validates on files of its own. To validate here too, give --data.val.")
     return config
@@ -88,16 +92,21 @@ def _can_read(config: Config) -> bool:
     return True
 
 
-def _with_room_for_its_data(config: Config, invitation: "Invitation") -> Config:
+def _with_a_row_for_each_rank(config: Config) -> Config:
+    """A batch that followed the founder's data may have fewer."""
+    from skerry.training.preflight import gpus, ranks_here
+
+    ranks = ranks_here(config, len(gpus(config)[1])) // (config.parallel.cp * config.parallel.tp)
+    return config.replace(data={"batch_size": round_up(config.data.batch_size, max(1, ranks))})
+
+
+def _with_room_for_its_data(config: Config) -> Config:
     """A sequence length that followed the founder's conversations may be too short for this site's."""
     from skerry.data.corpus import Corpus
     from skerry.data.sizing import WholeConversations
     from skerry.data.sources import Inputs
-    from skerry.diloco.store.invitation import provenance_of
     from skerry.models.registry import model_spec
 
-    if "data.seq_len" not in provenance_of(invitation).get("chosen", []):
-        return config
     inputs = Inputs(config)
     spec = model_spec(config, inputs.vocab_size)
     with closing(Corpus(config, inputs, spec.vocab_size, {}, True, WholeConversations(spec.context))) as corpus:

@@ -99,6 +99,8 @@ class DocumentReader:
             if sum(len(message["content"]) for message in conversation.messages) > self._limit:
                 self._too_long()
                 return
+            # A question and its answer need something between them, as a prompt and its completion do not.
+            conversation.is_completion &= str(fields.names.get("completion")).strip().lower() == "completion"
             examples = self._chat.marked(conversation, settings.loss_on == "all", bool(settings.special_tokens), doubts)
         except (Malformed, RecursionError) as reason:
             self._broken(str(reason))

@@ -23,16 +23,8 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CARD = "README.md"
 MODEL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *(
-        "vocab.json",
-        "vocab.txt",
-        "merges.txt",
-        "*.tiktoken",
-        "tokenizer*.model*",
-        "spiece.model",
-        "sentencepiece*.model",
-    ),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.tiktoken", "*.model", "*.spm", "tokenizer.model.*"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 """Beside its weights and its code. A model's folder may hold anything else too, such as private data."""

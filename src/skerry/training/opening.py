@@ -18,6 +18,7 @@ from skerry.config.defaults import BALANCE_LOSS_OF_OTHERS, with_defaults_of_its_
 from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
 from skerry.data.loader import Data
+from skerry.data.sizing import Census
 from skerry.errors import InputError
 from skerry.fitting.host import check_memory, checkpoint_bytes
 from skerry.metrics.observer import Observer
@@ -76,28 +77,28 @@ def tokens_to_train(config: Config, world: World, spec: ModelSpec, data: Data) -
     return on_rank_zero(world.host, world.rank, find)
 
 
+def _what_it_trains_on(config: Config, census: Census, examples_held_out: int) -> str:
+    if census.has_text:  # Long documents are held out in pieces.
+        words = f"text of {census.tokens:,} tokens"
+        held_out = f"{100 * (config.data.val_fraction or 0):.2g}%"
+    else:
+        words = f"{census.documents - examples_held_out:,} examples"
+        held_out = f"{examples_held_out:,} more"
+    return f"{words}, with {held_out} held out" if examples_held_out else words
+
+
 def say_size(config: Config, data: Data, steps: int) -> None:
     """Of a fine-tune, in one line."""
+    who = "This island" if config.diloco.has_islands else "It"
     rows = config.data.batch_size
-    words = f"{steps:,} steps of {rows:,} x {config.data.seq_len:,} tokens"
-    census = data.census
-    if census is None or data.rows_per_epoch is None:
-        log.info("It trains for %s.", words)
+    seq_len = config.data.seq_len
+    length = f"{steps:,} steps of {rows:,} x {seq_len:,} tokens, {steps * rows * seq_len:,} tokens in all"
+    if data.census is None or data.rows_per_epoch is None:
+        log.info("%s trains for %s.", who, length)
         return
-    examples = f"{census.documents - data.examples_held_out:,} examples"
-    if census.has_text:  # Long documents are held out in pieces.
-        examples = f"text of {census.tokens:,} tokens"
-    if data.examples_held_out:
-        held_out = (
-            f"{100 * (config.data.val_fraction or 0):.2g}%" if census.has_text else f"{data.examples_held_out:,} more"
-        )
-        examples += f", with {held_out} held out"
-    epochs = float(f"{steps * rows / data.rows_per_epoch:.3g}")
-    log.info(
-        "%s trains on %s: %g epochs, %s, %s tokens in all.",
-        "This island" if config.diloco.has_islands else "It", examples, round(epochs, 1) or epochs, words,
-        f"{steps * rows * config.data.seq_len:,}",
-    )  # fmt: skip
+    epochs = steps * rows / data.rows_per_epoch
+    examples = _what_it_trains_on(config, data.census, data.examples_held_out)
+    log.info("%s trains on %s: %s epochs, %s.", who, examples, f"{round(epochs, 1 if epochs > 1 else 3):g}", length)
 
 
 def first_weights(config: Config, world: World, saved: Saved | None) -> TrainedModel | None:

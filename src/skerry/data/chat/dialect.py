@@ -213,6 +213,10 @@ class Dialect:
         added = thoughtful[header:].removesuffix(plain[header:])
         return added if THOUGHT in added and "Wick" not in added else None
 
+    @property
+    def has_place_for_thoughts(self) -> bool:
+        return self.has_think_tags or self.reads_thoughts or self.thought_before_calls is not None
+
     @cached_property
     def thinking_switch(self) -> dict[str, object]:
         """The variables with which the prompt lets the model think."""

@@ -161,10 +161,8 @@ class Chat:
     ) -> list[Marked]:
         """Its examples. Raises Malformed. With `keeps_specials`, a spelling of a special token is that token."""
         if conversation.is_completion and not self.tokenizer.templates:
-            prompt, completion = (
-                own["content"] for own in self._escaped(conversation, keeps_specials, doubts).messages
-            )
-            text, targets = self._end_to_end(prompt, completion)
+            prompt, completion = self._escaped(conversation, keeps_specials, doubts).messages
+            text, targets = self._end_to_end(prompt["content"], completion["content"])
             return [Marked(text, [Span(0, len(text))] if on_all else targets)]
 
         has_tools = bool(conversation.tools)
@@ -172,11 +170,7 @@ class Chat:
         conversation = _in_its_words(conversation, dialect)
         inline: dict[int, str] = {}
         has_tags = any(END_THINK in message["content"] for message in conversation.messages)
-        if (
-            has_tags
-            and not on_all
-            and (dialect.has_think_tags or dialect.reads_thoughts or dialect.thought_before_calls)
-        ):
+        if has_tags and not on_all and dialect.has_place_for_thoughts:
             conversation, inline = _with_thoughts_apart(conversation)
         if any("reasoning" in conversation.messages[number] for number in conversation.replies):
             dialect = self._dialect(dialect.thinking_switch | conversation.options, has_tools)
@@ -189,10 +183,7 @@ class Chat:
         checked = set() if on_all else set(conversation.replies)
         others = [own.text for own in examples if own.text is not replies.whole.text]
         doubts.update(replies.lost | lost_from_the_rest(conversation, dialect, replies.whole, others, checked))
-        weights = {message["weight"] for message in conversation.messages if "weight" in message}
-        doubts["marked"] += any(weight <= 0 for weight in weights)
-        doubts["weights"] += any(0 < weight != 1 for weight in weights)
-        doubts["blank"] += any(map(_is_blank, conversation.messages))
+        doubts.update(_doubts_about(conversation))
         doubts["split"] += len(examples) > 1
         return [example for example in examples if example.targets]
 
@@ -261,6 +252,17 @@ def _is_blank(message: Message) -> bool:
     """As when a table's cell was left empty."""
     has_more = "tool_calls" in message or "reasoning" in message
     return message["role"] in ("user", "assistant") and not message["content"].strip() and not has_more
+
+
+def _doubts_about(conversation: Conversation) -> list[Doubt]:
+    """Those that do not depend on the template."""
+    weights = [message.get("weight", 1) for message in conversation.messages]
+    holds = {
+        "marked": any(weight <= 0 for weight in weights),
+        "weights": any(0 < weight != 1 for weight in weights),
+        "blank": any(map(_is_blank, conversation.messages)),
+    }
+    return [doubt for doubt, is_so in holds.items() if is_so]
 
 
 def _all_but_bad_replies(conversation: Conversation, replies: Replies) -> Marked:

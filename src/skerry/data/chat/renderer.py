@@ -166,6 +166,9 @@ def main() -> None:
     with suppress(ValueError):  # There is a lower limit already, or the system has none.
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    # A scheduler sends these to all of a job's processes, and the run may need this one until it has saved.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     for line in sys.stdin:
         print(json.dumps(_answer(line)), flush=True)
 

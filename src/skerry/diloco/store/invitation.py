@@ -154,8 +154,6 @@ def settings_from(
     is_from_folder = _MODEL in invitation.files or not (is_preset(str(name)) or _is_hub_id(name))
     provenance = provenance_of(invitation)
     base = provenance.get("base")
-    if "data.batch_size" in provenance.get("chosen", []):  # It may have fewer rows than this site has ranks.
-        taken.pop("data.batch_size", None)
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
     if "lora.rank" in taken:
         taken.setdefault("lora.train_tokens", [])
