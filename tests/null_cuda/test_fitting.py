@@ -57,6 +57,7 @@ def test_a_run_on_the_defaults_fits_at_the_first_try(corpus, tmp_path, card, ran
     vocabulary = {"model.vocab_size": 128256 if "llama" in model["model.name"] else 151936}
     # Only this machine's own memory and disk are too small for the checkpoints.
     job = {"data.train": corpus, "run.dir": tmp_path, "run.stop_after": 2, "checkpoint.enabled": False}
+    job |= {"run.steps": 1000, "data.batch_size": 8}  # A fine-tune would shrink these to suit the tiny corpus.
     assert on_card(card, trained, ranks, model | vocabulary | job) == 0
     (ready,) = events(tmp_path, "ready")
     assert (ready["compiled"], ready["dtypes"]["compute"], ready["fit"]["cpu_offload"]) == (True, precision, False)
