@@ -7,6 +7,12 @@ EXIT_BAD_INPUT = 2
 EXIT_PREEMPTED = 75  # EX_TEMPFAIL: saved and stopped early; the same command resumes.
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's error, to go inside a sentence of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
+
+
 class InputError(ValueError):
     """Bad input. The message names the key or file, the value and the fix."""
 

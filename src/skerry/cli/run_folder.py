@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.bucket import is_url
-from skerry.checkpoint.catalogue import step_of, survey
+from skerry.checkpoint.catalogue import Catalogue, step_of, survey
 from skerry.checkpoint.folder import HOME, Folder
 from skerry.config import Config, load_config
 from skerry.config.changes import LENGTH
@@ -69,6 +69,18 @@ def _moved_to(run_dir: Path, sources: Any) -> Any:
     return str(copy) if Path(sources).parent.name == GIVEN_DATA and copy.is_file() else sources
 
 
+def _keys_to_unset(found: Catalogue, given: Collection[str]) -> list[str]:
+    """A resume takes these from its checkpoint. Left unset, they give way to a flag such as --run.steps."""
+    living = found.living(found.lineage)
+    if not living:
+        return []
+    newest = living[max(living)]
+    chosen = newest.get("provenance", {}).get("chosen", [])
+    # A length of another kind could not extend a run that has reached its own.
+    is_extended = newest["sync"]["done"] and any(key in given for key in LENGTH)
+    return [*chosen, *LENGTH] if is_extended else chosen
+
+
 def _of_one_island(run_dir: Path, given: Collection[str]) -> Settings:
     if not (run_dir / "config.toml").is_file():
         raise InputError(f"{run_dir} is a folder with no config.toml. Name a run file, or the folder of a run.")
@@ -84,13 +96,7 @@ def _of_one_island(run_dir: Path, given: Collection[str]) -> Settings:
     settings["run"]["dir"] = str(run_dir)
 
     found = survey(Folder(run_dir / HOME))
-    # A resume takes these from its checkpoint. Left unset, they give way to a flag such as --run.steps.
-    living = found.living(found.lineage)
-    newest = living[max(living)] if living else None
-    unset = list(newest.get("provenance", {}).get("chosen", [])) if newest else []
-    if newest and newest["sync"]["done"] and any(key in given for key in LENGTH):
-        unset += LENGTH  # A length of another kind could not extend it.
-    for key in unset:
+    for key in _keys_to_unset(found, given):
         section, _, name = key.partition(".")
         settings[section].pop(name, None)
     for key in settings["data"].keys() & {"train", "val"}:

@@ -15,7 +15,7 @@ import numpy as np
 
 from skerry.data import tokenizer_files as files
 from skerry.data.tokenizer_files import Settings, Templates, spelling
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError, RunError, first_line
 from skerry.hashing import digest
 from skerry.models.hub import HUB_ID, HfConfig
 
@@ -306,10 +306,8 @@ def _load_once(name: str, revision: str | None, stamp: tuple[object, ...]) -> To
     except RunError:
         raise
     except Exception as error:  # `tokenizers` raises bare Exceptions, and the Hub client many kinds.
-        lines = str(error).strip().splitlines()
-        reason = lines[0].rstrip(".") if lines else type(error).__name__
         raise InputError(
-            f"cannot load the tokenizer {name!r}: {reason}. "
+            f"cannot load the tokenizer {name!r}: {first_line(error)}. "
             "Set data.tokenizer to a Hub id, a folder with tokenizer.json, or bytes."
         ) from None
 

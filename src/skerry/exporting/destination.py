@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 from skerry import bucket
 from skerry.cache import cache_dir
 from skerry.data.publish import patiently
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError, RunError, first_line
 from skerry.models import peft
-from skerry.models.hub import MODEL_FILES
+from skerry.models.hub import CARD, MODEL_FILES
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _in_bucket(url: str) -> Iterator[Path]:
     objects = bucket.Bucket(url, _TIMEOUT)
     there = patiently(objects.sizes, url, _RETRIES)
     not_empty = InputError(f"{url} is not empty. Choose a new prefix for --out.")
-    if there.keys() & set(_CONFIGS) or (there and "README.md" not in there):
+    if there.keys() & set(_CONFIGS) or (there and CARD not in there):
         raise not_empty
     with _staged() as folder:
         yield folder
@@ -76,7 +76,7 @@ def _in_bucket(url: str) -> Iterator[Path]:
         sizes = {name: path.stat().st_size for name, path in files.items()}
         if not there.items() <= sizes.items():
             raise not_empty
-        for name in dict.fromkeys(["README.md", *files]):
+        for name in dict.fromkeys([CARD, *files]):
             patiently(partial(objects.upload, name, files[name]), url, _RETRIES)
 
 
@@ -85,10 +85,9 @@ def _asking_the_hub(repository: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The client raises its own errors, its HTTP library's, and OSError.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
         raise InputError(
-            f"cannot write to {repository} on the Hub: {reason}. Check the name and the network, and set HF_TOKEN "
-            "to an access token that may write there."
+            f"cannot write to {repository} on the Hub: {first_line(error)}. Check the name and the network, "
+            "and set HF_TOKEN to an access token that may write there."
         ) from None
 
 

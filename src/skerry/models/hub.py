@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError, RunError, first_line
 from skerry.retrying import is_busy, retrying
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -47,9 +47,8 @@ def _hub_error(name: str, what: str, error: Exception) -> InputError:
             f"{name} is gated. Accept its terms on its Hub page, then set HF_TOKEN to an access "
             "token of that account: `export HF_TOKEN=...`."
         )
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
     return Unreachable(
-        f"cannot get {what} of {name!r} from the Hub: {reason}. "
+        f"cannot get {what} of {name!r} from the Hub: {first_line(error)}. "
         "Check the name and the network; a private or gated model needs HF_TOKEN."
     )
 

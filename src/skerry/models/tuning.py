@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from skerry.models.published import Group
     from skerry.parallel.parts import Part
     from skerry.parallel.world import World
-
-log = logging.getLogger(__name__)
 
 _USUAL_ALPHA = 32.0
 _EVERY_LINEAR = "all-linear"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from skerry.data.chat.messages import REASONING_KEYS, Malformed, Message
+from skerry.data.chat.messages import REASONING_KEYS, Malformed, Message, ToolCall
 from skerry.data.chat.template import Rendered, Runaway, Template
 from skerry.errors import InputError
 
@@ -26,6 +26,7 @@ _RESULT: Message = {"role": "tool", "name": "sound", "content": "Shoal"}
 _PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}, "required": ["at"]}
 TOOLS = [{"type": "function", "function": {"name": "sound", "description": "Fathoms.", "parameters": _PARAMETERS}}]
 _THINKING_SWITCHES: tuple[dict[str, Any], ...] = ({"enable_thinking": True}, {"thinking": True}, {})
+"""The variables that may turn a template's thinking mode on, in the order in which they are tried."""
 _WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
 
@@ -89,7 +90,7 @@ class _Form(NamedTuple):
             message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         return message
 
-    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _call(self, call: ToolCall) -> ToolCall:
         function = dict(call["function"])
         if self.arguments_as_text:
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)

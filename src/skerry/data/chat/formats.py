@@ -5,13 +5,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from skerry.data.chat.messages import Malformed, Message, is_false, is_missing, messages_of, of_kind, text_of
+from skerry.data.chat.messages import (
+    JsonObject,
+    Malformed,
+    Message,
+    is_false,
+    is_missing,
+    messages_of,
+    of_kind,
+    text_of,
+)
 
-_LISTS = ("messages", "conversations", "conversation", "contents")
 _PAIRS = (("prompt", "completion"), ("instruction", "output"))
 """These go together, whatever else there is."""
 _USUAL_NAMES = {
-    "messages": _LISTS,
+    "messages": ("messages", "conversations", "conversation", "contents"),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs"),
     "completion": (
         *("completion", "output", "response", "solution", "answer", "reply", "assistant", "target", "targets"),
@@ -84,7 +92,7 @@ def _turns(value: Any, role: str, column: str) -> list[Message]:
     return [{"role": role, "content": text_of(value, column)}]
 
 
-def _question(row: dict[str, Any]) -> list[Message]:
+def _question(row: JsonObject) -> list[Message]:
     """The prompt with its input, after any earlier pairs of question and answer. It takes those out of the row."""
     messages = []
     for pair in of_kind(row.pop("history", []), list, "history"):
@@ -98,7 +106,7 @@ def _question(row: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _tool(given: Any) -> dict[str, Any]:
+def _tool(given: Any) -> JsonObject:
     """OpenAI's older form is the bare function, and Anthropic's calls its parameters `input_schema`."""
     tool = of_kind(given, dict, "a tool")
     if "function" in tool or "name" not in tool:

@@ -6,7 +6,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
+JsonObject = dict[str, Any]
+"""As a file has it, with whatever keys its writer chose."""
+ToolCall = JsonObject
+"""In OpenAI's form: a `function` with a `name` and `arguments`, and perhaps an `id`."""
+Message = JsonObject
 """`role` and `content`, which are text; perhaps `tool_calls` and `reasoning`; and whatever else the row gave."""
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -70,16 +74,16 @@ def is_false(value: object) -> bool:
     return value is False or (isinstance(value, str) and value.strip().lower() == "false")
 
 
-def _first(values: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _first(values: JsonObject, keys: tuple[str, ...]) -> Any:
     return next((values[key] for key in keys if values.get(key) is not None), None)
 
 
-def _take(values: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _take(values: JsonObject, keys: tuple[str, ...]) -> Any:
     key = next((key for key in keys if key in values), "")
     return values.pop(key, None)
 
 
-def _tool_call(given: Any) -> dict[str, Any]:
+def _tool_call(given: Any) -> ToolCall:
     call = {key: value for key, value in of_kind(given, dict, "a tool call").items() if value is not None}
     function = of_kind(call.get("function", call), dict, "a tool call's function")
     if not isinstance(function.get("name"), str):
@@ -89,7 +93,7 @@ def _tool_call(given: Any) -> dict[str, Any]:
     return {**own_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _tool_calls(given: Any) -> list[dict[str, Any]]:
+def _tool_calls(given: Any) -> list[ToolCall]:
     calls = parsed(given, "a tool call")
     return [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
 
@@ -119,7 +123,7 @@ def _result(content: Any) -> str:
 class _Content:
     text: str = ""
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """Anthropic's and Google's formats have them in a user's turn."""
 

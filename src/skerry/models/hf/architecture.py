@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from skerry.errors import InputError
+from skerry.errors import InputError, first_line
 from skerry.models.hub import HfConfig, Source
 from skerry.parallel.mesh import Shape
 
@@ -28,10 +28,6 @@ _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_exp
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _OTHER_SENSES = re.compile(r"\b(vision_(config|model|tower)|audio_(config|embed)|image_(encoder|embed)|visual_\w+)\b")
 _NOT_THE_MODEL = ("transformers_version", "_name_or_path", "torch_dtype", "dtype", "use_cache")
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
 def _with_floats(table: HfConfig) -> Any:
