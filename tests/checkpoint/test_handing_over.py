@@ -105,12 +105,13 @@ class WritableHub(Hub):
 def test_an_export_to_the_hub_is_private_unless_asked_and_replaces_an_earlier_one(run, tmp_path):
     local = skerry.export(run, tmp_path / "out")
     with WritableHub(tmp_path / "home") as hub:
-        hub.files = {"adapter_config.json": b"{}", "model-00001-of-00002.safetensors": b"", "notes.md": b"Mine."}
+        others = {"notes.md": b"Mine.", "older/model.safetensors": b"Kept."}
+        hub.files = {"adapter_config.json": b"{}", "model-00001-of-00002.safetensors": b""} | others
         words = ["export", run, "--out", "hf://me/mine"]
         env = hub.env | {"HF_TOKEN": "hf_dummy"}
         command.skerry(*words, env=env)
         assert hub.is_private
-        assert hub.files == {name: (local / name).read_bytes() for name in FILES} | {"notes.md": b"Mine."}
+        assert hub.files == {name: (local / name).read_bytes() for name in FILES} | others
 
         hub.is_private = False
         hub.files = {}

@@ -34,6 +34,11 @@ def _files_in(folder: Path) -> dict[str, Path]:
     return {name: files[name] for name in sorted(files, key=lambda name: (name in _CONFIGS, name))}
 
 
+def _is_of_an_export(name: str) -> bool:
+    """Not so what a repository keeps in folders of its own, though a `*` would match those too."""
+    return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in _OF_AN_EXPORT)
+
+
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
     """It appears whole, or not at all."""
@@ -108,7 +113,7 @@ def _on_the_hub(repository: str, is_public: bool) -> Iterator[Path]:
         yield folder
         files = _files_in(folder)
         others = [own.rfilename for own in found.siblings or [] if own.rfilename not in files]
-        stale = [name for name in others if any(fnmatch(name, pattern) for pattern in _OF_AN_EXPORT)]
+        stale = [name for name in others if _is_of_an_export(name)]
         with _asking_the_hub(repository):
             added = [hub.CommitOperationAdd(name, path) for name, path in files.items()]
             deleted = [hub.CommitOperationDelete(name) for name in stale]
