@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 from harness import SKERRY, config_of, corpus_settings, events, finish, flags, run_parts, show, start, timed, train
 
-from skerry.data import store
-from skerry.data.loader import open_data
-from skerry.data.sources import Inputs
-from skerry.data.tokenizer import ByteTokenizer
+from skerry.data.sampling.loader import open_data
+from skerry.data.sources.inputs import Inputs
+from skerry.data.tokens import prepared
+from skerry.data.tokens.tokenizer import ByteTokenizer
 from skerry.parallel.world import World
 
 
@@ -66,7 +66,9 @@ def trillion(args):
             with open(f"{folder}/{shard['name']}.bin", "wb") as file:
                 file.truncate(2 * 10**9)
         ByteTokenizer().save(f"{folder}/tokenizer")
-        store.write_json(Path(folder) / "store.json", {"format": store.FORMAT, "tokenizer": "bytes", "shards": shards})
+        prepared.write_json(
+            Path(folder) / "store.json", {"format": prepared.FORMAT, "tokenizer": "bytes", "shards": shards}
+        )
         started, before = time.perf_counter(), psutil.Process().memory_info().rss
         data = opened({"data.train": folder})
         data.batches(np.arange(data.rows_per_epoch - 32, data.rows_per_epoch))

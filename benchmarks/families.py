@@ -27,8 +27,8 @@ from tiny_configs import tiny_configs
 from transformers.models.auto import modeling_auto
 
 import skerry
-import skerry.training.loop  # Imported once, and not by every child.
-from skerry.data.tokenizer import load_tokenizer
+import skerry.run.loop  # Imported once, and not by every child.
+from skerry.data.tokens.tokenizer import load_tokenizer
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES

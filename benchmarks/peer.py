@@ -10,8 +10,8 @@ import torch
 from harness import config_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from skerry.data.loader import open_data
-from skerry.data.sources import Inputs
+from skerry.data.sampling.loader import open_data
+from skerry.data.sources.inputs import Inputs
 from skerry.models.registry import model_spec
 from skerry.parallel.device import available, peak_mib
 from skerry.parallel.world import World

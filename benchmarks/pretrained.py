@@ -8,8 +8,8 @@ import torch
 from harness import SKERRY, config_of, events, finish, show, start, train
 from transformers import AutoModelForCausalLM
 
-from skerry.checkpoint.store import open_checkpoint
-from skerry.data.loader import Batch
+from skerry.checkpoint.load.checkpoint import open_checkpoint
+from skerry.data.sampling.loader import Batch
 from skerry.models.build import build_model
 from skerry.models.registry import model_spec
 from skerry.parallel.world import World

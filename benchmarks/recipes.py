@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from harness import LOSS_WORKLOAD, MIXTURE, config_of, corpus_settings, show
 
-from skerry.data.loader import open_data
-from skerry.data.sources import Inputs
+from skerry.data.sampling.loader import open_data
+from skerry.data.sources.inputs import Inputs
 from skerry.diloco.merge.codecs.entropy import Entropy
 from skerry.diloco.merge.updates import encode_update
 from skerry.metrics.observer import Observer
@@ -23,7 +23,7 @@ from skerry.models.registry import model_spec
 from skerry.optim.newton_schulz import orthogonalise
 from skerry.optim.schedule import rate
 from skerry.parallel.world import World
-from skerry.training.step import Stepper
+from skerry.run.step import Stepper
 
 DELAY = 2
 ROUND = 20

@@ -4,7 +4,7 @@ import sys
 import time
 
 from skerry.cli import main
-from skerry.training.step import Stepper
+from skerry.run.step import Stepper
 
 step = Stepper.step
 

@@ -12,13 +12,13 @@ from harness import config_of
 from torchft import Manager, ProcessGroupGloo
 from torchft.local_sgd import DiLoCo
 
-from skerry.data.loader import open_data
-from skerry.data.sources import Inputs
+from skerry.data.sampling.loader import open_data
+from skerry.data.sources.inputs import Inputs
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
 from skerry.models.registry import model_spec
 from skerry.parallel.world import open_world
-from skerry.training.step import Stepper
+from skerry.run.step import Stepper
 
 settings, host, lighthouse, rounds = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
 os.environ["GLOO_SOCKET_IFNAME"] = "eth0"

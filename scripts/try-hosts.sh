@@ -84,7 +84,7 @@ survive() {
   local launcher=$!
   await "[ -d $name/checkpoints/step-5 ]"
   for pid in $(ip netns pids n2); do
-    if grep -qs skerry.training.worker "/proc/$pid/cmdline"; then kill -9 "$pid"; fi
+    if grep -qs skerry.run.worker "/proc/$pid/cmdline"; then kill -9 "$pid"; fi
   done
   wait "$launcher" || { tail -n 30 "$name.log" >&2; exit 1; }
   grep "Swapping n2 for the spare n3" "$name.log"

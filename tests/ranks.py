@@ -10,20 +10,20 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import config_of
-from skerry.data.loader import open_data
-from skerry.data.sources import Inputs
+from skerry.data.sampling.loader import open_data
+from skerry.data.sources.inputs import Inputs
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
 from skerry.models.registry import model_spec
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World, open_world
-from skerry.training.step import Stepper
+from skerry.run.step import Stepper
 from tests.command import TINY
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["skerry.training.loop", "skerry.training.start", "torch.distributed.fsdp", "torch._dynamo", "pytest"]
+    ["skerry.run.loop", "skerry.run.start", "torch.distributed.fsdp", "torch._dynamo", "pytest"]
 )
 
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from pydantic import ConfigDict, InstanceOf, TypeAdapter, ValidationError
 
-from skerry.bucket import folder_of
 from skerry.config import Config
 from skerry.config.changes import dotted
 from skerry.config.complaints import shown
@@ -22,6 +21,7 @@ from skerry.config.load import Exactly, Flag, sections_from
 from skerry.errors import InputError
 from skerry.metrics.events import METRICS, Event, read_events
 from skerry.metrics.fields import EvalFields
+from skerry.storage.bucket import folder_of
 
 if TYPE_CHECKING:
     from skerry.inference import Place
@@ -68,7 +68,7 @@ def _flags(settings: Settings) -> dict[str, object]:
 
 def _config_of(where: str | None, settings: Mapping[str, object]) -> Config:
     from skerry.cli.arguments import config_at
-    from skerry.data.given import GIVEN_DATA, as_sources, is_in_memory
+    from skerry.data.sources.given import GIVEN_DATA, as_sources, is_in_memory
 
     def flags(values: Mapping[str, object]) -> list[Flag]:
         return [(key, Exactly(value)) for key, value in values.items()]
@@ -99,7 +99,7 @@ def train(
     from skerry.launch.watch import Caller
     from skerry.metrics.following import following
     from skerry.parallel.device import as_a_guest
-    from skerry.training.start import train_island
+    from skerry.run.start import train_island
 
     for tracker in trackers:
         if isinstance(tracker, type) or not callable(getattr(tracker, "log", None)):
@@ -158,7 +158,7 @@ def evaluate(
     Unset, it is the run's validation data.
     """
     from skerry import inference
-    from skerry.data.given import as_sources, is_in_memory
+    from skerry.data.sources.given import as_sources, is_in_memory
 
     section = {} if data is None else {"val": data} if is_in_memory(data) or not isinstance(data, Mapping) else {**data}
     with _placed(model, step, best, base, trust_remote_code) as place, tempfile.TemporaryDirectory() as folder:

@@ -52,7 +52,7 @@ def _memory(config: Config) -> Finding:
     from skerry.metrics.lines import fit_summary
     from skerry.parallel.device import available, first_of
     from skerry.parallel.mesh import mesh_of
-    from skerry.training.preflight import ranks_here
+    from skerry.run.preflight import ranks_here
 
     kind, indices = available(config.compute.device)
     ranks = ranks_here(config, len(indices))

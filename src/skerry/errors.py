@@ -38,3 +38,7 @@ class StartOver(RunError):
 
 class Diverged(RunError):
     """Training has gone wrong since the last healthy checkpoint."""
+
+
+class Damaged(Exception):
+    """A checkpoint that is cut or altered. The message says how."""

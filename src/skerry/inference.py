@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from skerry.checkpoint.provenance import GENERATION
-from skerry.checkpoint.store import Saved, open_checkpoint
-from skerry.checkpoint.trained import TrainedModel
+from skerry.checkpoint.load.checkpoint import Checkpoint, open_checkpoint
+from skerry.checkpoint.load.provenance import GENERATION
+from skerry.checkpoint.load.trained import TrainedModel
 from skerry.config import Config, load_config
 from skerry.config.changes import ORDER, dotted
 from skerry.config.data import Reading
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Message
-from skerry.data.loader import open_data
-from skerry.data.sizing import Sizing, WholeConversations, holding
-from skerry.data.sources import Inputs, tokenizer_of_model, tokens_to_hold
-from skerry.data.tokenizer import Tokenizer
+from skerry.data.sampling.loader import open_data
+from skerry.data.sampling.sizing import Sizing, WholeConversations, holding
+from skerry.data.sources.inputs import Inputs, tokenizer_of_model, tokens_to_hold
+from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
 from skerry.exporting.settings import settings_of, stop_ids
 from skerry.losses import choose_loss
@@ -41,7 +41,7 @@ from skerry.models.tuning import merged
 from skerry.models.unread import check_all_is_read
 from skerry.parallel import device as devices
 from skerry.parallel.world import open_world
-from skerry.training.step import summed_loss
+from skerry.run.step import summed_loss
 
 
 class Place(NamedTuple):
@@ -68,7 +68,7 @@ class Place(NamedTuple):
         return {"model": model, "lora": {"adapter": self.where} if self.base else {}}
 
 
-def _data_defaults(saved: Saved, own_data: bool) -> dict[str, object]:
+def _data_defaults(saved: Checkpoint, own_data: bool) -> dict[str, object]:
     """The run's `data` section. What says how to read its files does not apply to the user's `own_data`."""
     data = dict(saved.meta["config"]["data"])
     data.pop("tokenizer", None)

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import skerry
-from skerry.checkpoint import folder, writer
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.history import folder
+from skerry.checkpoint.load.checkpoint import open_checkpoint
+from skerry.checkpoint.save import thread
 from skerry.launch.watch import Watch
-from skerry.locks import locked
-from skerry.training.loop import run as run_loop
+from skerry.run.loop import run as run_loop
+from skerry.storage.locks import locked
 from tests.command import events, hashes
 from tests.ranks import configure, on_ranks
 
@@ -102,14 +103,14 @@ def test_an_unusable_run_folder_fails_before_the_first_step(train, tmp_path, mon
 
 
 def with_a_disk_that_fills(world_for, settings):
-    write = writer.write_parts
+    write = thread.write_parts
 
     def filling(path, parts):
         if "step-2" not in str(path) and "rank-00001" in path.name:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(path, parts)
 
-    writer.write_parts = filling
+    thread.write_parts = filling
     with world_for(config := configure(settings)) as world, pytest.raises(skerry.RunError) as error:
         run_loop(config, world, Watch(None))
     return str(error.value)

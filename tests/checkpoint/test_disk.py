@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 import skerry
-from skerry.checkpoint import folder, writer
-from skerry.checkpoint.saver import Saver
-from skerry.checkpoint.together import together
+from skerry.checkpoint.history import folder
+from skerry.checkpoint.save import thread
+from skerry.checkpoint.save.saver import Saver
 from skerry.fitting.host import checkpoint_bytes
 from skerry.models.registry import model_spec
+from skerry.parallel.all_ranks import on_all_ranks
 from tests.command import events, hashes
 from tests.ranks import configure, on_ranks
 
@@ -22,7 +23,7 @@ LONG = {"run.steps": 20, "optim.decay": "none", "checkpoint.patience": 0}
 
 def limit_disk(monkeypatch, run_dir, room, is_honest=True):
     """Only tensors count. Under a quota, a disk claims to have room that it lacks."""
-    write = writer.write_parts
+    write = thread.write_parts
 
     def free():
         return room - sum(path.stat().st_size for path in run_dir.rglob("*.safetensors"))
@@ -33,7 +34,7 @@ def limit_disk(monkeypatch, run_dir, room, is_honest=True):
             raise OSError(errno.ENOSPC if is_honest else errno.EDQUOT, "No space left on device")
         return facts
 
-    monkeypatch.setattr(writer, "write_parts", write_if_room)
+    monkeypatch.setattr(thread, "write_parts", write_if_room)
     if is_honest:
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free()))
 
@@ -75,7 +76,7 @@ def test_the_estimate_is_a_checkpoints_size(train, optim):
 
 def fail_on_one_rank(world_for):
     with world_for(configure()) as world, pytest.raises(skerry.RunError) as error:
-        together(world.host, lambda: {0: "fine"}[world.rank])
+        on_all_ranks(world.host, lambda: {0: "fine"}[world.rank])
     return str(error.value)
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import skerry
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.tokens.tokenizer import load_tokenizer
 from skerry.models.hub import Source
 from tests.chats import TEMPLATE, chat_model, save_tokenizer
 from tests.command import events

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import skerry
-from skerry.bucket import Bucket
 from skerry.cli import main
+from skerry.storage.bucket import Bucket
 from tests import command
 from tests.chats import chat_model
 from tests.data.servers import Hub

@@ -24,14 +24,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import skerry
-from skerry.checkpoint import folder, resume, writer
-from skerry.checkpoint.keeper import Keeper
-from skerry.checkpoint.manifest import SyncRecord
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.format.manifest import SyncRecord
+from skerry.checkpoint.history import folder
+from skerry.checkpoint.history.history import History
+from skerry.checkpoint.load import resume
+from skerry.checkpoint.load.checkpoint import open_checkpoint
+from skerry.checkpoint.save import thread
 from skerry.errors import Diverged
 from skerry.parallel.world import World
-from skerry.training import loop
-from skerry.training.sync import Solo
+from skerry.run import loop
+from skerry.run.sync import Solo
 from tests.ranks import CONTEXT, assembled, configure
 
 BASE = {"optim.name": "sgd", "optim.decay": "none", "optim.warmup_steps": 0, "model.layers": 1, "run.steps": 1000}
@@ -86,7 +88,7 @@ class Job:
         with ExitStack() as stack:
             stack.enter_context(patch.object(loop, "_conclude", lambda run_dir: ""))  # Writing the page is slow.
             if self.room is not None:
-                stack.enter_context(patch.object(writer, "write_parts", self._filling(writer.write_parts)))
+                stack.enter_context(patch.object(thread, "write_parts", self._filling(thread.write_parts)))
             if self.fork is not None:
                 stack.enter_context(patch.object(loop, "_train", self._healing(loop._train)))
             assert skerry.train(configure(self.settings)) == 0
@@ -146,7 +148,7 @@ class Life(RuleBasedStateMachine):
         config = configure(self.settings)
         with ExitStack() as stack:
             resume.claim_folder(config, World(), stack)
-            return resume.choose_start(config, World(), Keeper(config), restarted=False).saved
+            return resume.choose_start(config, World(), History(config), restarted=False).saved
 
     def on_disk(self):
         return folder.steps_in(self.root / "run/checkpoints")

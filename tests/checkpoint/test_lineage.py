@@ -8,11 +8,11 @@ import fsspec
 import pytest
 
 import skerry
-from skerry.checkpoint import folder
-from skerry.checkpoint.keeper import Keeper
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.history import folder
+from skerry.checkpoint.history.history import History
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.report.history import read_history
-from skerry.training import loop
+from skerry.run import loop
 from tests.command import events, hashes
 
 STEADY = {"run.steps": 100, "optim.decay": "none", "checkpoint.keep": 9}
@@ -98,15 +98,15 @@ def test_a_job_whose_remote_is_taken_over_leaves_it_alone(train, tmp_path, monke
     train(remote | {"run.stop_after": 4, "optim.lr": 1e-3}, "moved")
     theirs = shutil.move(tmp_path / "remote", tmp_path / "theirs")
     before = {path.relative_to(theirs): raw for path, raw in contents(theirs).items()}
-    upload = Keeper.begin_upload
+    upload = History.begin_upload
 
-    def take_over(keeper, step):
+    def take_over(history, step):
         if step == 4:
             shutil.rmtree(tmp_path / "remote")
             shutil.move(theirs, tmp_path / "remote")
-        upload(keeper, step)
+        upload(history, step)
 
-    monkeypatch.setattr(Keeper, "begin_upload", take_over)
+    monkeypatch.setattr(History, "begin_upload", take_over)
     with pytest.raises(skerry.RunError, match="another job has taken it over"):
         train(remote | {"run.stop_after": 8}, "old")
     assert {path.relative_to(tmp_path / "remote"): raw for path, raw in contents(tmp_path / "remote").items()} == before

@@ -3,12 +3,12 @@
 import numpy as np
 
 from skerry import Config
-from skerry.data.corpus import Corpus
-from skerry.data.rows import Block
-from skerry.data.shards import ShardOpener
-from skerry.data.sources import Inputs
-from skerry.data.store import NO_TARGET
-from skerry.data.stream import StreamCache
+from skerry.data.sampling.corpus import Corpus
+from skerry.data.sampling.rows import Block
+from skerry.data.sampling.shards import ShardOpener
+from skerry.data.sampling.stream import StreamCache
+from skerry.data.sources.inputs import Inputs
+from skerry.data.tokens.prepared import NO_TARGET
 
 
 def config_of(settings):

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from skerry import InputError
 from skerry.cli import main
-from skerry.data.packing import best_fit
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.sampling.packing import best_fit
+from skerry.data.tokens.tokenizer import load_tokenizer
 from tests.chats import made_up, turns, write_chats, write_rows
 from tests.command import skerry
 from tests.data.stores import corpus_of, examples_of, stream_of

@@ -10,7 +10,7 @@ import pytest
 from skerry.data.chat.formats import conversation_of
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Malformed
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.tokens.tokenizer import load_tokenizer
 from tests.chats import save_tokenizer
 from tests.data.test_templates import SHIPPED, TOOLS
 

@@ -21,9 +21,9 @@ from hypothesis import strategies as st
 
 from skerry import InputError
 from skerry.cli import main
-from skerry.data.corpus import Corpus
-from skerry.data.sources import Inputs
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.sampling.corpus import Corpus
+from skerry.data.sources.inputs import Inputs
+from skerry.data.tokens.tokenizer import load_tokenizer
 from tests.data.stores import config_of, stream_of, tokens_of
 
 TEXTS = ["Call me Ishmael.", 'She said "déjà vu", twice; then left.', "two\nlines … €5", "42 tab\there"]
@@ -158,8 +158,8 @@ def test_a_nul_in_a_table_is_text_and_a_binary_file_is_not(tmp_path):
     ids=["wide line", "wide item", "deep", "cut", "deep manifest"],
 )
 def test_json_past_a_limit_is_refused(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("skerry.data.json_rows.MOST_VALUES", 1000)
-    monkeypatch.setattr("skerry.data.readers.MOST_VALUES", 1000)
+    monkeypatch.setattr("skerry.data.readers.json_rows.MOST_VALUES", 1000)
+    monkeypatch.setattr("skerry.data.readers.documents.MOST_VALUES", 1000)
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=message):
         stream_of({"data.train": tmp_path / name, "data.tokenizer": "bytes"})

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from skerry import InputError
 from skerry.config import Config
-from skerry.data.corpus import Corpus
-from skerry.data.holdout import held_out
-from skerry.data.rows import Block
-from skerry.data.sizing import sizing_of
-from skerry.data.sources import Inputs
-from skerry.data.store import Chunk, ShardWriter, StoredShard, Tally
+from skerry.data.sampling.corpus import Corpus
+from skerry.data.sampling.holdout import held_out
+from skerry.data.sampling.rows import Block
+from skerry.data.sampling.sizing import sizing_of
+from skerry.data.sources.inputs import Inputs
+from skerry.data.tokens.prepared import Chunk, ShardWriter, StoredShard, Tally
 from skerry.models.registry import model_spec
 from tests.chats import turns, write_chats, write_rows
 from tests.data.stores import corpus_of

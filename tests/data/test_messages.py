@@ -8,7 +8,7 @@ import pytest
 from skerry import InputError
 from skerry.cli import main
 from skerry.data.chat import template
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.tokens.tokenizer import load_tokenizer
 from tests.chats import TEMPLATE, save_tokenizer, turns, write_chats, write_rows
 from tests.data.stores import examples_of
 

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.data.loader import Data
-from skerry.data.order import Mixture, permute
-from skerry.data.sources import Inputs
+from skerry.data.sampling.loader import Data
+from skerry.data.sampling.order import Mixture, permute
+from skerry.data.sources.inputs import Inputs
 from skerry.parallel.mesh import Mesh
 from skerry.parallel.world import World
 from tests.data.stores import config_of, corpus_of, rows_of, tokens_of

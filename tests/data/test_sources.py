@@ -13,8 +13,8 @@ import skerry
 from skerry.cache import cache_dir
 from skerry.cli import main
 from skerry.cli.arguments import Parser
-from skerry.data.prepare import Progress
-from skerry.training.step import Stepper
+from skerry.data.preparing.prepare import Progress
+from skerry.run.step import Stepper
 from tests.command import SKERRY, events, wait_for
 from tests.data.stores import corpus_of, rows_of, stream_of, tokens_of
 from tests.ranks import configure
@@ -106,8 +106,8 @@ def locks_that_fail(*arguments):
 @pytest.mark.parametrize("flock", [lambda *arguments: None, locks_that_fail], ids=["local to a node", "failing"])
 def test_two_writers_of_one_shard_need_no_lock(flock, tmp_path, documents, monkeypatch):
     monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr("skerry.data.encoding._BATCH_CHARS", 500)
-    monkeypatch.setattr("skerry.data.store._NOTE_SECONDS", 0)
+    monkeypatch.setattr("skerry.data.preparing.tokenize._BATCH_CHARS", 500)
+    monkeypatch.setattr("skerry.data.tokens.prepared._NOTE_SECONDS", 0)
     command = [
         "prepare",
         str(write(tmp_path / "a.jsonl", documents)),
@@ -189,7 +189,7 @@ def test_a_resume_on_changed_data_has_to_be_asked_for(tmp_path, documents):
 
 
 def test_preparing_in_parts_gives_the_same_store(tmp_path, documents, monkeypatch):
-    monkeypatch.setattr("skerry.data.prepare._UNIT_BYTES", 1)
+    monkeypatch.setattr("skerry.data.preparing.prepare._UNIT_BYTES", 1)
     sources = [str(write(tmp_path / f"{n}.jsonl", documents[n::3])) for n in range(3)]
     command = ["prepare", *sources, "--tokenizer", "bytes", "--out", str(out := tmp_path / "out")]
     assert main([*command, "--shard", "1/2"]) == 0

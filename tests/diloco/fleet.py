@@ -117,5 +117,5 @@ def slow_steps(seconds=0.02):
     """For `before`: keeps an endless tiny run from taking a whole core."""
     import time
 
-    step = skerry.training.step.Stepper.step
-    skerry.training.step.Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]
+    step = skerry.run.step.Stepper.step
+    skerry.run.step.Stepper.step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]

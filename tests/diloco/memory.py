@@ -15,9 +15,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from skerry.checkpoint.files import write_parts
-from skerry.checkpoint.manifest import FORMAT
-from skerry.checkpoint.store import Saved
+from skerry.checkpoint.format.manifest import FORMAT
+from skerry.checkpoint.format.tensors import write_parts
+from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.diloco.direct.blobs import Absent, BlobTable
 from skerry.diloco.direct.driver import DirectExchange
 from skerry.diloco.direct.network import Answer, FetchError
@@ -147,7 +147,7 @@ class Hub(ExitStack):
         own = {f"model/{key}": part for key, part in parts.items()}
         saved = None
         if folder and (folder / f"{name}.json").exists():
-            saved = Saved(folder, json.loads((folder / f"{name}.json").read_text()))
+            saved = Checkpoint(folder, json.loads((folder / f"{name}.json").read_text()))
             saved.fill(own)
         observer = SimpleNamespace(
             event=lambda kind, **fields: island.events.append({"event": kind, **fields}),

@@ -11,7 +11,7 @@ import pytest
 
 import skerry
 from skerry import doctor
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.errors import EXIT_PREEMPTED
 from skerry.report.status import from_coordinator
 from tests import command
@@ -106,12 +106,12 @@ def fault_in_exchange(number, method, call):
 
 
 def hang_at(step):
-    real = skerry.training.step.Stepper.step
-    skerry.training.step.Stepper.step = lambda self, *a: time.sleep(1e6) if a[2] >= step else real(self, *a)
+    real = skerry.run.step.Stepper.step
+    skerry.run.step.Stepper.step = lambda self, *a: time.sleep(1e6) if a[2] >= step else real(self, *a)
 
 
 def spoil(step, factor):
-    real = skerry.training.step.Stepper.step
+    real = skerry.run.step.Stepper.step
 
     def spoiled(self, *arguments):
         result = real(self, *arguments)
@@ -119,7 +119,7 @@ def spoil(step, factor):
             self._model.parts["model.layers.0.mlp.up_proj.weight"].tensor.mul_(factor)
         return result
 
-    skerry.training.step.Stepper.step = spoiled
+    skerry.run.step.Stepper.step = spoiled
 
 
 def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(corpus, tmp_path):

@@ -15,7 +15,7 @@ from skerry.diloco.plan import eras
 from skerry.diloco.plan.messages import Header, Offer
 from skerry.diloco.plan.planner import plan_turn
 from skerry.diloco.resume import as_plain
-from skerry.training.sync import Solo
+from skerry.run.sync import Solo
 from tests.diloco.memory import Hub
 from tests.diloco.simulation import SIZE, settings, status
 from tests.diloco.test_in_memory import merged_rows

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import skerry
-from skerry.checkpoint import writer
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.load.checkpoint import open_checkpoint
+from skerry.checkpoint.save import thread
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.merge import fused
 from skerry.diloco.merge.codecs.entropy import Entropy
@@ -97,8 +97,8 @@ def test_a_joiner_warms_up_and_resumes_in_the_middle_of_that(tmp_path):
 
 
 def slow_disk():
-    write = writer.write_parts
-    writer.write_parts = lambda *arguments: (time.sleep(0.3), write(*arguments))[1]
+    write = thread.write_parts
+    thread.write_parts = lambda *arguments: (time.sleep(0.3), write(*arguments))[1]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from skerry.checkpoint.store import Saved
+from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.diloco.direct import driver
 from skerry.diloco.direct.network import FetchError
 from skerry.diloco.merge.codecs.interface import Codec
@@ -183,7 +183,7 @@ def merged_rows(rounds):
 def test_other_inner_steps_on_resume_start_the_rounds_afresh_from_the_global_weights(tmp_path):
     with Hub({"run.steps": 20}) as hub:
         before = hub.run("ab", folder=tmp_path, stop_at=8)
-        at_eight = Saved(tmp_path, json.loads((tmp_path / "a.json").read_text()))
+        at_eight = Checkpoint(tmp_path, json.loads((tmp_path / "a.json").read_text()))
         shared = {name: at_eight.weights(name).numpy() for name in SPEC.shapes()}
         hub.run("ab", folder=tmp_path, stop_at=10)  # These two steps are never merged.
     with Hub({"run.steps": 20, "diloco.inner_steps": 6}) as hub:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import skerry
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from tests import command
 from tests.command import TINY, events, flags, hashes
 from tests.diloco.fleet import Fleet

@@ -9,7 +9,7 @@ from skerry import InputError
 from skerry.cli import main
 from skerry.launch.hosts import expand_nodelist, read_hostfile
 from skerry.launch.placement import find_placement
-from skerry.training.worker import _take_place
+from skerry.run.worker import _take_place
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=8 SLURM_TASK_PID=1"
 

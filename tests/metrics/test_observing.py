@@ -14,7 +14,7 @@ from skerry.metrics.diagnostics import _hash
 from skerry.metrics.events import SPLIT
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
-from skerry.training.step import Stepper
+from skerry.run.step import Stepper
 from tests.command import events
 from tests.ranks import configure
 

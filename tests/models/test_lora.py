@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import skerry
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.models.peft import ROWS as TOKEN_ROWS
 from skerry.models.peft import STORED_ROWS
 from skerry.models.registry import model_spec

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from skerry.metrics.observer import Observer
 from skerry.parallel import device, world
-from skerry.training.guard import Guard
+from skerry.run.guard import Guard
 from tests.ranks import assembled, configure, on_ranks
 
 # What `configure` fixes for a CPU goes back to its default.

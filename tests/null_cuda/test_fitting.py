@@ -15,8 +15,8 @@ from skerry import inference
 from skerry.errors import InputError, RunError
 from skerry.launch.watch import Watch
 from skerry.models.native.spec import DecoderSpec
-from skerry.training import loop
-from skerry.training.step import Stepper
+from skerry.run import loop
+from skerry.run.step import Stepper
 from tests.chats import chat_model
 from tests.command import events, flags, skerry
 from tests.models.tiny import saved_model

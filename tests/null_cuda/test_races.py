@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 
-from skerry.checkpoint import saver
+from skerry.checkpoint.save import saver
 from skerry.diloco.merge import gather
 from skerry.launch.watch import Watch
 from skerry.optim import muon
 from skerry.parallel import parts
 from skerry.parallel.parts import Transfer
-from skerry.training import loop
+from skerry.run import loop
 from tests.command import events
 from tests.null_cuda.device import ON_GPU, on_card
 from tests.null_cuda.sanitizer import HOST, sanitized

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from skerry.errors import Diverged, InputError
 from skerry.launch.watch import Watch
 from skerry.parallel.device import claim
-from skerry.training import loop
-from skerry.training.guard import Guard
+from skerry.run import loop
+from skerry.run.guard import Guard
 from tests.chats import chat_model
 from tests.command import TINY, events, flags, skerry
 from tests.null_cuda.device import ON_GPU, on_card

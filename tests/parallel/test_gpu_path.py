@@ -24,8 +24,8 @@ from skerry.parallel.compiler import Compilation, compiler
 from skerry.parallel.device import LaterValue, has_float8
 from skerry.parallel.mesh import mesh_of
 from skerry.parallel.world import Channel, arrange
-from skerry.training.loop import run as run_loop
-from skerry.training.step import Stepper
+from skerry.run.loop import run as run_loop
+from skerry.run.step import Stepper
 from tests.command import events
 from tests.models.tiny import NO_MODEL_KEYS
 from tests.ranks import assembled, assert_close, configure, on_ranks

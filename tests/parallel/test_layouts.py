@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import skerry
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.launch.watch import Watch
-from skerry.training.loop import run as run_loop
+from skerry.run.loop import run as run_loop
 from tests.command import events
 from tests.ranks import assembled, assert_close, configure, joined, on_ranks
 

@@ -7,7 +7,7 @@ import pytest
 from obstore.exceptions import PermissionDeniedError
 
 from skerry import InputError
-from skerry.bucket import Bucket, Oversized, Unavailable
+from skerry.storage.bucket import Bucket, Oversized, Unavailable
 
 
 @pytest.mark.parametrize("kind", ["folder", pytest.param("s3", marks=pytest.mark.slow)])

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from skerry import InputError
-from skerry.bucket import Bucket, Unavailable
 from skerry.cli import main
 from skerry.diloco.store.transfer import Transfer
+from skerry.storage.bucket import Bucket, Unavailable
 from tests.command import TINY, flags, wait_for
 from tests.diloco.memory import Hub
 from tests.diloco.test_in_memory import digests

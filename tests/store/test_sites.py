@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from skerry.bucket import Bucket
 from skerry.cli import main
 from skerry.cli.stores import open_store
 from skerry.data.files import filesystem_of
 from skerry.diloco.store.overview import Mirror
 from skerry.parallel.device import CPU_PRECISION
 from skerry.report.serve import ReportServer
+from skerry.storage.bucket import Bucket
 from tests.command import TINY, events, flags, hashes, skerry, wait_for
 from tests.diloco.fleet import Fleet, slow_steps
 from tests.diloco.test_merging import OUTER, PLAIN, global_weights, plain_diloco

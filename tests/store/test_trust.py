@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry import Config, InputError, RunError
-from skerry.bucket import Bucket, Unavailable
 from skerry.cli import main
 from skerry.cli.stores import config_to_join, open_store
 from skerry.diloco.store import objects, sealing
 from skerry.diloco.store.probe import probe
 from skerry.diloco.store.sealing import Sealer
+from skerry.storage.bucket import Bucket, Unavailable
 from tests.command import TINY, flags
 from tests.store.test_meeting import assert_same_weights
 from tests.store.threads import Sites

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from skerry.checkpoint.store import open_checkpoint
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.cli import main
 from skerry.diloco.store.sealing import Sealer
 from tests.command import events

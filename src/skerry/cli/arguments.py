@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from skerry.bucket import is_url
 from skerry.cli.stores import config_to_join, is_store
 from skerry.config import Config, load_config
 from skerry.config.reference import flag_help
 from skerry.errors import InputError
+from skerry.storage.bucket import is_url
 
 _DOTTED = re.compile(r"--[\w-]+\.[\w.-]+(=|$)")
 

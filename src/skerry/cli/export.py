@@ -3,11 +3,11 @@
 For a run of several islands it writes the global weights.
 """
 
-from skerry.bucket import folder_of
 from skerry.cli.arguments import Parser, add_model_arguments, amount
 from skerry.cli.messages import messages_shown
 from skerry.cli.stores import chosen_checkpoint, weights_in
 from skerry.errors import InputError
+from skerry.storage.bucket import folder_of
 
 
 def export(
@@ -22,8 +22,8 @@ def export(
     trust_remote_code: bool,
 ) -> int:
     """Returns the step that it has exported."""
-    from skerry.checkpoint.store import open_checkpoint
-    from skerry.checkpoint.trained import TrainedModel
+    from skerry.checkpoint.load.checkpoint import open_checkpoint
+    from skerry.checkpoint.load.trained import TrainedModel
     from skerry.exporting.adapter import check_has_adapter, export_adapter
     from skerry.exporting.destination import destination
     from skerry.exporting.model import export_model

@@ -12,6 +12,6 @@ def main(argv: list[str]) -> int:
     parser.add_argument("url", metavar="URL", help="what the founder gave as diloco.store")
     args, flags = parser.parse_with_flags(argv)
     config = config_to_join(args.url, flags, patient=True)
-    from skerry.training.start import train_island
+    from skerry.run.start import train_island
 
     return train_island(config)

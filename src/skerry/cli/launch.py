@@ -12,7 +12,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from skerry.bucket import is_url
 from skerry.cli.arguments import Parser, amount, positive, whole
 from skerry.config import Config
 from skerry.errors import InputError, RunError
@@ -22,6 +21,7 @@ from skerry.launch.hosts import allocation, read_hostfile
 from skerry.launch.island import Commands, Island, local_commands
 from skerry.launch.supervise import Policy, Supervisor, say
 from skerry.redaction import redacted
+from skerry.storage.bucket import is_url
 
 _JOB_OPTIONS = ("scheduler", "time", "account", "queue", "job_name", "gpus", "script", "directive")
 _PASSED_TO_JOB = ("launcher", "spares", "retries", "patience", "backoff", "watchdog")
@@ -135,7 +135,7 @@ def _launcher_and_hosts(args: argparse.Namespace) -> tuple[str, list[str]]:
 
 
 def _gpus_a_host(config: Config, launcher: str, host: str) -> int:
-    from skerry.training.preflight import gpus
+    from skerry.run.preflight import gpus
 
     kind, _, named = config.compute.device.partition(":")
     if named or kind == "cpu":
@@ -152,7 +152,7 @@ def main(argv: list[str]) -> int:
         return _batch_job(args, config.run.dir, flags)
     if unused := [key for key in _JOB_OPTIONS if getattr(args, key)]:
         raise InputError(f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit.")
-    from skerry.training.preflight import check, ranks_here
+    from skerry.run.preflight import check, ranks_here
 
     launcher, hosts = _launcher_and_hosts(args)
     nodes = args.nodes or max(1, len(hosts) - args.spares)

@@ -47,8 +47,8 @@ def _island_config(shared: Config, number: int, ranks: Sequence[int], kind: str,
 
 def _founding(config: Config) -> Config:
     """Has the islands start from a plain run in the same folder, until they have a history of their own."""
-    from skerry.checkpoint.catalogue import survey
-    from skerry.checkpoint.folder import HOME, Folder
+    from skerry.checkpoint.history.catalogue import survey
+    from skerry.checkpoint.history.folder import HOME, Folder
 
     run_dir = Path(config.run.dir)
     first_island = survey(Folder(run_dir / "island-0" / HOME))
@@ -75,7 +75,7 @@ def _meeting(config: Config) -> dict[str, object]:
 
 def _furthest(config: Config, count: int) -> int | None:
     """The island with the newest checkpoint, which must be the one to found a temporary store."""
-    from skerry.checkpoint.store import checkpoints_in
+    from skerry.checkpoint.load.checkpoint import checkpoints_in
 
     checkpoints = checkpoints_in(Path(config.run.dir))
     owner = checkpoints[0].parent.parent.name if checkpoints else None
@@ -84,11 +84,11 @@ def _furthest(config: Config, count: int) -> int | None:
 
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, caller: Caller | None = None) -> int:
     """Runs `count` islands, with `nprocs` ranks each if that is given, and returns the exit status."""
-    from skerry.checkpoint.folder import lock
+    from skerry.checkpoint.history.folder import lock
     from skerry.fitting.host import check_memory
     from skerry.launch.local import OWN_STORE, run_islands
     from skerry.parallel.mesh import mesh_of
-    from skerry.training.preflight import check, gpus, ranks_here
+    from skerry.run.preflight import check, gpus, ranks_here
 
     diloco = config.diloco
     for key in ("coordinator", "island"):

@@ -112,7 +112,7 @@ class _Here(NamedTuple):
 
 def _devices_here(config: Config) -> _Here | None:
     """None if the run is for another machine."""
-    from skerry.training.preflight import gpus
+    from skerry.run.preflight import gpus
 
     try:
         kind, indices = gpus(config)
@@ -159,7 +159,7 @@ def main(argv: list[str]) -> int:
     from skerry.fitting.planned import planned_model
     from skerry.parallel.mesh import Mesh
     from skerry.plan import device_with, host_verdict, layouts, plan
-    from skerry.training.preflight import ranks_here
+    from skerry.run.preflight import ranks_here
 
     here = _devices_here(config) if device_bytes is None else None
     gpus_here = here.gpus if here else 0

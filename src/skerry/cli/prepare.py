@@ -6,12 +6,12 @@ After a kill, the same command carries on.
 import re
 import sys
 
-from skerry.bucket import check_url, folder_of
 from skerry.cli.arguments import Parser, positive
 from skerry.cli.messages import messages_shown
 from skerry.config.data import DataConfig, Reading
 from skerry.config.load import load_config
 from skerry.errors import InputError
+from skerry.storage.bucket import check_url, folder_of
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
@@ -64,23 +64,24 @@ def main(argv: list[str]) -> int:
     given = [(f"data.{key}", getattr(args, key)) for key in keys if getattr(args, key) is not None]
     data = load_config(None, given + dotted, {"data": {"train": args.sources}}).data
 
-    from skerry.data import prepare, publish, sources
     from skerry.data.chat.marking import Chat, templates_named
-    from skerry.data.doubts import tally_of, warn_of_doubts
-    from skerry.data.lookups import Lookups
-    from skerry.data.showing import shown, surveyed
-    from skerry.data.tokenizer import load_tokenizer
+    from skerry.data.preparing import prepare, publish
+    from skerry.data.preparing.preview import shown, surveyed
+    from skerry.data.preparing.warnings import tally_of, warn_of_doubts
+    from skerry.data.sources import inputs
+    from skerry.data.sources.lookups import Lookups
+    from skerry.data.tokens.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(args.tokenizer)
     if data.chat_template:
         tokenizer = tokenizer.with_templates(templates_named(data.chat_template))
     chat = Chat(tokenizer, data.chat_date)
-    found = [sources.locate(source, "train", data.retries, Lookups()) for source in data.sources("train")]
-    sources.check_keys(found)
+    found = [inputs.locate(source, "train", data.retries, Lookups()) for source in data.sources("train")]
+    inputs.check_keys(found)
     for source in found:
         if not source.files or any(file.format == "store" for file in source.files):
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
-        if words := sources.files_used(source):
+        if words := inputs.files_used(source):
             print(words, flush=True)
     units = [unit for source in found for unit in prepare.units_of(source, source.files, chat, data.retries)]
     name = ", ".join(source.name for source in found[:5])

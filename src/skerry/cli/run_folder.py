@@ -6,16 +6,16 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from skerry.bucket import is_url
-from skerry.checkpoint.catalogue import Catalogue, step_of, survey
-from skerry.checkpoint.folder import HOME, Folder
+from skerry.checkpoint.history.catalogue import Catalogue, step_of, survey
+from skerry.checkpoint.history.folder import HOME, Folder
 from skerry.config import Config, load_config
 from skerry.config.changes import LENGTH
 from skerry.config.diloco import DIRECT_KEYS
 from skerry.config.load import read_toml
-from skerry.data.given import GIVEN_DATA
+from skerry.data.sources.given import GIVEN_DATA
 from skerry.errors import InputError
 from skerry.launch.local import OWN_STORE
+from skerry.storage.bucket import is_url
 
 Settings = dict[str, dict[str, Any]]
 """By section, as a run file has them."""

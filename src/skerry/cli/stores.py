@@ -9,11 +9,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skerry import bucket
 from skerry.arithmetic import round_up
 from skerry.config import Config, load_config
 from skerry.config.data import Reading
 from skerry.errors import InputError
+from skerry.storage import bucket
 from skerry.text import printable
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
 
 
 def _can_read(config: Config) -> bool:
-    from skerry.data.sources import Inputs
+    from skerry.data.sources.inputs import Inputs
 
     try:
         Inputs(config)
@@ -94,7 +94,7 @@ def _can_read(config: Config) -> bool:
 
 def _with_a_row_for_each_rank(config: Config) -> Config:
     """A batch that followed the founder's data may have fewer."""
-    from skerry.training.preflight import gpus, ranks_here
+    from skerry.run.preflight import gpus, ranks_here
 
     ranks = ranks_here(config, len(gpus(config)[1])) // (config.parallel.cp * config.parallel.tp)
     return config.replace(data={"batch_size": round_up(config.data.batch_size, max(1, ranks))})
@@ -102,9 +102,9 @@ def _with_a_row_for_each_rank(config: Config) -> Config:
 
 def _with_room_for_its_data(config: Config) -> Config:
     """A sequence length that followed the founder's conversations may be too short for this site's."""
-    from skerry.data.corpus import Corpus
-    from skerry.data.sizing import WholeConversations
-    from skerry.data.sources import Inputs
+    from skerry.data.sampling.corpus import Corpus
+    from skerry.data.sampling.sizing import WholeConversations
+    from skerry.data.sources.inputs import Inputs
     from skerry.models.registry import model_spec
 
     inputs = Inputs(config)
@@ -115,8 +115,8 @@ def _with_room_for_its_data(config: Config) -> Config:
 
 def _check_data(config: Config, invitation: "Invitation") -> None:
     """A path from the store counts only if it leads to the founder's very data."""
-    from skerry.data.corpus import Corpus
-    from skerry.data.sources import Inputs
+    from skerry.data.sampling.corpus import Corpus
+    from skerry.data.sources.inputs import Inputs
     from skerry.diloco.store.invitation import BUILT_IN_DATA, paths_in
     from skerry.models.registry import model_spec
 
@@ -145,7 +145,7 @@ def chosen_checkpoint(where: str, step: int | None, best: bool) -> str:
     """`where` itself, if neither says which."""
     if step is None and not best:
         return where
-    from skerry.checkpoint.choosing import best_checkpoint, checkpoint_at
+    from skerry.checkpoint.load.choosing import best_checkpoint, checkpoint_at
 
     if step is not None and best:
         raise InputError("--step and --best each choose a checkpoint. Remove one.")

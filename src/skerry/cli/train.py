@@ -25,6 +25,6 @@ def main(argv: list[str]) -> int:
     if (status := train_as_stored(args.file, config)) is not None:
         return status
 
-    from skerry.training.start import train_island
+    from skerry.run.start import train_island
 
     return train_island(config)

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from skerry.bucket import check_url
 from skerry.config.optim import Decay, Fraction
 from skerry.config.section import Section
+from skerry.storage.bucket import check_url
 
 Codec = Literal["none", "bf16", "int8", "int4", "entropy", "topk"]
 _BYTES_A_MEGABIT = 125_000

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import tomli_w
 
+from skerry.charset import AsUtf8
 from skerry.config.complaints import types_of
 from skerry.config.reference import keys
 from skerry.config.schema import Config
-from skerry.decoding import AsUtf8
 from skerry.errors import InputError
 from skerry.redaction import redacted
 

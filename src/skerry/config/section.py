@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
-from skerry.bucket import is_url
+from skerry.storage.bucket import is_url
 
 
 def _at_commas(value: object) -> object:

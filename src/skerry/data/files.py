@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
-from skerry import bucket
-from skerry.bucket import is_url
 from skerry.cache import file_hash
 from skerry.errors import InputError
 from skerry.hashing import digest
-from skerry.locks import PRIVATE, private
 from skerry.redaction import HIDDEN
-from skerry.retrying import retried
+from skerry.storage import bucket
+from skerry.storage.bucket import is_url
+from skerry.storage.locks import PRIVATE, private
+from skerry.storage.retrying import retried
 
 _SILENT_SECONDS = 60
 _ABANDONED_SECONDS = 24 * 3600

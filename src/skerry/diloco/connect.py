@@ -4,7 +4,6 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from skerry.bucket import folder_of
 from skerry.config import Config
 from skerry.diloco.direct.endpoint import endpoint
 from skerry.diloco.direct.lighthouse import require_torchft
@@ -13,6 +12,7 @@ from skerry.diloco.secret import read_secret
 from skerry.errors import InputError
 from skerry.hashing import digest
 from skerry.models.spec import ModelSpec
+from skerry.storage.bucket import folder_of
 
 if TYPE_CHECKING:  # `check_islands` runs before any rank starts, and does without torch.
     from skerry.diloco.exchange import Exchange, Island

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from skerry.checkpoint.manifest import Provenance
+from skerry.checkpoint.format.manifest import Provenance
 from skerry.config import Config
 from skerry.config.diloco import DilocoConfig
-from skerry.data.tokenizer import Tokenizer
+from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.diloco.merge.state import GlobalState
 from skerry.diloco.merge.updates import Update
 from skerry.diloco.plan.messages import Header, Offer, Status

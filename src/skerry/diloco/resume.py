@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 import numpy as np
 from pydantic import JsonValue
 
-from skerry.checkpoint.manifest import SyncRecord
-from skerry.checkpoint.store import Saved
+from skerry.checkpoint.format.manifest import SyncRecord
+from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.diloco.background import Outcome
 from skerry.diloco.exchange import Island
 from skerry.diloco.merge.gather import LaneValues, LocalWeights, views_of
@@ -135,7 +135,7 @@ class Checkpointing:
             rolled_back_at=latest.rolled_back_at,
         )
 
-    def restore(self, saved: Saved | None) -> tuple[Progress, Header]:
+    def restore(self, saved: Checkpoint | None) -> tuple[Progress, Header]:
         """Fills the global state. Returns where the island stands, and that state's header."""
         if saved is None:
             header = Header(self._found_on_local_weights(), edition=EDITION)
@@ -168,7 +168,7 @@ class Checkpointing:
             if round:
                 self._island.observer.event("round", **round, bytes_sent=0, blocked_s=0.0)
 
-    def _own_progress(self, saved: Saved, record: _Record, tokens: int) -> Progress:
+    def _own_progress(self, saved: Checkpoint, record: _Record, tokens: int) -> Progress:
         stored = _StoredProgress(*record["own"])
         fragments = [Work(*work) for work in stored.fragments]
         landed = from_json(Header, record["landed"])
@@ -184,7 +184,7 @@ class Checkpointing:
             own.pending.append(turn)
         return own
 
-    def _fill_change(self, saved: Saved, change: dict[int, np.ndarray]) -> None:
+    def _fill_change(self, saved: Checkpoint, change: dict[int, np.ndarray]) -> None:
         if saved.meta["format"] > 1:
             saved.fill(self._parts("change", change))
             return
@@ -228,7 +228,7 @@ class Checkpointing:
             eras=eras.continued(before, id, members=id) if before.run else [],
         )
 
-    def _with_new_rounds(self, saved: Saved, before: Header) -> Header:
+    def _with_new_rounds(self, saved: Checkpoint, before: Header) -> Header:
         """Keeps the global weights, the counts and the rows dealt. The outer momentum and unmerged work are lost."""
         log.warning(
             "the rounds' settings have changed, so they start afresh from the global weights of step %d.", before.step

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from skerry import ranges
-from skerry.checkpoint.manifest import Provenance, SyncRecord
-from skerry.checkpoint.store import Saved
+from skerry.checkpoint.format.manifest import Provenance, SyncRecord
+from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.config import Config
-from skerry.data.loader import Data
+from skerry.data.sampling.loader import Data
 from skerry.diloco.background import ExchangeThread, Outcome, Submission
 from skerry.diloco.connect import island_name, open_exchange
 from skerry.diloco.exchange import Exchange, Island, Origin
@@ -65,7 +65,7 @@ class DilocoSync:
         world: World,
         data: Data,
         observer: Observer,
-        saved: Saved | None,
+        saved: Checkpoint | None,
         should_stop: Callable[[], bool],
         weights_replaced: Callable[[], None],
         await_written: Callable[[], None],

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from skerry.checkpoint.provenance import GENERATION
-from skerry.checkpoint.trained import TrainedModel
+from skerry.checkpoint.load.provenance import GENERATION
+from skerry.checkpoint.load.trained import TrainedModel
 from skerry.errors import InputError
 from skerry.exporting.card import write_card
 from skerry.exporting.settings import settings_of, write_json

@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from skerry.checkpoint.choosing import validation_losses
-from skerry.checkpoint.trained import TrainedModel
+from skerry.checkpoint.load.choosing import validation_losses
+from skerry.checkpoint.load.trained import TrainedModel
 from skerry.models.hub import CARD, HUB_ID
 from skerry.models.tuning import TunedSpec
 

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from skerry import bucket
 from skerry.cache import cache_dir
-from skerry.data.publish import patiently
+from skerry.data.preparing.publish import patiently
 from skerry.errors import InputError, RunError, first_line
 from skerry.models import peft
 from skerry.models.hub import CARD, MODEL_FILES
+from skerry.storage import bucket
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from skerry.checkpoint.provenance import GENERATION
-from skerry.checkpoint.trained import TrainedModel
-from skerry.data import tokenizer_files
-from skerry.data.tokenizer import Tokenizer, load_tokenizer
+from skerry.checkpoint.load.provenance import GENERATION
+from skerry.checkpoint.load.trained import TrainedModel
+from skerry.data.tokens import tokenizer_files
+from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
 from skerry.exporting.card import write_card
 from skerry.exporting.settings import settings_of, with_dtype, write_json

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from skerry.checkpoint.trained import TrainedModel
-from skerry.data.tokenizer import Tokenizer
+from skerry.checkpoint.load.trained import TrainedModel
+from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.models.hub import HfConfig
 
 # transformers 5 reads the first, and 4 the second.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from skerry.checkpoint.files import write_tensors
-from skerry.checkpoint.trained import TrainedModel
+from skerry.checkpoint.format.tensors import write_tensors
+from skerry.checkpoint.load.trained import TrainedModel
 from skerry.models.published import Group, Published, Stored, Tensors
 from skerry.models.tuning import has_adapter
 from skerry.parallel.mesh import Shape

@@ -10,10 +10,10 @@ from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.defaults import with_defaults_of_its_run
 from skerry.config.run import RunConfig
-from skerry.data.corpus import Corpus
-from skerry.data.sizing import sizing_of
-from skerry.data.sources import Inputs, tokens_to_hold
-from skerry.data.tokenizer import load_tokenizer
+from skerry.data.sampling.corpus import Corpus
+from skerry.data.sampling.sizing import sizing_of
+from skerry.data.sources.inputs import Inputs, tokens_to_hold
+from skerry.data.tokens.tokenizer import load_tokenizer
 from skerry.fitting import shortage
 from skerry.fitting.choice import Option, fastest_within, options_of
 from skerry.fitting.memory import Device, Footprint

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from skerry.checkpoint.keeper import SHORTAGE
+from skerry.checkpoint.history.history import SHORTAGE
 from skerry.config import Config
 from skerry.errors import RunError
 from skerry.fitting.choice import Option, smallest
 from skerry.fitting.memory import Device
-from skerry.locks import private
+from skerry.storage.locks import private
 
 _STEP_DOWN = 0.9
 """After memory has run out, a run plans for at most this share of the peak that did not fit."""

@@ -12,7 +12,7 @@ import xxhash
 
 from skerry.cache import cache_dir
 from skerry.errors import InputError
-from skerry.locks import locked, private
+from skerry.storage.locks import locked, private
 
 _HERE = Path(__file__).parent
 

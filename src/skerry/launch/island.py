@@ -98,7 +98,7 @@ def _signal_and_wait(processes: Sequence[subprocess.Popen[bytes]], number: int, 
 
 def rank_command(control: Path, *place: object) -> list[str]:
     """`place` is the rank, the size and the ranks on its machine; left out, the rank's launcher says."""
-    return [sys.executable, "-m", "skerry.training.worker", str(control), *map(str, place)]
+    return [sys.executable, "-m", "skerry.run.worker", str(control), *map(str, place)]
 
 
 def local_commands(size: int) -> Commands:

@@ -16,7 +16,7 @@ import torch
 from skerry.batch import StepBatches
 from skerry.config import Config
 from skerry.config.changes import sections_of
-from skerry.data.loader import Data
+from skerry.data.sampling.loader import Data
 from skerry.errors import InputError
 from skerry.metrics import experts, ranks, startup
 from skerry.metrics.console import Console

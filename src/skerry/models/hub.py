@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from skerry.errors import InputError, RunError, first_line
-from skerry.retrying import is_busy, retrying
+from skerry.storage.retrying import is_busy, retrying
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 """The shape of a repository's name on Hugging Face's Hub."""

@@ -48,7 +48,7 @@ class Stretch:
 
 
 @dataclass
-class History:
+class RunMetrics:
     dir: Path
     label: str
     table: np.ndarray
@@ -147,7 +147,7 @@ def living(events: Iterable[Event]) -> list[Event]:
     ]
 
 
-def read_history(run_dir: Path, label: str) -> History:
+def read_history(run_dir: Path, label: str) -> RunMetrics:
     values = array("d")  # The table's rows, end to end: a million steps would be too large as dicts.
     events: dict[str, list[Event]] = {}
     stretches: list[Stretch] = []
@@ -182,7 +182,7 @@ def read_history(run_dir: Path, label: str) -> History:
         if kept := _latest(events.pop(kind, []), key):
             events[kind] = kept
     table = np.frombuffer(values).reshape(-1, len(COLUMNS))
-    return History(run_dir, label, _latest_rows(table), events, stretches)
+    return RunMetrics(run_dir, label, _latest_rows(table), events, stretches)
 
 
 def run_folders(folders: Iterable[Path]) -> dict[Path, str]:

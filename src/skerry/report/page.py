@@ -16,12 +16,12 @@ import orjson
 from skerry.errors import InputError
 from skerry.metrics import spans
 from skerry.report import plots, terminal
-from skerry.report.history import History, read_history, run_folders
+from skerry.report.history import RunMetrics, read_history, run_folders
 
 log = logging.getLogger(__name__)
 
 
-def page_data(runs: list[History]) -> bytes:
+def page_data(runs: list[RunMetrics]) -> bytes:
     """The JSON that `page.js` draws."""
     data = plots.plot_data(runs)
     try:
@@ -50,17 +50,17 @@ def _shell() -> str:
     return page.replace("@PLOTLY@", _packed(library.read_bytes()))
 
 
-def render(runs: list[History], live: bool = False) -> bytes:
+def render(runs: list[RunMetrics], live: bool = False) -> bytes:
     """A `live` page asks its server for new data every few seconds."""
     page = _shell().replace("@LIVE@", "true" if live else "false")
     return page.replace("@DATA@", _packed(page_data(runs))).encode()
 
 
-def read_runs(folders: Iterable[Path]) -> list[History]:
+def read_runs(folders: Iterable[Path]) -> list[RunMetrics]:
     return [read_history(folder, label) for folder, label in run_folders(folders).items()]
 
 
-def write_report(folders: list[Path], out: Path) -> list[History]:
+def write_report(folders: list[Path], out: Path) -> list[RunMetrics]:
     """Where sections were recorded, their Perfetto trace goes beside the page."""
     runs = read_runs(folders)
     files = {out: render(runs)}
@@ -82,7 +82,7 @@ def conclude(folder: Path) -> str:
     return terminal.summary(runs[0]) if runs else ""
 
 
-def write_report_quietly(folder: Path) -> list[History]:
+def write_report_quietly(folder: Path) -> list[RunMetrics]:
     """For the end of a run, which a failure here must not spoil."""
     try:
         return write_report([folder], folder / "report.html")

@@ -9,7 +9,7 @@ import numpy as np
 from skerry.metrics import spans
 from skerry.metrics.events import SPLIT, Event
 from skerry.report import terminal
-from skerry.report.history import History
+from skerry.report.history import RunMetrics
 
 _Item = TypeVar("_Item")
 
@@ -72,7 +72,7 @@ def _few(items: list[_Item], most: int) -> list[_Item]:
     return [items[round(number * last / (most - 1))] for number in range(most)]
 
 
-def _series(run: History, points: int, origin: float) -> dict[str, Series]:
+def _series(run: RunMetrics, points: int, origin: float) -> dict[str, Series]:
     series = {}
     for name in _SERIES:
         is_loss = name.startswith("loss")
@@ -88,7 +88,7 @@ def _series(run: History, points: int, origin: float) -> dict[str, Series]:
     return series
 
 
-def _time_split(run: History) -> dict[str, float]:
+def _time_split(run: RunMetrics) -> dict[str, float]:
     if not len(run.table):
         return {}
     split = {name: float(np.nan_to_num(run.steady(f"{name}_s")).mean()) for name in SPLIT}
@@ -97,12 +97,12 @@ def _time_split(run: History) -> dict[str, float]:
     return split
 
 
-def _picked(run: History, kind: str, fields: tuple[str, ...], most: int) -> list[Event]:
+def _picked(run: RunMetrics, kind: str, fields: tuple[str, ...], most: int) -> list[Event]:
     events = _few(run.events.get(kind, []), most)
     return [{field: event.get(field) for field in fields} for event in events]
 
 
-def _run_data(run: History, points: int, origin: float) -> RunData:
+def _run_data(run: RunMetrics, points: int, origin: float) -> RunData:
     start = run.last("start")
     setup = {key: value for key, value in run.last("ready").items() if key not in ("event", "time", "hosts")}
     most_events = points // 4
@@ -127,7 +127,7 @@ def _run_data(run: History, points: int, origin: float) -> RunData:
     )
 
 
-def recorded_spans(runs: list[History]) -> dict[str, list[spans.Span]]:
+def recorded_spans(runs: list[RunMetrics]) -> dict[str, list[spans.Span]]:
     """By process, for those that recorded any."""
     processes = {}
     for run in runs:
@@ -137,25 +137,25 @@ def recorded_spans(runs: list[History]) -> dict[str, list[spans.Span]]:
     return processes
 
 
-def _are_one_run(runs: list[History]) -> bool:
+def _are_one_run(runs: list[RunMetrics]) -> bool:
     """Whether they are islands that trained together."""
     parents = {run.dir.resolve().parent for run in runs}
     return len(parents) == 1 and all(run.events.get("round") or run.events.get("member") for run in runs)
 
 
-def _title(runs: list[History], together: bool) -> str:
+def _title(runs: list[RunMetrics], together: bool) -> str:
     if together and len(runs) > 1:
         return runs[0].dir.resolve().parent.name
     return ", ".join(dict.fromkeys(run.label for run in runs))
 
 
-def _frames(runs: list[History]) -> list[spans.Frame]:
+def _frames(runs: list[RunMetrics]) -> list[spans.Frame]:
     rounds = max((run.events.get("round", []) for run in runs), key=len)
     ends = [spans.RoundEnd(event["round"], event["time"]) for event in rounds]
     return _few(spans.frames(recorded_spans(runs), ends), _MOST_FRAMES)
 
 
-def plot_data(runs: list[History]) -> PlotData:
+def plot_data(runs: list[RunMetrics]) -> PlotData:
     together = _are_one_run(runs)
     starts = [stretch.start for run in runs for stretch in run.stretches]
     earliest = min((start for start in starts if not math.isnan(start)), default=0)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from skerry.errors import InputError, RunError
 from skerry.metrics.events import METRICS
 from skerry.report import page
-from skerry.report.history import History, run_folders
+from skerry.report.history import RunMetrics, run_folders
 
 
 class _Reading(NamedTuple):
     sizes: list[tuple[Path, int]] | None
     """Of each folder's metrics, just before they were read."""
-    runs: list[History]
+    runs: list[RunMetrics]
 
 
 class ReportServer(ThreadingMixIn, HTTPServer):
@@ -33,7 +33,7 @@ class ReportServer(ThreadingMixIn, HTTPServer):
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot listen on port {port}: {error}. Choose another --port.") from None
 
-    def runs(self) -> list[History]:
+    def runs(self) -> list[RunMetrics]:
         """Read again only when a file has changed in size."""
         with suppress(RunError):  # While a store is down, the page keeps what it has.
             self._refresh()

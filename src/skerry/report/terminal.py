@@ -6,12 +6,12 @@ import numpy as np
 
 from skerry import text
 from skerry.metrics.events import SPLIT
-from skerry.report.history import History
+from skerry.report.history import RunMetrics
 
 _PLOT_POINTS = 240
 
 
-def facts(run: History) -> dict[str, str]:
+def facts(run: RunMetrics) -> dict[str, str]:
     """A run's headline figures, without those that it lacks."""
     if not len(run.table):
         return {"steps": "none yet"}
@@ -31,11 +31,11 @@ def facts(run: History) -> dict[str, str]:
     return {name: value for name, value in found.items() if "nan" not in value}
 
 
-def headline(run: History) -> str:
+def headline(run: RunMetrics) -> str:
     return "  ".join(f"{name} {value}" for name, value in facts(run).items())
 
 
-def summary(run: History) -> str:
+def summary(run: RunMetrics) -> str:
     """The headline, under a plot of the loss if there is enough to plot."""
     rows = run.thinned("loss", _PLOT_POINTS)
     rows = rows[np.isfinite(run.column("loss")[rows])]

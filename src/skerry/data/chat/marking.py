@@ -20,10 +20,10 @@ from skerry.data.chat.messages import Malformed, Message, messages_of
 from skerry.data.chat.omissions import lost_from_the_rest
 from skerry.data.chat.replies import Marked, Replies
 from skerry.data.chat.template import Template
-from skerry.data.specials import Encoded, Specials, any_of
-from skerry.data.store import Doubt
-from skerry.data.tokenizer import Tokenizer, load_tokenizer
-from skerry.data.tokenizer_files import Templates
+from skerry.data.tokens.prepared import Doubt
+from skerry.data.tokens.specials import Encoded, Specials, any_of
+from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from skerry.data.tokens.tokenizer_files import Templates
 from skerry.errors import InputError
 from skerry.hashing import digest
 

@@ -8,7 +8,7 @@ from skerry.data.chat.dialect import Dialect
 from skerry.data.chat.formats import Conversation
 from skerry.data.chat.messages import Malformed, Message
 from skerry.data.chat.template import Rendered
-from skerry.data.store import Doubt
+from skerry.data.tokens.prepared import Doubt
 
 _ACCOUNTED_FOR = ("role", "content", "reasoning", "tool_calls", "weight", "tool_call_id", "id", "type")
 

@@ -22,7 +22,7 @@ from skerry.data.chat.formats import Conversation
 from skerry.data.chat.messages import Malformed, Message
 from skerry.data.chat.omissions import Written, lost_from
 from skerry.data.chat.template import Rendered, Runaway
-from skerry.data.store import Doubt
+from skerry.data.tokens.prepared import Doubt
 from skerry.errors import InputError
 
 _MOST_APART = 64

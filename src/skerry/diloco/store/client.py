@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from skerry.bucket import Bucket, Unavailable
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.plan.messages import from_json, to_json
 from skerry.diloco.secret import VARIABLE, read_secret
@@ -17,6 +16,7 @@ from skerry.diloco.store.objects import Invitation, Run
 from skerry.diloco.store.reading import pause_after
 from skerry.diloco.store.sealing import Sealer, compressed, decompressed
 from skerry.errors import InputError, RunError
+from skerry.storage.bucket import Bucket, Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -14,8 +14,6 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
-from skerry.bucket import Unavailable
-from skerry.checkpoint.together import on_rank_zero
 from skerry.diloco.exchange import Cancelled, Island
 from skerry.diloco.merge.updates import Update
 from skerry.diloco.plan.messages import Header, Offer, StoreLink, from_json, to_json
@@ -33,6 +31,8 @@ from skerry.diloco.store.transfer import Transfer
 from skerry.diloco.store.upkeep import Upkeep
 from skerry.errors import InputError
 from skerry.hashing import digest
+from skerry.parallel.all_ranks import on_rank_zero
+from skerry.storage.bucket import Unavailable
 
 log = logging.getLogger(__name__)
 _QUIET_SECONDS = 3

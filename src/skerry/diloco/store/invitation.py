@@ -10,16 +10,16 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter, ValidationError
 
-from skerry import bucket
-from skerry.checkpoint.manifest import Provenance
-from skerry.checkpoint.provenance import find_base, leaves_frozen_to_base
+from skerry.checkpoint.format.manifest import Provenance
+from skerry.checkpoint.load.provenance import find_base, leaves_frozen_to_base
 from skerry.config.changes import LENGTH, MERGING, by_section, dotted, sections_of
-from skerry.data.lookups import pin_of
+from skerry.data.sources.lookups import pin_of
 from skerry.diloco.plan.settings import Settings
 from skerry.diloco.store.objects import Invitation
 from skerry.errors import InputError
 from skerry.models.hub import HUB_ID, Source, vocabulary_in
 from skerry.models.registry import is_in_transformers, is_preset
+from skerry.storage import bucket
 
 if TYPE_CHECKING:  # Joining is settled before any rank starts, and does without torch.
     from skerry.diloco.exchange import Origin

@@ -7,13 +7,13 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-from skerry.bucket import Unavailable
 from skerry.diloco.plan.messages import Status
 from skerry.diloco.store import objects
 from skerry.diloco.store.client import Store, in_parallel
 from skerry.diloco.store.liveness import Liveness, Sighting
 from skerry.diloco.store.objects import Due, Heartbeat, News, State
 from skerry.diloco.store.reading import LONGEST_PAUSE
+from skerry.storage.bucket import Unavailable
 
 BEATS_A_TIMEOUT = 4
 LOOKS_A_BEAT = 3

@@ -7,10 +7,10 @@ import threading
 import time
 from contextlib import suppress
 
-from skerry.bucket import Bucket, Unavailable
 from skerry.diloco.plan.messages import StoreLink
 from skerry.diloco.store.client import Store, in_parallel
 from skerry.errors import InputError
+from skerry.storage.bucket import Bucket, Unavailable
 
 _RACES = 3
 _RACERS = 6

@@ -5,7 +5,6 @@ import threading
 import time
 from typing import Any
 
-from skerry.bucket import Unavailable
 from skerry.diloco.merge.scratch import Scratch
 from skerry.diloco.merge.state import GlobalState
 from skerry.diloco.store import effects, snapshots
@@ -13,6 +12,7 @@ from skerry.diloco.store.client import Store
 from skerry.diloco.store.effects import Effect, Trouble
 from skerry.diloco.store.objects import Manifest
 from skerry.diloco.store.transfer import Transfer
+from skerry.storage.bucket import Unavailable
 
 log = logging.getLogger(__name__)
 _PARTING_SECONDS = 2.0

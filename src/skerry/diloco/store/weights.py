@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from skerry.checkpoint import manifest
-from skerry.checkpoint.files import write_parts
-from skerry.checkpoint.folder import describe_file
-from skerry.checkpoint.manifest import FileFacts, Manifest, SyncRecord
-from skerry.checkpoint.provenance import leaves_frozen_to_base
+from skerry.checkpoint.format import manifest
+from skerry.checkpoint.format.manifest import FileFacts, Manifest, SyncRecord
+from skerry.checkpoint.format.tensors import write_parts
+from skerry.checkpoint.history.folder import describe_file
+from skerry.checkpoint.load.provenance import leaves_frozen_to_base
 from skerry.diloco.merge.gather import views_of
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.merge.state import GlobalState

@@ -1,0 +1,1 @@
+"""Choosing a checkpoint, checking it and reading it."""

@@ -1,0 +1,59 @@
+"""Choosing one of a run's checkpoints by its step, or by its validation loss."""
+
+import logging
+import math
+from pathlib import Path
+
+from skerry.checkpoint.history.catalogue import step_of
+from skerry.checkpoint.load.checkpoint import checkpoints_in
+from skerry.errors import InputError
+from skerry.metrics.events import METRICS, read_events
+from skerry.report.history import living
+
+log = logging.getLogger(__name__)
+
+
+def validation_losses(checkpoint: Path) -> dict[int, float]:
+    """By step, in the run folder that a checkpoint lies in: those that were on the same data as the latest."""
+    run_dir = checkpoint.parent.parent
+    if not (run_dir / METRICS).is_file():
+        return {}
+    events = [event for event in living(read_events(run_dir)) if event["event"] == "eval"]
+    alike = [event for event in events if event.get("targets") == events[-1].get("targets")]
+    losses = {event["step"]: event.get("val_loss") for event in alike}
+    return {step: loss for step, loss in losses.items() if isinstance(loss, float) and math.isfinite(loss)}
+
+
+def _by_step(where: str) -> dict[int, Path]:
+    """Of several islands' at one step, that of the island which is furthest on."""
+    paths = reversed(checkpoints_in(Path(where).expanduser()))
+    found = {step: path for path in paths if (step := step_of(path.name)) is not None}
+    if not found:
+        raise InputError(f"there is no checkpoint in {where} to choose from. Name a run folder.")
+    return found
+
+
+def checkpoint_at(where: str, step: int) -> Path:
+    found = _by_step(where)
+    if step not in found:
+        raise InputError(f"{where} has no checkpoint of step {step}. It has {', '.join(map(str, sorted(found)))}.")
+    return found[step]
+
+
+def best_checkpoint(where: str) -> Path:
+    found = _by_step(where)
+    losses = validation_losses(found[max(found)])
+    validated = sorted(found.keys() & losses.keys())
+    if not validated:
+        raise InputError(
+            f"no checkpoint of {where} has a validation loss, so none is the best. Leave out --best, or give --step."
+        )
+    step = min(validated, key=losses.__getitem__)
+    best = min(losses, key=losses.__getitem__)
+    if losses[best] < losses[step]:
+        why = "which is the model before training" if best == 0 else "which has no checkpoint"
+        log.warning(
+            "step %d has the best checkpoint, with a validation loss of %.4f. Step %d had %.4f, %s.",
+            step, losses[step], best, losses[best], why,
+        )  # fmt: skip
+    return found[step]

@@ -1,0 +1,67 @@
+"""A checkpoint's model as a whole: the tensors that it holds, and the frozen ones that it leaves to its base."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+
+from skerry.checkpoint.format.manifest import BaseRecord, Provenance
+from skerry.checkpoint.load.checkpoint import Checkpoint
+from skerry.checkpoint.load.provenance import base_of, find_base, leaves_frozen_to_base
+from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
+from skerry.errors import InputError
+from skerry.models.hub import Source
+from skerry.models.published import Published
+from skerry.models.registry import spec_from
+from skerry.models.tuning import merged
+from skerry.parallel.parts import Part
+
+
+class TrainedModel:
+    def __init__(self, saved: Checkpoint, trust_remote_code: bool = False, base: str | None = None) -> None:
+        """`base` says where the model that the run began with is, if it has moved."""
+        self.saved = saved
+        self.spec = spec_from(saved.meta["model"], trust_remote_code)
+        self.provenance: Provenance = saved.meta.get("provenance", {})
+        self.held = set(saved.names("model/"))
+        """The tensors that the checkpoint has itself."""
+        self.moved_base = base
+        if base and self.record is None:
+            raise InputError(f"--base is for a run that began with a Hugging Face model, and {saved.path} did not.")
+
+    @cached_property
+    def record(self) -> BaseRecord | None:
+        return base_of(self.saved.meta)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.saved.path / "tokenizer") if self.saved.meta["tokenizer"] else None
+
+    @property
+    def needs_base(self) -> bool:
+        return leaves_frozen_to_base(self.provenance)
+
+    @cached_property
+    def base(self) -> Source:
+        assert self.record
+        try:
+            return find_base(self.record, self.moved_base)
+        except InputError as reason:
+            raise InputError(
+                f"the run began with {self.record['name']}, but {reason} If that has moved, give it as --base."
+            ) from None
+
+    @cached_property
+    def published(self) -> Published:
+        return Published(self.base, self.spec.groups, self.spec.by_token)
+
+    def fill(self, parts: Mapping[str, Part]) -> None:
+        """With the global weights, for a run of islands."""
+        left = {name: part for name, part in parts.items() if name not in self.held} if self.needs_base else {}
+        self.saved.fill({self.saved.weights_key(name): part for name, part in parts.items() if name not in left})
+        if left:
+            self.published.fill(left, required=self.spec.shapes())
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """A whole parameter in fp32, with any adapter merged into it; or a buffer as it is stored."""
+        return merged(self.spec, name, self.fill) if name in self.spec.shapes() else self.saved.weights(name)

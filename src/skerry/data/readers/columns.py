@@ -1,0 +1,102 @@
+"""Which of a file's columns hold its text or its conversations."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from skerry.config.data import SourceConfig
+from skerry.data.chat.formats import COLUMNS_WANTED, chat_columns
+from skerry.data.tokens.prepared import Tally
+from skerry.errors import InputError
+
+_INDEX = re.compile(r"|Unnamed: 0|__index_level_0__")
+
+
+class ChatFields(NamedTuple):
+    """A row that holds a conversation."""
+
+    values: dict[str, Any]
+    """By the parts that `chat_columns` gives."""
+    names: Mapping[str, Any]
+    """Their columns."""
+    others: list[str]
+    """The columns that play no part, and that no one has said are not wanted."""
+
+
+class Columns(NamedTuple):
+    text: Any
+    """None if there is none."""
+    chat: dict[str, Any]
+    others: list[Any]
+
+    @property
+    def names(self) -> list[Any]:
+        """Those to read."""
+        return list(dict.fromkeys(name for name in (self.text, *self.chat.values()) if name is not None))
+
+
+class ColumnFinder:
+    """For one file. `name` is what errors call it."""
+
+    def __init__(self, name: str, settings: SourceConfig, tally: Tally) -> None:
+        self._name = name
+        self._settings = settings
+        self._doubts = tally.doubts
+        self._given = settings.columns.model_dump(exclude_none=True) if settings.columns else {}
+        self.text_name = settings.text_column or "text"
+
+    def _text_column(self, names: Iterable[Any]) -> Any:
+        """The name that means the text column, whatever its letter case. None if there is none."""
+        names = list(names)
+        if self.text_name in names:
+            return self.text_name
+        wanted = self.text_name.strip().lower()
+        return next((name for name in names if str(name).strip().lower() == wanted), None)
+
+    def among(self, names: Iterable[Any]) -> Columns:
+        names = list(names)
+        settings = self._settings
+        text = None if settings.format == "chat" or self._given else self._text_column(names)
+        if settings.text_column and settings.format != "chat" and not self._given:
+            return Columns(text, {}, [])
+        given = {"messages": settings.text_column} if settings.text_column else {}
+        chat = chat_columns(names, given | self._given)
+        # pandas writes its index under no name.
+        others = [name for name in names if name not in chat.values() and not _INDEX.fullmatch(str(name))]
+        return Columns(text, chat, [] if self._given else others)
+
+    def value(self, row: Mapping[Any, Any], columns: Columns) -> Any:
+        """A row's text, or failing that its conversation. Of a table, the row has only the columns to read."""
+        text = row.get(columns.text)
+        if not columns.chat:
+            return text
+        values = {part: row.get(name) for part, name in columns.chat.items()}
+        if text is None or text == "":
+            others = [str(name) for name in columns.others if row.get(name, "unread") not in (None, "", [], {})]
+            return ChatFields(values, columns.chat, others)
+        if any(values.values()):
+            self._doubts["both"] += 1
+        return text
+
+    def missing(self, names: Iterable[Any]) -> InputError:
+        there = ", ".join(repr(str(name)[:40]) for name in itertools.islice(names, 30)) or "none"
+        if self._given:
+            wanted = ", ".join(f"{part} = {name!r}" for part, name in self._given.items())
+            return InputError(
+                f"{self._name} lacks a column of data.columns ({wanted}), or those make no conversation. "
+                f"That takes messages, or a prompt and a completion. It has: {there}."
+            )
+        wanted = f"column {self.text_name!r}"
+        fix = "Set data.text_column."
+        if not self._settings.text_column:
+            chat = f"columns of a conversation ({COLUMNS_WANTED})"
+            wanted = chat if self._settings.format == "chat" else f"{wanted}, nor the {chat}"
+            fix = """Set data.text_column for text, or data.columns = '{prompt = "...", completion = "..."}'."""
+        return InputError(f"{self._name} has no {wanted}. {fix} It has: {there}.")
+
+    def required_among(self, names: list[str]) -> Columns:
+        columns = self.among(names)
+        if not columns.names:
+            raise self.missing(names)
+        return columns

@@ -1,0 +1,1 @@
+"""From shards to batches: the order, packing and the loader."""

@@ -1,0 +1,122 @@
+"""Holding a share of a source out for validation: the documents whose tokens have the lowest hashes.
+
+So copies of a document go the same way, and sorting or editing a file does not put what was trained on among them.
+"""
+
+import io
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from skerry.config.data import USUAL_SEQ_LEN
+from skerry.data.tokens.prepared import StoredShard
+from skerry.data.tokens.tokenfile import Shard, TokenFile
+from skerry.hashing import digest, hash_stream
+
+
+class _Spans(NamedTuple):
+    """Runs of a shard's tokens, in order."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class _ExcerptFile(TokenFile):
+    def __init__(self, whole: TokenFile, starts: np.ndarray, ends: np.ndarray) -> None:
+        """Each document begins at one of `starts` in the whole file, and stops at one of `ends` in this one."""
+        super().__init__(whole.path, whole.layout, int(ends[-1]), whole.eos_id, ends)
+        self._starts = starts
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        assert self.ends is not None
+        low, high = self.ends.searchsorted([start, stop - 1], side="right")
+        pieces = []
+        for number in range(low, high + 1):
+            first, end = self.document(number)
+            shift = int(self._starts[number]) - first
+            pieces.append(super().read(max(start, first) + shift, min(stop, end) + shift))
+        return np.concatenate(pieces)
+
+
+class Excerpt:
+    """Some spans of a shard, as the documents of another."""
+
+    def __init__(self, shard: Shard, spans: _Spans) -> None:
+        self._shard = shard
+        self._starts = spans.starts
+        self._ends = np.cumsum(spans.stops - spans.starts)
+        self.name = shard.name
+        self.bytes = shard.bytes
+
+    def size(self, packed: bool) -> int:
+        return int(self._ends[-1]) if packed else len(self._ends)
+
+    def has_conversations(self) -> bool:
+        return self._shard.has_conversations()
+
+    def open(self, packed: bool) -> TokenFile:
+        return _ExcerptFile(self._shard.open(packed=True), self._starts, self._ends)
+
+    def fingerprint(self) -> str:
+        return digest(self._shard.fingerprint(), hash_stream(io.BytesIO(np.stack([self._starts, self._ends]).data)))
+
+
+def _document_ends(shard: Shard, is_packed: bool) -> np.ndarray:
+    """A token file may not say where its documents end, short of being read whole. It then counts as one."""
+    file = shard.open(is_packed and not isinstance(shard, StoredShard))
+    return np.array([file.tokens] if file.ends is None else file.ends, np.int64)
+
+
+def _in_pieces(ends: np.ndarray) -> np.ndarray:
+    """With further ends inside long documents. A whole book may be one."""
+    starts = np.concatenate([[0], ends[:-1]])
+    long = np.flatnonzero(ends - starts >= 2 * USUAL_SEQ_LEN)
+    cuts = [np.arange(starts[at] + USUAL_SEQ_LEN, ends[at] - USUAL_SEQ_LEN + 1, USUAL_SEQ_LEN) for at in long]
+    return np.sort(np.concatenate([ends, *cuts]))
+
+
+def _hashes(shard: Shard, ends: np.ndarray) -> np.ndarray:
+    file = shard.open(packed=True)
+    pieces = (file.read(start, stop).astype("<u4") for start, stop in itertools.pairwise([0, *ends.tolist()]))
+    return np.fromiter((xxhash.xxh3_64_intdigest(piece.data) for piece in pieces), np.uint64, len(ends))
+
+
+def _spans_of(is_chosen: np.ndarray, piece_ends: np.ndarray, document_ends: np.ndarray) -> _Spans:
+    """Neighbouring pieces of one document are joined again."""
+    is_last = np.isin(piece_ends, document_ends) | np.append(is_chosen[1:] != is_chosen[:-1], True)
+    stops = piece_ends[is_last]
+    starts = np.concatenate([[0], stops[:-1]])
+    return _Spans(starts[is_chosen[is_last]], stops[is_chosen[is_last]])
+
+
+class Split(NamedTuple):
+    train: list[Shard]
+    val: list[Shard]
+
+
+def held_out(shards: Sequence[Shard], fraction: float, is_packed: bool) -> Split:
+    """At least one document goes each way. A source of only one is all trained on."""
+    shards = [shard for shard in shards if shard.size(packed=True)]
+    documents = [_document_ends(shard, is_packed) for shard in shards]
+    pieces = [
+        ends if shard.has_conversations() or not is_packed else _in_pieces(ends)
+        for shard, ends in zip(shards, documents, strict=True)
+    ]
+    total = sum(map(len, pieces))
+    if total < 2:
+        return Split(shards, [])
+    count = min(total - 1, max(1, round(fraction * total)))
+    is_held = np.zeros(total, bool)
+    hashes = np.concatenate([_hashes(shard, ends) for shard, ends in zip(shards, pieces, strict=True)])
+    is_held[np.argsort(hashes, kind="stable")[:count]] = True
+
+    split = Split([], [])
+    by_shard = np.split(is_held, np.cumsum([len(own) for own in pieces])[:-1])
+    for shard, held, piece_ends, document_ends in zip(shards, by_shard, pieces, documents, strict=True):
+        for side, is_chosen in ((split.train, ~held), (split.val, held)):
+            if is_chosen.any():
+                side.append(Excerpt(shard, _spans_of(is_chosen, piece_ends, document_ends)))
+    return split

@@ -1,0 +1,91 @@
+"""Validation rows: each source's own, in the order of its files."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from skerry.arithmetic import ceil_div
+from skerry.config.data import DataConfig
+from skerry.data.sampling.packing import Overlong, PackedShard
+from skerry.data.sampling.rows import Block, RandomRows, RowReader, ShardChain
+from skerry.data.tokens.prepared import StoredShard
+from skerry.data.tokens.tokenfile import Shard
+from skerry.hashing import key_of
+
+_RANDOM_ROWS = 16
+
+
+class TextRows:
+    """With every token but the first a target exactly once."""
+
+    def __init__(self, shards: Sequence[Shard], seq_len: int, packed: bool, cap: int | None, vocab_size: int) -> None:
+        """`cap` is the most targets to take. `whole` says that every token of the shards is taken."""
+        self._chain = ShardChain(shards, packed)
+        self._seq_len = seq_len
+        self._reader = RowReader(packed, vocab_size)
+        limit = math.inf if cap is None else cap
+        if packed:
+            self.targets = self._chain.reach(limit + 1) - 1
+            self.rows = ceil_div(self.targets, seq_len)
+            self.whole = self._chain.reach(limit + 2) - 1 == self.targets
+        else:
+            most_rows = math.inf if cap is None else max(1, cap // seq_len)
+            self.rows = self._chain.reach(most_rows)
+            self.targets = int(min(limit, self.rows * seq_len))
+            self.whole = False  # A long document is cut.
+
+    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
+        for index, row in zip(indices, rows, strict=True):
+            count = min(self._seq_len, self.targets - index * self._seq_len) + 1
+            if self._chain.packed:
+                self._reader.tokens(self._chain, index * self._seq_len, count, block, row)
+            else:
+                self._reader.document(self._chain, index, block, row)
+                block.lengths[row] = min(block.lengths[row], count)
+
+
+class ExampleRows:
+    """Whole examples, packed."""
+
+    def __init__(self, shards: Sequence[Shard], data: DataConfig, cap: int | None, vocab_size: int) -> None:
+        self._reader = RowReader(packed=False, vocab_size=vocab_size)
+        self.rows = 0
+        self.targets = 0
+        """Counted only under a cap."""
+        self.overlong = Overlong()
+        packed = []
+        for shard in shards:
+            if self.targets == cap:
+                break
+            own = PackedShard(shard, data, most_targets=cap - self.targets if cap else None)
+            packed.append(own)
+            self.rows += own.size(packed=False)
+            self.targets += own.targets
+            self.overlong.add(own.overlong)
+        self._chain = ShardChain(packed, packed=False)
+
+    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
+        for index, row in zip(indices, rows, strict=True):
+            self._reader.document(self._chain, index, block, row)
+
+
+class ValidationSet(NamedTuple):
+    reader: RandomRows | TextRows | ExampleRows
+    rows: int
+    targets: int
+    """What it takes of `data.val_tokens`."""
+    text_bytes: int = 0
+    """0 unless the rows cover all of a text whose size is known."""
+
+
+def random_set(seq_len: int, cap: int | None, vocab_size: int) -> ValidationSet:
+    rows = max(1, cap // seq_len) if cap else _RANDOM_ROWS
+    return ValidationSet(RandomRows(vocab_size, key_of("val")), rows, rows * seq_len)
+
+
+def text_set(shards: Sequence[Shard], data: DataConfig, cap: int | None, vocab_size: int) -> ValidationSet:
+    text = TextRows(shards, data.seq_len, data.pack, cap, vocab_size)
+    sizes = [shard.counts["text_bytes"] if isinstance(shard, StoredShard) else 0 for shard in shards]
+    return ValidationSet(
+        text, text.rows if text.targets > 0 else 0, text.targets, sum(sizes) if text.whole and all(sizes) else 0
+    )

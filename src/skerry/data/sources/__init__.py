@@ -1,0 +1,1 @@
+"""From what `data.train` and `data.val` say to lists of files."""

@@ -1,0 +1,1 @@
+"""Tokenizers, and files of token ids."""

@@ -1,0 +1,233 @@
+"""One step: accumulate, clip, check, update. And validation, which is the first of those without gradients."""
+
+import gc
+import math
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from skerry.batch import Batch, StepBatches
+from skerry.checkpoint.load.checkpoint import Checkpoint
+from skerry.checkpoint.load.trained import TrainedModel
+from skerry.config import Config
+from skerry.losses import choose_loss
+from skerry.metrics.observer import Observer
+from skerry.models.build import Model
+from skerry.models.network import Loss, seed_of
+from skerry.optim.inner import Optimizer
+from skerry.parallel.crowding import Crowding
+from skerry.parallel.device import is_out_of_memory
+from skerry.parallel.mesh import Box
+from skerry.parallel.parts import Part
+from skerry.parallel.world import World
+from skerry.run import loss_scale
+
+
+class StepResult(NamedTuple):
+    """Scalars on the device, the same on every rank."""
+
+    loss: torch.Tensor
+    grad_norm: torch.Tensor
+    loss_if_finite: torch.Tensor
+    """NaN if the step was skipped for its loss or its gradients."""
+
+
+class Unchanged(RuntimeError):
+    """A step has failed before it changed anything, and every rank knows. So the run can still be saved."""
+
+
+class Overflowed(Unchanged):
+    """`auto` has taken fp16, and the model's values pass its range whatever the loss scale."""
+
+
+class _Pass(NamedTuple):
+    """The forward and backward passes of a step. The scalars are the whole island's."""
+
+    loss: torch.Tensor
+    grad_norm: torch.Tensor
+    grads: dict[str, torch.Tensor]
+
+
+class Stepper:
+    """Every method that computes is collective."""
+
+    def __init__(self, config: Config, model: Model, world: World, observer: Observer) -> None:
+        self._config = config
+        self._model = model
+        self._world = world
+        self._observer = observer
+        self._loss = choose_loss(config, model.spec.vocab_size, world.device, model.compiled)
+        self._optimizer = Optimizer(config.optim, model, world)
+        # The tensors of whose gradient each tensor-parallel rank computes only a part.
+        self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.tp_partial(name)]
+        self._crowding = Crowding(world.device)
+        self._loss_scale = loss_scale.LossScale(primary=world.rank == 0) if model.dtype == torch.float16 else None
+        self._left_to_base: set[str] = set()  # The tensors that no checkpoint holds.
+
+    def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """This rank's part of the mean loss, and its shards of the trained tensors' gradients."""
+        model = self._model
+        section = self._observer.section
+        network: Any = model.network
+        to_mean = 1 / max(batches.targets, 1)
+        scale = self._loss_scale.value if self._loss_scale else to_mean
+        total = torch.zeros((), device=self._world.device)
+        model.begin_pass()
+        passes = network.passes(batches.batches)
+        for number, batch in enumerate(passes, 1):
+            if model.sharded and model.keeps_gradients:
+                network.set_requires_gradient_sync(number == len(passes))
+            with section("forward"):
+                objective, loss = network(batch, self._loss)
+                total += loss
+            with section("backward"):
+                (objective * scale).backward()
+        grads = model.take_gradients()
+        if self._partial:
+            self._sum_over_tp([grads[name] for name in self._partial])
+        if self._loss_scale:
+            torch._foreach_mul_(list(grads.values()), to_mean / scale)
+        return total * to_mean, grads
+
+    def _sum_over_tp(self, grads: list[torch.Tensor]) -> None:
+        """In place. They are small, so they travel in one collective."""
+        summed = self._world.tp.sum(torch.cat([grad.flatten() for grad in grads]).to(self._world.device))
+        for grad, values in zip(grads, summed.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(values.view_as(grad))
+
+    def _pass(self, batches: StepBatches, step: int) -> _Pass:
+        config = self._config
+        if self._model.network.draws_random_numbers:
+            torch.manual_seed(seed_of(config.run.seed, config.diloco.island, step, self._world.dp_rank))
+        try:
+            loss, grads = self.gradients(batches)
+        except RuntimeError as error:
+            if is_out_of_memory(error) and self._world.size == 1:
+                raise Unchanged(f"out of memory: {error}") from None
+            raise
+        with self._observer.section("optimizer"):
+            return _Pass(*self._over_the_island(loss, grads), grads)
+
+    def _pass_in_fp16(self, batches: StepBatches, step: int, scale: loss_scale.LossScale) -> _Pass:
+        """With a scale at which the gradients do not overflow. It waits for the device."""
+        while True:
+            found = self._pass(batches, step)
+            loss, norm = torch.stack([found.loss, found.grad_norm]).tolist()
+            if math.isfinite(loss + norm):
+                scale.stepped(step + 1)
+                return found
+            if not (math.isfinite(loss) and scale.lower()):
+                break
+            del found  # There may be no room for two sets of gradients.
+        if self._config.compute.precision == "auto":
+            raise Overflowed
+        return found
+
+    def step(self, batches: StepBatches, lr: float, step: int, update: bool = True) -> StepResult:
+        """`step` is the number of steps done. A step that is not finite makes no update, on every rank."""
+        config = self._config
+        scale = self._loss_scale
+        with self._observer.watching(step + 1):
+            loss, norm, grads = self._pass_in_fp16(batches, step, scale) if scale else self._pass(batches, step)
+        with self._observer.section("optimizer"):
+            finite = (loss + norm).isfinite()
+            self._observer.gradients(grads, finite)
+            divisor = (norm / config.optim.clip).clamp(min=1) if config.optim.clip else torch.ones_like(norm)
+            skip = (~finite).float()
+            if update:
+                self._optimizer.step(grads, lr, torch.where(finite, divisor, 1), skip)
+        if step % config.compute.gc_every == 0:
+            gc.collect()
+        self._crowding.check()
+        return StepResult(loss, norm, loss.masked_fill(~finite, torch.nan))
+
+    def _over_the_island(self, loss: torch.Tensor, grads: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The whole loss and the gradients' norm, in one collective. Each row and each weight counts once."""
+        world = self._world
+        counted = [grads[name] for name, part in self._model.trained.items() if part.primary]
+        sums = torch.stack([loss * world.speaks_for_its_rows, _sum_of_squares(counted).to(world.device)])
+        if world.size > 1:
+            dist.all_reduce(sums)
+        return sums[0], sums[1].sqrt()
+
+    def evaluate(self, batches: Iterable[Batch]) -> tuple[float, int]:
+        with self._observer.section("eval"):
+            return summed_loss(self._model, self._loss, batches, self._world)
+
+    def state(self) -> dict[str, Part]:
+        weights = self._model.parts | self._model.buffers
+        saved = {f"model/{name}": part for name, part in weights.items() if name not in self._left_to_base}
+        if self._loss_scale:
+            saved[loss_scale.KEY] = self._loss_scale.part
+        return saved | self._optimizer.state()
+
+    def begin(
+        self,
+        saved: Checkpoint | None,
+        global_weights: bool = False,
+        first_weights: TrainedModel | None = None,
+        leaves_frozen_to_base: bool = False,
+    ) -> None:
+        """Fills the model and the optimizer from a checkpoint, or else gives the model its first weights."""
+        model = self._model
+        seed = self._config.run.seed
+        tensors = model.parts | model.buffers
+        if leaves_frozen_to_base:
+            self._left_to_base = model.parts.keys() - model.trained.keys()
+        if saved:
+            if self._left_to_base:
+                model.spec.initialise(
+                    {name: part for name, part in tensors.items() if name in self._left_to_base}, seed
+                )
+            state = self.state()
+            if not saved.names(loss_scale.KEY):  # It was saved in another precision.
+                state.pop(loss_scale.KEY, None)
+            saved.fill(state)
+            if global_weights and "diloco" in saved.meta["sync"]:
+                saved.fill({saved.weights_key(name): part for name, part in model.trained.items()})
+        elif first_weights is None:
+            model.spec.initialise(tensors, seed)
+        elif first_weights.spec.describe() == model.spec.describe():
+            first_weights.fill(tensors)
+        else:  # Its adapters are merged, and this run's start afresh.
+            adapters = model.parts.keys() - model.spec.untuned.shapes().keys()
+            if adapters:
+                model.spec.initialise({name: model.parts[name] for name in adapters}, seed)
+            for name, part in tensors.items():
+                if name not in adapters:
+                    part.fill_from(first_weights.tensor(name), Box.whole(part.shape))
+        model.ready(self._world.device)
+
+    def close(self) -> None:
+        self._crowding.close()
+
+    def reset(self) -> None:
+        """Forgets the optimizer's state, for weights that have been replaced."""
+        self._optimizer.reset()
+
+
+@torch.no_grad()
+def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World) -> tuple[float, int]:
+    """The loss and the count of targets, summed over the island. Collective."""
+    model.network.eval()
+    sums = []
+    for batch in chain.from_iterable(model.network.passes([own]) for own in batches):
+        model.begin_pass()
+        _, total = model.network(batch, loss)
+        sums.append(torch.stack([total, (batch.targets >= 0).sum().float()]))
+    model.network.train()
+    model.reshard()
+    own = torch.stack(sums).cpu().double().sum(0).tolist()
+    ranks = world.host.gather(own if world.speaks_for_its_rows else [0.0, 0.0])
+    return sum(total for total, _ in ranks), round(sum(count for _, count in ranks))
+
+
+def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if not tensors:
+        return torch.zeros(())
+    if tensors[0].device.type == "cpu":  # Several times faster there than a norm, and more exact.
+        return torch.stack([torch.dot(tensor.flatten(), tensor.flatten()) for tensor in tensors]).sum()
+    return torch.stack(torch._foreach_norm(tensors)).square().sum()

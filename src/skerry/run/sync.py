@@ -1,0 +1,140 @@
+"""The sync interface: which rows come next, how far the run is, and what follows a step."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+import numpy as np
+
+from skerry import ranges
+from skerry.arithmetic import ceil_div
+from skerry.checkpoint.format.manifest import SyncRecord
+from skerry.config import Config
+from skerry.config.run import RunConfig
+from skerry.metrics.events import Counters
+from skerry.parallel.parts import Part
+
+
+class Sync(Protocol):
+    """`Solo`, or `diloco.sync.DilocoSync`. Its methods are collective, but for `rows`."""
+
+    @property
+    def progress(self) -> float:
+        """Steps done. With pacing, one step can count for more than one."""
+
+    @property
+    def failure(self) -> BaseException | None:
+        """Why the run has to save and end, if it has."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def barren_turns(self) -> int:
+        """The latest turns in a row to which no island contributed."""
+
+    @property
+    def global_version(self) -> int:
+        """Changes when the global weights do. Ask while `global_weights` is open."""
+
+    @property
+    def must_save(self) -> bool:
+        """Whether the newest checkpoint is of a history that the run has left."""
+
+    @property
+    def rate_scale(self) -> float:
+        """What the next step's rate is multiplied by."""
+
+    def rows(self, ahead: int = 0) -> np.ndarray:
+        """The positions of the next step's rows; with `ahead`, the likely ones of a later step."""
+
+    def advance(self, targets: int, lr: float) -> None:
+        """Call after each step, with its targets and the schedule's rate. It may change the model's weights."""
+
+    def counters(self) -> Counters: ...
+
+    def global_weights(self) -> AbstractContextManager[None]:
+        """While this is open, the model has the global weights."""
+
+    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+        """What a checkpoint needs beside the model and the optimizer. Its tensors need no copy to be written."""
+
+    def part(self) -> None:
+        """Call after the last save. It hands on work that would be lost if this island never came back."""
+
+    def close(self) -> None: ...
+
+
+def planned_steps(
+    run: RunConfig, batch: int, seq_len: int, rows_per_epoch: int | None, saved: SyncRecord | None
+) -> int:
+    """The length of a run that one island takes on from `saved`."""
+    limits = [run.step_limit]
+    if token_limit := run.token_limit(rows_per_epoch, seq_len):
+        tokens_left = token_limit - (saved["run_tokens"] if saved else 0)
+        limits.append((saved["step"] if saved else 0) + ceil_div(tokens_left, batch * seq_len))
+    return min(limit for limit in limits if limit is not None)
+
+
+class Solo:
+    """One plain island. `saved` is what its own `state` gave, or `diloco.resume.as_plain`."""
+
+    failure = None
+    barren_turns = 0
+    must_save = False
+    rate_scale = 1.0
+
+    def __init__(self, config: Config, rows_per_epoch: int | None, saved: SyncRecord | None) -> None:
+        self._batch = config.data.batch_size
+        self._tokens_a_step = config.data.batch_size * config.data.seq_len
+        self.progress = saved["step"] if saved else 0
+        self.steps = planned_steps(config.run, self._batch, config.data.seq_len, rows_per_epoch, saved)
+        self._position = saved["position"] if saved else 0
+        self._tokens = saved["run_tokens"] if saved else 0
+        self._owed = saved.get("owed", []) if saved else []
+        self._islands = saved.get("islands") if saved else None
+
+    @property
+    def done(self) -> bool:
+        return self.progress >= self.steps
+
+    @property
+    def global_version(self) -> int:
+        return self.progress
+
+    def rows(self, ahead: int = 0) -> np.ndarray:
+        coming = [*self._owed, (self._position, self._position + (ahead + 1) * self._batch)]
+        own = ranges.first(ranges.after(coming, ahead * self._batch), self._batch)
+        return np.array(ranges.rows_in(own), np.int64)
+
+    def advance(self, targets: int, lr: float) -> None:
+        repaid, self._owed = ranges.split(self._owed, self._batch)
+        self.progress += 1
+        self._position += self._batch - ranges.count(repaid)
+        self._tokens += self._tokens_a_step
+
+    def counters(self) -> Counters:
+        trained = self._position - ranges.count(self._owed)
+        return Counters(tokens=self._tokens, run_tokens=self._tokens, position=trained)
+
+    @contextmanager
+    def global_weights(self) -> Iterator[None]:
+        yield
+
+    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+        record = SyncRecord(
+            step=self.progress, tokens=self._tokens, run_tokens=self._tokens, position=self._position, done=self.done
+        )
+        if self._islands:
+            record["islands"] = self._islands
+            record["owed"] = self._owed
+        return {}, record
+
+    def part(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

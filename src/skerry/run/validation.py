@@ -1,0 +1,208 @@
+"""Seeing a model learn: its validation losses and its samples, at the start, at intervals and at the end."""
+
+import logging
+import math
+
+from skerry.arithmetic import ceil_div, round_up
+from skerry.checkpoint.format.manifest import Best, Provenance, Validation
+from skerry.checkpoint.load.checkpoint import Checkpoint
+from skerry.config import Config
+from skerry.config.data import USUAL_SEQ_LEN
+from skerry.data.sampling.loader import Data
+from skerry.errors import InputError
+from skerry.exporting.settings import stop_ids
+from skerry.metrics.fields import Sample
+from skerry.metrics.observer import Observer
+from skerry.models.build import Model
+from skerry.models.spec import ModelSpec
+from skerry.parallel.world import World
+from skerry.run.sampling import continuations
+from skerry.run.step import Stepper
+from skerry.run.sync import Sync
+
+log = logging.getLogger(__name__)
+_ROUNDING = 1e-4
+"""Another layout or precision changes a loss by about this share."""
+_VALIDATIONS = 10
+_VALIDATED_ROWS_A_TRAINED_ONE = 3
+"""They take about the same time."""
+
+
+def _sample_room(config: Config, spec: ModelSpec) -> int:
+    """For a prompt and its sample. A fine-tune's rows may be far shorter than its model's context."""
+    return max(config.data.seq_len, min(USUAL_SEQ_LEN, spec.context or 0))
+
+
+def prompts_of(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
+    """The ids of `log.prompts`."""
+    prompts = []
+    for text in config.log.prompts:
+        if data.tokenizer is None:
+            raise InputError("log.prompts needs a tokenizer, and this run has none. Set data.tokenizer, or remove it.")
+        if data.chat:
+            prompts.append(data.chat.question(text))
+        else:
+            prompts.append(data.tokenizer.prompt(text))
+        if len(prompts[-1]) > _sample_room(config, spec):
+            raise InputError(
+                f"a prompt in log.prompts has {len(prompts[-1])} tokens, and data.seq_len is {config.data.seq_len}. "
+                "Shorten the one, or raise the other."
+            )
+    return prompts
+
+
+def _is_due(every: int, before: int, step: int) -> bool:
+    return every > 0 and before // every < step // every
+
+
+class Validator:
+    """Its methods are collective, and look at the global weights."""
+
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        model: Model,
+        stepper: Stepper,
+        sync: Sync,
+        data: Data,
+        observer: Observer,
+        provenance: Provenance,
+        saved: Checkpoint | None,
+    ) -> None:
+        self._config = config
+        self._world = world
+        self._model = model
+        self._stepper = stepper
+        self._sync = sync
+        self._data = data
+        self._observer = observer
+        self._prompts = prompts_of(config, data, model.spec)
+        self._stops = {provenance["end_of_turn"]} if "end_of_turn" in provenance else set()
+        if base := provenance.get("base"):
+            self._stops.update(stop_ids(base["generation"]))
+        self.first_validation: Validation | None = saved.meta.get("first_validation") if saved else None
+        self.best: Best | None = saved.meta.get("best") if saved else None
+        self._validated: tuple[int, Validation] | None = None
+        """The latest of this job, with its step."""
+        self._sampled_at: int | None = None
+
+    @property
+    def _may_end_early(self) -> bool:
+        return self._model.spec.is_fine_tuned(self._config) or bool(self._config.run.patience)
+
+    @property
+    def _eval_every(self) -> int:
+        config = self._config
+        if config.log.eval_every is not None:
+            return config.log.eval_every
+        if not self._may_end_early:
+            return 0
+        # Validation never takes longer than the training in between.
+        least = ceil_div(self._data.val_rows, _VALIDATED_ROWS_A_TRAINED_ONE * config.data.batch_size)
+        every = max(least, ceil_div(self._sync.steps, _VALIDATIONS))
+        # The global weights change only once a round.
+        return round_up(every, config.diloco.inner_steps) if config.diloco.has_islands else every
+
+    @property
+    def _keeps_best(self) -> bool:
+        config = self._config
+        if config.checkpoint.keep_best is not None:
+            return config.checkpoint.keep_best
+        repeats = self._sync.steps * config.data.batch_size > (self._data.rows_per_epoch or math.inf)
+        return self._may_end_early or repeats
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        patience = self._config.run.patience
+        return bool(patience and self.best and self.best["validations_since"] >= patience)
+
+    def _validate(self, step: int) -> None:
+        sums = {name: self._stepper.evaluate(self._data.val_batches(name)) for name in self._data.val_sets}
+        line = self._observer.evaluated(step, sums)
+        found = Validation(loss=line["val_loss"], targets=line["targets"])
+        self._validated = (step, found)
+
+        best = self.best
+        version = self._sync.global_version
+        is_comparable = best is not None and best["targets"] == found["targets"]
+        if best and is_comparable and not found["loss"] < best["loss"]:
+            since = best["validations_since"] + (version != best["global_version"])
+            self.best = {**best, "validations_since": since, "global_version": version}
+        elif math.isfinite(found["loss"]):
+            self.best = {**found, "step": step, "validations_since": 0, "global_version": version}
+
+    def _sample(self, step: int) -> None:
+        config = self._config
+        tokenizer = self._data.tokenizer
+        assert tokenizer
+        stops = {tokenizer.eos_id, *self._stops}
+        with self._observer.section("eval"):
+            replies = continuations(
+                self._model,
+                self._world,
+                self._prompts,
+                config.log.sample_tokens,
+                _sample_room(config, self._model.spec),
+                stops,
+                tokenizer.vocab_size,
+            )
+        samples = []
+        for prompt, ids, reply in zip(config.log.prompts, self._prompts, replies, strict=True):
+            stopped = reply[-1] in stops
+            samples.append(
+                Sample(
+                    prompt=prompt, text=tokenizer.decode_after(ids, reply[:-1] if stopped else reply), stopped=stopped
+                )
+            )
+        self._observer.sampled(step, samples)
+        self._sampled_at = step
+
+    def _look(self, step: int, validates: bool, samples: bool) -> None:
+        validates &= self._data.has_val and not (self._validated and self._validated[0] == step)
+        samples &= bool(self._prompts) and self._sampled_at != step
+        if not validates and not samples:
+            return
+        with self._sync.global_weights():
+            if validates:
+                self._validate(step)
+            if samples:
+                self._sample(step)
+
+    def at_start(self) -> None:
+        self._look(0, validates=True, samples=True)
+        self.first_validation = self._validated[1] if self._validated else None
+
+    def if_due(self, before: int, step: int) -> bool:
+        """Returns whether to save the weights of `step`, as the best so far."""
+        eval_every = self._eval_every
+        sample_every = eval_every if self._config.log.sample_every is None else self._config.log.sample_every
+        validates = _is_due(eval_every, before, step)
+        self._look(step, validates, _is_due(sample_every, before, step))
+        return validates and self.best is not None and self.best["step"] == step and self._keeps_best
+
+    def at_end(self, step: int) -> None:
+        self._look(step, validates=True, samples=True)
+        if self._validated and self._world.rank == 0:
+            self._say_how_it_went(*self._validated)
+
+    def _say_how_it_went(self, step: int, last: Validation) -> None:
+        best = self.best
+        first = self.first_validation
+        if best and self.is_out_of_patience and not self._sync.done:
+            log.info(
+                "The run ends at step %d, after %d validations without a better one. Raise run.patience to go on.",
+                step, best["validations_since"],
+            )  # fmt: skip
+        if best and 0 < best["step"] < step and self._keeps_best and self._config.checkpoint.enabled:
+            log.info(
+                "Step %d had the best validation loss, %.4f. `skerry export %s --best` takes that checkpoint.",
+                best["step"], best["loss"], self._config.run.dir,
+            )  # fmt: skip
+        if first is None or first["targets"] != last["targets"]:
+            return
+        if last["loss"] > first["loss"] * (1 + _ROUNDING) or math.isnan(last["loss"]):
+            log.warning(
+                "the validation loss is %.4f, above the %.4f of step 0, so training has made the model worse on that "
+                "data. Lower optim.lr, or train for fewer passes.", last["loss"], first["loss"],
+            )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Files and objects at any URL: buckets, retries and locks."""
