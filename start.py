@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 BIN = ROOT / ".venv" / "bin"
 TORCH = "torch==2.13.0"
-TEST_EXTRAS = "[dev,mlflow,profile,s3,tensorboard,wandb]"
+TEST_EXTRAS = "[dev,mlflow,profile,tensorboard,wandb]"
 
 
 def run(*command: object, quiet: bool = False) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -64,6 +65,11 @@ def flags(settings):
         if value is not None:
             words += [f"--{key}", str(value) if isinstance(value, str | Path) else json.dumps(value)]
     return words
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def start(command, log, env=None):

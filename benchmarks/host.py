@@ -14,6 +14,7 @@ from harness import (
     config_of,
     events,
     flags,
+    free_address,
     run_parts,
     show,
     start,
@@ -21,12 +22,12 @@ from harness import (
     train,
 )
 
+from skerry.diloco.log.header import Contribution
+from skerry.diloco.log.records import OuterStep
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.merge.state import GlobalState, Merged
 from skerry.diloco.merge.updates import Result, Summand
-from skerry.diloco.plan.messages import Contribution, OuterStep
 from skerry.launch.island import end_children
-from skerry.launch.local import free_address
 from skerry.models.registry import model_spec
 
 STEP = OuterStep(kind="nesterov", lr=0.9, momentum=0.5, beta2=0, weight_decay=0)
@@ -44,7 +45,7 @@ def turn_seconds(codec, cores, repeats):
         return state.encode(state.codecs[codec], sent)
 
     def summand(update):
-        return Summand(update.codec, 0, len(update.sent), 0.25, update.payload)
+        return Summand(update.codec, 0.25, update.payload)
 
     others = [{index: summand(update) for index, update in encoded().items()} for _ in range(3)]
     sent = {index: update.sent for index, update in encoded().items()}

@@ -3,8 +3,8 @@
 import torch
 
 from skerry import Config
-from skerry.losses import choose_loss
-from skerry.models.network import Head
+from skerry.models.head import Head
+from skerry.objectives.likelihood import choose_loss
 from skerry.parallel.tensor import TensorParallel
 
 TOKENS, DIM, VOCABULARY = 16384, 2048, 256128

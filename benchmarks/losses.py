@@ -6,8 +6,8 @@ import sys
 import torch
 from harness import config_of, in_process, show, timed
 
-from skerry.losses import choose_loss
-from skerry.models.network import Head
+from skerry.models.head import Head
+from skerry.objectives.likelihood import choose_loss
 from skerry.parallel.device import peak_mib, synchronize
 from skerry.parallel.tensor import TensorParallel
 

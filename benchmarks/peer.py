@@ -21,7 +21,7 @@ device, inputs = torch.device(available(config.compute.device)[0]), Inputs(confi
 spec = model_spec(config, inputs.vocab_size)
 data = open_data(config, World(device=device), inputs, spec.vocab_size, {})
 with device:
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**spec.hf_config()))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**spec.files.hf_config()))
 optimizer = torch.optim.AdamW(model.parameters(), config.optim.lr, (0.9, 0.95), weight_decay=0.1, fused=True)
 forward = model
 if config.compute.compile and device.type == "cpu":

@@ -9,13 +9,12 @@ import tempfile
 import time
 
 import torch
-from harness import config_of
+from harness import config_of, free_address
 from torchtitan.config import ConfigManager
 from torchtitan.models import llama3
 from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 
-from skerry.launch.local import free_address
 from skerry.models.registry import model_spec
 from skerry.parallel.device import peak_mib, synchronize
 
@@ -50,7 +49,7 @@ options = (
 )
 with tempfile.TemporaryDirectory() as folder:
     trainer = Trainer(ConfigManager().parse_args([*options.split(), "--job.dump_folder", folder]))
-    assert sum(weight.numel() for weight in trainer.model_parts[0].parameters()) == spec.parameters
+    assert sum(weight.numel() for weight in trainer.model_parts[0].parameters()) == spec.counts.parameters
     stream, rates = trainer.batch_generator(trainer.dataloader), []
     for _ in range(config.run.steps):
         started, trainer.step = time.perf_counter(), trainer.step + 1

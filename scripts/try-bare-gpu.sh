@@ -13,7 +13,7 @@ if [ ! -e "$home/ready" ]; then
   install=(.venv/bin/uv pip install --quiet --python "$home/venv/bin/python")
   "${install[@]}" --no-deps torch==2.11.0 triton==3.6.0
   # torch's other needs, and what a usual image has besides.
-  "${install[@]}" jinja2 networkx sympy 'setuptools<82' transformers==5.17.0 aiohttp einops grpcio hypothesis \
+  "${install[@]}" jinja2 networkx sympy 'setuptools<82' transformers==5.17.0 aiohttp einops hypothesis \
     narwhals pandas pillow protobuf psutil pyarrow pytest pytest-timeout requests rich tensorboard xxhash
   touch "$home/ready"
 fi

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import SKERRY as SKERRY
 from benchmarks.harness import flags as flags
+from benchmarks.harness import free_address as free_address
 
 TINY = {
     "model.dim": 32,

@@ -1,76 +1,44 @@
-"""Bytes to text, in the encoding that chardet finds."""
+"""Bytes to text. Decoding is strict, since a wrong guess at an encoding garbles text with no sign."""
 
 import codecs
 import io
-from typing import IO, Any
+from typing import IO, TextIO
 
-_SAMPLE_BYTES = 1 << 16
-_CONTEXT_BYTES = 32
-_ASCII = bytes(range(128))
-_SURE = 0.1
-"""Below this confidence, chardet has seen too few letters to tell one encoding from another."""
-_TOO_RARE = ["mac-latin2", "mac-iceland"]
-"""chardet takes the curly quotes of Windows-1252 for their letters."""
-STRAY_BYTES = "skerry-windows"
-"""An error handler for UTF-8. Files that were joined from several are often a mixture."""
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+"""Only these can be told from a file's bytes for certain."""
+_SAMPLE_BYTES = 1 << 12
 
 
-def _as_windows(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error(STRAY_BYTES, _as_windows)
-
-
-def _encoding_of(sample: bytes) -> str:
+def _unicode_encoding(head: bytes) -> str:
+    if b"\0" not in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-8"  # Importing chardet takes longer than many a command.
     import chardet
 
-    # A long run of ASCII would drown the few bytes that tell. UTF-16 has no such run, and must stay aligned.
-    lead = 0 if b"\0" in sample else len(sample) - len(sample.lstrip(_ASCII))
-    found = chardet.detect(sample[max(0, lead - _CONTEXT_BYTES) :], exclude_encodings=_TOO_RARE)
-    if found["encoding"] is None and b"\0" in sample:
-        raise UnicodeError("it holds binary data")
-    name = codecs.lookup(found["encoding"] or "utf-8").name
-    if name in ("ascii", "utf-8", "utf-8-sig"):
-        return "utf-8"
-    return name if found["confidence"] >= _SURE and name != "iso8859-1" else "cp1252"
+    return chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
 
 
-class AsUtf8(io.RawIOBase):
-    """A file's text as UTF-8. Its encoding is judged where ASCII ends, however far in that is."""
+def as_text(file: io.BufferedReader, encoding: str | None) -> TextIO:
+    """With no `encoding`, in whichever of Unicode's it has. Reading raises UnicodeError."""
+    head = file.peek(_SAMPLE_BYTES)[:_SAMPLE_BYTES]
+    encoding = encoding or _unicode_encoding(head)
+    if head.startswith(mark := "\ufeff".encode(encoding, "ignore")):
+        file.read(len(mark))
+    return io.TextIOWrapper(file, encoding)
 
-    def __init__(self, file: IO[bytes], encoding: str | None) -> None:
-        self._file = file
-        self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-        self._left = memoryview(b"")
-        self._is_at_start = True
-        self.found = "utf-8"
-        """Its encoding, unless that was given."""
 
-    def readable(self) -> bool:
-        return True
+def where_it_fails(file: IO[bytes], encoding: str) -> str:
+    """Of a file that cannot be decoded: the line, and the encoding that the bytes there look like."""
+    import chardet
 
-    def _decoded(self, raw: bytes) -> str:
-        if self._decoder is None:
-            if raw.isascii() and not (self._is_at_start and b"\0" in raw):
-                return raw.decode()
-            raw += self._file.read(_SAMPLE_BYTES)
-            self.found = _encoding_of(raw)
-            if self.found in ("utf-8", "cp1252"):
-                self._decoder = codecs.getincrementaldecoder("utf-8")(STRAY_BYTES)
-            else:
-                self._decoder = codecs.getincrementaldecoder(self.found)()
-        return self._decoder.decode(raw, final=not raw)
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._left:
-            raw = self._file.read(_SAMPLE_BYTES)
-            text = self._decoded(raw)
-            self._left = memoryview((text.removeprefix("\ufeff") if self._is_at_start else text).encode())
-            self._is_at_start = False
-            if not raw:
-                break
-        count = min(len(buffer), len(self._left))
-        buffer[:count] = self._left[:count]
-        self._left = self._left[count:]
-        return count
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    while True:
+        raw = file.read(1 << 16)
+        try:
+            line += decoder.decode(raw, final=not raw).count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].count(b"\n")
+            guess = chardet.detect(error.object[max(0, error.start - 32) :])["encoding"]
+            return f"line {line} is not {encoding.upper()} text" + (f", and may be {guess}" if guess else "")
+        if not raw:
+            return f"it is not {encoding.upper()} text"

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -110,60 +109,58 @@ def _disk(config: Config) -> Finding:
     return Finding("ok", detail)
 
 
-def _coordinator(config: Config) -> Finding:
-    from skerry.diloco.direct.endpoint import endpoint
-    from skerry.diloco.direct.lighthouse import require_torchft
-    from skerry.report.status import from_coordinator
+def _tried_store(config: Config) -> Finding:
+    from skerry.diloco.transport.probe import MOST_BYTES, probe
+    from skerry.diloco.transport.store import Store
 
-    if not config.diloco.coordinator:
-        return Finding("skip", "diloco.coordinator is not set.")
-    require_torchft()
-    endpoint(config.diloco)
-    members = from_coordinator(config.diloco.coordinator)["members"]
-    return Finding("ok", f"{config.diloco.coordinator} answers; its last quorum had {len(members)} islands.")
-
-
-def _reach(config: Config) -> Finding:
-    """Only another island can tell whether this one can be reached."""
-    from skerry.diloco.connect import island_name
-    from skerry.diloco.direct.grpc_network import GrpcNetwork
-    from skerry.diloco.direct.network import FetchError
-    from skerry.report.status import from_coordinator
-
-    if not config.diloco.coordinator:
-        return Finding("skip", "Only islands with a coordinator are dialled.")
-    try:
-        members = from_coordinator(config.diloco.coordinator)["members"]
-    except RunError:
-        return Finding("skip", "It takes the coordinator to find the other islands.")
-    peers = {member["island"]: member["address"] for member in members if member["address"]}
-    running = peers.pop(island_name(config), None)
-    if not peers:
-        return Finding("warn", "No other island is there to dial this one.", "Start one, and run this again.")
-    fix = "Let connections in there, or set diloco.advertise. Islands that meet in a diloco.store need no open port."
-    diloco = config.diloco.model_copy(update={"port": 0}) if running else config.diloco
-    with closing(GrpcNetwork(diloco, rank=0, ranks=1)) as network:
-        address = running or network.address
-        for name, peer in peers.items():
-            try:
-                if not network.is_reached_by(peer, address):
-                    return Finding("fail", f"{name} cannot reach this island at {address}.", fix)
-            except FetchError as error:
-                return Finding("fail", f"This island cannot reach {name} at {error}.", f"Check the secret. {fix}")
-    return Finding("ok", f"This island and {', '.join(peers)} reach each other.")
+    store = Store(config.diloco)
+    holds = "holds a run" if store.find_run() else "holds no run yet"
+    link = store.retried(lambda: probe(store.bucket, MOST_BYTES))
+    speeds = f"{link.up * 8e-6:,.1f} Mbit/s up, {link.down * 8e-6:,.1f} down, {link.round_trip * 1e3:.0f} ms a request"
+    return Finding("ok", f"{store.where} settles races, and {holds}: {speeds}.")
 
 
 def _store(config: Config) -> Finding:
-    from skerry.diloco.store.client import Store
-    from skerry.diloco.store.probe import probe
+    return _tried_store(config) if config.diloco.store else Finding("skip", "diloco.store is not set.")
 
-    if not config.diloco.store:
-        return Finding("skip", "diloco.store is not set.")
-    store = Store(config.diloco)
-    holds = "holds a run" if store.find_run() else "holds no run yet"
-    link = probe(store, most_bytes=1 << 22)
-    speeds = f"{link.up * 8e-6:,.1f} Mbit/s up, {link.down * 8e-6:,.1f} down, {link.round_trip * 1e3:.0f} ms a request"
-    return Finding("ok", f"{store.where} settles races, and {holds}: {speeds}.")
+
+def _coordinator(config: Config) -> Finding:
+    return _tried_store(config) if config.diloco.coordinator else Finding("skip", "diloco.coordinator is not set.")
+
+
+def _reach(config: Config) -> Finding:
+    """Dials the islands that serve their updates."""
+    from skerry.diloco.overview import status_of
+    from skerry.diloco.transport.client import Remote
+    from skerry.diloco.transport.peers import endpoint, measure
+    from skerry.diloco.transport.store import Store
+    from skerry.storage.bucket import Unavailable
+
+    if not config.diloco.has_islands:
+        return Finding("skip", "The run has no other islands.")
+    if config.diloco.serves:
+        endpoint(config.diloco)
+    try:
+        store = Store(config.diloco)
+        members = status_of(store)["members"]
+    except (InputError, RunError):
+        return Finding("skip", "There is no run to find the other islands in.")
+
+    serving = {own["island"]: own["address"] for own in members if own["state"] in ("joining", "training", "merging")}
+    reached = []
+    for name, address in serving.items():
+        try:
+            if address:
+                link = measure(Remote(address, store.credentials, timeout=5), most_bytes=1 << 22)
+                reached.append(f"{name} at {link.down * 8e-6:,.1f} Mbit/s")
+        except Unavailable as error:
+            fix = "Let connections in there, or set that island's diloco.advertise. The run works without."
+            return Finding("warn", f"{name} is read through the store, as {address} gives {error}.", fix)
+    return (
+        Finding("ok", f"This machine reaches {', '.join(reached)}.")
+        if reached
+        else Finding("skip", "No island serves.")
+    )
 
 
 def _collective(config: Config) -> Finding:

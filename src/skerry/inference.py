@@ -28,7 +28,6 @@ from skerry.data.sources.inputs import Inputs, tokenizer_of_model, tokens_to_hol
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
 from skerry.exporting.settings import settings_of, stop_ids
-from skerry.losses import choose_loss
 from skerry.metrics.fields import EvalFields, Scores
 from skerry.metrics.meter import scores
 from skerry.models import peft
@@ -39,6 +38,7 @@ from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
 from skerry.models.tuning import merged
 from skerry.models.unread import check_all_is_read
+from skerry.objectives.likelihood import Likelihood
 from skerry.parallel import device as devices
 from skerry.parallel.world import open_world
 from skerry.run.step import summed_loss
@@ -70,7 +70,7 @@ class Place(NamedTuple):
 
 def _data_defaults(saved: Checkpoint, own_data: bool) -> dict[str, object]:
     """The run's `data` section. What says how to read its files does not apply to the user's `own_data`."""
-    data = dict(saved.meta["config"]["data"])
+    data = dict(saved.manifest.config["data"])
     data.pop("tokenizer", None)
     data.pop("chat_template", None)  # The checkpoint's tokenizer has it.
     if own_data:
@@ -97,8 +97,8 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
     named = {*dotted(given), *(key.replace("-", "_") for key, _ in flags)}
     if trained:
         defaults = {"data": _data_defaults(trained.saved, own_data="data.val" in named)}
-        defaults["run"] = {"seed": trained.saved.meta["config"]["run"]["seed"]}  # It draws a `data.limit`.
-        if trained.saved.meta["config"]["compute"]["precision"] == "fp32":  # So as to give the loss that the run gave.
+        defaults["run"] = {"seed": trained.saved.manifest.settings.run.seed}  # It draws a `data.limit`.
+        if trained.saved.manifest.settings.compute.precision == "fp32":  # So as to give the loss that the run gave.
             defaults["compute"] = {"precision": "fp32"}
     else:
         defaults = place.settings()
@@ -127,8 +127,8 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
         else:
             spec.initialise(model.parts | model.buffers, config.run.seed)
         model.ready(world.device)
-        loss = choose_loss(config, spec.vocab_size, world.device, model.compiled)
-        sums = {name: summed_loss(model, loss, data.val_batches(name), world) for name in data.val_sets}
+        objective = Likelihood(config, spec.vocab_size, world.device, model.compiled)
+        sums = {name: summed_loss(model, objective, data.val_batches(name), world) for name in data.val_sets}
         return scores(sums, data.val_bytes)
 
     with (
@@ -137,7 +137,7 @@ def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str,
         closing(open_data(config, world, inputs, spec.vocab_size, {}, sizing=sizing)) as data,
     ):
         config = data.config
-        is_as_trained = trained and data.fingerprint == trained.saved.meta["data"]
+        is_as_trained = trained and data.fingerprint == trained.saved.manifest.data
         if holds_out and not is_as_trained and not named & set(ORDER):
             raise InputError(
                 "this run validates on a share of its training data, and that has changed since. "
@@ -159,7 +159,7 @@ class Loaded(NamedTuple):
 
 
 def _assembled(spec: ModelSpec, settings: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> Any:
-    model = spec.hf_model(dict(settings))
+    model = spec.files.hf_model(dict(settings))
     # A tied matrix is held once, so the head may be missing until it is tied again.
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()
@@ -189,7 +189,7 @@ def _on_the_host(place: Place) -> Loaded:
         names = [*trained.spec.untuned.shapes(), *trained.held - trained.spec.shapes().keys()]
         model = _assembled(trained.spec, settings, {name: trained.tensor(name) for name in names})
         generation = generation or {"eos_token_id": stop_ids(settings) or None}
-        if date := trained.saved.meta["config"]["data"].get("chat_date"):
+        if date := trained.saved.manifest.config["data"].get("chat_date"):
             chat_date = datetime.date.fromisoformat(date)
     else:
         config = with_adapter_settings(load_config(None, (), place.settings()))
@@ -200,7 +200,7 @@ def _on_the_host(place: Place) -> Loaded:
             weights = {
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
             }
-            model = _assembled(spec, spec.hf_config(), weights)
+            model = _assembled(spec, spec.files.hf_config(), weights)
             sources = [Source(adapter), Source(config.model.name, config.model.revision)]
             generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
         else:

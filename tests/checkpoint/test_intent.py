@@ -30,6 +30,7 @@ from skerry.checkpoint.history.history import History
 from skerry.checkpoint.load import resume
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.checkpoint.save import thread
+from skerry.checkpoint.save.state import Abandoned
 from skerry.errors import Diverged
 from skerry.parallel.world import World
 from skerry.run import loop
@@ -68,11 +69,9 @@ class Healed(Solo):
         self.must_save = True
 
     def state(self):
-        parts, record = super().state()
-        if self.must_save:
-            record["abandons_after"] = self.fork
+        abandoned = Abandoned(self.fork, is_set_aside=self.fork % 2 == 0) if self.must_save else None
         self.must_save = False
-        return parts, record
+        return replace(super().state(), abandoned=abandoned)
 
 
 @dataclass
@@ -104,10 +103,10 @@ class Job:
     def _healing(self, train):
         theirs = weights_after(tuple(self.winner))
 
-        def heal_and_train(config, world, watch, parts):
+        def heal_and_train(run, world, watch, parts):
             for name, part in parts.stepper._model.parts.items():
                 part.tensor.copy_(theirs[name])
-            return train(config, world, watch, replace(parts, sync=Healed(config, len(self.winner), self.fork)))
+            return train(run, world, watch, replace(parts, sync=Healed(run.config, len(self.winner), self.fork)))
 
         return heal_and_train
 
@@ -162,7 +161,7 @@ class Life(RuleBasedStateMachine):
         saved = self.resumed()
         if saved is None:
             assert kept == 0
-        elif saved.meta["config"]["optim"]["lr"] == job.settings["optim.lr"] != self.rates[-1]:
+        elif saved.manifest.settings.optim.lr == job.settings["optim.lr"] != self.rates[-1]:
             assert saved.step >= kept
             assert_holds(saved, meant[: saved.step])
         elif job.settings["optim.lr"] == self.rates[-1]:

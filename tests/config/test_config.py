@@ -6,6 +6,7 @@ import pytest
 
 from skerry import InputError
 from skerry.cli import COMMANDS, main
+from skerry.cli.arguments import Parser
 from skerry.config import dump_config, load_config
 from skerry.config.reference import keys, markdown
 from skerry.config.synonyms import SYNONYMS
@@ -15,7 +16,7 @@ from skerry.parallel.mesh import mesh_of
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_flags_beat_a_file_however_it_was_saved(tmp_path, encoding):
     (path := tmp_path / "run.toml").write_bytes(
         '[run]\r\ndir = "é"\r\nsteps = 5\r\n\r\n[data]\r\nseq-len = 9'.encode(encoding)
@@ -25,6 +26,28 @@ def test_flags_beat_a_file_however_it_was_saved(tmp_path, encoding):
     assert (config.compute.compile, config.diloco.island) == (False, "007")
     path.write_text(dump_config(config), encoding="utf-8")
     assert load_config(path).model_dump() == config.model_dump()
+
+
+def test_a_run_file_in_an_old_encoding_is_refused_at_its_line(tmp_path):
+    (path := tmp_path / "run.toml").write_bytes('[run]\ndir = "é"'.encode("cp1252"))
+    with pytest.raises(InputError, match=r"line 2 is not UTF-8 text.*Save it as UTF-8"):
+        load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("words", "paths", "file"),
+    [
+        ("b.txt a.jsonl run.toml", ["a.jsonl", "b.txt"], "run.toml"),
+        ("data/x data/y runs/first", ["data/x", "data/y"], "runs/first"),
+        ("a.dat b.dat s3://bucket/run.dat", ["a.dat", "b.dat"], "s3://bucket/run.dat"),
+        ("corpus first", "corpus", "first"),
+    ],
+)
+def test_an_unquoted_glob_is_told_from_the_run_by_names_alone(words, paths, file):
+    parser = Parser("train", None)
+    parser.add_argument("file")
+    args, flags = parser.parse_with_flags(["--data.train", *words.split()])
+    assert (args.file, load_config(None, flags).data.sources("train")[0].path) == (file, paths)
 
 
 def test_all_errors_come_together():
@@ -78,7 +101,7 @@ def test_the_reference_page_is_the_schemas():
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
 def test_shipped_configs_fit_their_meshes(path):
     config = load_config(path)
-    assert model_spec(config, None).parameters
+    assert model_spec(config, None).counts.parameters
     assert mesh_of(config, 4 * (config.parallel.nproc or 1)).size
 
 

@@ -9,6 +9,7 @@ import lzma
 import struct
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow
@@ -21,6 +22,7 @@ from hypothesis import strategies as st
 
 from skerry import InputError
 from skerry.cli import main
+from skerry.data.readers import json_rows
 from skerry.data.sampling.corpus import Corpus
 from skerry.data.sources.inputs import Inputs
 from skerry.data.tokens.tokenizer import load_tokenizer
@@ -95,7 +97,8 @@ def test_every_format_gives_the_same_store(texts, packing):
 )
 def test_files_as_people_save_them(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert stream_of({"data.train": tmp_path / name}) == tokens_of(TEXTS)
+    given = {"data.encoding": encoding} if encoding == "cp1252" else {}
+    assert stream_of({"data.train": tmp_path / name} | given) == tokens_of(TEXTS)
 
 
 OLD_ENCODINGS = {
@@ -104,24 +107,41 @@ OLD_ENCODINGS = {
     "gbk": "船在黎明时分离开港口。海鸥跟在后面。",
     "cp1250": "Loď vyplula z přístavu za úsvitu a rackové letěli za ní.",
     "cp1252": "Müller sails at dawn.",
-    "utf-8": "naïve",
 }
 
 
 @pytest.mark.parametrize("ascii_before", [0, 300_000])
 @pytest.mark.parametrize("encoding", OLD_ENCODINGS)
-def test_an_encoding_is_found_wherever_ascii_ends_and_is_logged(encoding, ascii_before, tmp_path, caplog):
-    text = "sea " * (ascii_before // 4) + OLD_ENCODINGS[encoding]
+def test_an_old_encoding_is_named_with_its_place_and_read_when_it_is_given(encoding, ascii_before, tmp_path):
+    text = "sea\n" * (ascii_before // 4) + OLD_ENCODINGS[encoding]
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert main(["prepare", str(tmp_path / "a.txt"), "--tokenizer", "bytes", "--out", str(tmp_path / "out")]) == 0
-    assert stream_of({"data.train": tmp_path / "out"}) == tokens_of([text])
-    assert ("not UTF-8" in caplog.text) == (encoding != "utf-8")
+    with pytest.raises(InputError, match=f"a.txt: line {ascii_before // 4 + 1} is not UTF-8 .*may be.*data.encoding"):
+        stream_of({"data.train": tmp_path / "a.txt"})
+    assert stream_of({"data.train": tmp_path / "a.txt", "data.encoding": encoding}) == tokens_of([text])
 
 
-@pytest.mark.parametrize("text", [*OLD_ENCODINGS.values(), "It\u2019s a \u201cfine\u201d day, and the tide is in."])
-def test_a_stray_byte_in_utf_8_spoils_nothing_else(text, tmp_path):
-    (tmp_path / "a.txt").write_bytes(text.encode() * 20 + b" caf\xe9 " + text.encode())
-    assert stream_of({"data.train": tmp_path / "a.txt"}) == tokens_of([text * 20 + " café " + text])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.gz", "a.json"])
+@pytest.mark.parametrize("before", [1, 5000])
+def test_a_file_of_two_encodings_is_refused_at_the_place(name, before, tmp_path):
+    texts = [OLD_ENCODINGS["cp1251"]] * (before + 50)
+    forms = {".csv": as_csv(texts), ".gz": as_jsonl(texts), ".json": json.dumps(texts, indent=0, ensure_ascii=False)}
+    lines = forms.get(Path(name).suffix, "\n".join(texts)).splitlines(keepends=True)
+    raw = "".join(lines[:before]).encode() + "".join(lines[before:]).encode("cp1251")
+    (tmp_path / name).write_bytes(gzip.compress(raw) if name.endswith(".gz") else raw)
+    with pytest.raises(InputError, match=f"line {before + 1} is not UTF-8 text"):
+        stream_of({"data.train": tmp_path / name})
+
+
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(allow_nan=False) | st.integers() | st.text(max_size=200),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=4),
+)
+
+
+@given(st.lists(_VALUES), st.sampled_from([None, 1]), st.integers(1, 90))
+def test_an_array_is_read_alike_wherever_its_text_is_cut(rows, indent, chars):
+    with patch.object(json_rows, "_READ_CHARS", chars):
+        assert list(json_rows.rows_in(io.StringIO(json.dumps(rows, indent=indent)), 1 << 20)) == rows
 
 
 @pytest.mark.parametrize(
@@ -142,7 +162,7 @@ def test_a_nul_in_a_table_is_text_and_a_binary_file_is_not(tmp_path):
     (tmp_path / "a.csv").write_text(as_csv(texts := ["a\0", *["The ferry left."] * 50]))
     assert stream_of({"data.train": tmp_path / "a.csv"}) == tokens_of(texts)
     (tmp_path / "a.txt").write_bytes(bytes(range(256)) * 4)
-    with pytest.raises(InputError, match="is not text"):
+    with pytest.raises(InputError, match="is not UTF-8 text"):
         stream_of({"data.train": tmp_path / "a.txt"})
 
 

@@ -79,7 +79,7 @@ def test_a_busy_server_is_asked_again_and_a_missing_file_is_not(web, documents):
 
 
 def test_the_proxy_is_used_and_a_download_has_no_time_limit(web, documents, monkeypatch):
-    from skerry.data.files import filesystem_of
+    from skerry.storage.urls import filesystem_of
 
     monkeypatch.setenv("http_proxy", web.url)
     monkeypatch.setenv("no_proxy", "")

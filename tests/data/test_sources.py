@@ -15,6 +15,7 @@ from skerry.cli import main
 from skerry.cli.arguments import Parser
 from skerry.data.preparing.prepare import Progress
 from skerry.run.step import Stepper
+from skerry.storage.bucket import Bucket, Unavailable
 from tests.command import SKERRY, events, wait_for
 from tests.data.stores import corpus_of, rows_of, stream_of, tokens_of
 from tests.ranks import configure
@@ -226,15 +227,15 @@ def test_a_remote_source_streams_through_a_small_cache_and_resumes_in_the_middle
             str(write(tmp_path / "local" / f"{number:02}.jsonl", documents[number::20])),
             f"{bucket}/data/{number:02}.jsonl",
         )
-    fetched, failures, fetch = [], [ConnectionError("once")], type(storage)._get_file
+    fetched, failures, stream = [], [Unavailable("once")], Bucket.stream
 
-    async def flaky(self, path, *arguments, **options):
+    def flaky(self, key, start):
         if failures:
             raise failures.pop()
-        fetched.append(path)
-        return await fetch(self, path, *arguments, **options)
+        fetched.append(key)
+        return stream(self, key, start)
 
-    monkeypatch.setattr(type(storage), "_get_file", flaky)
+    monkeypatch.setattr(Bucket, "stream", flaky)
     monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "first"))
     windowed = {"data.train": f"{bucket}/data", "data.stream": True, "data.shuffle_window": 256, "data.cache_gb": 5e-6}
     settings = windowed | {"run.steps": 150, "run.dir": tmp_path / "whole"}

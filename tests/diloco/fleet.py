@@ -10,8 +10,7 @@ import psutil
 
 import skerry
 from skerry.cli import main
-from skerry.launch.local import free_address
-from tests.command import SKERRY, TINY, events, flags, wait_for
+from tests.command import SKERRY, TINY, events, flags, free_address, wait_for
 from tests.ranks import CONTEXT
 
 
@@ -35,8 +34,10 @@ def _island(words, log, env, before):
 class Fleet(ExitStack):
     """Islands are forked with torch already imported, which saves seconds each, unless they need a `fresh` start."""
 
-    def __init__(self, folder, settings=None, heartbeat=2, store=None):
+    def __init__(self, folder, settings=None, heartbeat=2, store=None, env=None):
+        """`env` is the coordinator's."""
         super().__init__()
+        self.env = env or {}
         self.folder, self.address, self.heartbeat = folder, free_address(), heartbeat
         meeting = {"diloco.store": store} if store else {"diloco.coordinator": self.address}
         self.settings = TINY | meeting | {"diloco.inner_steps": 4} | (settings or {})
@@ -46,7 +47,10 @@ class Fleet(ExitStack):
 
     def start_coordinator(self):
         command = [*SKERRY, "coordinator", "--bind", self.address, "--heartbeat-timeout", str(self.heartbeat)]
-        self.coordinator = self.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+        command += ["--dir", self.folder / "coordinator"]
+        self.coordinator = self.enter_context(
+            subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | self.env)
+        )
         self.callback(self.coordinator.kill)
 
     def await_coordinator(self):
@@ -56,11 +60,18 @@ class Fleet(ExitStack):
         own = {"run.dir": self.folder / name, "diloco.island": name}
         self._start(name, ["train", *flags(self.settings | own | (settings or {}))], env, before, fresh)
 
+    def resume(self, name, run_dir, settings):
+        self._start(name, ["train", str(run_dir), *flags(settings)], None, None, False)
+
     def join(self, name, settings=None, env=None, before=None, fresh=False):
         own = {key: value for key, value in self.settings.items() if key.startswith(("compute.", "log.every"))}
         own |= {"run.dir": self.folder / name, "diloco.island": name}
         self._start(
-            name, ["join", str(self.settings["diloco.store"]), *flags(own | (settings or {}))], env, before, fresh
+            name,
+            ["join", str(self.settings.get("diloco.store", self.address)), *flags(own | (settings or {}))],
+            env,
+            before,
+            fresh,
         )
 
     def _start(self, name, words, env, before, fresh):

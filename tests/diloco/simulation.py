@@ -1,346 +1,400 @@
-"""A seeded model of the lighthouse, the network and the training thread, around the real protocol.
+"""The real protocol and planner, on a simulated clock, store and tensors.
 
-Its clock is its own, so it gets through a thousand schedules of faults. `memory.py` runs the real threads, on a few.
+python -m tests.diloco.simulation 10000 [FIRST]       checks that many schedules
 """
 
-import functools
 import heapq
 import itertools
 import random
+import sys
+from collections import Counter
 from dataclasses import replace
-from typing import ClassVar
 
 from skerry import ranges
-from skerry.diloco.direct import effects
-from skerry.diloco.direct.decision import decide
-from skerry.diloco.direct.effects import Failure, Quorum
-from skerry.diloco.direct.protocol import PATIENCE, Member
-from skerry.diloco.plan.messages import Header, Link, Offer, Status
-from skerry.diloco.plan.planner import ModelSize, UpdateSize
+from skerry.config import Config
+from skerry.diloco.log import effects, snapshots
+from skerry.diloco.log.admission import Wish
+from skerry.diloco.log.effects import Probed, Refused, Trouble
+from skerry.diloco.log.header import Header
+from skerry.diloco.log.liveness import Liveness
+from skerry.diloco.log.planner import ModelSize
+from skerry.diloco.log.protocol import Membership, Patience
+from skerry.diloco.log.records import (
+    Heartbeat,
+    Link,
+    Member,
+    Offer,
+    Record,
+    Run,
+    Speed,
+    StoredLane,
+    StoredUpdate,
+    Workload,
+)
+from skerry.diloco.log.settings import settings_of
+from skerry.diloco.log.shares import LaneSize
+from skerry.errors import InputError, RunError
 from skerry.hashing import digest
 
-TIMEOUT = 2.0
-FAST = Link(1e9, 0.0)
-
-
-def model_size(layers, int4_bytes):
-    whole = {"entropy": UpdateSize(int4_bytes // 3, False), "topk": UpdateSize(int4_bytes // 10, False)}
-    return ModelSize(layers, whole | {"int4": UpdateSize(int4_bytes, True)})
-
-
-SIZE = model_size(4, 1000)
-
-
-def settings(steps=40, inner=4, **diloco):
-    outer = {
-        "beta2": 0.95,
-        "weight_decay": 0.0,
-        "end_lr": 0.0,
-        "warmup_rounds": 0,
-        "decay_rounds": 0,
-        "decay": "linear",
-    }
-    keys = {"inner_steps": inner, "outer": "nesterov", "delay_rule": "carried", "follow_links": True}
-    keys |= {f"outer_{key}": value for key, value in outer.items()} | diloco
-    return {"run.steps": steps, "run.tokens": None, "run.epochs": None} | {f"diloco.{k}": v for k, v in keys.items()}
-
-
-def status(name, **fields):
-    identity = {"id": name, "name": name, "started": 0.0, "settings": settings(), "addresses": [name], "data": "data"}
-    identity |= {"batch": 2, "seq_len": 8, "token_limit": None, "min_islands": 2, "carry_on": True}
-    return Status(**identity | fields)
+LANES = 4
+TIMEOUT = 8.0
+WRITES = (effects.Write, effects.Create, effects.Delete, effects.Upload, effects.StoreMeans)
+WRITES += (effects.SaveLane, effects.SaveOrigin)
+LOCAL = (effects.Apply, effects.Appear, effects.KeepSnapshot, effects.Warn)
 
 
 class Process:
     """One start of an island."""
 
-    def __init__(self, world, name, shared):
-        self.world, self.name, self.id = world, name, f"{name}#{next(world.counter)}"
-        links = dict.fromkeys(world.names, FAST) if len(world.names) > 8 else {}
-        identity = status(
-            name, id=self.id, started=world.now, settings=world.settings, batch=world.random.randint(1, 3), links=links
+    def __init__(self, world, name, checkpoint):
+        self.world, self.name = world, name
+        draw = world.random
+        first = [f"0:{digest(draw.choice('aab'), lane)[:8]}" for lane in range(LANES)]
+        header, self.rows = checkpoint or (Header(first), [])
+        self.lanes = list(header.lanes)
+        self.step_seconds = draw.choice([0.2, 0.2, 0.25, 2.0])
+        me = Member(
+            id=f"{next(world.ids):x}",
+            name=name,
+            started=world.now,
+            place=name if checkpoint else str(draw.random()),
+            addresses=[],
+            workload=Workload("data", batch=1 + len(name) % 3, seq_len=8, token_limit=None),
+            speed=Speed(ranks=1),
+            min_islands=world.min_islands,
+            carry_on=True,
+            paces=world.paces,
         )
-        self.member = Member(identity, shared, SIZE, TIMEOUT)
-        self.alive, self.finished, self.disturbed = True, False, False
-        self.frozen_until, self.asking, self.held = 0.0, None, None
-        self.entered, self.failed = set(), set()
-        self.life = self.live()
+        wish = Wish(world.settings, {}, 0.0, world.is_coordinator)
+        self.member = Membership(me, wish, header, world.size, Patience(at_start=1e9))
+        self.liveness = Liveness(TIMEOUT)
+        self.state, self.offer, self.held, self.means = "joining", None, set(), {}
+        self.keys = None  # Of the run that it beats in.
+        self.ended = self.stops = False
+        self.frozen_until = 0.0
+        self.last_beat = None
+        world.run(self, self.life())
 
-    def live(self):
-        world, member = self.world, self.member
-        yield from member.settle(None)
+    def life(self):
+        member = self.member
+        yield from self.settle(None)
         while not member.done:
-            # With a delay, rows are taken from the lease of an earlier landing.
-            landed, step = [(member.header, 0)], member.header.step
-            while not member.done:
-                due = member.header.due(member.header.turn)
-                count = (due - step) * member.identity.batch
-                lease = landed[0][0].leases.rows_of(self.name, "data")
-                rows = ranges.split(ranges.split(lease, sum(used for _, used in landed[1:]))[1], count)[0]
-                assert ranges.count(rows) == count, "a lease ran out"
-                # Nobody can heal an island that comes back long after the end, so harsh faults end first.
-                last = world.harsh and due == member.header.steps
-                yield max((due - step) * world.random.uniform(0.2, 0.3), (world.calm - world.now) * last)
-                norm = None if world.random.random() < 0.01 else 1.0
-                offer = Offer(
-                    f"offer-{next(world.counter)}", due, count, count * 8, due - step, norm, codec=member.header.codec
-                )
-                world.trained[offer.id] = [row for span in rows for row in range(*span)]
-                yield from member.settle(offer)
-                landed, step = [*landed, (member.header, count)][-1 - world.lag :], due
-                if member.outdated:
+            header, me = member.header, member.me
+            self.state = "training"
+            steps = header.due(header.merges) - header.step
+            taken = len(self.rows) // me.workload.batch
+            while taken < steps and not self.stops:
+                yield effects.Pause(self.step_seconds)
+                lease = ranges.after(header.leases.rows_of(me.name, me.workload.data), len(self.rows))
+                self.rows = self.rows + ranges.rows_in(ranges.first(lease, me.workload.batch))
+                taken += 1
+                if self.world.random.random() < 0.3:
+                    self.world.checkpoints[self.name] = (header, self.rows)
+                if me.paces and self.keys.due(header.merges) in self.world.objects:
                     break
-        yield from member.linger()
+            id = f"{next(self.world.ids):x}"
+            norm = None if self.world.is_faulty and self.world.random.random() < 0.02 else 1.0
+            self.offer = Offer(
+                id, header.due(header.merges), len(self.rows), 1 + len(self.rows), taken, norm, self.world.now
+            )
+            self.world.trained[id] = self.rows
+            self.held = {id}
+            member.me = replace(me, speed=replace(me.speed, step_seconds=self.step_seconds))
+            self.state = "merging"
+            if self.stops:
+                yield from member.leave(self.offer)
+                self.end("left")
+                return
+            yield from self.settle(self.offer)
+            self.rows = []
+        self.world.finished.append(member.header)
+        self.end("finished")
 
-    def later(self, seconds, action):
-        def run():
-            if self.world.now < self.frozen_until:
-                self.world.at(self.frozen_until, run)
-            elif self.alive:
-                action()
+    def settle(self, offer):
+        yield from self.member.settle(offer)
+        assert self.lanes == self.member.header.lanes
+        self.world.agree(self.member.run.id, self.member.header.records, self.member.header.digest)
+        if self.member.outdated:
+            self.rows = []
 
-        self.world.at(self.world.now + seconds, run)
+    def end(self, state):
+        self.heartbeat()
+        if state and self.keys:
+            self.state = state
+            self.last_beat = None
+            self.heartbeat()
+        self.ended = True
 
-    def resume(self, answer=None):
-        try:
-            effect = self.life.send(answer)
-        except StopIteration:
-            self.finished = True
-            return self.world.end(self)
-        if isinstance(effect, float):
-            return self.later(effect, self.resume)
-        if isinstance(effect, effects.JoinQuorum):
-            self.asking = effect.status
-            return self.world.ask(self)
-        if isinstance(effect, effects.AllReduce):
-            self.entered.add(effect.plan.id)
-            first = self.world.plans.setdefault(effect.plan.id, effect.plan)
-            assert effect.plan == first, "two members made different plans from one quorum"
-        seconds = 0.5 if isinstance(effect, effects.Pause) else self.world.random.uniform(0.1, 0.4)
-        self.later(seconds, lambda: self.answer(self.handlers[type(effect)](self, *effect)))
+    def heartbeat(self):
+        """Writes the heartbeat that its thread would last have sent."""
+        world = self.world
+        number = int(world.now / (TIMEOUT / 4))
+        is_able = self.keys and not self.ended and world.now >= max(self.frozen_until, world.down_until)
+        if is_able and number != self.last_beat:
+            self.last_beat = number
+            own = Heartbeat(self.name, self.member.me.id, number, self.state, TIMEOUT, 0, None, [])
+            world.objects[self.keys.heartbeat(self.name)] = own
 
-    def answer(self, outcome):
-        silence = TIMEOUT if isinstance(outcome, Failure) and outcome.silent else 0
-        self.later(silence, lambda: self.resume(outcome))
+    def carry_out(self, effect, kept):
+        """`kept` is the order for the snapshot that the caller is storing."""
+        world = self.world
+        stored = world.objects
+        match effect:
+            case effects.Read(keys, _):
+                return [stored.get(key) for key in keys]
+            case effects.Write(key, value):
+                stored[key] = value
+            case effects.Create(key, value):
+                if isinstance(value, Record) and key not in stored:
+                    world.agree(key.partition("/")[0], value.number, value.before)
+                world.seen["runs replaced"] += isinstance(value, Run) and value.number > 0 and key not in stored
+                return stored.setdefault(key, value) is value
+            case effects.List(prefix):
+                return [key for key in stored if key.startswith(f"{prefix}/")]
+            case effects.Delete(keys):
+                world.seen["deletions"] += sum(stored.pop(key, None) is not None for key in keys)
+            case effects.Probe():
+                return Probed(Link(1e6, 1e6, 0.02), TIMEOUT)
+            case effects.Look(run, members):
+                for member in members:
+                    world.current[member.name].heartbeat()
+                beats = [stored.get(run.keys.heartbeat(member.name)) for member in members]
+                return [self.liveness.note(*pair, world.now) for pair in zip(members, beats, strict=True)]
+            case effects.SaveOrigin(keys, header):
+                stored |= {keys.lane(header, lane): own for lane, own in enumerate(self.lanes)}
+                return 50
+            case effects.SaveLane(lane):
+                header = kept.snapshot.header
+                stored[kept.run.keys.lane(header, lane)] = header.lanes[lane]
+            case effects.LoadSnapshot(run, header):
+                lanes = [
+                    own if own == header.lanes[lane] else stored.get(run.keys.lane(header, lane))
+                    for lane, own in enumerate(self.lanes)
+                ]
+                if None in lanes:
+                    world.seen["snapshot deleted under a reader"] += 1
+                    return Refused("it has gone")
+                world.seen["snapshots loaded"] += 1
+                self.lanes, self.held, self.means = lanes, set(), {}
+            case effects.Upload(run, merge):
+                stored[run.keys.update(merge, self.offer.id, 0)] = True
+                return StoredUpdate(self.offer.id, "entropy", [[StoredLane(0, 100)]]), []
+            case effects.CheckUpdates(run, merge, offers):
+                return self.fetch(run, merge, {name: own.update for name, own in offers.items()})
+            case effects.FetchUpdates(run, record):
+                return self.fetch(run, record.merge_number, record.merge.updates)
+            case effects.StoreMeans(run, record, lanes):
+                return self.store_means(run, record, lanes)
+            case effects.FetchMeans(run, record, lanes):
+                self.means |= {lane: stored.get(run.keys.mean(record.merge_number, lane)) for lane in lanes}
+                has_gone = None in map(self.means.get, lanes)
+                world.seen["mean deleted under a reader"] += has_gone
+                return "it has gone" if has_gone else None
+            case effects.Apply(record):
+                return self.apply(record)
+            case effects.KeepSnapshot(run, snapshot, sharers):
+                assert snapshot.header.lanes == self.lanes
+                share = snapshots.share_of(self.name, sharers, range(LANES))
+                world.run(self, snapshots.keep(run, snapshot, range(LANES), share, TIMEOUT), effect)
+            case effects.Appear(run):
+                self.keys, self.last_beat = run.keys, None
+            case effects.Warn(message):
+                # Only an island that was held up until a merge's means were deleted can come to another state.
+                assert "shared state" not in message or world.seen["means made again after their deletion"]
+                world.seen["late"] += "too late" in message
+        return None
 
-    def silent(self, statuses):
-        return [c.id for c in statuses if c.id != self.id and not self.world.reaches(self, self.world.processes[c.id])]
+    def fetch(self, run, merge, updates):
+        self.held |= {
+            own.offer for own in updates.values() if run.keys.update(merge, own.offer, 0) in self.world.objects
+        }
+        gone = {name: "it has gone" for name, update in updates.items() if update.offer not in self.held}
+        self.world.seen["update deleted under a reader"] += bool(gone)
+        return gone
 
-    def exchange(self, plan, peers):
-        sources = [status for status in peers if status.name in plan.contributions]
-        summers = [
-            self.world.processes[status.id] for status in peers if status.name in plan.shares and plan.contributions
-        ]
-        silent = self.silent(sources) + [p.id for p in summers if plan.id not in p.entered]
-        lacking = [p.id for p in summers if plan.id in p.failed]
-        if silent or lacking:
-            self.failed.add(plan.id)
-            return Failure(silent[:1], lacking)
-        self.held = plan, {status.offer.id for status in sources}
+    def store_means(self, run, record, lanes):
+        """Each summer's mean differs from any other's, so islands agree only if they all take the stored one."""
+        world = self.world
+        gone = self.fetch(run, record.merge_number, record.merge.updates)
+        for lane in lanes:
+            key = run.keys.mean(record.merge_number, lane)
+            if key not in world.objects:
+                world.seen["means made again after their deletion"] += key in world.means
+                world.seen["means of a summer that died"] += world.current[record.merge.shares.summers[lane]].ended
+                world.seen["means"] += 1
+                world.means.add(key)
+                world.objects[key] = next(world.ids)
+        return gone
 
-    def fetch(self, result, holders):
-        held = self.world.processes[holders[0].id].held
-        if silent := self.silent(holders[:1]):
-            return Failure(silent, [])
-        if not held or held[0].id != result:
-            return Failure([], [holders[0].id])
-        self.held = held
-        return held[0]
-
-    def commit(self, plan):
-        held, offers = self.held
-        assert held.id == plan.id, "committed a result that it does not hold"
-        assert offers == {entry.offer for entry in plan.contributions.values()}, "a partial average"
-        before, key = self.member.header, plan.id
-        if key not in self.world.commits:
-            self.world.commits[key] = before, plan, replace(plan.after, lanes=[digest(before.lanes, sorted(offers))])
-        assert self.world.commits[key][0].digest == before.digest, "a result was applied to another state"
-        return self.world.commits[key][2]
-
-    def heal(self, donors):
-        if silent := self.silent(donors):
-            return Failure(silent[:1], [])
-        return self.world.processes[donors[0].id].member.header if self.world.random.random() < 0.7 else None
-
-    def measure(self, peers):
-        if silent := self.silent(peers):
-            return Failure(silent[:1], [])
-        self.member.measured_links(self.member.identity.links | {status.name: FAST for status in peers})
-
-    def pause(self, why):
-        pass
-
-    handlers: ClassVar = {
-        effects.AllReduce: exchange,
-        effects.FetchResult: fetch,
-        effects.Commit: commit,
-        effects.CatchUp: heal,
-        effects.MeasureLinks: measure,
-        effects.Pause: pause,
-    }
+    def apply(self, record):
+        merge = record.merge
+        offers = {name: update.offer for name, update in merge.updates.items()}
+        assert merge.shares or set(offers.values()) <= self.held
+        for lane in range(LANES) if offers else []:
+            if lane % record.after.fragments == merge.fragment:
+                mean = self.means[lane] if merge.shares else [offers, merge.weights]
+                assert mean
+                self.lanes[lane] = f"1:{digest(self.lanes[lane], mean)[:8]}"
+        self.held, self.means = set(), {}
+        return replace(record.after, lanes=list(self.lanes))
 
 
 class World:
-    """With `harsh`, faults overlap and may outlast the islands' patience, so a history may split for a while."""
-
-    def __init__(self, seed, islands, harsh):
-        self.random, self.harsh, self.counter = random.Random(seed), harsh, itertools.count()
-        fragments, delay = self.random.choice([(1, 0), (1, 4), (2, 2), (4, 4)])
-        self.lag = delay * fragments // 4
-        self.settings = settings(
-            steps=24 if islands <= 8 else 8,
-            fragments=fragments,
-            delay=delay,
-            codec=self.random.choice(["int4", "topk"]),
-        )
-        self.names = [f"island-{number}" for number in range(islands)]
-        self.now, self.events, self.processes, self.current = 0.0, [], {}, {}
-        self.trained, self.commits, self.cut, self.unreachable = {}, {}, set(), set()
-        self.up, self.beats, self.requests, self.previous, self.quorum_id = True, {}, {}, set(), 0
-        self.plans = {}
+    def __init__(self, seed):
+        self.random = draw = random.Random(seed)
+        count = 32 if seed % 200 == 0 else 12 if seed % 50 == 1 else 1 + seed % 5
+        self.names = [f"{'i' * (1 + number % 3)}{number}" for number in range(count)]
+        diloco = {"store": "simulated", "inner_steps": 4, "fragments": draw.choice([1, 1, 2])}
+        self.settings = settings_of(Config(run={"steps": 12 if count > 5 else 28}, diloco=diloco), {}, None)
+        # With the smaller mean, shares are worth it from three islands on.
+        update_bytes = {"entropy": 100, "int4": draw.choice([30, 30, 300])}
+        self.size = ModelSize(2, [LaneSize(lane, 64) for lane in range(LANES)], update_bytes, 40 * count)
+        self.is_coordinator = seed % 7 == 3
+        self.min_islands = 1 if self.is_coordinator else draw.choice([1, 1, 1, count])
+        self.paces = draw.random() < 0.8
+        self.calm_at = draw.uniform(10, 90)
+        self.flakiness = draw.choice([0, 0.02, 0.2])
+        self.now = self.down_until = 0.0
+        self.ids, self.events = itertools.count(1), []
+        self.objects, self.checkpoints, self.current, self.trained, self.digests = {}, {}, {}, {}, {}
+        self.finished, self.seen, self.means = [], Counter(), set()
         for name in self.names:
+            self.at(draw.choice([0, 0, draw.uniform(0, 20)]), self.start, name)
+        for _ in range(draw.randrange(3 + 2 * count)):
+            self.at(draw.uniform(0, self.calm_at), self.fault)
+
+    @property
+    def is_faulty(self):
+        return self.now < self.calm_at
+
+    def agree(self, run, records, digest):
+        """Call with each state that an island trains from, or plans a record from."""
+        assert self.digests.setdefault((run, records), digest) == digest, "two histories"
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self.events, (time, next(self.ids), action, arguments))
+
+    def start(self, name):
+        if self.random.random() < 0.3:
+            self.checkpoints.pop(name, None)  # Its disk is lost.
+        self.current[name] = Process(self, name, self.checkpoints.get(name))
+
+    def fault(self):
+        draw = self.random
+        running = [process for process in self.current.values() if not process.ended]
+        kind = draw.choice(["crash", "crash", "all crash", "freeze", "freeze", "preempt", "outage"])
+        if kind == "outage":
+            if self.is_coordinator and draw.random() < 0.5:
+                self.seen["logs lost"] += 1
+                self.objects.clear()
+            for process in running:
+                process.heartbeat()
+            self.down_until = self.now + draw.expovariate(1 / 15)
+        for process in running if kind == "all crash" else draw.sample(running, min(1, len(running))):
+            process.heartbeat()
+            if kind == "freeze":
+                process.frozen_until = self.now + draw.choice([1, 5, 20, 200]) * draw.random()
+            elif kind == "preempt":
+                process.stops = True
+            elif kind != "outage":
+                process.end(None)
+                self.at(self.now + draw.choice([0, 3, 40]) * draw.random(), self.start, process.name)
+
+    def run(self, process, steps, kept=None):
+        self.at(self.now, self.resume, process, steps, kept, None)
+
+    def resume(self, process, steps, kept, answer):
+        if process.ended:
+            return
+        if self.now < process.frozen_until:
+            return self.at(process.frozen_until, self.resume, process, steps, kept, answer)
+        if isinstance(answer, Trouble):
+            process.liveness.forget()
+        try:
+            effect = steps.send(self.now if answer is effects.Pause else answer)
+            while isinstance(effect, LOCAL):
+                effect = steps.send(process.carry_out(effect, kept))
+        except StopIteration:
+            if process.state == "left":
+                self.at(self.now + self.random.uniform(0, 30), self.start, process.name)
+            return
+        except (InputError, RunError) as error:
+            # A record of its crashed forerunner's was late, and has replaced it. Or a coordinator has another run.
+            is_another_run = self.is_coordinator and "checkpoint is of run" in str(error)
+            if "another island has joined" not in str(error) and not is_another_run:
+                raise
+            process.end(None)
+            return self.at(self.now, self.start, process.name)
+        if isinstance(effect, effects.Pause):
+            self.at(self.now + effect.seconds, self.resume, process, steps, kept, effects.Pause)
+        else:
+            is_slow = isinstance(effect, effects.LoadSnapshot) and self.is_faulty
             self.at(
-                self.random.uniform(0, 1) if self.random.random() < 0.8 or len(self.names) < 3 else 3.0,
-                lambda n=name: self.start(n),
+                self.now + self.random.expovariate(0.2 if is_slow else 30), self.serve, process, steps, kept, effect
             )
-        time = self.calm = 1.5
-        for _ in range(self.random.randint(1, 5)):
-            time += self.random.uniform(0, 2)
-            length = self.random.uniform(0.1, 4 * PATIENCE * TIMEOUT if harsh else 1.5 * TIMEOUT)
-            self.at(time, lambda length=length: self.fault(length))
-            self.calm = max(self.calm, time + length + 2)
-            time += 0 if harsh else length + 2 * TIMEOUT
 
-    def at(self, time, action):
-        heapq.heappush(self.events, (time, next(self.counter), action))
+    def serve(self, process, steps, kept, effect):
+        draw = self.random
+        is_flaky = self.is_faulty and draw.random() < self.flakiness
+        fault = draw.choice(["throttled", "lost reply", "409", "held up"]) if is_flaky else None
+        answer = Trouble("simulated")
+        if self.now < self.down_until or fault == "throttled":
+            pass
+        elif fault == "409" and isinstance(effect, effects.Create):
+            answer = False
+        elif fault == "held up" and isinstance(effect, effects.Write | effects.Create | effects.Delete):
+            self.at(self.now + draw.uniform(0, 10), process.carry_out, effect, kept)
+        elif fault and isinstance(effect, WRITES):
+            process.carry_out(effect, kept)
+        elif not process.ended or isinstance(effect, WRITES):
+            answer = process.carry_out(effect, kept)
+        self.at(self.now + draw.expovariate(30), self.resume, process, steps, kept, answer)
 
-    def run(self, limit=600):
-        while self.events and self.now < limit:
-            self.now, _, action = heapq.heappop(self.events)
-            action()
+    def play(self):
+        limit = self.now + 3000
+        while self.events:
+            self.now, _, action, arguments = heapq.heappop(self.events)
+            assert self.now < limit, "no progress after the faults stopped"
+            action(*arguments)
 
-    def start(self, name, shared=None):
-        if self.done():
-            return
-        process = self.current[name] = Process(self, name, shared or Header([f"seed {self.random.randint(0, 1)}"]))
-        self.processes[process.id] = process
-        self.connect(process)
-        process.resume()
 
-    def done(self):
-        return any(after.done for _, _, after in self.commits.values())
+def check(seed):
+    """Returns counts of the rare things that happened."""
+    world = World(seed)
+    world.play()
+    assert all(process.state == "finished" for process in world.current.values())
+    if not world.is_coordinator:  # There, an island that comes after the end starts a new run.
+        world.names.append("newcomer")  # The store alone must be enough.
+        world.start("newcomer")
+        world.play()
+        assert len({header.digest for header in world.finished}) == 1
+    assert len(world.finished) == len(world.names)
 
-    def end(self, process):
-        process.alive = False
-        self.disconnect(process)
+    for run in [own for own in world.objects.values() if isinstance(own, Run)]:
+        header, rows = run.origin, []
+        while record := world.objects.get(run.keys.record(header.records)):
+            header = record.after
+            for own in record.merge.contributions.values() if record.merge else []:
+                assert ranges.rows_in(own.rows) == world.trained[own.offer], (
+                    "the log names other rows than were trained on"
+                )
+                rows += ranges.rows_in(own.rows)
+        assert len(rows) == len(set(rows)), "a row was merged twice"
+        assert header.tokens == run.origin.tokens + 8 * len(rows) == 8 * header.leases.merged("data")
+    assert all(header.tokens for header in world.finished)
+    return world.seen
 
-    # The lighthouse.
 
-    def in_touch(self, process):
-        return self.up and process.alive and process.name not in self.unreachable and self.now >= process.frozen_until
+def check_all(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += check(seed)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+    return seen
 
-    def connect(self, process):
-        if self.in_touch(process):
-            self.beats[process.id] = float("inf")
-            if process.asking:
-                self.ask(process)
 
-    def disconnect(self, process):
-        process.disturbed = True
-        if process.id in self.beats:
-            self.beats[process.id] = min(self.beats[process.id], self.now + TIMEOUT)
-            self.at(self.now + TIMEOUT, self.try_quorum)
-
-    def ask(self, process):
-        if self.in_touch(process):
-            self.beats[process.id], self.requests[process.id] = float("inf"), process.asking
-            self.try_quorum()
-
-    def try_quorum(self):
-        healthy = {id for id, until in self.beats.items() if until > self.now}
-        here = healthy & self.requests.keys()
-        if not self.up or not here or not (here == healthy or (self.previous and self.previous <= here)):
-            return
-        statuses = [self.requests[id] for id in sorted(here)]
-        self.previous, self.requests = here, {id: c for id, c in self.requests.items() if id not in here}
-        decision = decide(statuses)  # It is pure, and every member would work it out again.
-        for own in statuses:
-            delivery = functools.partial(self.deliver, self.processes[own.id], own, statuses, decision)
-            self.at(self.now + self.random.uniform(0, 0.1), delivery)
-
-    def deliver(self, process, own, statuses, decision):
-        def receive():
-            if process.asking is own:
-                disturbed, process.disturbed, process.asking = process.disturbed, False, None
-                self.requests.pop(process.id, None)
-                quorum = Quorum(statuses, self.now, disturbed)
-                vars(quorum)["decision"] = decision
-                process.resume(quorum)
-
-        if self.up and process.name not in self.unreachable:
-            process.later(0, receive)
-
-    # Faults.
-
-    def reaches(self, a, b):
-        apart = (a.name, b.name) in self.cut or {a.name, b.name} & self.unreachable
-        return b.alive and self.now >= b.frozen_until and not apart
-
-    def fault(self, length):
-        alive = [process for process in self.current.values() if process.alive]
-        if alive and not self.done():
-            kind = self.random.choice(
-                [self.crash, self.freeze, self.isolate, self.partition, self.restart, self.blackout]
-            )
-            self.at(self.now + length, kind(self.random.choice(alive), length))
-
-    def checkpoint(self, process):
-        shared = process.member.header
-        return self.commits[shared.via][0] if self.harsh and shared.via and self.random.random() < 0.5 else shared
-
-    def crash(self, process, length):
-        self.end(process)
-        others = any(
-            p.alive and p.member.header.commits >= process.member.header.commits for p in self.current.values()
-        )
-        shared = None if others and not self.harsh and self.random.random() < 0.5 else self.checkpoint(process)
-        return lambda: self.start(process.name, shared)
-
-    def blackout(self, _, length):
-        """Every island dies, and all come back from their checkpoints."""
-        saved = {p.name: self.checkpoint(p) for p in self.current.values() if p.alive}
-        for name in saved:
-            self.end(self.current[name])
-        return lambda: [
-            self.at(self.now + self.random.uniform(0, 2), lambda n=n: self.start(n, saved[n])) for n in saved
-        ]
-
-    def freeze(self, process, length):
-        process.frozen_until = max(process.frozen_until, self.now + length)
-        self.disconnect(process)
-        return lambda: self.connect(process)
-
-    def isolate(self, process, length):
-        self.unreachable.add(process.name)
-        self.disconnect(process)
-        return lambda: (self.unreachable.discard(process.name), self.connect(self.current[process.name]))
-
-    def partition(self, process, length):
-        """Two groups reach the coordinator, but not each other; perhaps in one direction only."""
-        side = set(self.random.sample(self.names, max(1, len(self.names) // 3)))
-        pairs = {(a, b) for a in side for b in self.names if b not in side}
-        pairs |= {(b, a) for a, b in pairs} if self.random.random() < 0.7 else set()
-        self.cut |= pairs
-        return lambda: self.cut.difference_update(pairs)
-
-    def restart(self, _, length):
-        self.up, self.beats, self.requests, self.previous = False, {}, {}, set()
-        for process in self.current.values():
-            process.disturbed = True
-
-        def back():
-            self.up = True
-            for name in self.current:
-                self.at(self.now + self.random.uniform(0, 0.5), lambda name=name: self.connect(self.current[name]))
-
-        return back
+if __name__ == "__main__":
+    count, first = [*map(int, sys.argv[1:]), 0][:2]
+    print(dict(check_all(range(first, first + count))))

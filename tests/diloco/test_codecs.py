@@ -10,13 +10,14 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from skerry.diloco.log.header import Contribution
+from skerry.diloco.log.records import OuterStep
 from skerry.diloco.merge.codecs import make_codecs
 from skerry.diloco.merge.codecs.interface import STRETCH
 from skerry.diloco.merge.landing import Landing
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.updates import Result, Summand, encode_update
-from skerry.diloco.plan.messages import Contribution, OuterStep
 from skerry.models.registry import model_spec
 from tests.ranks import configure
 
@@ -85,8 +86,6 @@ def test_nonsense_is_refused_or_is_finite(name, raw, place):
             continue
         values = codec.reader(np.frombuffer(payload, np.uint8), 1024)(0, 1024)
         assert np.isfinite(values).sum() == 1024
-    with pytest.raises(ValueError):  # noqa: PT011
-        Result.from_bytes(ALL, np.frombuffer(raw, np.uint8), 64)
 
 
 @pytest.mark.parametrize("says_size", [True, False])
@@ -107,8 +106,8 @@ def test_the_residual_loses_nothing(name, has_buffer):
     for seed in range(8):
         local += normal(count, seed)
         update = encode_update(codec, state.weights, local.copy(), error)
-        landing = Landing(update, Contribution("", 0, [], 1, 1, 1), None, error, resets=False)
-        state.apply(Result(plain, [Summand(codec, 0, count, 1.0, update.payload)]), landing)
+        landing = Landing(update, Contribution("", 0, [], 1, 1, 1), error, resets=False)
+        state.apply(Result(plain, [Summand(codec, 1.0, update.payload)]), landing)
         local += update.sent
     walked = sum(normal(count, seed) for seed in range(8))
     np.testing.assert_allclose(local - error if has_buffer else local, walked, atol=2e-5)
@@ -130,9 +129,9 @@ def test_the_outer_step_is_torchs(kind, make):
     optimizer = make([weights := torch.tensor(state.values[0])])
     for turn in range(4):
         a, b = normal(128, turn), normal(128, 10 + turn)
-        terms = [Summand(codec, 0, 128, weight, codec.encode(update)) for weight, update in ((0.25, a), (0.75, b))]
+        terms = [Summand(codec, weight, codec.encode(update)) for weight, update in ((0.25, a), (0.75, b))]
         result = Result(OuterStep(kind=kind, lr=0.7, momentum=0.9, beta2=0.95, weight_decay=0.1), terms)
-        state.apply(Result.from_bytes(ALL, np.frombuffer(result.to_bytes(), np.uint8), 128))
+        state.apply(result)
         weights.grad = torch.tensor(0.25 * a + 0.75 * b)
         optimizer.step()
     np.testing.assert_allclose(state.values[0], weights.numpy(), atol=1e-5)
@@ -150,7 +149,7 @@ state, codec = LaneState(np.zeros((3, 6400), np.float32)), make_codecs(1, None)[
 raw = np.frombuffer(sys.stdin.buffer.read(), np.uint8)
 for turn in range(3):
     recipe = OuterStep(kind="adam", lr=0.7, momentum=0.9, beta2=0.95, weight_decay=0.1)
-    state.apply(Result(recipe, [Summand(codec, 0, 6400, 0.3, raw)] * 3))
+    state.apply(Result(recipe, [Summand(codec, 0.3, raw)] * 3))
 print(state.digest)
 """
     plain = {"NPY_DISABLE_CPU_FEATURES": " ".join(np._core._multiarray_umath.__cpu_dispatch__)}
@@ -165,7 +164,7 @@ def test_lanes_cover_the_model_once_and_stay_in_one_layer(name):
     spec = model_spec(configure(NO_MODEL_KEYS, {"model.name": name}), None)
     lanes = lanes_of(spec)
     pieces = [piece for lane in lanes for piece in lane.pieces]
-    assert sum(box.numel for _, box in set(pieces)) == sum(box.numel for _, box in pieces) == spec.parameters
+    assert sum(box.numel for _, box in set(pieces)) == sum(box.numel for _, box in pieces) == spec.counts.parameters
     assert all(len({spec.layer_of(name) for name, _ in lane.pieces}) == 1 for lane in lanes)
     assert max(lane.length for lane in lanes) < 1.01 * 2**24
 

@@ -1,20 +1,39 @@
 """The protocol's pure functions."""
 
-import itertools
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry import ranges
-from skerry.diloco.direct.decision import Action, decide
-from skerry.diloco.plan import defaults, links
-from skerry.diloco.plan.leases import Demand, Leases
-from skerry.diloco.plan.messages import EDITION, Header, Link, Offer
-from skerry.diloco.plan.planner import plan_turn
-from tests.diloco.simulation import SIZE, model_size, settings, status
+from skerry import Config, ranges
+from skerry.diloco.log import admission, defaults, shares
+from skerry.diloco.log.admission import Wish
+from skerry.diloco.log.header import Header
+from skerry.diloco.log.leases import Demand, Leases
+from skerry.diloco.log.planner import ModelSize, plan_join, plan_merge
+from skerry.diloco.log.records import Link, Member, Offer, Run, Speed, StoredOffer, StoredUpdate, Workload
+from skerry.diloco.log.settings import settings_of
+from skerry.diloco.log.shares import LaneSize
+from skerry.diloco.merge.footprint import model_size
+from skerry.diloco.schedule import MergeSchedule
+from skerry.models.registry import model_spec
 
-TRAINED = {"run": "run", "founded": True, "live": True, "ready": True, "tokens": 100, "digest": "z"}
+RUN = Run("a1", 0, Header(["0:"], run="a1"), {}, {}, 1, 1)
+SIZE = ModelSize(8, [LaneSize(slot, 100) for slot in range(8)], {"entropy": 3 * 10**6, "int4": 10**7}, 1)
+
+
+def settings(steps=100, inner_steps=4, **diloco):
+    return settings_of(Config(run={"steps": steps}, diloco={"inner_steps": inner_steps, **diloco}), {}, None)
+
+
+def member(name, data="data", link=Link(1e9, 1e9, 0.0), paces=False, **speed):  # noqa: B008
+    return Member(name, name, 0.0, "", [], Workload(data, 2, 8, None), Speed(1, link, **speed), 1, True, paces)
+
+
+def founded(members, given=None):
+    """The record that lets them all in at once."""
+    return plan_join(RUN, RUN.origin, None, members[1:], members[0], given or settings(), SIZE)
 
 
 def rows(ranges):
@@ -40,75 +59,47 @@ def test_every_row_is_committed_leased_or_handed_back_exactly_once(turns):
         )
 
 
-def test_trained_state_beats_any_number_of_fresh_ones_in_any_order():
-    statuses = [status("a"), status("b"), status("c", **TRAINED | {"live": False})]
-    assert {decide(order).winner.name for order in itertools.permutations(statuses)} == {"c"}
-
-
-def test_another_run_and_other_settings_are_refused_by_name():
-    other_run = status("b", **TRAINED | {"run": "other", "live": False, "tokens": 10**9})
-    decision = decide(
-        [
-            status("a", **TRAINED, chosen={"diloco.codec": "int4"}),
-            other_run,
-            status("c", settings=settings(codec="int8")),
-        ]
-    )
-    assert "run other" in decision.refused["b"]
-    assert "diloco.codec is 'int8' here, but 'int4'" in decision.refused["c"]
-    assert (decision.action, [member.name for member in decision.active]) == (Action.TRAIN, ["a"])
-
-
-def test_an_island_left_alone_carries_on_or_waits():
-    assert decide([status("a")]).action is Action.WAIT
-    assert decide([status("a", **TRAINED)]).action is Action.TRAIN
-    assert decide([status("a", **TRAINED, carry_on=False)]).action is Action.WAIT
-    assert decide([status("a", **TRAINED, awaits=["a", "b"])]).waiting_for == "b"
-
-
-def founded(statuses, size=SIZE, edition=EDITION):
-    return plan_turn(Header(["0:"], edition=edition), statuses, size).after
-
-
 def test_updates_are_weighted_by_tokens_clipped_and_left_out():
-    offers = {"a": (10, 1.0), "b": (30, 1.2), "c": (40, 1000.0), "d": (20, None)}
-    statuses = [status(name, offer=Offer(name, 4, 8, targets, 4, norm)) for name, (targets, norm) in offers.items()]
-    plan = plan_turn(founded([replace(c, offer=None) for c in statuses]), statuses, SIZE)
-    assert {name: (e.weight, e.clip) for name, e in plan.contributions.items()} == {
+    updates = {"a": (10, 1.0), "b": (30, 1.2), "c": (40, 1000.0), "d": (20, None)}
+    offers = {
+        name: StoredOffer(member(name), Offer(name, 4, 8, targets, 4, norm), StoredUpdate(name, "int4", []), [], [])
+        for name, (targets, norm) in updates.items()
+    }
+    first = founded(list(map(member, updates)))
+    merge = plan_merge(RUN, first.after, first, offers, SIZE).merge
+    assert {name: (own.weight, own.clip) for name, own in merge.contributions.items()} == {
         "a": (0.125, 1),
         "b": (0.375, 1),
         "c": (0.5, 0.004),
     }
-    assert plan.left_out == ["d"]
+    assert merge.left_out == ["d"]
+
+
+def test_an_island_that_took_no_step_does_not_clip_the_others():
+    updates = {"busy": Offer("busy", 4, 8, 10, 4, 1.0), "idle": Offer("idle", 4, 0, 0, 0, 1e-6)}
+    offers = {
+        name: StoredOffer(member(name), offer, StoredUpdate(name, "int4", []), [], [])
+        for name, offer in updates.items()
+    }
+    first = founded(list(map(member, updates)))
+    assert plan_merge(RUN, first.after, first, offers, SIZE).merge.weights == {"busy": 1}
 
 
 def test_an_island_with_other_data_walks_its_own_order():
-    ledger = founded([status("a"), status("b"), status("c", data="other")]).leases
-    assert [ledger.rows_of(*key) for key in (("a", "data"), ("b", "data"), ("c", "other"))] == [
+    leases = founded([member("a"), member("b"), member("c", data="other")]).after.leases
+    assert [leases.rows_of(*key) for key in (("a", "data"), ("b", "data"), ("c", "other"))] == [
         [(0, 16)],
         [(16, 32)],
         [(0, 16)],
     ]
 
 
-def test_shares_and_relays_avoid_a_slow_link():
-    rates = {pair: 1e5 if set(pair) == {"a", "b"} else 1e6 for pair in itertools.permutations("abcd", 2)}
-    following, equal = (links.share_out(list("abcd"), rates, 10**7, follow) for follow in (True, False))
-    assert links.seconds_a_byte(following, rates) < 0.25 * links.seconds_a_byte(equal, rates)
-    assert links.relays(equal, rates, 10**7) == {"a": {"b": "d"}, "b": {"a": "d"}}
-    assert links.share_out(list("abcd"), rates, 1000, True) == equal
-
-
 def test_defaults_follow_the_link_and_the_length():
     def chosen(rate, steps):
-        fields = {
-            "settings": settings(steps, 50, codec="int4"),
-            "step_seconds": 1.0,
-            "links": dict.fromkeys("abcd", Link(rate, 0.1 * (rate < 1e9))),
-        }
-        return founded([status(name, **fields) for name in "abcd"], model_size(8, 10**7)).chosen
+        members = [member(name, link=Link(rate, rate, 0.1 * (rate < 1e9)), step_seconds=1.0) for name in "abcd"]
+        return founded(members, settings(steps, 50, codec="int4")).after.chosen
 
-    quick, slow, hopeless = chosen(1e9, 1000), chosen(3e5, 100_000), chosen(1e4, 1000)
+    quick, slow, hopeless = chosen(1e9, 1000), chosen(1e6, 100_000), chosen(1e4, 1000)
     assert (quick.fragments, quick.delay, quick.outer_momentum) == (1, 5, 0.49)
     assert slow.fragments == 4
     assert slow.exchange_s < slow.delay - 5 < 2 * slow.exchange_s
@@ -118,39 +109,58 @@ def test_defaults_follow_the_link_and_the_length():
     assert defaults.inner_steps_to_keep_up(hopeless, 50) > 500
 
 
-def linked(names, rate=1e9, slow=(), **fields):
-    def links(name):
-        return {other: Link(rate / 10 if {name, other} == set(slow) else rate, 0.0) for other in names}
-
-    return [status(name, links=links(name), step_seconds=0.2, **fields) for name in names]
-
-
-def test_the_codec_is_whichever_is_quicker_and_an_old_run_keeps_its_own():
-    def codec(statuses, **options):
-        return founded(statuses, model_size(8, 10**7), **options).codec
-
-    assert [codec(linked("abcdefg"[:count])) for count in (1, 2, 6, 7)] == ["int4", "entropy", "entropy", "int4"]
-    assert codec(linked("abcd", 1e6)) == "entropy"
-    assert codec(linked("abcd", 1e6, slow="ab")) == "int4"
-    assert codec(linked("abcdefg", settings=settings(coarseness=3.0))) == "entropy"
-    assert codec(linked("abcd"), edition=1) == "int4"
-
-
 def test_the_hosts_work_and_jitter_count_on_a_fast_link():
-    def chosen(merge_seconds, **options):
-        own = founded(linked("ab", settings=settings(1000, 50), merge_seconds=merge_seconds), **options).chosen
+    def chosen(merge_seconds):
+        members = [member(name, step_seconds=0.2, merge_seconds=merge_seconds) for name in "ab"]
+        own = founded(members, settings(1000, 50)).after.chosen
         return own.fragments, own.delay
 
-    assert chosen(0.0) == (1, 5)
-    assert chosen(0.0, edition=1) == (1, 0)
-    assert chosen(0.9) == (1, 5 + 7)
-    assert chosen(5.0) == (4, 5 + 10)
+    assert [chosen(seconds) for seconds in (0.0, 0.9, 5.0)] == [(1, 5), (1, 5 + 7), (4, 5 + 10)]
 
 
-def test_updates_in_different_codecs_are_not_cut_into_shares():
-    def shares(*codecs):
-        offers = [Offer(name, 4, 8, 8, 4, 1.0, codec=codec) for name, codec in zip("abc", codecs, strict=True)]
-        return plan_turn(founded(linked("abc")), [status(offer.id, offer=offer) for offer in offers], SIZE).shares
+def test_no_count_of_islands_downloads_over_8_bits_a_parameter():
+    config = Config(model={"name": "llama3-1b"})
+    spec = model_spec(config, None)
+    sizes = model_size(config.diloco, spec).update_bytes
+    traffic = {count: shares.traffic(sizes, "entropy", count) for count in range(2, 200)}
+    assert max(8 * own.received / spec.counts.parameters for own in traffic.values()) < 8
+    assert min(count for count, own in traffic.items() if own.mean_codec) == 7
 
-    assert len(shares("int4", "int4", "int4")) == 3
-    assert not shares("int4", "entropy", "int4")
+
+@given(st.lists(st.integers(1, 100), min_size=2, max_size=70), st.integers(1, 40), st.integers(0, 99))
+def test_each_lane_of_a_fragment_has_one_summer_and_the_loads_are_even(sizes, count, merges):
+    lanes = [LaneSize(slot, values) for slot, values in enumerate(sizes)]
+    islands = [str(number) for number in range(count)]
+    summers = shares.deal(lanes, Header([], merges=merges, merged_at=[0, 0]), islands)
+    assert sorted(summers) == list(range(merges % 2, len(sizes), 2))
+    loads = [sum(sizes[lane] for lane in summers if summers[lane] == name) for name in islands]
+    assert max(loads) - min(loads) <= max(sizes)
+
+
+_STATES = st.builds(
+    lambda tokens, merged, back: Header([str(tokens)], "run", tokens, merged_time=merged, rolled_back_at=back),
+    *[st.integers(0, 3)] * 3,
+)
+
+
+@given(_STATES, _STATES)
+def test_no_two_states_outrank_each_other(first, second):
+    """Or two islands would replace each other's run for ever."""
+    wish = Wish({}, {}, 0.0, may_replace=True)
+    pairs = ((first, second), (second, first))
+    assert not all(admission.outranks(wish, own, replace(RUN, origin=theirs), None) for own, theirs in pairs)
+
+
+@pytest.mark.parametrize(("fragments", "delay"), [(1, 0), (1, 4), (2, 1), (2, 3)])
+def test_the_schedule_sends_each_fragment_once_a_round_and_lands_it_after_the_delay(fragments, delay):
+    me = member("a")
+    header = founded([me], settings(8, fragments=fragments, delay=delay)).after
+    schedule = MergeSchedule.at(header, 0)
+    sent, landed = [], []
+    for step in range(1, 8):
+        schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=False)
+        while action := schedule.next_action():
+            own = schedule.send() if action == "send" else schedule.land(header)
+            (sent if action == "send" else landed).append((step, own.fragment))
+    assert sent == ([(4, 0)] if fragments == 1 else [(2, 0), (4, 1), (6, 0)])
+    assert landed == [(step + delay, fragment) for step, fragment in sent if step + delay < 8]

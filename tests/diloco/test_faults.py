@@ -13,7 +13,6 @@ import skerry
 from skerry import doctor
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.errors import EXIT_PREEMPTED
-from skerry.report.status import from_coordinator
 from tests import command
 from tests.command import events, wait_for
 from tests.diloco.fleet import Fleet, slow_steps
@@ -21,11 +20,16 @@ from tests.ranks import assert_close, configure
 
 pytestmark = pytest.mark.slow
 ENDLESS = {"run.steps": 10**6, "diloco.stall_timeout": 3, "diloco.fragments": 2, "diloco.delay": 1, "log.every": 20}
+SERVES = {"diloco.advertise": "127.0.0.1", "diloco.follow_links": False}
 SECRET = {"SKERRY_SECRET": "a secret that is long enough"}
 
 
 def test_islands_of_every_layout_survive_every_fault(tmp_path):
-    layouts = {"one": {"run.seed": 1}, "fsdp": {"parallel.nproc": 2}, "tp": {"parallel.tp": 2, "data.batch_size": 2}}
+    layouts = {
+        "one": {"run.seed": 1},
+        "fsdp": {"parallel.nproc": 2} | SERVES,
+        "tp": {"parallel.tp": 2, "data.batch_size": 2} | SERVES,
+    }
     with Fleet(tmp_path, ENDLESS | {"checkpoint.every": 50}) as fleet:
         fleet.start("one", layouts["one"], {"ATEN_CPU_CAPABILITY": "default"}, fresh=True)
         fleet.start("fsdp", layouts["fsdp"])
@@ -38,7 +42,7 @@ def test_islands_of_every_layout_survive_every_fault(tmp_path):
             ("fsdp", 2, True),
             ("tp", 2, True),
         }
-        for process in [fleet.islands["one"], *fleet.islands["tp"].children(), psutil.Process(fleet.coordinator.pid)]:
+        for process in [*fleet.islands["tp"].children(), psutil.Process(fleet.coordinator.pid)]:
             assert {c.laddr.ip.removeprefix("::ffff:") for c in process.net_connections() if c.status == "LISTEN"} == {
                 "127.0.0.1"
             }
@@ -67,13 +71,11 @@ def test_islands_of_every_layout_survive_every_fault(tmp_path):
         fleet.await_round("tp")
         fleet.signal("tp", signal.SIGTERM)
         fleet.wait("tp", status=EXIT_PREEMPTED)
-        furthest, ahead, known = fleet.rounds("tp")[-1]["round"], len(fleet.rounds("tp")), len(fleet.rounds("fsdp"))
+        furthest, known = fleet.rounds("tp")[-1]["round"], len(fleet.rounds("fsdp"))
         fleet.start("fsdp", {"diloco.min_islands": 3})
         fleet.start("one", layouts["one"] | {"diloco.min_islands": 3})
         fleet.start("tp", {"diloco.min_islands": 3, "parallel.nproc": 2, "data.batch_size": 2})
         fleet.await_round(*layouts)
-        # If "tp" stopped with an update on its way, that round is its alone.
-        assert fleet.rounds("tp")[ahead]["round"] == furthest + 1
         # A round that a checkpoint caught on its way is logged again, and is no new one.
         numbers = [event["round"] for event in fleet.rounds("fsdp")]
         assert min(set(numbers[known:]) - set(numbers[:known])) > furthest
@@ -82,7 +84,7 @@ def test_islands_of_every_layout_survive_every_fault(tmp_path):
 
 def test_an_island_that_spreads_its_experts_merges_as_one_that_does_not(corpus, tmp_path):
     common = {"model.experts": 4, "data.train": corpus, "data.val": corpus, "data.val_tokens": 256, "run.steps": 16}
-    common |= {"diloco.min_islands": 2, "diloco.codec": "none", "diloco.delay": 1, "diloco.follow_links": False}
+    common |= {"diloco.min_islands": 2, "diloco.codec": "none", "diloco.delay": 1}
     weights = []
     for name, layout in (("plain", {}), ("spread", {"parallel.ep": 2, "parallel.cp": 2})):
         (tmp_path / name).mkdir()
@@ -98,11 +100,11 @@ def test_an_island_that_spreads_its_experts_merges_as_one_that_does_not(corpus, 
 
 
 def fault_in_exchange(number, method, call):
-    from skerry.diloco.direct.replica import Replica
+    from skerry.diloco.transport.transfer import Transfer
 
     slow_steps()
-    real, calls = getattr(Replica, method), iter(range(1, 10**9))
-    setattr(Replica, method, lambda *a: (next(calls) == call and os.kill(os.getpid(), number), real(*a))[1])
+    real, calls = getattr(Transfer, method), iter(range(1, 10**9))
+    setattr(Transfer, method, lambda *a: (next(calls) == call and os.kill(os.getpid(), number), real(*a))[1])
 
 
 def hang_at(step):
@@ -124,14 +126,14 @@ def spoil(step, factor):
 
 def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(corpus, tmp_path):
     faults = {
-        "killed": partial(fault_in_exchange, signal.SIGKILL, "reduce", 3),
-        "frozen": partial(fault_in_exchange, signal.SIGSTOP, "_hold", 5),
+        "killed": partial(fault_in_exchange, signal.SIGKILL, "store_means", 3),
+        "frozen": partial(fault_in_exchange, signal.SIGSTOP, "upload", 5),
         "hung": partial(hang_at, 13),
         "nan": partial(spoil, 16, float("nan")),
         "good": partial(spoil, 24, 1e4),
     }
     settings = ENDLESS | {"run.steps": 40, "diloco.min_islands": 5, "checkpoint.enabled": False}
-    settings |= {"data.train": corpus, "optim.lr": 1e-2}
+    settings |= {"data.train": corpus, "optim.lr": 1e-2, "diloco.codec": "int4"}  # From four islands on, with shares.
     with Fleet(tmp_path, settings) as fleet:
         for name, fault in faults.items():
             fleet.start(name, {"diloco.step_timeout": 8} if name == "hung" else {}, before=fault)
@@ -155,18 +157,18 @@ def test_strangers_are_turned_away_and_the_run_goes_on(tmp_path):
         "model.layers": ({"model.layers": 3}, SECRET),
         "data.tokenizer": ({"data.tokenizer": "bytes"}, SECRET),
         "diloco.island": ({"diloco.island": "a"}, SECRET),
-        "secret": ({}, {"SKERRY_SECRET": "another secret, long enough"}),
+        "another": ({}, {"SKERRY_SECRET": "another secret, long enough"}),
         "SKERRY_SECRET": ({}, {}),
     }
-    with Fleet(tmp_path, ENDLESS) as fleet:
+    with Fleet(tmp_path, ENDLESS, env=SECRET) as fleet:
         for name in "ab":
             fleet.start(name, env=SECRET, before=slow_steps)
         fleet.await_round("a", "b")
         for name, (settings, env) in strangers.items():
             fleet.start(name, settings, env)
-        fleet.start("protocol", env=SECRET, before=other_protocol)
-        fleet.wait(*strangers, "protocol", status=2)
-        assert all(name in fleet.log(name).partition("error:")[2] for name in [*strangers, "protocol"])
+        fleet.start("format", env=SECRET, before=older_format)
+        fleet.wait(*strangers, "format", status=2)
+        assert all(name in fleet.log(name).partition("error:")[2] for name in [*strangers, "format"])
         fleet.await_round("a", "b")
         assert {tuple(event["islands"]) for event in fleet.rounds("a")} == {("a", "b")}
         fleet.signal("a", signal.SIGINT)
@@ -174,10 +176,10 @@ def test_strangers_are_turned_away_and_the_run_goes_on(tmp_path):
     assert not [p for p in tmp_path.rglob("*") if p.is_file() and SECRET["SKERRY_SECRET"].encode() in p.read_bytes()]
 
 
-def other_protocol():
-    from skerry.diloco.direct import membership
+def older_format():
+    from skerry.diloco.transport import sealing
 
-    membership.PROTOCOL = 0
+    sealing.FORMAT = 1
 
 
 def test_without_a_coordinator_islands_save_and_later_lose_no_step(tmp_path):
@@ -200,10 +202,10 @@ def test_without_a_coordinator_islands_save_and_later_lose_no_step(tmp_path):
 
 
 def slow_downloads():
-    from skerry.diloco.direct.catch_up import Download
+    from skerry.diloco.transport.transfer import Transfer
 
-    real = Download._download
-    Download._download = lambda *arguments: (real(*arguments), time.sleep(2))[0]
+    real, delays = Transfer.fetch_updates, [0.5] * 6
+    Transfer.fetch_updates = lambda *arguments: (real(*arguments), time.sleep(delays.pop() if delays else 0))[0]
 
 
 def test_a_slow_joiner_catches_up_and_a_late_one_gets_the_final_weights(tmp_path):
@@ -235,13 +237,13 @@ def test_with_pacing_a_slow_island_takes_fewer_steps_and_weighs_less(tmp_path):
 
 def test_descriptors_threads_and_memory_are_level_after_50_membership_changes(tmp_path):
     with Fleet(tmp_path, ENDLESS | {"diloco.min_islands": 1, "checkpoint.enabled": False}, heartbeat=1) as fleet:
-        fleet.start("stayer", before=partial(slow_steps, 0.005))
+        fleet.start("stayer", SERVES, before=partial(slow_steps, 0.005))
         fleet.await_round("stayer")
         levels = []
         for wave in range(7):
             guests = [f"guest-{wave}-{number}" for number in range(5)]
             for name in guests:
-                fleet.start(name)
+                fleet.start(name, SERVES)
             fleet.await_round("stayer", *guests)
             for name in guests:
                 fleet.signal(name, signal.SIGKILL)
@@ -274,41 +276,53 @@ def test_an_island_that_has_exited_does_not_turn_a_restart_away(tmp_path):
         for name in "ab":
             fleet.start(name, before=slow_steps)
         fleet.await_round("a", "b")
-        for name in "ba":  # The second leaves a request for a quorum behind.
+        for name in "ba":
             fleet.signal(name, signal.SIGTERM)
             fleet.wait(name, status=EXIT_PREEMPTED)
-            time.sleep(0.5)
         for name in "ab":
             fleet.start(name, {"diloco.codec": "int8"})
         fleet.await_round("a", "b")
 
 
-def test_an_island_that_cannot_be_reached_is_told_so_and_doctor_finds_it(tmp_path):
-    def reach(settings):
-        own = {"diloco.coordinator": fleet.address, "run.dir": tmp_path / "doctor"}
-        return doctor._reach(configure(own | settings))
+def test_an_island_that_cannot_be_reached_is_read_through_the_coordinator_and_doctor_finds_it(tmp_path):
+    def reach():
+        return doctor._reach(configure({"diloco.coordinator": fleet.address}))
 
-    # Nothing listens at that address, since the island is bound to 127.0.0.1.
-    behind_nat = {"diloco.advertise": "127.0.0.2"}
-    with Fleet(tmp_path, {"diloco.stall_timeout": 4}) as fleet:
+    with Fleet(tmp_path, ENDLESS | SERVES) as fleet:
         fleet.await_coordinator()
-        assert reach({}).status == "warn"
-        fleet.start("open")
-        wait_for(lambda: from_coordinator(fleet.address)["members"])
-        assert reach({}).status == "ok"
-        finding = reach(behind_nat)
-        assert finding.status == "fail"
-        assert finding.detail.startswith("open cannot reach this island at 127.0.0.2:")
-        fleet.start("hidden", behind_nat)
-        wait_for(lambda: events(tmp_path / "hidden", "warning"))
-        assert "open cannot reach this island at 127.0.0.2:" in fleet.log("hidden")
+        assert reach().status == "skip"
+        fleet.start("open", before=slow_steps)
+        wait_for(lambda: reach().status == "ok")
+        # Nothing listens at that address, since the island is bound to 127.0.0.1.
+        fleet.start("hidden", {"diloco.advertise": "127.0.0.2"}, before=slow_steps)
+        for _ in range(3):
+            fleet.await_round("hidden", "open")
+        assert reach().detail.startswith("hidden is read through the store, as 127.0.0.2:")
+        assert "The island at 127.0.0.2:" in fleet.log("open")
+        served, stored = (fleet.rounds(name)[-1]["bytes_sent"] for name in ("open", "hidden"))
+        assert served > stored
+
+
+def test_a_coordinator_takes_a_new_run_after_an_old_one_and_is_a_store_like_any_other(tmp_path, monkeypatch):
+    monkeypatch.setenv(*next(iter(SECRET.items())))
+    with Fleet(tmp_path, {"run.steps": 8}) as fleet:
+        for names, changes in (("ab", {}), ("cd", {"model.layers": 1, "run.steps": 12, "run.stop_after": 8})):
+            for name in names:
+                fleet.start(name, changes)
+            fleet.wait(*names)
+            assert [event["islands"] for event in fleet.rounds(names[0])] == [list(names)] * 2
+        fleet.join("e")
+        fleet.wait("e")
+        assert [event["step"] for event in fleet.rounds("e")] == [12]
+        assert fleet.rounds("e")[0]["digest"] in command.skerry("verify", fleet.address).stdout
 
 
 def test_a_straggler_and_a_differing_rate_are_named(tmp_path):
     with Fleet(tmp_path, {"run.steps": 8, "diloco.delay": 0}, heartbeat=20) as fleet:
         fleet.start("quick")
+        wait_for(lambda: list((tmp_path / "coordinator").glob("*/log/0")))
         fleet.start("slow", {"optim.lr": 1e-3}, before=partial(slow_steps, 0.6))
         fleet.wait("quick", "slow")
         assert "in a round for slow, whose steps take" in fleet.log("quick")
         assert "in a round for" not in fleet.log("slow")
-        assert "differs from quick, which is allowed: optim.lr is 0.001 here and 0.003 there" in fleet.log("slow")
+        assert "differs from the founder, which is allowed: optim.lr is 0.001 here and 0.003 there" in fleet.log("slow")

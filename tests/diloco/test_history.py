@@ -1,119 +1,150 @@
-"""Splits, rollbacks, restarts and the end of a run, between real islands in memory."""
+"""Which state a coordinator's run goes on from, after restarts, rollbacks and other runs."""
 
+import shutil
+import threading
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-import skerry
-from skerry import ranges
-from skerry.diloco.direct.catch_up import Download
-from skerry.diloco.direct.decision import decide
-from skerry.diloco.direct.network import FetchError
-from skerry.diloco.plan import eras
-from skerry.diloco.plan.messages import Header, Offer
-from skerry.diloco.plan.planner import plan_turn
+from skerry import InputError, RunError, ranges
+from skerry.checkpoint.save.state import Abandoned
 from skerry.diloco.resume import as_plain
 from skerry.run.sync import Solo
-from tests.diloco.memory import Hub
-from tests.diloco.simulation import SIZE, settings, status
-from tests.diloco.test_in_memory import merged_rows
+from tests.command import wait_for
+from tests.diloco.test_meeting import assert_same_weights
+from tests.diloco.test_reference import digests, merged_rows
+from tests.diloco.threads import Hub, Sites
 from tests.ranks import configure
 
-ALONE = {"diloco.min_islands": 1, "diloco.stall_timeout": 0.05}
-TRAINED = {"run": "run", "founded": True, "ready": True}
+LONG = {"run.steps": 40}
+BATCHES = {"a": {"data.batch_size": 1}, "b": {"data.batch_size": 2}}
+ALONE = {"diloco.min_islands": 1}
 
 
 def healings(island):
     return [event for event in island.events if event.get("change") == "healed"]
 
 
-@pytest.mark.slow
-def test_the_loser_of_a_split_says_what_it_lost_and_disowns_those_checkpoints(tmp_path):
-    with Hub({"run.steps": 40}) as hub:
-        hub.run("ab", folder=tmp_path, stop_at=8)
-        hub.train("a", ALONE | {"data.batch_size": 1}, tmp_path, stop_at=24)
-        hub.train("b", ALONE | {"data.batch_size": 2}, tmp_path, stop_at=20)
-        islands = hub.run("ab", folder=tmp_path, stop_at=28)
-    (healed,) = healings(islands["a"])
-    assert (healed["split"], healed["shared_step"], healed["lost_tokens"], healed["step"]) == (True, 8, 16 * 16, 20)
-    assert islands["a"].record["abandons_after"] == 8
-    assert not healings(islands["b"])
-    assert "abandons_after" not in islands["b"].record
+def one_after_another(hub, names, folder, stop_at=None, went_back_at=None):
+    """Each starts once the one before it is waiting in the log."""
+    started = {}
+    for name in names:
+        before = hub.records()[-1:]
+        options = {"folder": folder, "stop_at": stop_at, "went_back_at": (went_back_at or {}).get(name, 0)}
+        started[name] = hub.start(name, BATCHES[name], **options)
+        wait_for(lambda: started[name].done() or hub.records()[-1:] not in ([], before))  # noqa: B023
+    return {name: island.result(60) for name, island in started.items()}
 
 
-def test_an_island_that_is_only_behind_has_lost_nothing(tmp_path):
-    with Hub({"run.steps": 40}) as hub:
+@pytest.mark.parametrize("second", [{}, {"diloco.inner_steps": 6, "diloco.codec": "int8"}])
+def test_a_new_run_follows_a_finished_one(second):
+    with Hub() as hub:
+        first = hub.run("ab")
+        hub.settings |= second
+        again = hub.run("ab")
+    assert len(again["a"].steps) == 12
+    assert (digests(again["a"]) == digests(first["a"])) == (not second)
+
+
+@pytest.mark.parametrize(
+    ("settings", "went_back", "steps"), [({}, False, 4), ({"optim.lr": 0.5}, False, 12), ({}, True, 12)]
+)
+def test_only_the_same_command_goes_on_with_a_run_whose_disks_are_lost(settings, went_back, steps):
+    with Hub(ALONE) as hub:
+        hub.train("a", stop_at=8)
+        assert len(hub.train("a", settings, went_back_at=went_back * time.time()).steps) == steps
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_new_log_begins_at_the_most_advanced_checkpoint(tmp_path, order, has_checkpoint):
+    with Hub(LONG) as hub:
         hub.run("ab", folder=tmp_path, stop_at=8)
-        hub.train("b", ALONE | {"data.batch_size": 2}, tmp_path, stop_at=20)
-        islands = hub.run("ab", folder=tmp_path, stop_at=28)
+        ahead = hub.train("b", ALONE | BATCHES["b"], tmp_path, stop_at=20)
+    if not has_checkpoint:
+        (tmp_path / "a.json").unlink()
+    with Hub(LONG) as hub:
+        islands = one_after_another(hub, order, tmp_path, stop_at=28)
+    assert all(np.array_equal(islands["a"].joined_with[name], own) for name, own in ahead.global_weights.items())
     assert [event["split"] for event in healings(islands["a"])] == [False]
-    assert "abandons_after" not in islands["a"].record
+    assert [island.state.abandoned for island in islands.values()] == [None, None]
 
 
-def test_histories_that_have_forgotten_their_fork_do_not_claim_a_later_one():
-    def grown(header, name, count):
-        for number in range(count):
-            header = replace(header, eras=eras.continued(header, f"{name}{number}", f"{name}{number}"))
-            header = replace(header, tokens=header.tokens + 10, merged_at=[header.step + 1])
-        return header
-
-    shared = grown(Header([]), "shared", 3)
-    assert eras.fork(grown(shared, "a", 2), grown(shared, "b", 5)) == eras.Fork(tokens=30, step=3)
-    assert eras.fork(shared, grown(shared, "b", 2 * eras.KEPT)) is None
-
-
-def test_a_rollback_beats_more_tokens_unless_the_others_have_trained_on():
-    back = status("a", **TRAINED, tokens=100, digest="early", rolls_back_at=50.0)
-    ahead = status("b", **TRAINED, tokens=900, digest="late", merged_time=40.0)
-    assert decide([back, ahead]).winner.name == "a"
-    assert decide([back, replace(ahead, merged_time=60.0)]).winner.name == "b"
-    assert decide([back, replace(ahead, live=True)]).winner.name == "b"
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_others_follow_a_rollback_and_set_their_later_checkpoints_aside(tmp_path, order):
+    with Hub(LONG) as hub:
+        hub.run("ab", folder=tmp_path, stop_at=8)
+        early = {path: path.read_bytes() for path in tmp_path.glob("a.*")}
+        hub.run("ab", folder=tmp_path, stop_at=20)
+        for path, content in early.items():
+            path.write_bytes(content)
+        islands = one_after_another(hub, order, tmp_path, stop_at=12, went_back_at={"a": time.time()})
+    (healed,) = healings(islands["b"])
+    assert (healed["split"], healed["shared_step"], healed["lost_tokens"]) == (True, 8, 12 * 3 * 16)
+    assert islands["b"].state.abandoned == Abandoned(8, is_set_aside=True)
+    assert islands["b"].rounds[-1]["rolled_back_at"]
+    assert digests(islands["a"]) == digests(islands["b"])
 
 
-def test_other_settings_give_another_digest_and_another_plan_id():
-    def founding(lr):
-        return plan_turn(Header(["0:"]), [status(name, settings=settings(outer_lr=lr)) for name in "ab"], SIZE)
+def test_a_rollback_is_overruled_by_islands_that_have_trained_on(tmp_path):
+    with Hub(LONG) as hub:
+        hub.run("ab", folder=tmp_path, stop_at=8)
+        went_back_at = time.time()
+        hub.train("b", ALONE | BATCHES["b"], tmp_path, stop_at=20)
+        late = hub.train("a", ALONE | BATCHES["a"], tmp_path, stop_at=24, went_back_at=went_back_at)
+    assert [event["step"] for event in late.rounds] == [24]
 
-    fast, slow = founding(0.9), founding(0.1)
-    assert fast.id != slow.id
-    assert fast.after.digest != slow.after.digest
-    # The same quorum, whose members hold headers that differ.
-    offering = [status(name, offer=Offer(name, 4, 8, 8, 4, 1.0)) for name in "ab"]
-    assert plan_turn(fast.after, offering, SIZE).id != plan_turn(slow.after, offering, SIZE).id
+
+def test_a_run_that_is_under_way_turns_another_runs_checkpoint_away(tmp_path):
+    with Hub(LONG | ALONE) as hub:
+        hub.train("b", folder=tmp_path, stop_at=4)
+    with Hub(LONG | ALONE | {"diloco.stall_timeout": 1}) as hub:
+        refused = []
+
+        def meet_the_stranger(step):
+            if step == 6:
+                refused.append(hub.start("b", folder=tmp_path).exception(60))
+
+        hub.train("a", after_step=meet_the_stranger, stop_at=8)
+        assert isinstance(refused[0], InputError)
+        assert "checkpoint is of run" in str(refused[0])
+        assert hub.train("b", folder=tmp_path, stop_at=8).rounds[0]["step"] == 8  # Now no one is there.
 
 
 def test_a_finished_island_hands_the_final_weights_to_one_that_missed_the_end(tmp_path):
     with Hub({"run.steps": 16}) as hub:
         hub.run("ab", folder=tmp_path, stop_at=8)
-        finished = hub.train("a", ALONE | {"data.batch_size": 1}, tmp_path)
-        late = hub.run("ab", folder=tmp_path)["b"]
-    assert all(np.array_equal(late.weights[name], values) for name, values in finished.weights.items())
-
-
-def test_an_island_that_waits_for_those_who_may_have_finished_gives_up(tmp_path):
+        finished = hub.train("a", ALONE | BATCHES["a"], tmp_path)
     with Hub({"run.steps": 16}) as hub:
-        hub.run("ab", folder=tmp_path, stop_at=8, after_step=lambda step: time.sleep(0.002))
-        with pytest.raises(skerry.RunError, match="could have finished without it"):
-            hub.train("b", {"data.batch_size": 2, "diloco.coordinator_timeout": 0.3}, tmp_path)
+        assert_same_weights(one_after_another(hub, "ba", tmp_path)["b"], finished)
 
 
-def test_a_download_reports_an_error_once_and_then_tries_again(monkeypatch):
-    outcomes = [FetchError("a:1", "unavailable"), Header([], run="run")]
+def test_islands_found_a_lost_log_again_and_lose_no_step():
+    with Hub() as hub:
+        unbroken = hub.run("ab")
+    with Hub() as hub:
+        barrier = threading.Barrier(2, action=lambda: shutil.rmtree(hub.folder, ignore_errors=True))
+        islands = hub.run("ab", after_step=lambda step: step == 6 and barrier.wait(60))
+    assert digests(islands["a"]) == digests(unbroken["a"])
 
-    def catch_up(self):
-        if isinstance(outcome := outcomes.pop(0), FetchError):
-            raise outcome
-        return outcome
 
-    monkeypatch.setattr(Download, "_catch_up", catch_up)
-    monkeypatch.setattr("skerry.diloco.direct.catch_up.probe", lambda *arguments: None)
-    download = Download(type("State", (), {"states": {}}), None, 0, 0, None)
-    assert download.advance([status("a")], 10)
-    assert download.take_error().address == "a:1"
-    assert download.advance([status("a")], 10)
-    assert (download.take_error(), download.reached.run) == (None, "run")
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_island_whose_store_is_emptied_saves_and_harms_no_later_run(tmp_path, is_replaced):
+    with Sites(tmp_path) as sites:
+        later = {}
+
+        def empty_the_store(step):
+            if step == 6:
+                shutil.rmtree(sites.folder)
+                if is_replaced:
+                    sites.train("a")
+                    later.update({path: path.read_bytes() for path in sites.path("").rglob("*") if path.is_file()})
+
+        with pytest.raises(RunError, match="holds another run" if is_replaced else "has been deleted"):
+            sites.train("a", folder=tmp_path, after_step=empty_the_store)
+    assert (tmp_path / "a.json").exists()
+    assert later == {path: path.read_bytes() for path in later}
 
 
 @pytest.mark.parametrize("stops", [(3, 7), (5, 10), (6, 13)])
@@ -131,7 +162,7 @@ def test_the_ledger_has_every_row_whenever_the_islands_stopped(tmp_path, stops):
 def test_a_plain_run_trains_on_the_rows_that_islands_had_only_leased(tmp_path):
     with Hub({"run.steps": 40}) as hub:
         island = hub.run("ab", folder=tmp_path, stop_at=10)["a"]
-    alone = Solo(configure({"run.steps": 40}), None, as_plain(island.record))
+    alone = Solo(configure({"run.steps": 40}), None, as_plain(island.state.record))
     rows = merged_rows(island.rounds)
     while not alone.done:
         rows += alone.rows().tolist()

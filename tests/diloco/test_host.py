@@ -13,6 +13,8 @@ import skerry
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.checkpoint.save import thread
 from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log.header import Contribution
+from skerry.diloco.log.records import OuterStep
 from skerry.diloco.merge import fused
 from skerry.diloco.merge.codecs.entropy import Entropy
 from skerry.diloco.merge.codecs.interface import STRETCH
@@ -22,12 +24,11 @@ from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.scratch import Scratch
 from skerry.diloco.merge.state import GlobalState, Merged
 from skerry.diloco.merge.updates import Result, Summand, encode_update
-from skerry.diloco.plan.messages import Contribution, OuterStep
 from skerry.models.registry import model_spec
 from tests.command import events
 from tests.diloco.fleet import Fleet
-from tests.diloco.memory import Hub
-from tests.diloco.test_in_memory import digests
+from tests.diloco.test_reference import digests
+from tests.diloco.threads import Hub
 from tests.ranks import configure
 
 
@@ -51,18 +52,15 @@ def test_no_bit_depends_on_the_count_of_cores(monkeypatch):
     assert histories[0] == histories[1]
 
 
-def test_a_turn_allocates_nothing_of_the_models_size():
+def test_a_merge_allocates_nothing_of_the_models_size():
     lanes = lanes_of(model_spec(configure({"model.dim": 512, "model.ffn_dim": 2048, "model.layers": 2}), None))
     state = GlobalState(lanes, DilocoConfig(), cores=1)
     sent = {lane.index: np.random.default_rng(0).standard_normal(lane.length, np.float32) for lane in lanes}
     step = OuterStep(kind="nesterov", lr=0.9, momentum=0.5, beta2=0, weight_decay=0)
     tracemalloc.start()
     updates = state.encode(state.codecs["entropy"], sent)
-    results = {
-        index: Result(step, [Summand(own.codec, 0, len(own.sent), 0.25, own.payload)] * 4)
-        for index, own in updates.items()
-    }
-    state.commit(results, Merged(updates, Contribution("", 0, [], 1, 1, 0.25), {}))
+    results = {index: Result(step, [Summand(own.codec, 0.25, own.payload)] * 4) for index, own in updates.items()}
+    state.commit(results, Merged(updates, Contribution("", 0, [], 1, 1, 0.25)))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < sum(lane.length for lane in lanes)
@@ -114,7 +112,7 @@ def test_a_slow_save_holds_the_state_of_its_step_though_it_copies_none_of_it(tmp
         blocking, background = (
             open_checkpoint(tmp_path / folder / f"a/checkpoints/step-{step}") for folder in ("blocking", "background")
         )
-        assert blocking.meta["files"] == background.meta["files"]
+        assert blocking.manifest.files == background.manifest.files
         assert {name.partition("/")[0] for name in background.names("diloco/")} == {"global", "moment", "change"}
 
 
@@ -123,7 +121,7 @@ def test_too_little_memory_is_refused_with_the_settings_that_would_fit(tmp_path)
     large = {"run.dir": tmp_path, "model.dim": 2048, "model.ffn_dim": 8192, "model.layers": 16, "run.steps": 2}
     large |= {"diloco.coordinator": "127.0.0.1:1"}
     for gigabytes, advice in {
-        30: "at 24.9 GB, with: --checkpoint.asynchronous false$",
+        30: "at 25.0 GB, with: --checkpoint.asynchronous false$",
         23: "with: --checkpoint.asynchronous false --diloco.fragments 4$",
         22: "with: --checkpoint.asynchronous false --diloco.fragments 4 --diloco.delay 12$",
         10: "No setting would make it fit",
@@ -144,22 +142,20 @@ def test_the_kernels_decode_and_step_to_the_bits_of_numpy(monkeypatch, length, o
     scales = np.repeat(10.0 ** generator.integers(-6, 1, length // 64), 64).astype(np.float32)
     islands = [start[0] - generator.standard_t(3, length).astype(np.float32) * scales for _ in range(3)]
     updates = [encode_update(codec, start[0], weights, None) for weights in islands]
-    summands = [
-        Summand(codec, 0, length, share, it.payload) for share, it in zip((0.1, 0.3, 0.6), updates, strict=True)
-    ]
+    summands = [Summand(codec, share, it.payload) for share, it in zip((0.1, 0.3, 0.6), updates, strict=True)]
     result = Result(OuterStep(kind="nesterov", lr=0.9, momentum=0.45, beta2=0, weight_decay=0, rescale=0.7), summands)
 
-    def turn():
+    def merge():
         state = LaneState(start.copy())
         update = updates[own or 0]._replace(sent=islands[own or 0].copy())
-        landing = Landing(update, Contribution("", 0, [], 1, 1, 0.3), None, None, False)
+        landing = Landing(update, Contribution("", 0, [], 1, 1, 0.3), None, False)
         return state.apply(result, None if own is None else landing), state.digest, update.sent.tobytes()
 
     with monkeypatch.context() as patch:
         patch.setattr(LaneState, "_apply_any", None)
-        norm, *fast = turn()
+        norm, *fast = merge()
     monkeypatch.setattr(fused, "kernels", lambda: None)
-    plain_norm, *plain = turn()
+    plain_norm, *plain = merge()
     assert fast == plain
     assert norm == pytest.approx(plain_norm, rel=1e-4)
 

@@ -25,7 +25,7 @@ def plain_diloco(corpus, folder, batches, delay=0, zeroband=False):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     with assembled(configure(PLAIN, {"data.train": corpus})) as run:
-        shared = LlamaForCausalLM(LlamaConfig(**run.spec.hf_config()))
+        shared = LlamaForCausalLM(LlamaConfig(**run.spec.files.hf_config()))
         shared.load_state_dict({name: part.tensor for name, part in run.model.parts.items()})
         ledger = events(folder, "round")
         rows = {n: [r for e in ledger for span in e["members"][n]["rows"] for r in range(*span)] for n in batches}

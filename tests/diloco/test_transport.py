@@ -1,69 +1,122 @@
-import threading
+"""The coordinator's server and its client, and reading from island to island."""
+
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
-from skerry.diloco.direct.blobs import BlobTable
-from skerry.diloco.direct.grpc_client import Client
-from skerry.diloco.direct.grpc_server import Server
-from skerry.diloco.direct.network import FetchError, Request, fetch_one
-from skerry.diloco.secret import Keys
+from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log.records import Link
+from skerry.diloco.transport import client
+from skerry.diloco.transport.client import Remote
+from skerry.diloco.transport.peers import Serving, Sources
+from skerry.diloco.transport.probe import probe
+from skerry.diloco.transport.secret import Credentials
+from skerry.diloco.transport.server import Server, listen, store_routes
+from skerry.diloco.transport.store import Store
+from skerry.storage.bucket import Bucket, Oversized, Unavailable
+from tests.command import wait_for
 
-SECRET, BLOB = "a secret that is long enough", bytes(range(256)) * 2000
-
-
-def get(client, *request):
-    return fetch_one(client, Request(*request))
+OURS = Credentials("a secret that is long enough")
+THEIRS = Credentials("another secret, long enough")
 
 
 @pytest.fixture
-def served():
-    blobs = BlobTable()
-    blobs.put("group/blob", BLOB)
-    with (
-        closing(Server(blobs, "127.0.0.1", 0, Keys(SECRET), None)) as server,
-        closing(Client(Keys(SECRET), 4, 1.0)) as client,
-    ):
-        yield blobs, f"127.0.0.1:{server.port}", client
+def serve(tmp_path):
+    def start(credentials):
+        listener = listen("127.0.0.1", 0, "")
+        stack.enter_context(closing(Server(listener, store_routes(Bucket(str(tmp_path / "log"), 5), 7), credentials)))
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+    with ExitStack() as stack:
+        yield start
 
 
-def test_ranges_arrive_whole_and_sizes_are_checked(served):
-    _, address, client = served
-    requests = [Request(address, "group/blob", 300_000, start, start + 300_000) for start in range(0, 600_000, 100_000)]
-    assert {request.start: blob.tobytes() for request, blob in client.fetch(requests)} == {
-        w.start: BLOB[w.start : w.stop] for w in requests
-    }
-    with pytest.raises(FetchError, match="512000 bytes, and may be 1000"):
-        get(client, address, "group/blob", 1000)
-    with pytest.raises(FetchError, match="does not have"):
-        get(client, address, "group/other", 1000)
+@pytest.mark.parametrize(("servers", "clients"), [(OURS, OURS), (None, None), (None, OURS)])
+def test_a_coordinator_behaves_as_a_bucket_does(serve, servers, clients):
+    remote = Remote(serve(servers), clients, 5)
+    assert (remote.get("log/1", 9), remote.sizes(), remote.get_range("log/1", 0, 1)) == (None, {}, None)
+    assert [remote.create("log/1", body) for body in (b"first", b"second")] == [True, False]
+    remote.put("logs/1", large := bytes(range(256)) * 20_000)
+    assert (remote.get("log/1", 5), remote.sizes("log"), remote.get("logs/1", 1 << 23)) == (
+        b"first",
+        {"log/1": 5},
+        large,
+    )
+    assert [remote.get_range("log/1", *span) for span in ((1, 3), (3, 9), (7, 9))] == [b"ir", b"st", b""]
+    with pytest.raises(Oversized):
+        remote.get("log/1", 4)
+    remote.delete(["log/1", "log/2", "logs/1"])
+    assert probe(remote, 1 << 16).up > 0
+    assert (remote.sizes(), remote.heartbeat_timeout()) == ({}, 7)
 
 
-@pytest.mark.parametrize("secret", [None, "another secret, long enough"])
-def test_a_peer_without_the_secret_gets_nothing(served, secret):
-    with closing(Client(secret and Keys(secret), 1, 1.0)) as stranger, pytest.raises(FetchError):
-        get(stranger, served[1], "group/blob", len(BLOB))
+@pytest.mark.parametrize(("credentials", "reason"), [(None, "is not set here"), (THEIRS, "another SKERRY_SECRET")])
+def test_a_client_without_the_secret_is_told_so(serve, credentials, reason):
+    with pytest.raises(Unavailable, match=reason) as error:
+        Remote(serve(OURS), credentials, 5).sizes()
+    assert error.value.denied
 
 
-@pytest.mark.slow
-def test_a_fetch_waits_while_its_peer_works_and_no_longer(served):
-    blobs, address, client = served
-    blobs.open_group("+working")
-    threading.Timer(1.5, blobs.put, ["+working/share", b"late"]).start()
-    assert get(client, address, "+working/share", 10).tobytes() == b"late"
-    with pytest.raises(FetchError, match="nothing came"):
-        get(client, address, "+never begun/share", 10)
-    blobs.close_group("+working")
-    with pytest.raises(FetchError) as error:
-        get(client, address, "+working/other", 10)
-    assert error.value.lacking
+def test_a_client_that_trusts_the_server_still_needs_the_secret(serve, tmp_path, monkeypatch):
+    trusting = THEIRS.tls(is_server=False)
+    trusting.verify_mode = client.ssl.CERT_NONE
+    monkeypatch.setattr(THEIRS, "tls", lambda is_server: trusting)
+    with pytest.raises(Unavailable):
+        Remote(serve(OURS), THEIRS, 5).put("run", b"theirs")
+    assert not (tmp_path / "log").exists()
 
 
-def test_a_slow_link_that_makes_progress_is_not_given_up():
-    blobs = BlobTable()
-    blobs.put("group/blob", BLOB)
-    with closing(Server(blobs, "127.0.0.1", 0, None, 300_000)) as server, closing(Client(None, 1, 1.0)) as client:
+def test_beyond_loopback_an_island_with_a_secret_takes_no_plain_answer(serve, monkeypatch):
+    monkeypatch.setattr(client, "is_loopback", lambda host: False)
+    with pytest.raises(Unavailable, match="started without"):
+        Remote(serve(None), OURS, 5).sizes()
+
+
+def test_no_key_leads_out_of_the_coordinators_folder(serve, tmp_path):
+    (tmp_path / "private").write_text("private")
+    remote = Remote(serve(None), None, 5)
+    remote.put("run", b"")
+    assert [remote.get(key, 99) for key in ("../private", "%2e%2e/private", "..%2fprivate")] == [None] * 3
+    with pytest.raises(Unavailable):
+        remote.sizes("..")
+
+
+@pytest.mark.parametrize(
+    ("store_rate", "follows", "served", "source"),
+    [
+        (1e3, True, b"peer", b"peer"),
+        (1e15, True, b"peer", b"disk"),
+        (1e15, False, b"peer", b"peer"),
+        (1e3, True, b"torn", b"disk"),
+        (1e3, True, None, b"disk"),
+    ],
+    ids=["slow store", "quick store", "told to", "bad bytes", "not there"],
+)
+def test_an_object_comes_from_the_quicker_source_and_else_from_the_store(tmp_path, store_rate, follows, served, source):
+    def checked(raw):
+        if raw == b"torn":
+            raise ValueError("it does not match its checksum")
+        return bytes(raw)
+
+    config = DilocoConfig(store=str(tmp_path), advertise="127.0.0.1", follow_links=follows)
+    store = Store(config)
+    store.bucket.put("object", b"disk")
+    sources = Sources(config, store, update_bytes=1)
+    sources.store_link = Link(1, store_rate, 0.0 if store_rate > 1e9 else 9.0)
+    with closing(Serving(config, store, rank=0)) as serving:
+        if served:
+            serving.add("object", served)
+        sources.meet([serving.address])
+        wait_for(lambda: sources._peers[serving.address].link)
+        assert sources.read(serving.address, "object", 0, 4, checked) == source
+    assert sources.read(serving.address, "object", 0, 4, checked) == b"disk"
+
+
+def test_serving_keeps_to_the_upload_limit(tmp_path):
+    config = DilocoConfig(store=str(tmp_path), advertise="127.0.0.1", max_upload_mbit=8)
+    with closing(Serving(config, Store(config), rank=0)) as serving:
+        serving.add("object", bytes(300_000))
         started = time.monotonic()
-        assert get(client, f"127.0.0.1:{server.port}", "group/blob", len(BLOB)).tobytes() == BLOB
-    assert time.monotonic() - started > 1.5  # The cap held, so the fetch outlasted its stall timeout.
+        assert len(Remote(serving.address, None, 5).get_range("object", 0, 300_000)) == 300_000
+    assert time.monotonic() - started >= 0.3

@@ -12,9 +12,8 @@ import psutil
 import pytest
 
 import skerry
-from skerry.launch.local import free_address
 from tests import command
-from tests.command import SKERRY, TINY, events, flags, hashes, wait_for
+from tests.command import SKERRY, TINY, events, flags, free_address, hashes, wait_for
 from tests.ranks import configure
 
 pytestmark = pytest.mark.slow

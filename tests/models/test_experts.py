@@ -72,14 +72,14 @@ def test_flops_count_the_experts_that_a_token_meets(implementation, corpus, tmp_
     spec = model_spec(configure(settings_for(tmp_path, corpus), {"model.implementation": implementation}), None)
     attention = 2 * 32 * 32 + 2 * 16 * 32
     router = 32 * 32
-    assert spec.flops(1, attended=0) == 6 * (2 * (attention + router + 2 * 3 * 32 * 24) + 301 * 32)
+    assert spec.counts.flops(1, attended=0) == 6 * (2 * (attention + router + 2 * 3 * 32 * 24) + 301 * 32)
 
 
 def test_flops_count_only_the_keys_in_the_window(tmp_path):
     config = configure({"model.window": 4, "run.steps": 1, "run.dir": tmp_path})
     skerry.train(config)
     (step,) = events(tmp_path, "step")
-    expected = model_spec(config, None).flops(16, attended=1 + 2 + 3 + 13 * 4) / 16
+    expected = model_spec(config, None).counts.flops(16, attended=1 + 2 + 3 + 13 * 4) / 16
     assert 1e12 * step["tflops"] / step["tokens_per_s"] == pytest.approx(expected, rel=1e-4)
 
 
@@ -123,7 +123,7 @@ def test_a_large_expert_is_cut_to_fit_a_lane():
     spec = model_spec(Config(model={"name": "llama3-8b", "experts": 8, "ffn_dim": 14336, "layers": 2}), None)
     lanes = lanes_of(spec)
     assert max(lane.filled for lane in lanes) < 1.01 * 2**24
-    assert sum(lane.filled for lane in lanes) == spec.parameters
+    assert sum(lane.filled for lane in lanes) == spec.counts.parameters
 
 
 def test_frozen_experts_leave_the_other_gradients_as_they_are(corpus):

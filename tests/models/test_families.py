@@ -123,7 +123,7 @@ def test_a_run_that_began_in_transformers_stays_there(kind, corpus, tmp_path):
 )
 def test_qwen3s_presets_have_their_published_sizes(name, billions, active):
     spec = model_spec(Config(model={"name": name}), None)
-    assert (round(spec.parameters / 1e9, 3), round(spec.active_parameters / 1e9, 3)) == (billions, active)
+    assert (round(spec.counts.parameters / 1e9, 3), round(spec.counts.active / 1e9, 3)) == (billions, active)
 
 
 def test_a_downloaded_folder_goes_before_the_preset_of_its_name(tmp_path, monkeypatch):
@@ -148,7 +148,7 @@ def test_a_downloaded_folder_goes_before_the_preset_of_its_name(tmp_path, monkey
     ],
 )
 def test_a_config_that_asks_for_more_is_left_to_transformers(preset, change):
-    settings = model_spec(Config(model={"name": preset}), None).hf_config()
+    settings = model_spec(Config(model={"name": preset}), None).files.hf_config()
     assert fields_in(settings)
     assert fields_in(settings | change) is None
 

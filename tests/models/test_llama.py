@@ -18,7 +18,7 @@ MILLIONS |= {"xl": 1213, "xxl": 5933, "xxxl": 11338, "agpt-2b": 1987, "agpt-20b"
 def test_presets_have_their_published_sizes():
     assert MILLIONS.keys() == {name for name in PRESETS if not name.startswith("qwen")}
     for name, millions in MILLIONS.items():
-        found = model_spec(Config(model={"name": name}), None).parameters / 1e6
+        found = model_spec(Config(model={"name": name}), None).counts.parameters / 1e6
         assert round(found, 1 if isinstance(millions, float) else None) == millions, name
     aliases = ("AGPT_2B", "extra-large", "s", "150M", "70M", "debugmodel")
     assert list(map(preset_name, aliases)) == ["agpt-2b", "xl", "small", "llama3-150m", "llama2-70m", "llama3-debug"]
@@ -92,4 +92,4 @@ def test_flops_match_torchs_counter(tied):
     with assembled(config) as run, FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         run.stepper.gradients(run.data.batches(np.arange(4)))
     # Written out, attention computes the masked half too.
-    assert counter.get_total_flops() == run.spec.flops(4 * 16, 4 * 16 * 16)
+    assert counter.get_total_flops() == run.spec.counts.flops(4 * 16, 4 * 16 * 16)

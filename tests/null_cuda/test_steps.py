@@ -225,7 +225,7 @@ def test_cuda_graphs_are_recorded_once_and_replayed(step_on, ranks, settings):
 def offloaded(_, settings):
     with first_rank_of(1, SMALL | settings | {"parallel.cpu_offload": True}) as run:
         record = steady_step(run)
-        return record, {part.tensor.device.type for part in run.stepper.state().values()}, run.spec.parameters
+        return record, {part.tensor.device.type for part in run.stepper.state().values()}, run.spec.counts.parameters
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])

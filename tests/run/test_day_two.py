@@ -68,7 +68,7 @@ def test_extending_a_finished_run_climbs_back_and_keeps_its_model(start, capsys)
     assert "climbs back" in capsys.readouterr().err
     # Each end, and the last checkpoint before each decay.
     assert folder.steps_in(Path("run/checkpoints")) == [100, 60, 40, 24]
-    assert open_checkpoint("run/checkpoints/step-40").meta["files"] == finished[1]
+    assert open_checkpoint("run/checkpoints/step-40").manifest.files == finished[1]
 
 
 def test_extending_from_before_the_decay_gives_the_longer_run(start):
@@ -106,14 +106,14 @@ def test_islands_are_added_to_a_run_that_began_alone(start):
     assert (rounds[0]["step"], rounds[-1]["step"]) == (12, 40)
     spans = [span for event in rounds for own in event["members"].values() for span in own["rows"]]
     assert sorted(row for span in spans for row in range(*span)) == list(range(8 * 4, 8 * 4 + 32 * 8))
-    assert open_checkpoint("run").meta["sync"]["run_tokens"] == (8 + 2 * 32) * 64
+    assert open_checkpoint("run").manifest.sync.run_tokens == (8 + 2 * 32) * 64
 
 
 def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path):
     def optim_of(name, settings):
         skerry.train(configure({"run.dir": tmp_path / name, "run.steps": 6}, settings))
         recorded = events(tmp_path / name, "start")[-1]["config"]["optim"]
-        assert recorded == open_checkpoint(tmp_path / name).meta["config"]["optim"]
+        assert recorded == open_checkpoint(tmp_path / name).manifest.config["optim"]
         assert load_config(tmp_path / name / "config.toml").optim.weight_decay == recorded["weight_decay"]
         return recorded["weight_decay"], recorded.get("momentum")
 

@@ -55,7 +55,7 @@ def test_pretrained_weights_that_do_not_fit_are_told_of_lora(tmp_path):
     saved_model("llama", tmp_path, hidden_size=256, intermediate_size=512)
     config = configure(NO_MODEL_KEYS, {"model.name": tmp_path, "data.seq_len": 4, "optim.name": "adamw"})
     spec = model_spec(config, None)
-    device = Device(16 * spec.parameters, 16 * spec.parameters, "bf16", is_cpu=False)
+    device = Device(16 * spec.counts.parameters, 16 * spec.counts.parameters, "bf16", is_cpu=False)
     assert "with --lora.rank 16" in advice(config, Footprint(config, spec, device, compiled=True), ranks=1)
 
 

@@ -1,5 +1,6 @@
 """What each format version wrote must open for good. The folders beside this file are never rewritten."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import pytest
 
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.cli import main
-from skerry.diloco.store.sealing import Sealer
+from skerry.diloco.transport.sealing import Sealer
+from skerry.diloco.transport.secret import Credentials
 from tests.command import events
 from tests.diloco.fleet import Fleet
 
@@ -16,6 +18,15 @@ PLAIN = [3.47654, 3.45857, 3.47771, 3.45789, 3.45722, 3.44019, 3.48118, 3.46647,
 ROLLED_BACK = [3.44062, 3.47929, 3.46518, 3.47763, 3.44835]
 IN_A_STORE = [3.47619, 3.45958, 3.47821, 3.45732, 3.45741, 3.44066, 3.48225, 3.46812]
 WITH_LORA = [6.15104, 6.06296, 6.04883, 6.38383, 6.31954, 6.31872]
+# The losses of the last steps, as each release went on from its own sample.
+LOCAL = {
+    "format-1": [3.46524, 3.45245, 3.47038, 3.48384, 3.45811, 3.46236],
+    "format-3": [3.46944, 3.46606, 3.45085, 3.46852, 3.48256, 3.45977, 3.46156],
+}
+TWO_SITES = [3.49345, 3.47268, 3.46938]
+BOTH = ["ahead", "behind"]
+SECRET = "the secret of a stored sample"
+SITES_DIGEST = "5ad3dc8f8c8ec1875bfb50756d82948e"
 STORE_DIGEST = "9b9702ebc0ebd286b51e07f0945b9e61"
 
 
@@ -42,7 +53,7 @@ def test_a_finished_format_1_run_is_extended_and_keeps_its_model(enter):
     assert main(["train", "plain", "--run.steps", "60", "--checkpoint.keep", "1"]) == 0
     rates = [step["lr"] for step in events("plain", "step")]
     assert rates[9:13] == pytest.approx([0.75e-3, 1.5e-3, 2.25e-3, 3e-3])
-    assert open_checkpoint("plain/checkpoints/step-10").meta["format"] == 1
+    assert json.loads(Path("plain/checkpoints/step-10/checkpoint.json").read_text())["format"] == 1
 
 
 def test_a_format_2_run_follows_its_lineage_past_a_dead_checkpoint(enter):
@@ -77,7 +88,7 @@ def test_a_format_3_adapter_goes_on_with_its_base_and_its_format_2_token_store(e
 
 def test_an_encrypted_object_of_format_1_opens():
     sealed = bytes.fromhex("736b6572727901014dd8d9a1215c7265de025000f5bebcba82abba8e097c7ae26a72a4488f48818e74a56277")
-    assert Sealer("the secret of a stored sample").open("log/0", memoryview(sealed)) == b"format 1"
+    assert Sealer(Credentials(SECRET)).open("log/0", memoryview(sealed)) == b"format 1"
 
 
 @pytest.mark.slow
@@ -87,3 +98,43 @@ def test_a_format_1_run_with_results_in_flight_resumes_from_its_token_store(tmp_
         assert main(["train", "run/config.toml", "--run.stop_after", "8", "--diloco.coordinator", fleet.address]) == 0
     assert losses("run") == pytest.approx(UNBROKEN, abs=1e-3)
     assert main(["export", "run/checkpoints/step-5", "--out", "exported"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sample", list(LOCAL))
+def test_a_folder_of_direct_islands_goes_on_in_the_middle_of_a_round(enter, sample):
+    enter(sample)
+    assert main(["train", "local"]) == 0
+    assert losses("local/island-1")[-len(LOCAL[sample]) :] == pytest.approx(LOCAL[sample], abs=1e-3)
+    first, second = (events(f"local/island-{number}", "round") for number in (0, 1))
+    assert [(own["digest"], own["run_tokens"]) for own in first] == [
+        (own["digest"], own["run_tokens"]) for own in second
+    ]
+    assert first[-1]["run_tokens"] == 12 * 2 * 16
+
+
+@pytest.mark.slow
+def test_direct_islands_go_on_from_the_one_that_is_further_at_a_new_coordinator(tmp_path, enter):
+    enter("format-3")
+    with Fleet(tmp_path) as fleet:
+        for name in ("behind", "ahead"):
+            fleet.resume(name, Path("direct", name).resolve(), {"diloco.coordinator": fleet.address})
+        fleet.wait("behind", "ahead")
+    rounds = events("direct/ahead", "round")
+    assert [(own["round"], own["islands"]) for own in rounds[1:]] == [(2, ["ahead"]), (3, BOTH), (4, BOTH)]
+    assert events("direct/behind", "round")[-1]["digest"] == rounds[-1]["digest"]
+
+
+@pytest.mark.slow
+def test_two_sites_go_on_in_their_encrypted_store_of_format_1(tmp_path, enter, monkeypatch, capsys):
+    enter("format-3")
+    monkeypatch.setenv("SKERRY_SECRET", SECRET)
+    assert main(["verify", "sites/store"]) == 0
+    assert SITES_DIGEST in capsys.readouterr().out
+    with Fleet(tmp_path, store=Path("sites/store").resolve()) as fleet:
+        for name in "ab":
+            fleet.resume(name, Path("sites", name).resolve(), {"diloco.store": fleet.settings["diloco.store"]})
+        fleet.wait("a", "b")
+    assert losses("sites/b")[-3:] == pytest.approx(TWO_SITES, abs=1e-4)
+    assert main(["verify", "sites/store"]) == 0
+    assert events("sites/a", "round")[-1]["digest"] in capsys.readouterr().out

@@ -17,7 +17,7 @@ COMMANDS = {
     "train": "train one island",
     "join": "join the run in a store, with its own settings",
     "local": "run N islands on this machine",
-    "coordinator": "keep track of which islands are alive",
+    "coordinator": "hold a run's log, for islands that have no bucket",
     "status": "show a run's members, their rounds and their speeds",
     "verify": "replay a store's log, and check every digest",
     "launch": "start and supervise an island on Slurm, PBS, a hostfile or this machine",

@@ -2,34 +2,35 @@
 
 import argparse
 import json
-import os
 import re
 from collections import deque
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NoReturn
 
 from skerry.cli.stores import config_to_join, is_store
 from skerry.config import Config, load_config
 from skerry.config.reference import flag_help
+from skerry.data.files import format_of
 from skerry.errors import InputError
 from skerry.storage.bucket import is_url
 
 _DOTTED = re.compile(r"--[\w-]+\.[\w.-]+(=|$)")
 
 
-def _belongs_with(first: Path, path: Path) -> bool:
-    """Not so a run file, a run, a store or a model, which the command itself may be waiting for."""
-    if path.is_dir():
-        marks = ("config.toml", "config.json", "adapter_config.json", "checkpoint.json", "island-0", "run")
-        return path.parent == first.parent and not any((path / mark).exists() for mark in marks)
-    return path.suffix != ".toml" and path.is_file()
+def _belongs_with(first: PurePath, word: str) -> bool:
+    """By the names alone. A run file, a run or a store, which the command itself may be waiting for, does not."""
+    path = PurePath(word)
+    if word.startswith("-") or is_url(word) or path.suffix == ".toml":
+        return False
+    is_beside = path.parent == first.parent and bool(first.parent.parts)
+    return is_beside or format_of(word) is not None or path.suffix == first.suffix != ""
 
 
 def _with_rest_of_glob(value: str, words: deque[str]) -> str:
     """The shell makes several words of a glob that has no quotes. Takes those from `words`, as one source."""
     paths = [value]
-    while words and os.path.exists(value) and os.path.exists(words[0]) and _belongs_with(Path(value), Path(words[0])):
+    while words and _belongs_with(PurePath(value), words[0]):
         paths.append(words.popleft())
     if len(paths) == 1:
         return value

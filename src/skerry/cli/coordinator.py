@@ -1,45 +1,78 @@
-"""Keep track of which islands are alive. It holds no weights, and may be restarted at any time."""
+"""Hold a run's log on this machine's disk, for islands that have no bucket. It may be restarted at any time.
+
+With SKERRY_SECRET set, it answers only those who have that secret, and all its traffic is encrypted.
+"""
 
 import signal
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-from skerry.cli.arguments import Parser, amount
+from skerry.cli.arguments import Parser, amount, local_path
 from skerry.config.diloco import join_address, split_address
 from skerry.errors import InputError
 
 DEFAULT_ADDRESS = "127.0.0.1:29510"
+_DISK_TIMEOUT = 30.0
+
+
+def _parser() -> Parser:
+    parser = Parser("coordinator", __doc__)
+    add = parser.add_argument
+    add("--bind", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
+    add("--dir", type=local_path, metavar="DIR", help="where the log is kept; default: runs/coordinator-PORT")
+    add(
+        "--heartbeat-timeout",
+        type=amount,
+        default=30.0,
+        metavar="SECONDS",
+        help="silence after which an island counts as gone; default: %(default)g",
+    )
+    add("--insecure", action="store_true", help="listen beyond loopback for a run without a secret")
+    return parser
+
+
+def _claim(folder: Path, stack: ExitStack) -> None:
+    from skerry.storage.locks import locked
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(folder / ".lock", seconds=2))
+    except TimeoutError:
+        raise InputError(f"another process is using {folder}. Stop it, or choose another --dir.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --dir.") from None
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("coordinator", __doc__)
-    parser.add_argument("--bind", default=DEFAULT_ADDRESS, metavar="HOST:PORT", help="default: %(default)s")
-    parser.add_argument(
-        "--heartbeat-timeout", type=amount, default=30.0, metavar="SECONDS",
-        help="silence after which an island counts as gone; default: %(default)g",
-    )  # fmt: skip
-    parser.add_argument("--insecure", action="store_true", help="listen beyond loopback for a run without a secret")
-    args = parser.parse_args(argv)
+    args = _parser().parse_args(argv)
     try:
         host, port = split_address(args.bind)
     except ValueError as error:
         raise InputError(f"--bind {args.bind!r} is not valid: {error}.") from None
     if args.heartbeat_timeout < 1:
-        raise InputError("--heartbeat-timeout under 1 s would drop healthy islands, which beat twice a second.")
-    from skerry.diloco import secret
-    from skerry.diloco.direct import lighthouse
-    from skerry.diloco.direct.endpoint import is_loopback
+        raise InputError("--heartbeat-timeout under 1 s would drop healthy islands. Raise it.")
 
-    if not is_loopback(host) and not secret.read_secret(None) and not args.insecure:
+    from skerry.diloco.transport.client import is_loopback
+    from skerry.diloco.transport.secret import VARIABLE, credentials_from
+    from skerry.diloco.transport.server import Server, listen, store_routes
+    from skerry.storage.bucket import Bucket
+
+    credentials = credentials_from(None)
+    if not is_loopback(host) and not credentials and not args.insecure:
         raise InputError(
-            f"--bind {args.bind} listens beyond loopback. Set {secret.VARIABLE} here and on every island, or pass "
-            "--insecure. Either way, anyone who can reach this port can disturb the run: see docs/islands.md."
+            f"--bind {args.bind} would let anyone who can reach it read and alter the run. Set {VARIABLE} here and "
+            "on every island, or pass --insecure."
         )
     endings = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-    server = lighthouse.serve(join_address(host, port), args.heartbeat_timeout)
-    print(
-        f"The coordinator listens on {join_address(host, int(server.address().rpartition(':')[2]))}",
-        flush=True,
-    )
-    signal.sigwait(endings)
-    server.shutdown()
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(host, port, "Choose another --bind."))
+        port = listener.getsockname()[1]
+        folder = (args.dir or Path(f"runs/coordinator-{port}")).expanduser()
+        _claim(folder, stack)
+        signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # Before any thread starts, so that none takes them.
+        routes = store_routes(Bucket(str(folder), _DISK_TIMEOUT), args.heartbeat_timeout)
+        stack.enter_context(closing(Server(listener, routes, credentials)))
+        print(f"The coordinator listens on {join_address(host, port)}", flush=True)
+        print(f"It keeps the log in {folder}.", flush=True)
+        signal.sigwait(endings)
     return 0

@@ -1,7 +1,7 @@
 """Run N islands on this machine, in DIR/island-0 and so on.
 
 The islands share out the devices or cores, and start together. If DIR holds a plain run, they go on from it.
-They meet in diloco.store if that is set; else through a coordinator, or with no torchft through a temporary folder.
+They meet in diloco.store if that is set, or else in a temporary folder.
 """
 
 import shutil
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from skerry.cli.arguments import Parser, positive
 from skerry.config import Config
+from skerry.config.diloco import LOCAL_STORE, DilocoConfig
 from skerry.errors import EXIT_BAD_INPUT, InputError
 from skerry.launch.watch import Caller
 
@@ -60,33 +61,11 @@ def _founding(config: Config) -> Config:
     return config.replace(checkpoint={"resume": str(plain.path(max(living)))}) if living else config
 
 
-def _meeting(config: Config) -> dict[str, object]:
-    """The `diloco` keys that say where the islands meet."""
-    from skerry.diloco.direct.lighthouse import has_torchft
-    from skerry.launch.local import OWN_STORE, free_address
-
-    if config.diloco.store:
-        return {}
-    if has_torchft():
-        return {"coordinator": free_address()}
-    # Like a coordinator it lasts only as long as the command, and the islands wait for each other.
-    return {"coordinator": None, "store": str(Path(config.run.dir) / OWN_STORE), "pacing": config.diloco.pacing}
-
-
-def _furthest(config: Config, count: int) -> int | None:
-    """The island with the newest checkpoint, which must be the one to found a temporary store."""
-    from skerry.checkpoint.load.checkpoint import checkpoints_in
-
-    checkpoints = checkpoints_in(Path(config.run.dir))
-    owner = checkpoints[0].parent.parent.name if checkpoints else None
-    return next((number for number in range(count) if owner == f"island-{number}"), None)
-
-
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, caller: Caller | None = None) -> int:
     """Runs `count` islands, with `nprocs` ranks each if that is given, and returns the exit status."""
     from skerry.checkpoint.history.folder import lock
     from skerry.fitting.host import check_memory
-    from skerry.launch.local import OWN_STORE, run_islands
+    from skerry.launch.local import run_islands
     from skerry.parallel.mesh import mesh_of
     from skerry.run.preflight import check, gpus, ranks_here
 
@@ -105,7 +84,12 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, c
     if devices and max(ranks) > len(devices):
         raise InputError(f"an island of {max(ranks)} ranks needs as many devices, and there are {len(devices)}.")
 
-    shared = _founding(config).replace(diloco=_meeting(config) | {"min_islands": least})
+    own_store = Path(config.run.dir) / LOCAL_STORE
+    meeting: dict[str, object] = {"min_islands": least}
+    if not diloco.store:  # Its islands wait for each other, so that a run repeats exactly.
+        meeting |= {"store": str(own_store), "coordinator": None, "pacing": diloco.pacing}
+        meeting["coordinator_timeout"] = DilocoConfig().coordinator_timeout
+    shared = _founding(config).replace(diloco=meeting)
     configs = [_island_config(shared, number, ranks, kind, devices) for number in range(len(ranks))]
     # Islands of one size would pass or fail alike, so one of each size is checked.
     by_size = dict(zip(ranks, configs, strict=True))
@@ -117,13 +101,9 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, c
 
     with ExitStack() as stack:
         lock(Path(config.run.dir), stack)
-        founder = None
-        if shared.diloco.store and not diloco.store:
-            store = Path(config.run.dir) / OWN_STORE
-            shutil.rmtree(store, ignore_errors=True)
-            stack.callback(shutil.rmtree, store, ignore_errors=True)
-            founder = _furthest(config, count)
-        status = run_islands(configs, ranks, len(devices) or 1, founder, caller)
+        shutil.rmtree(own_store, ignore_errors=True)
+        stack.callback(shutil.rmtree, own_store, ignore_errors=True)
+        status = run_islands(configs, ranks, len(devices) or 1, caller)
     if status != EXIT_BAD_INPUT:
         from skerry.report.page import write_report_quietly
 

@@ -14,7 +14,7 @@ def _folders(places: list[str], scratch: Path) -> tuple[list[Path], Callable[[],
     mirrors = []
     for number, place in enumerate(places):
         if is_store(place):
-            from skerry.diloco.store.overview import Mirror
+            from skerry.diloco.overview import Mirror
 
             folders.append(scratch / str(number) / name_of(place))
             mirrors.append(Mirror(open_store(place), folders[-1]))

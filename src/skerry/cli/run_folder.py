@@ -10,11 +10,10 @@ from skerry.checkpoint.history.catalogue import Catalogue, step_of, survey
 from skerry.checkpoint.history.folder import HOME, Folder
 from skerry.config import Config, load_config
 from skerry.config.changes import LENGTH
-from skerry.config.diloco import DIRECT_KEYS
+from skerry.config.diloco import LOCAL_STORE
 from skerry.config.load import read_toml
 from skerry.data.sources.given import GIVEN_DATA
 from skerry.errors import InputError
-from skerry.launch.local import OWN_STORE
 from skerry.storage.bucket import is_url
 
 Settings = dict[str, dict[str, Any]]
@@ -75,9 +74,9 @@ def _keys_to_unset(found: Catalogue, given: Collection[str]) -> list[str]:
     if not living:
         return []
     newest = living[max(living)]
-    chosen = newest.get("provenance", {}).get("chosen", [])
+    chosen = newest.provenance.chosen
     # A length of another kind could not extend a run that has reached its own.
-    is_extended = newest["sync"]["done"] and any(key in given for key in LENGTH)
+    is_extended = newest.sync.done and any(key in given for key in LENGTH)
     return [*chosen, *LENGTH] if is_extended else chosen
 
 
@@ -116,7 +115,7 @@ def _of_all_islands(run_dir: Path, islands: list[Path], given: Collection[str]) 
     settings["run"]["dir"] = str(run_dir)
     diloco = settings["diloco"]
     diloco.pop("coordinator", None)
-    if Path(diloco.get("store", "")).name == OWN_STORE:
+    if Path(diloco.get("store", "")).name == LOCAL_STORE:
         del diloco["store"]
     diloco.pop("island", None)
     if diloco.get("min_islands") == len(islands):
@@ -142,11 +141,10 @@ def config_in(run_dir: Path, flags: list[tuple[str, str]]) -> Config:
     settings = _of_all_islands(run_dir, islands, given) if islands else _of_one_island(run_dir, given)
     diloco = settings["diloco"]
     if "diloco.store" in given and "store" not in diloco:  # It takes a coordinator's place, with defaults of its own.
-        for key in (*DIRECT_KEYS, "min_islands", "pacing"):
+        for key in ("coordinator", "coordinator_timeout", "min_islands", "pacing"):
             diloco.pop(key, None)
     elif "diloco.coordinator" in given:
         diloco.pop("store", None)
-        diloco.pop("grace", None)
     if Path(given.get("run.dir", run_dir)).resolve() != run_dir.resolve():
         # It must not write where this one does, and has no checkpoints of its own to name.
         settings["checkpoint"].pop("remote", None)

@@ -8,26 +8,16 @@ from typing import Any
 from skerry.cli.arguments import Parser
 from skerry.cli.coordinator import DEFAULT_ADDRESS
 from skerry.cli.stores import is_store, open_store
-from skerry.config.diloco import split_address
 from skerry.report import status
 from skerry.text import duration, table
 
 
-def _is_address(where: str) -> bool:
-    """A folder wins over an address of the same name."""
-    try:
-        split_address(where)
-        return not Path(where).exists()
-    except ValueError:
-        return False
-
-
 def _facts(where: str) -> Mapping[str, Any]:
     if is_store(where):
-        from skerry.diloco.store.overview import status_of
+        from skerry.diloco.overview import status_of
 
         return status_of(open_store(where))
-    return status.from_coordinator(where) if _is_address(where) else status.from_ledger([Path(where)])
+    return status.from_ledger([Path(where)])
 
 
 def _shown(name: str, value: Any) -> str:

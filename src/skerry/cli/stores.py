@@ -12,27 +12,37 @@ from typing import TYPE_CHECKING
 from skerry.arithmetic import round_up
 from skerry.config import Config, load_config
 from skerry.config.data import Reading
+from skerry.config.diloco import COORDINATOR_SCHEME, split_address
 from skerry.errors import InputError
 from skerry.storage import bucket
 from skerry.text import printable
 
 if TYPE_CHECKING:
-    from skerry.diloco.store.client import Store
-    from skerry.diloco.store.objects import Invitation
+    from skerry.diloco.log.records import Invitation
+    from skerry.diloco.transport.store import Store
 
 Flags = list[tuple[str, str]]
 _TO_REACH_IT = ("diloco.secret_file", "diloco.stall_timeout")
 
 
+def store_url(where: str) -> str:
+    """A coordinator's HOST:PORT gets its scheme. A folder wins over an address of the same name."""
+    try:
+        split_address(where)
+    except ValueError:
+        return where
+    return where if Path(where).exists() else COORDINATOR_SCHEME + where
+
+
 def is_store(where: str | None) -> bool:
-    return where is not None and (bucket.is_url(where) or (Path(where).expanduser() / "run").is_file())
+    return where is not None and (bucket.is_url(store_url(where)) or (Path(where).expanduser() / "run").is_file())
 
 
 def open_store(where: str, flags: Flags | None = None) -> "Store":
-    from skerry.diloco.store.client import Store
+    from skerry.diloco.transport.store import Store
 
     own = [(key, text) for key, text in flags or [] if key.replace("-", "_") in _TO_REACH_IT]
-    return Store(load_config(None, own, {"diloco": {"store": where}}).diloco)
+    return Store(load_config(None, own, {"diloco": {"store": store_url(where)}}).diloco)
 
 
 def name_of(where: str) -> str:
@@ -46,8 +56,8 @@ def _say(message: str) -> None:
 
 def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     """The run's own settings, with the site's flags on top. If `patient`, it waits for the run to be founded."""
-    from skerry.diloco.store.invitation import provenance_of, settings_from
-    from skerry.diloco.store.reading import LONGEST_PAUSE, Reader
+    from skerry.diloco.invitation import provenance_of, settings_from
+    from skerry.diloco.log.reading import LONGEST_PAUSE, Reader
 
     given = {key.replace("-", "_"): text for key, text in flags}
     if "diloco.store" in given:
@@ -55,24 +65,25 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     load_config(None, [flag for flag in flags if flag[0].startswith(("run.", "compute.", "log."))])  # Before any wait.
     store = open_store(where, flags)
     if patient and not store.find_run():
-        _say(f"Waiting for a run in {where}. `skerry train RUN.toml --diloco.store {where}` founds it.")
+        key = "coordinator" if store.coordinator else "store"
+        _say(f"Waiting for a run in {where}. `skerry train RUN.toml --diloco.{key} {where}` founds it.")
         while not store.find_run():
             time.sleep(LONGEST_PAUSE)
     run = store.run()
     invitation = store.invitation(run)
-    last = store.run_steps(Reader().last_record())
+    last = store.run_steps(Reader().last_record(run))
 
     run_dir = given.get("run.dir", f"runs/joined-{name_of(where)}")
-    settings = settings_from(invitation, last.plan.after.settings if last else run.settings, Path(run_dir), set(given))
+    settings = settings_from(invitation, last.after.settings if last else run.settings, Path(run_dir), set(given))
     settings.setdefault("run", {})["dir"] = run_dir
-    settings.setdefault("diloco", {})["store"] = where
+    settings.setdefault("diloco", {})["store"] = store_url(where)
     config = load_config(None, flags, settings)
     if "data.train" not in given:
         _check_data(config, invitation)
     elif not _can_read(config):  # The founder's keys for reading its files may not suit this site's.
         settings["data"] = {key: value for key, value in settings["data"].items() if key not in Reading.model_fields}
         config = load_config(None, flags, settings)
-    chosen = set(provenance_of(invitation).get("chosen", [])) - given.keys()
+    chosen = set(provenance_of(invitation).chosen) - given.keys()
     if "data.batch_size" in chosen:
         config = _with_a_row_for_each_rank(config)
     if "data.seq_len" in chosen and "data.train" in given:
@@ -117,7 +128,7 @@ def _check_data(config: Config, invitation: "Invitation") -> None:
     """A path from the store counts only if it leads to the founder's very data."""
     from skerry.data.sampling.corpus import Corpus
     from skerry.data.sources.inputs import Inputs
-    from skerry.diloco.store.invitation import BUILT_IN_DATA, paths_in
+    from skerry.diloco.invitation import BUILT_IN_DATA, paths_in
     from skerry.models.registry import model_spec
 
     paths = list(paths_in(invitation.config.get("data", {}).get("train")))
@@ -161,7 +172,7 @@ def weights_in(where: str, trust_remote_code: bool, beside: Path | None = None) 
         yield where
         return
     from skerry.cache import cache_dir
-    from skerry.diloco.store.weights import fetch_checkpoint
+    from skerry.diloco.weights import fetch_checkpoint
 
     store = open_store(where)
     home = beside if beside and beside.is_dir() else cache_dir()

@@ -14,7 +14,7 @@ def main(argv: list[str]) -> int:
     store = open_store(args.url)
     run = store.run()
     from skerry.diloco.merge.lanes import lanes_of
-    from skerry.diloco.store.replay import replay
+    from skerry.diloco.replay import replay
     from skerry.models.registry import spec_from
 
     lanes = lanes_of(spec_from(store.invitation(run).model, args.trust_remote_code))

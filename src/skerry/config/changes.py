@@ -28,7 +28,7 @@ ORDER = (
     "run.seed",
 )
 """The settings to look at for why the data's fingerprint has changed."""
-MERGING = ("inner_steps", "outer", "codec", "coarseness", "topk", "fragments", "delay", "follow_links")
+MERGING = ("inner_steps", "outer", "codec", "coarseness", "topk", "fragments", "delay")
 """How the keys of `diloco` begin that islands must agree on."""
 _WATCHING = ("optim.max_skipped", "optim.spike_steps", "optim.on_divergence")
 

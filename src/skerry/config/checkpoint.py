@@ -32,7 +32,7 @@ class CheckpointConfig(Section):
     stage_dir: LocalPath | None = None
     """A folder on each machine's own disk to write to first. The copy to the run folder is in the background."""
     remote: str | None = Field(None, min_length=1)
-    """A folder or fsspec URL that gets a copy of each checkpoint, and that `auto` resumes from too."""
+    """A folder, a bucket or another URL that gets a copy of each checkpoint. `auto` resumes from there too."""
     patience: NonNegativeFloat = 1.0
     """Minutes to keep trying the last save, or the third in a row to fail, before the run stops."""
 

@@ -48,7 +48,7 @@ class Reading(Section):
     """Read a special token's spelling as that token, for text with a template already applied. Unset, it stays text,
     with a warning; false gives none."""
     encoding: Text | None = None
-    """Of text files. Unset, it is detected, and logged unless it is UTF-8."""
+    """Of text files. Unset, they may be UTF-8, UTF-16 or UTF-32, and any other is refused."""
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """Of CSV files. Unset, the header shows it."""
     skip_broken: bool | None = None

@@ -1,19 +1,24 @@
 """Defaults that depend on the kind of run. They are chosen at its first start, and a resume keeps them."""
 
-from skerry.config.changes import Sections
-from skerry.config.optim import OptimConfig
+from collections.abc import Collection
+
+from skerry.config.changes import Sections, dotted, sections_of
 from skerry.config.schema import Config
 
-ISLANDS_WITH_MUON: dict[str, object] = {"momentum": 0.8, "betas": [0.9, 0.987], "weight_decay": 0.02}
+_ISLANDS_WITH_MUON: dict[str, object] = {"momentum": 0.8, "betas": [0.9, 0.987], "weight_decay": 0.02}
 """Keys of `optim`. docs/bandwidth.md has the experiments behind them."""
 
-BALANCE_LOSS_OF_OTHERS = 0.001
+_BALANCE_LOSS = 0.001
 """For a mixture whose config has no weight of its own. It is what most of those that have one give."""
 
 # docs/fine-tuning.md has the experiments behind these.
 _FINE_TUNING_RATE = 1e-4
 _WIDTH_OF_THAT_RATE = 576
 _LORA_FACTOR = 10
+_CHOOSABLE = (
+    *("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction"),  # By `data.sampling.sizing`.
+    *(f"optim.{key}" for key in _ISLANDS_WITH_MUON),
+)
 
 
 def _fine_tuning(config: Config, dim: int) -> dict[str, object]:
@@ -28,27 +33,43 @@ def _fine_tuning(config: Config, dim: int) -> dict[str, object]:
     }
 
 
-def _unset(optim: OptimConfig, values: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in values.items() if key not in optim.model_fields_set}
+def _with_optim(config: Config, defaults: dict[str, object]) -> Config:
+    return config.replace(
+        optim={key: value for key, value in defaults.items() if key not in config.optim.model_fields_set}
+    )
 
 
-def with_defaults_of_its_run(config: Config, saved: Sections | None, pretrained_dim: int | None = None) -> Config:
-    """`saved` is the config of the checkpoint that the job begins from.
+def with_defaults_of_its_run(
+    config: Config,
+    pretrained_dim: int | None,
+    lacks_balance_loss: bool = False,
+    saved: Sections | None = None,
+    chosen: Collection[str] = (),
+) -> Config:
+    """`pretrained_dim` is the model's width, if it has pretrained weights.
 
-    `pretrained_dim` is the model's width, if it has pretrained weights.
+    `saved` is the config of the checkpoint that the job begins from, and `chosen` its keys that no one had set.
     """
+    defaults: dict[str, object] = {}
     if pretrained_dim or config.lora.rank:
-        chosen = _fine_tuning(config, pretrained_dim or _WIDTH_OF_THAT_RATE)
-        if saved:
-            chosen = {key: saved["optim"][key] for key in chosen}
-        # A key of Muon's may now be at odds with a saved optimizer, which is the user's error.
-        given = config.model_dump(exclude_unset=True)
-        config = Config(**given | {"optim": chosen | given.get("optim", {})})
-    if config.optim.name == "muon":
-        chosen = {
-            key: value
-            for key, value in ISLANDS_WITH_MUON.items()
-            if (saved["optim"].get(key) == value if saved else config.diloco.has_islands)
-        }
-        config = config.replace(optim=_unset(config.optim, chosen))
-    return config
+        defaults |= _fine_tuning(config, pretrained_dim or _WIDTH_OF_THAT_RATE)
+    if lacks_balance_loss:
+        defaults["balance_loss"] = _BALANCE_LOSS
+    config = _with_optim(config, {key: saved["optim"].get(key) for key in defaults} if saved else defaults)
+
+    if config.optim.name != "muon":
+        return config
+    if saved:
+        return _with_optim(config, {key: saved["optim"][key] for key in _ISLANDS_WITH_MUON if f"optim.{key}" in chosen})
+    return _with_optim(config, _ISLANDS_WITH_MUON) if config.diloco.has_islands else config
+
+
+def given_keys(config: Config) -> set[str]:
+    return set(dotted(config.model_dump(exclude_unset=True, exclude_none=True)))
+
+
+def chosen_keys(given: Config, resolved: Config, saved: Sections, chosen_before: Collection[str]) -> list[str]:
+    """Those that Skerry has filled in. One stays so when it comes back with its value in a `config.toml`."""
+    values = dotted(sections_of(resolved))
+    unchanged = {key for key in chosen_before if values.get(key) == dotted(saved).get(key)}
+    return [key for key in _CHOOSABLE if key in (given_keys(resolved) - given_keys(given)) | unchanged]

@@ -1,6 +1,7 @@
 """The `diloco` section."""
 
 import re
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -19,8 +20,10 @@ from skerry.storage.bucket import check_url
 
 Codec = Literal["none", "bf16", "int8", "int4", "entropy", "topk"]
 _BYTES_A_MEGABIT = 125_000
-DIRECT_KEYS = ("coordinator", "follow_links", "bind", "advertise", "port", "insecure", "coordinator_timeout")
-"""Those that only islands which dial each other read."""
+COORDINATOR_SCHEME = "skerry://"
+"""Before HOST:PORT, it names a coordinator as a store like any other, whose run an island joins and never replaces."""
+LOCAL_STORE = ".store"
+"""In the folder of `skerry local`, for as long as that runs."""
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -41,7 +44,7 @@ class DilocoConfig(Section):
     store: str | None = Field(None, min_length=1)
     """A folder, or an `s3://`, `gs://` or `az://` URL, in which the islands meet and the run lives."""
     coordinator: str | None = None
-    """`HOST:PORT` of `skerry coordinator`, for islands that dial each other. With neither key, one plain island."""
+    """`HOST:PORT` of `skerry coordinator`, which serves as the store. With neither key, the run is one plain island."""
     island: str | None = Field(None, min_length=1, max_length=64)
     """This island's name. Unset, its first host's name and a hash of `run.dir`."""
     min_islands: PositiveInt = 2
@@ -52,7 +55,7 @@ class DilocoConfig(Section):
     """Let this island take fewer steps in a round when it is slower than the fastest. Without, the others wait for
     it. With a store the default is true."""
     grace: PositiveFloat | None = None
-    """Seconds to wait for a late island's offer in a store. Unset, 3 and twice an exchange and the slowest step."""
+    """Seconds to wait for a late island's update. Unset, it is 3 s, plus twice the time of a merge and a step."""
     inner_steps: PositiveInt = 50
     """Steps in a round."""
     outer: Literal["nesterov", "sgd", "adam", "adamw"] = "nesterov"
@@ -76,7 +79,7 @@ class DilocoConfig(Section):
     outer_decay: Decay = "linear"
     """Shape of the outer decay."""
     codec: Codec | None = None
-    """How updates are compressed. Unset, `entropy` or `int4`, whichever is quicker. `uint8` means `int8`."""
+    """How updates are compressed. Unset, it is `entropy`, or `int4` with zeroband's rule. `uint8` means `int8`."""
     coarseness: float | None = Field(None, ge=0.5, le=4)
     """The step of `entropy`, as a multiple of a block's RMS. Unset, 2. Setting it chooses that codec."""
     topk: int = Field(224, ge=1, le=2048)
@@ -89,13 +92,14 @@ class DilocoConfig(Section):
     """`carried` keeps the work done while a result travels. `zeroband` applies each result a round late,
     and resets to the global weights."""
     follow_links: bool = True
-    """Share out the exchange by the measured links. With false, every island sums an equal share."""
+    """Fetch each update from its island or from the store, whichever is quicker. With false, always try the island."""
     connections: int = Field(4, ge=1, le=64)
-    """Connections to each peer, or for each update to or from a store."""
+    """Connections for each update that is sent or fetched."""
     max_upload_mbit: PositiveFloat | None = None
     """Most that this island sends, in Mbit/s, to leave room on a shared link."""
     bind: str = Field("127.0.0.1", min_length=1)
-    """The IP address or network interface on which each rank serves the other islands."""
+    """The IP address or network interface on which each rank serves its updates to the other islands. Unless this,
+    `advertise` or `port` is set, the island opens no port."""
     advertise: str | None = Field(None, min_length=1)
     """The host that the other islands connect to, if it is not `bind`'s address."""
     port: int = Field(0, ge=0, le=65535)
@@ -105,7 +109,7 @@ class DilocoConfig(Section):
     insecure: bool = False
     """Listen beyond loopback without a secret."""
     stall_timeout: PositiveFloat = 30.0
-    """Seconds without progress before a transfer is given up, or without a heartbeat in a store before an island is."""
+    """Seconds without progress before a transfer is given up, or without a heartbeat before an island is."""
     step_timeout: PositiveFloat = 900.0
     """Seconds without a step before this island counts as hung, and the others go on without it."""
     coordinator_timeout: PositiveFloat = 900.0
@@ -114,6 +118,19 @@ class DilocoConfig(Section):
     @property
     def has_islands(self) -> bool:
         return bool(self.store or self.coordinator)
+
+    @property
+    def store_url(self) -> str:
+        return self.store or f"{COORDINATOR_SCHEME}{self.coordinator}"
+
+    @property
+    def store_is_reused(self) -> bool:
+        """Whether it takes one run after another, so that the islands that start decide which is next."""
+        return self.store is None or Path(self.store).name == LOCAL_STORE
+
+    @property
+    def serves(self) -> bool:
+        return not {"bind", "advertise", "port"}.isdisjoint(self.changed())
 
     def upload_rate(self, ranks: int) -> float | None:
         """The bytes a second that each of an island's ranks may send."""
@@ -130,6 +147,15 @@ class DilocoConfig(Section):
     @classmethod
     def _codec_alias(cls, value: object) -> object:
         return "int8" if value == "uint8" else value
+
+    @field_validator("store")
+    @classmethod
+    def _url_or_folder(cls, value: str | None) -> str | None:
+        if value and value.startswith(COORDINATOR_SCHEME):
+            split_address(value.removeprefix(COORDINATOR_SCHEME))
+        elif value:
+            check_url(value)
+        return value
 
     @field_validator("coordinator")
     @classmethod
@@ -157,13 +183,11 @@ class DilocoConfig(Section):
         if not self.outer_decay_rounds:
             lacking["outer_end_lr"] = "diloco.outer_decay_rounds"
             lacking["outer_decay"] = "diloco.outer_decay_rounds"
-        if not self.store:
-            lacking["grace"] = "diloco.store"
-        changed = self.changed()
         if self.store:
-            check_url(self.store)
-            unread = [key for key in DIRECT_KEYS if key in changed]
-            problems += [f"diloco.{key} does nothing with diloco.store. Remove one of them." for key in unread]
+            lacking["coordinator_timeout"] = "diloco.coordinator"
+            if self.coordinator:
+                problems.append("diloco.coordinator does nothing with diloco.store. Remove one of them.")
+        changed = self.changed()
         for key, wanted in lacking.items():
             if key in changed:
                 problems.append(f"diloco.{key} does nothing without {wanted}. Set that, or remove it.")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import tomli_w
 
-from skerry.charset import AsUtf8
+from skerry.charset import as_text, where_it_fails
 from skerry.config.complaints import types_of
 from skerry.config.reference import keys
 from skerry.config.schema import Config
@@ -34,16 +34,20 @@ Flag = tuple[str, str]
 
 
 def read_text(path: str | os.PathLike[str], what: str) -> str:
-    """A small file in any encoding, with any line endings."""
+    """A small file in any of Unicode's encodings, with any line endings."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MiB, too large for a {what}. Check the path.")
-        return io.TextIOWrapper(io.BufferedReader(AsUtf8(io.BytesIO(raw), None)), "utf-8").read()
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", "it is not text")
-        raise InputError(f"cannot read the {what} {path}: {reason}. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a {what}. Check the path.")
+    text = as_text(io.BufferedReader(io.BytesIO(raw)), None)
+    try:
+        return text.read()
+    except UnicodeError:
+        problem = where_it_fails(io.BytesIO(raw), text.encoding)
+        raise InputError(f"cannot read the {what} {path}: {problem}. Save it as UTF-8.") from None
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

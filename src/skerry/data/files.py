@@ -1,4 +1,4 @@
-"""One input file, here or at any fsspec URL: its format, its bytes and its fingerprint."""
+"""One input file, here or at a URL: its format, its bytes and its fingerprint."""
 
 import bz2
 import gzip
@@ -17,13 +17,10 @@ from urllib.parse import parse_qsl, unquote
 from skerry.cache import file_hash
 from skerry.errors import InputError
 from skerry.hashing import digest
-from skerry.redaction import HIDDEN
-from skerry.storage import bucket
 from skerry.storage.bucket import is_url
 from skerry.storage.locks import PRIVATE, private
-from skerry.storage.retrying import retried
+from skerry.storage.urls import download, without_query
 
-_SILENT_SECONDS = 60
 _ABANDONED_SECONDS = 24 * 3600
 
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -36,12 +33,6 @@ _FORMATS = {
     ".bin": "bin",
     ".npy": "npy",
 }
-
-
-def without_query(path: str) -> tuple[str, str]:
-    """A URL up to its query or fragment, and those. In a path or a bucket's key they are ordinary characters."""
-    match = re.fullmatch(r"(https?://[^?#]*)(.*)", path, re.IGNORECASE)
-    return (match[1], match[2]) if match else (path, "")
 
 
 def _names_in(path: str) -> list[str]:
@@ -84,67 +75,6 @@ def readable(path: str) -> io.BufferedReader:
         return open(path, "rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-
-
-def filesystem_of(url: str) -> tuple[Any, str]:
-    """fsspec's file system for a URL, and the path in it. A bucket is read even without s3fs, gcsfs or adlfs."""
-    import fsspec
-
-    if f":{HIDDEN}@" in url or f"={HIDDEN}" in url:
-        raise InputError(f"a run's folder keeps no password, so {url} lacks its own. Give that URL again.")
-    scheme = url.partition("://")[0]
-    if scheme in ("http", "https"):
-        import aiohttp
-
-        # Unless it is told, aiohttp gives a whole download five minutes, and ignores the proxy's variables.
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-        return fsspec.filesystem(scheme, client_kwargs={"timeout": timeout, "trust_env": True}), url
-    try:
-        return fsspec.core.url_to_fs(url)
-    except ImportError:
-        if scheme not in bucket.SCHEMES:
-            raise
-    from obstore.fsspec import FsspecStore
-
-    kind = type("FsspecStore", (FsspecStore,), {"protocol": scheme})
-    filesystem = kind(scheme, **bucket.options_for(url))
-    return filesystem, filesystem._strip_protocol(url)
-
-
-def _fetch_rest(filesystem: Any, url: str, target: Path) -> None:
-    with open(target, "ab") as file:
-        # A range counts the bytes as they are sent, so they must not be packed on the way.
-        headers = {"Accept-Encoding": "identity"}
-        if file.tell():  # With the last byte again, as a server refuses a range that is empty.
-            file.truncate(file.seek(file.tell() - 1))
-            headers["Range"] = f"bytes={file.tell()}-"
-        # With no blocks and a size given, this is one plain request.
-        with filesystem.open(url, block_size=0, size=1, headers=headers) as remote:
-            if remote.r.status != 206:
-                file.truncate(0)
-            shutil.copyfileobj(remote, file, 1 << 20)
-
-
-def download(url: str, target: Path, retries: int) -> None:
-    """From a web server, it goes on from what `target` holds. Other stores' libraries do so within one call."""
-    filesystem, path = retried(lambda: filesystem_of(url), url, 0)
-    if not url.startswith(("http://", "https://")):
-        retried(lambda: filesystem.get_file(path, str(target)), url, retries)
-        return
-
-    def fetch() -> bool:
-        """False if it was cut off after getting further, which uses up no try."""
-        before = target.stat().st_size if target.exists() else 0
-        try:
-            _fetch_rest(filesystem, url, target)
-        except Exception:
-            if target.stat().st_size <= before:
-                raise
-            return False
-        return True
-
-    while not retried(fetch, url, retries):
-        pass
 
 
 @contextmanager

@@ -1,134 +1,290 @@
-"""The interface between an island and the way that islands meet: `store/` or `direct/`."""
+"""Moves an island's copy of the shared state on, by driving the protocol."""
 
-import secrets
-import threading
+import json
+import logging
+import math
+import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from skerry.checkpoint.format.manifest import Provenance
-from skerry.config import Config
-from skerry.config.diloco import DilocoConfig
-from skerry.data.tokens.tokenizer import Tokenizer
-from skerry.diloco.merge.state import GlobalState
+from skerry.diloco.carrier import Carrier
+from skerry.diloco.events import RoundEvent, RoundLog
+from skerry.diloco.invitation import without_credentials
+from skerry.diloco.island import Island
+from skerry.diloco.log import effects
+from skerry.diloco.log.effects import Effect, Probed, Steps, Trouble
+from skerry.diloco.log.header import Header
+from skerry.diloco.log.protocol import Membership, Patience
+from skerry.diloco.log.records import IslandState, News, Offer, Record, Run, StartEvent, StoredUpdate
+from skerry.diloco.merge.footprint import codec_of, model_size
 from skerry.diloco.merge.updates import Update
-from skerry.diloco.plan.messages import Header, Offer, Status
-from skerry.diloco.plan.planner import ModelSize
-from skerry.diloco.plan.settings import Settings
-from skerry.diloco.round_log import RoundEvent
-from skerry.metrics.observer import Observer
-from skerry.models.spec import ModelSpec
-from skerry.parallel.world import Channel
+from skerry.diloco.transport.heartbeats import Activity, Heartbeats
+from skerry.diloco.transport.peers import Serving
+from skerry.diloco.transport.snapshot_thread import SnapshotThread
+from skerry.diloco.transport.store import Store
+from skerry.errors import InputError, RunError
+from skerry.typed_json import from_json, to_json
+
+log = logging.getLogger(__name__)
+_QUIET_SECONDS = 3
+"""A shorter wait is not worth a message."""
+_SECONDS_TO_END_A_MERGE = 5.0
+"""For an island that is told to stop. Its checkpoint waits for that."""
+_SECONDS_TO_HAND_OVER = 1.0
+"""An island that has finished needs no store itself, so it hardly waits for one."""
+_NEWS = ("step", "eval", "round", "checkpoint", "warning")
+_BULKY = ("members", "islands", "spread", "epochs")
+_SECTIONS: dict[type, str] = {
+    effects.Upload: "upload",
+    effects.CheckUpdates: "fetch",
+    effects.FetchUpdates: "fetch",
+    effects.FetchMeans: "fetch",
+    effects.StoreMeans: "sum",
+    effects.Apply: "commit",
+    effects.LoadSnapshot: "heal",
+    effects.Pause: "pause",
+}
 
 
 class Cancelled(Exception):
-    """The island was told to stop while an exchange was waiting."""
+    """The island was told to stop while it was waiting."""
 
 
-class Origin(NamedTuple):
-    """What the island was built from, which a founder tells later sites."""
+class Exchange:
+    """Its methods are collective, and block. They are for the exchange thread, but for `close`.
 
-    config: Config
-    spec: ModelSpec
-    tokenizer: Tokenizer | None
-    is_whole: bool
-    """Whether the lanes hold all of the model's tensors."""
-    provenance: Provenance
-
-
-@dataclass(frozen=True)
-class Island:
-    """All that an exchange is given to work with, on one rank."""
-
-    name: str
-    config: DilocoConfig
-    origin: Origin
-    settings: Settings
-    recipe: Settings
-    size: ModelSize
-    data: str
-    """The fingerprint of its data order."""
-    batch: int
-    seq_len: int
-    token_limit: int | None
-    rolled_back_at: float
-    """When it last went back to an earlier checkpoint on purpose, or 0."""
-    rank: int
-    ranks: int
-    channel: Channel
-    """To the island's other ranks, for the exchange thread alone."""
-    state: GlobalState
-    scratch: str | None
-    """A folder for files that are as large as the state, and do not last."""
-    observer: Observer
-    cancelled: threading.Event
-    """Set by the training thread when waiting should end."""
-    healthy: Callable[[], bool]
-    """False once the training thread has hung, when the others should go on without this island."""
-
-    def merge_seconds(self) -> float:
-        """What encoding and stepping the model takes the slowest rank. Collective."""
-        return round(max(self.channel.gather(self.state.round_seconds)), 3)
-
-    def status(self, addresses: list[str]) -> Status:
-        """Of a new start of this island. Collective."""
-        id, started = self.channel.broadcast([secrets.token_hex(6), time.time()])
-        return Status(
-            id=id,
-            name=self.name,
-            started=started,
-            settings=self.settings,
-            recipe=self.recipe,
-            addresses=addresses,
-            data=self.data,
-            batch=self.batch,
-            seq_len=self.seq_len,
-            token_limit=self.token_limit,
-            min_islands=self.config.min_islands,
-            carry_on=self.config.carry_on,
-            rolls_back_at=self.rolled_back_at,
-            merge_seconds=self.merge_seconds(),
-        )
-
-
-class Exchange(Protocol):
-    """Moves `Island.state` on. Its methods are collective, and block. They are for the exchange thread, but for
-    `bytes_sent`, `due_turn` and `close`.
-
-    They raise Cancelled, InputError if the run turns this island away, and RunError if it cannot be reached.
+    They raise Cancelled, InputError if the run turns this island away, and RunError if it cannot go on.
     """
 
-    @property
-    def header(self) -> Header:
-        """Of the state that `Island.state` holds."""
+    def __init__(self, island: Island, header: Header, is_healthy: Callable[[], bool]) -> None:
+        """`header` is that of the state which the island starts with. It beats for as long as it `is_healthy()`."""
+        config = island.config.diloco
+        size = model_size(config, island.spec)
+        self._island = island
+        self.store = store = Store(config, island.member.speed.ranks)
+        self._serving = Serving(config, store, island.rank) if config.serves else None
+        me = replace(island.member, addresses=island.channel.gather(self._serving.address) if self._serving else [])
 
-    @property
-    def done(self) -> bool:
-        """Whether the run has ended, at the length that this island asks for."""
+        patience = Patience(config.stall_timeout, math.inf, config.grace)
+        if store.coordinator:
+            patience = Patience(config.coordinator_timeout, config.coordinator_timeout, config.grace)
+        self.membership = Membership(me, island.wish, header, size, patience)
+        self.heartbeats = Heartbeats(store, me, config.stall_timeout, is_healthy, self._news)
+        self._carrier = Carrier(island, store, self._serving, size.update_bytes[codec_of(config).name], self._gives_up)
+        scratch = island.config.checkpoint.stage_dir or island.config.run.dir
+        self._snapshots = SnapshotThread(store, island.state, scratch, config.stall_timeout)
+        self._round_log = RoundLog(island.observer, island.name)
+        self._is_turned_away = False
 
-    @property
-    def outdated(self) -> bool:
-        """Whether the last call left the island's own weights no longer following from the shared state."""
+        # Of the present call.
+        self._update: StoredUpdate | None = None  # On offer. Its objects are known only once it is uploaded.
+        self._ended_round: RoundEvent | None = None
+        self._began = 0.0
+        self._seconds_to_stop = 0.0
+        self._cancelled_at: float | None = None
+        self._last_message = ""
 
-    @property
-    def bytes_sent(self) -> int:
-        """By this rank, so far."""
+    def hold(self, offer: str, codec: str, updates: Mapping[int, Update], step_seconds: float | None) -> None:
+        """Call before `settle` or `leave` with that offer."""
+        self._update = StoredUpdate(offer, codec, [])
+        self._carrier.transfer.offer(offer, updates)
+        self._note_speed(step_seconds)
 
-    @property
-    def due_turn(self) -> int:
-        """The latest turn for which this rank has heard that others are waiting, or -1."""
+    def settle(self, offer: Offer | None) -> RoundEvent | None:
+        """Returns once the offer is merged, or the island is outdated. If that ended a round, returns its event.
 
-    def catch_up(self) -> RoundEvent | None:
-        """Returns once the island has the run's latest state, and rows to train on. See `settle`."""
+        With no offer, it returns once the island has the run's latest state, and rows to train on.
+        """
+        membership = self.membership
+        before = membership.header
+        self._ended_round = None
+        if offer is None:
+            self._note_speed(None)
+        self.heartbeats.activity = Activity("joining" if membership.run is None else "merging")
+        try:
+            self._drive(membership.settle(offer), _SECONDS_TO_END_A_MERGE if offer else 0.0)
+        except InputError:
+            self._is_turned_away = True  # Its heartbeat's key may be another's by now.
+            raise
 
-    def settle(self, offer: Offer, updates: Mapping[int, Update], step_seconds: float | None) -> RoundEvent | None:
-        """Returns once the offer is merged, or the island is outdated. If that ended a round, returns its event."""
+        header = membership.header
+        self.heartbeats.problem = None
+        self.heartbeats.activity = Activity("training", header.merges, tuple(membership.others))
+        self._carrier.sources.meet([address for member in membership.others for address in member.addresses])
+        if membership.fork or (membership.outdated and header.merges != before.merges):
+            self._round_log.caught_up(before, header, membership.fork)
+        if header.founded:
+            self._round_log.note_changes(header)
+        return self._ended_round
 
-    def part(self, offer: Offer, updates: Mapping[int, Update]) -> None:
-        """Leaves a last offer behind, to be merged without this island. Only a store can keep one."""
+    def leave(self, offer: Offer) -> None:
+        """Leaves a last offer behind, to be merged without this island."""
+        self._drive(self.membership.leave(offer), self._island.config.diloco.stall_timeout)
+        log.info("Its last %d steps are in the store, for whoever makes the next merge.", offer.steps)
 
-    def leave(self) -> None:
-        """Call once the run is done, even if it was at the start. Returns when no other island needs this one."""
+    def hand_over(self) -> None:
+        """For an island that had finished before it started. It does without a store that fails."""
+        if self._island.wish.may_replace:
+            with suppress(InputError, RunError):
+                self._drive(self.membership.hand_over(_SECONDS_TO_HAND_OVER), 0.0)
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._snapshots.close()
+        done = self.membership.done
+        state: IslandState = "finished" if done else "left"
+        if not done and (error := sys.exception()):  # It is being closed on the way out of the run.
+            state = "failed"
+            self.heartbeats.problem = without_credentials(str(error))[:500]
+        self.heartbeats.end(None if self._is_turned_away else state)
+        if self._serving:
+            self._serving.close()
+
+    # ---- Driving the protocol
+
+    def _note_speed(self, step_seconds: float | None) -> None:
+        me = self.membership.me
+        merge_seconds = round(max(self._island.channel.gather(self._island.state.round_seconds)), 3)
+        step_seconds = step_seconds or me.speed.step_seconds
+        speed = replace(me.speed, link=self._carrier.link, step_seconds=step_seconds, merge_seconds=merge_seconds)
+        self.membership.me = replace(me, speed=speed)
+
+    def _news(self) -> News:
+        events = self._island.observer.latest(_NEWS)
+        brief = [{key: value for key, value in event.items() if key not in _BULKY} for event in events]
+        return json.loads(without_credentials(json.dumps(brief)))
+
+    def _drive(self, steps: Steps[None], seconds_to_stop: float) -> None:
+        self._began = time.monotonic()
+        self._seconds_to_stop = seconds_to_stop
+        self._cancelled_at = None
+        answer = None
+        try:
+            with self.store.explaining_failures(), suppress(StopIteration):
+                while True:
+                    effect = steps.send(answer)
+                    with self._island.observer.section(_SECTIONS.get(type(effect), "meet")):
+                        answer = self._carry_out(effect)
+                    if isinstance(answer, Trouble):
+                        self.heartbeats.note_trouble()
+        finally:
+            steps.close()
+
+    def _gives_up(self) -> bool:
+        if not self._island.cancelled.is_set():
+            return False
+        self._cancelled_at = self._cancelled_at or time.monotonic()
+        return time.monotonic() - self._cancelled_at >= self._seconds_to_stop
+
+    def _stop_if_told(self) -> None:
+        if self._island.channel.any(self._gives_up())[0]:
+            raise Cancelled
+
+    def _carry_out(self, effect: Effect) -> Any:
+        carrier = self._carrier
+        fragments = self.membership.header.fragments
+        match effect:
+            case effects.Probe():
+                return self._probe()
+            case effects.Look(run, members):
+                return carrier.look(self.heartbeats, run.keys, members)
+            case effects.SaveOrigin(keys, header):
+                if not self._island.wish.may_replace:
+                    self._say_once(logging.INFO, f"There is no run in {self.store.where}, so this island founds one.")
+                return carrier.save_origin(keys, header)
+            case effects.LoadSnapshot(run, header):
+                self._say_once(logging.INFO, f"Fetching the snapshot of step {header.step}.")
+                return carrier.load_snapshot(run.keys, header)
+            case effects.Upload(run, merge):
+                return self._upload(run, merge)
+            case effects.CheckUpdates(run, merge, offers):
+                updates = {name: own.update for name, own in offers.items()}
+                return carrier.fetch_updates(run.keys, merge, fragments, updates, self.membership.others)
+            case effects.FetchUpdates(run, record):
+                assert record.merge
+                self._stop_if_told()  # A long replay never pauses.
+                return carrier.fetch_updates(run.keys, record.merge_number, fragments, record.merge.updates, [])
+            case effects.StoreMeans(run, record, lanes):
+                return carrier.store_means(run.keys, record, lanes)
+            case effects.FetchMeans(run, record, lanes):
+                self._stop_if_told()
+                return carrier.fetch_means(run.keys, record, lanes)
+            case effects.Apply(record):
+                return self._apply(record)
+            case effects.KeepSnapshot():
+                return self._snapshots.keep(effect, self._island.name)
+            case effects.Appear(run, is_founder):
+                return self._appear(run, is_founder)
+            case effects.Pause(seconds, waiting_for):
+                return self._pause(seconds, waiting_for)
+            case effects.Warn(message):
+                return self._say_once(logging.WARNING, message)
+        assert isinstance(effect, effects.Request)
+        return carrier.request(effect)
+
+    def _probe(self) -> Probed | Trouble:
+        probed = self._carrier.probe()
+        if isinstance(probed, Probed):
+            self.heartbeats.set_timeout(probed.heartbeat_timeout)
+        return probed
+
+    def _appear(self, run: Run, is_founder: bool) -> None:
+        island = self._island
+        if island.rank:
+            return
+        if not is_founder:
+            self._round_log.note_recipe(island.wish.recipe, run.recipe)
+        if not island.wish.may_replace and is_founder:
+            log.info("Founded a run in %s. Other sites can `skerry join` it at any time.", self.store.where)
+        elif not island.wish.may_replace and island.config.checkpoint.resume != "auto":
+            log.warning(
+                "checkpoint.resume is for this island's own folder, and the run in the store goes on from its last "
+                "merge. To start anew or from a checkpoint, give diloco.store another URL."
+            )
+        self.heartbeats.start(run.keys)
+        for event in island.observer.latest(["start"]):
+            start = from_json(StartEvent, without_credentials(to_json(StartEvent(event))))
+            self.store.carry_out(effects.Write(run.keys.start(island.name), start), self._gives_up)
+
+    def _upload(self, run: Run, merge: int) -> tuple[StoredUpdate, News] | Trouble:
+        assert self._update
+        self._snapshots.uplink_is_free.clear()
+        objects = self._carrier.upload(run.keys, merge)
+        self._snapshots.uplink_is_free.set()
+        if isinstance(objects, Trouble):
+            return objects
+        return replace(self._update, objects=objects), self._island.channel.broadcast(self._news())
+
+    def _apply(self, record: Record) -> Header:
+        island = self._island
+        merge = record.merge
+        assert merge
+        squared_norm = sum(island.channel.gather(self._carrier.transfer.apply(record, island.name)))
+        header = replace(record.after, lanes=island.state.digests(island.channel))
+        # Merges that it only replays are in others' metrics, and in the store's.
+        if self._update and island.name in [*merge.contributions, *merge.left_out]:
+            seconds = time.monotonic() - self._began
+            self._ended_round = self._round_log.merged(self.membership.header, header, merge, squared_norm, seconds)
+            self._update = None
+            self._last_message = ""
+        return header
+
+    def _pause(self, seconds: float, waiting_for: str) -> float:
+        if waiting_for and time.monotonic() - self._began > _QUIET_SECONDS:
+            self.heartbeats.problem = f"waiting for {waiting_for}"
+            if waiting_for.startswith("the store"):
+                name = "the coordinator" if self.store.coordinator else "the store"
+                self._say_once(logging.WARNING, f"waiting for {waiting_for.replace('the store', name, 1)}.")
+            else:
+                self._say_once(logging.INFO, f"Waiting for {waiting_for}.")
+        if seconds:
+            self._stop_if_told()
+            time.sleep(seconds * self.store.pause_scale)
+        return float(self._island.channel.broadcast(time.monotonic()))
+
+    def _say_once(self, level: int, message: str) -> None:
+        if message != self._last_message and self._island.rank == 0:
+            self._last_message = message
+            log.log(level, "%s", message)

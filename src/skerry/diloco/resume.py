@@ -1,84 +1,88 @@
 """An island's DiLoCo state in a checkpoint. Lanes are stored as boxes of canonical tensors, for any layout."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, replace
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
-from pydantic import JsonValue
 
 from skerry.checkpoint.format.manifest import SyncRecord
 from skerry.checkpoint.load.checkpoint import Checkpoint
-from skerry.diloco.background import Outcome
-from skerry.diloco.exchange import Island
-from skerry.diloco.merge.gather import LaneValues, LocalWeights, views_of
+from skerry.checkpoint.save.state import Abandoned, SyncState
+from skerry.diloco.exchange_thread import Settled
+from skerry.diloco.island import Island
+from skerry.diloco.log.header import Header
+from skerry.diloco.log.leases import Leases
+from skerry.diloco.log.settings import STRUCTURE
+from skerry.diloco.merge.gather import LaneValues, LocalWeights, Transit, views_of
 from skerry.diloco.merge.outer import version_of
-from skerry.diloco.plan import eras
-from skerry.diloco.plan.leases import Leases
-from skerry.diloco.plan.messages import EDITION, Header, Offer, from_json, to_json
-from skerry.diloco.plan.settings import STRUCTURE
-from skerry.diloco.progress import PendingTurn, Progress, Work
-from skerry.diloco.round_log import RoundEvent
+from skerry.diloco.schedule import MergeSchedule
 from skerry.hashing import digest
-from skerry.parallel.mesh import Shape
 from skerry.parallel.parts import Part
 from skerry.parallel.world import Channel
+from skerry.typed_json import from_plain, to_plain
 
 log = logging.getLogger(__name__)
 _ROWS = ("global", "moment", "second_moment")
 
 
-# In JSON these two are lists, so the order of their fields is part of the format.
-class _StoredProgress(NamedTuple):
-    step: float
-    next_turn: int
-    unsent_rows: int
-    fragments: list[tuple[Any, ...]]
+@dataclass
+class Flight:
+    """The tensors of a fragment in flight, and what has come of them."""
+
+    transit: Transit
+    """The exchange thread's until it is settled."""
+    settled: Future[Settled] = field(default_factory=Future)
+
+    def so_far(self) -> Settled:
+        return self.settled.result() if self.settled.done() else Settled()
+
+    def lead_to(self, header: Header) -> None:
+        round = self.so_far().round
+        self.settled = Future()
+        self.settled.set_result(Settled(header, round))
 
 
-class _StoredTurn(NamedTuple):
-    offer: Mapping[str, Any]
-    fragment: int
-    lands_at: int
-    header: str | None
-    """None if the turn was still on its way."""
-    round: RoundEvent | None
+@dataclass(frozen=True)
+class _StoredFlight:
+    settled: Settled
+    tensors: Literal["change", "sent", "base"]
+    """What the checkpoint holds of it: the change to land, or the weights that the change is measured from."""
 
 
-class _Record(TypedDict):
-    """`SyncRecord.diloco`. Headers are JSON text."""
+@dataclass(frozen=True)
+class _IslandRecord:
+    """`SyncRecord.diloco`."""
 
     island: str
     data: str
-    errors: bool
-    landed: str
-    latest: str
-    own: _StoredProgress
-    flights: list[_StoredTurn]
-    warmup_left: NotRequired[int]
+    has_errors: bool
+    latest: Header
+    """The exchange's, which may be ahead of the last landing."""
+    schedule: MergeSchedule
+    flights: list[_StoredFlight]
+
+
+class Restored(NamedTuple):
+    schedule: MergeSchedule
+    flights: list[Flight]
+    header: Header
+    """Of the global state."""
 
 
 def as_plain(sync: SyncRecord) -> SyncRecord:
     """For one island that goes on alone from the global weights. They hold none of the rows that are still leased."""
-    record = cast(_Record, sync["diloco"])
-    latest = from_json(Header, record["latest"])
-    return SyncRecord(
-        step=sync["step"],
-        tokens=sync["tokens"],
-        run_tokens=sync["run_tokens"],
-        position=sync["position"],
-        done=sync["done"],
-        owed=latest.leases.unmerged(record["data"]),
-        islands=record["latest"],
-    )
+    record = from_plain(_IslandRecord, sync.diloco)
+    owed = record.latest.leases.unmerged(record.data)
+    return replace(sync, diloco=None, owed=owed, former_header=to_plain(record.latest))
 
 
 def _afresh(before: Header, lanes: list[str]) -> Header:
     """A state that is yet to be founded, and that goes on with the run and the ledger of `before`."""
     rounds = before.first_round
-    if before.founded and before.turn > 0:
-        rounds = before.round_of(before.turn - 1) - bool(before.ledger)  # A round that is under way goes on.
+    if before.founded and before.merges > 0:
+        rounds = before.round_of(before.merges - 1) - bool(before.ledger)  # A round that is under way goes on.
     return Header(
         lanes,
         run=before.run,
@@ -87,111 +91,97 @@ def _afresh(before: Header, lanes: list[str]) -> Header:
         first_step=before.step,
         first_round=rounds,
         ledger=before.ledger,
-        eras=before.eras,
         merged_time=before.merged_time,
         rolled_back_at=before.rolled_back_at,
-        edition=before.edition,
     )
 
 
 class Checkpointing:
-    """For the training thread, while the exchange thread is idle. `restore` is collective."""
+    """For the training thread, while the exchange thread is idle."""
 
-    def __init__(self, island: Island, shapes: Mapping[str, Shape], local: LocalWeights, channel: Channel) -> None:
+    def __init__(self, island: Island, local: LocalWeights, channel: Channel, saved: Checkpoint | None) -> None:
+        self.abandoned: Abandoned | None = None
+        """What the next save has to say of the checkpoints before it."""
         self._island = island
         self._state = island.state
         self._lanes = {lane.index: lane for lane in island.state.lanes}
-        self._shapes = shapes
+        self._shapes = island.spec.shapes()
         self._local = local
         self._channel = channel
+        self._saved = saved
+        self._newest_step = saved.step if saved else 0
 
-    def snapshot(self, own: Progress, latest: Header, done: bool) -> tuple[dict[str, Part], SyncRecord]:
-        """`latest` is the exchange's header, which may be ahead of the last landing."""
+    def abandon(self, now: Abandoned) -> None:
+        """A checkpoint of a later step than the island goes on from would pass for the newest."""
+        if now.after < self._newest_step:
+            earlier = self.abandoned or now
+            self.abandoned = Abandoned(min(earlier.after, now.after), earlier.is_set_aside or now.is_set_aside)
+
+    def state(self, schedule: MergeSchedule, flights: list[Flight], latest: Header, done: bool) -> SyncState:
         parts = self._state_parts()
-        turns = []
-        for turn in own.pending:
-            outcome = turn.outcome.result() if turn.outcome.done() else Outcome(None)
-            parts |= self._parts("change" if outcome.header else "sent", turn.transit.arrays())
-            header = to_json(outcome.header) if outcome.header else None
-            turns.append(_StoredTurn(asdict(turn.offer), turn.fragment, turn.lands_at, header, outcome.round))
-        record = _Record(
-            island=self._island.name,
-            data=self._island.data,
-            errors=self._state.errors is not None,
-            landed=to_json(own.header),
-            latest=to_json(latest),
-            own=_StoredProgress(own.step, own.next_turn, own.unsent_rows, [astuple(work) for work in own.fragments]),
-            flights=turns,
-            warmup_left=own.warmup_left,
-        )
-        return parts, SyncRecord(
-            step=int(own.step),
-            position=latest.leases.cursors.get(self._island.data, 0),
+        stored = [_StoredFlight(own.so_far(), "change" if own.so_far().header else "sent") for own in flights]
+        for flight, own in zip(flights, stored, strict=True):
+            parts |= self._parts(own.tensors, flight.transit.arrays())
+        me = self._island.member
+        record = _IslandRecord(me.name, me.workload.data, self._state.errors is not None, latest, schedule, stored)
+        step = int(schedule.step)
+        sync = SyncRecord(
+            step=step,
+            tokens=schedule.tokens,
             run_tokens=latest.tokens,
-            tokens=own.tokens,
-            diloco=cast(JsonValue, record),
+            position=latest.leases.cursors.get(me.workload.data, 0),
             done=done,
-            landed_by=max([int(own.step), *(turn.lands_at for turn in own.pending)]),
+            diloco=to_plain(record),
+            landed_by=max([step, *(sent.lands_at for sent in schedule.in_flight)]),
             rolled_back_at=latest.rolled_back_at,
         )
+        state = SyncState(sync, parts, self.abandoned)
+        self.abandoned = None
+        self._newest_step = step
+        return state
 
-    def restore(self, saved: Checkpoint | None) -> tuple[Progress, Header]:
-        """Fills the global state. Returns where the island stands, and that state's header."""
+    def restore(self) -> Restored:
+        """Fills the global state. Collective."""
+        saved = self._saved
         if saved is None:
-            header = Header(self._found_on_local_weights(), edition=EDITION)
-            return Progress.at(header, 0), header
-        sync = saved.meta["sync"]
-        if "diloco" not in sync:
-            header = self._after_plain_training(sync)
-            return Progress.at(header, sync["tokens"]), header
+            return _at(Header(self._found_on_local_weights()), tokens=0)
+        sync = saved.manifest.sync
+        if sync.diloco is None:
+            return _at(self._after_plain_training(sync), sync.tokens)
 
-        record = cast(_Record, sync["diloco"])
-        latest = from_json(Header, record["latest"])
+        record = from_plain(_IslandRecord, sync.diloco)
+        latest = record.latest
         if not self._has_same_rounds(latest):
-            header = self._with_new_rounds(saved, latest)
             self._log_unlanded_rounds(record)
-            return Progress.at(header, sync["tokens"]), header
+            return _at(self._with_new_rounds(saved, latest), sync.tokens)
 
-        if record["errors"]:
+        if record.has_errors:
             self._state.use_error_buffer()
         saved.fill(self._state_parts())
         self._state.each(lambda index: self._state.states[index].seal(version_of(latest.lanes[index])), self._lanes)
-        if record["island"] != self._island.name or record["data"] != self._island.data:
+        if (record.island, record.data) != (self._island.name, self._island.member.workload.data):
             # The work since the last merge is another island's, or is on rows that this one does not have.
             self._local.write(self._state.weights())
             self._log_unlanded_rounds(record)
-            return Progress.at(latest, sync["tokens"]), latest
-        return self._own_progress(saved, record, sync["tokens"]), latest
+            return _at(latest, sync.tokens)
+        pairs = zip(record.schedule.in_flight, record.flights, strict=True)
+        flights = [self._flight(saved, stored, sent.fragment, latest.fragments) for sent, stored in pairs]
+        return Restored(record.schedule, flights, latest)
 
-    def _log_unlanded_rounds(self, record: _Record) -> None:
-        for *_, round in record["flights"]:
-            if round:
-                self._island.observer.event("round", **round, bytes_sent=0, blocked_s=0.0)
+    def _log_unlanded_rounds(self, record: _IslandRecord) -> None:
+        for flight in record.flights:
+            if flight.settled.round:
+                self._island.observer.event("round", **flight.settled.round, bytes_sent=0, blocked_s=0.0)
 
-    def _own_progress(self, saved: Checkpoint, record: _Record, tokens: int) -> Progress:
-        stored = _StoredProgress(*record["own"])
-        fragments = [Work(*work) for work in stored.fragments]
-        landed = from_json(Header, record["landed"])
-        own = Progress(landed, stored.step, stored.next_turn, tokens, stored.unsent_rows, fragments)
-        own.warmup_left = record.get("warmup_left", 0)
-        for offer, fragment, lands_at, header, round in record["flights"]:
-            turn = PendingTurn(Offer(**offer), fragment, lands_at, self._local.new_transit(fragment, len(fragments)))
-            if header:
-                self._fill_change(saved, turn.transit.arrays())
-                turn.outcome.set_result(Outcome(from_json(Header, header), round))
-            else:
-                saved.fill(self._parts("sent", turn.transit.lanes))
-            own.pending.append(turn)
-        return own
-
-    def _fill_change(self, saved: Checkpoint, change: dict[int, np.ndarray]) -> None:
-        if saved.meta["format"] > 1:
-            saved.fill(self._parts("change", change))
-            return
-        # Format 1 has the weights that the change is measured from.
-        saved.fill(self._parts("base" if self._island.config.delay_rule == "zeroband" else "sent", change))
-        for index, base in change.items():
-            np.subtract(self._state.states[index].weights, base, out=base)
+    def _flight(self, saved: Checkpoint, stored: _StoredFlight, fragment: int, fragments: int) -> Flight:
+        flight = Flight(self._local.new_transit(fragment, fragments))
+        values = flight.transit.arrays()
+        saved.fill(self._parts(stored.tensors, values))
+        if stored.settled.header:
+            flight.settled.set_result(stored.settled)
+            for index, measured_from in values.items() if stored.tensors != "change" else ():
+                np.subtract(self._state.states[index].weights, measured_from, out=measured_from)
+        return flight
 
     # ---- States that are yet to be founded
 
@@ -199,7 +189,7 @@ class Checkpointing:
         if not header.founded:
             return False
         before = header.settings | {"diloco.fragments": header.fragments}
-        return all(self._island.settings.get(key, before[key]) == before[key] for key in STRUCTURE)
+        return all(self._island.wish.settings.get(key, before[key]) == before[key] for key in STRUCTURE)
 
     def _found_on_local_weights(self) -> list[str]:
         """Makes the island's weights the global ones, and returns the lanes' digests."""
@@ -212,20 +202,15 @@ class Checkpointing:
 
     def _after_plain_training(self, sync: SyncRecord) -> Header:
         lanes = self._found_on_local_weights()
-        id = digest(lanes)[:16]  # Islands that start from one checkpoint then agree on it.
-        before = from_json(Header, sync["islands"]) if "islands" in sync else Header(lanes, edition=EDITION)
+        before = from_plain(Header, sync.former_header) if sync.former_header else Header(lanes)
         header = _afresh(before, lanes)
-        data = self._island.data
+        data = self._island.member.workload.data
         return replace(
             header,
-            run=before.run or id,
-            tokens=sync["run_tokens"],
-            leases=Leases(
-                cursors=header.leases.cursors | {data: sync["position"]},
-                returned=header.leases.returned | {data: [(start, stop) for start, stop in sync.get("owed", [])]},
-            ),
-            first_step=sync["step"],
-            eras=eras.continued(before, id, members=id) if before.run else [],
+            run=before.run or digest(lanes)[:16],  # Islands that start from one checkpoint then agree on it.
+            tokens=sync.run_tokens,
+            leases=Leases(header.leases.cursors | {data: sync.position}, header.leases.returned | {data: sync.owed}),
+            first_step=sync.step,
         )
 
     def _with_new_rounds(self, saved: Checkpoint, before: Header) -> Header:
@@ -254,3 +239,7 @@ class Checkpointing:
             for kind, row in zip(_ROWS, state.values, strict=False):
                 parts |= self._parts(kind, {index: row})
         return parts
+
+
+def _at(header: Header, tokens: int) -> Restored:
+    return Restored(MergeSchedule.at(header, tokens), [], header)

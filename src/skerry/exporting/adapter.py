@@ -41,7 +41,7 @@ def _base_of(model: TrainedModel) -> Source:
         log.warning("the run's frozen weights are no published model's, so the adapter names no base.")
         return Source("")
     assert model.record
-    return Source(model.moved_base) if model.moved_base else Source(model.record["name"], model.record["revision"])
+    return Source(model.moved_base) if model.moved_base else Source(model.record.name, model.record.revision)
 
 
 def check_has_adapter(model: TrainedModel) -> None:
@@ -84,12 +84,12 @@ def export_adapter(model: TrainedModel, folder: Path, dtype: torch.dtype) -> Non
     spec = model.spec
     assert isinstance(spec, TunedSpec)
     assert spec.lora
-    declared = spec.declared_names()
+    declared = spec.files.declared_names()
     own_names = {name: name for name in spec.untuned.shapes()}
     their_names = own_names | {own: name for name, own in declared.items() if own}
 
     entries = _entries(model, spec, their_names, dtype)
-    if misread := spec.untuned.misread_by_peft([peft.name_in(key) for key in entries if key.endswith(peft.DOWN)]):
+    if misread := spec.files.misread_by_peft([peft.name_in(key) for key in entries if key.endswith(peft.DOWN)]):
         raise InputError(
             f"PEFT would rename {misread[0]} as it loads the adapter, and then leave it out. "
             "Remove --adapter, to export the merged model."
@@ -105,7 +105,7 @@ def export_adapter(model: TrainedModel, folder: Path, dtype: torch.dtype) -> Non
         base,
         spec.lora.rank,
         spec.lora.alpha,
-        model.saved.meta["config"].get("lora", {}).get("dropout", 0.0),
+        model.saved.manifest.settings.lora.dropout or 0.0,
         # PEFT looks for its targets in the whole model, towers too, and not only in the blocks.
         targets=shortest_patterns(adapted, map(_module, [*declared, *own_names])),
         in_full=in_both(filter(spec.trains, own_names)),

@@ -24,16 +24,16 @@ def _licence_of(base_card: Path | None) -> dict[str, str]:
 
 
 def _facts(model: TrainedModel) -> dict[str, str]:
-    meta = model.saved.meta
+    manifest = model.saved.manifest
     spec = model.spec
-    optim = meta["config"]["optim"]
-    facts = {"Parameters": f"{spec.untuned.parameters:,}", "Trained parameters": f"{spec.trained_parameters:,}"}
+    optim = manifest.settings.optim
+    facts = {"Parameters": f"{spec.untuned.counts.parameters:,}", "Trained parameters": f"{spec.counts.trained:,}"}
     if isinstance(spec, TunedSpec) and spec.lora:
         facts["LoRA"] = f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}"
     facts["Steps"] = f"{model.saved.step:,}"
-    facts["Tokens, with padding"] = f"{meta['sync']['run_tokens']:,}"
-    facts["Sequence length"] = f"{meta['config']['data']['seq_len']:,}"
-    facts["Optimizer"] = f"{optim['name']}, with a peak learning rate of {optim['lr']:g}"
+    facts["Tokens, with padding"] = f"{manifest.sync.run_tokens:,}"
+    facts["Sequence length"] = f"{manifest.settings.data.seq_len:,}"
+    facts["Optimizer"] = f"{optim.name}, with a peak learning rate of {optim.lr:g}"
     losses = validation_losses(model.saved.path)
     if model.saved.step in losses:
         before = f", from {losses[0]:.4f} at the start" if 0 in losses else ""
@@ -43,8 +43,8 @@ def _facts(model: TrainedModel) -> dict[str, str]:
 
 def write_card(folder: Path, model: TrainedModel, base_card: Path | None, is_adapter: bool) -> None:
     record = model.record
-    is_tuned = bool(record and (record["weights"] or model.saved.meta["config"]["model"].get("pretrained", True)))
-    base = record["name"] if record and is_tuned and HUB_ID.fullmatch(record["name"]) else None
+    is_tuned = bool(record and (record.weights or model.saved.manifest.settings.model.pretrained))
+    base = record.name if record and is_tuned and HUB_ID.fullmatch(record.name) else None
     header: dict[str, object] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -58,10 +58,10 @@ def write_card(folder: Path, model: TrainedModel, base_card: Path | None, is_ada
         how = f"fine-tuned from [{base}](https://huggingface.co/{base})" if base else "fine-tuned from a local model"
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
     lines += [f"This is {what}, {how} with Skerry.", ""]
-    if "end_of_turn" in model.provenance:
+    if model.provenance.end_of_turn is not None:
         lines += ["It was trained on conversations, so give it messages through its chat template.", ""]
         if is_adapter:
-            stop = model.provenance["end_of_turn"]
+            stop = model.provenance.end_of_turn
             lines += [f"PEFT keeps the base's stop tokens, so pass `eos_token_id={stop}` to `generate`.", ""]
     lines += ["| Training | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(model).items())]
     (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -10,19 +10,18 @@ from contextlib import AbstractContextManager, contextmanager
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from skerry.cache import cache_dir
-from skerry.data.preparing.publish import patiently
 from skerry.errors import InputError, RunError, first_line
 from skerry.models import peft
 from skerry.models.hub import CARD, MODEL_FILES
 from skerry.storage import bucket
+from skerry.storage.retrying import retried
+from skerry.storage.urls import TIMEOUT
 
 log = logging.getLogger(__name__)
 
 _REPOSITORY = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)/?")
-_TIMEOUT = 60.0
 _RETRIES = 6
 _CONFIGS = ("config.json", peft.CONFIG)
 _OF_AN_EXPORT = (*MODEL_FILES, peft.CONFIG, "*.safetensors", "*.safetensors.index.json", "pytorch_model*")
@@ -70,8 +69,8 @@ def _staged() -> Iterator[Path]:
 @contextmanager
 def _in_bucket(url: str) -> Iterator[Path]:
     """An upload that was cut short has no config, and the same command replaces it."""
-    objects = bucket.Bucket(url, _TIMEOUT)
-    there = patiently(objects.sizes, url, _RETRIES)
+    objects = bucket.Bucket(url, TIMEOUT)
+    there = retried(objects.sizes, url, _RETRIES, "write to")
     not_empty = InputError(f"{url} is not empty. Choose a new prefix for --out.")
     if there.keys() & set(_CONFIGS) or (there and CARD not in there):
         raise not_empty
@@ -82,7 +81,7 @@ def _in_bucket(url: str) -> Iterator[Path]:
         if not there.items() <= sizes.items():
             raise not_empty
         for name in dict.fromkeys([CARD, *files]):
-            patiently(partial(objects.upload, name, files[name]), url, _RETRIES)
+            retried(partial(objects.upload, name, files[name]), url, _RETRIES, "write to")
 
 
 @contextmanager
@@ -130,6 +129,6 @@ def destination(out: str, is_public: bool) -> AbstractContextManager[Path]:
         raise InputError("--out is empty. Name a folder, a bucket's URL or hf://USER/NAME.")
     if folder := bucket.folder_of(out):
         return _new_folder(folder)
-    if urlsplit(out).scheme not in bucket.SCHEMES:
+    if not bucket.is_bucket(out):
         raise InputError("--out takes a folder, an s3://, gs:// or az:// URL, or hf://USER/NAME.")
     return _in_bucket(out)

@@ -57,7 +57,7 @@ def _from_base(model: TrainedModel) -> tuple[dict[str, Path], Published | None]:
     """Its other files, and its tensors. A checkpoint that has all the weights does without, if it must."""
     if model.record is None:
         return {}, None
-    is_pretrained = model.saved.meta["config"]["model"].get("pretrained", True)
+    is_pretrained = model.saved.manifest.settings.model.pretrained
     try:
         return model.base.side_files(), model.published if is_pretrained or model.needs_base else None
     except InputError as reason:

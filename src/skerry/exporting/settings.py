@@ -50,21 +50,21 @@ def _has_other_ends(used: Tokenizer, own: Tokenizer | None, stops: list[int]) ->
 def settings_of(model: TrainedModel, own: Tokenizer | None, is_whole: bool) -> Settings:
     """`own` is the base's tokenizer. `is_whole` is as for `ModelSpec.export_config`."""
     record = model.record
-    config = copy.deepcopy(model.spec.export_config(record["config"] if record else None, is_whole))
-    generation = copy.deepcopy(record["generation"]) if record else None
+    config = copy.deepcopy(model.spec.files.export_config(record.config if record else None, is_whole))
+    generation = copy.deepcopy(record.generation) if record else None
     text = config.get("text_config") or config
-    _lengthen(text, model.saved.meta["config"]["data"]["seq_len"])
+    _lengthen(text, model.saved.manifest.settings.data.seq_len)
 
     used = model.tokenizer
     if used and _has_other_ends(used, own, stop_ids(generation) + stop_ids(config)):
         for settings in (config, text, generation or {}):
             settings |= {"bos_token_id": used.bos_id, "eos_token_id": used.eos_id}
-    end_of_turn = model.provenance.get("end_of_turn")
+    end_of_turn = model.provenance.end_of_turn
     if end_of_turn is not None and end_of_turn not in (stops := stop_ids(generation) or stop_ids(config)):
         generation = generation or {key: text[key] for key in ("bos_token_id", "pad_token_id") if key in text}
         generation["eos_token_id"] = [*stops, end_of_turn]
         config["eos_token_id"] = list(dict.fromkeys([*stop_ids(config), end_of_turn]))
-        if not model.spec.untuned.accepts(config):  # Some take only one.
+        if not model.spec.files.accepts(config):  # Some take only one.
             config["eos_token_id"] = end_of_turn
     return Settings(config, generation)
 

@@ -44,8 +44,8 @@ def model_entries(model: TrainedModel, published: Published | None, dtype: torch
     saved = model.saved
     buffers = sorted(model.held - model.spec.shapes().keys())
     shapes = spec.shapes() | {name: saved.shape(f"model/{name}") for name in buffers}
-    stored_shapes = {} if published else spec.published_shapes(shapes)
-    groups = published.groups if published else spec.groups(stored_shapes)
+    stored_shapes = {} if published else spec.files.published_shapes(shapes)
+    groups = published.groups if published else spec.files.groups(stored_shapes)
 
     @functools.lru_cache(maxsize=1)  # A group's keys are written one after another.
     def converted(number: int) -> Tensors:
@@ -74,7 +74,7 @@ def model_entries(model: TrainedModel, published: Published | None, dtype: torch
         return entries
     usual = main_dtype(entries.values())
     for group in groups:
-        stays_wide = dtype != torch.float32 and any(map(spec.stays_in_fp32, group.names))
+        stays_wide = dtype != torch.float32 and any(map(spec.files.stays_in_fp32, group.names))
         for key in group.keys:
             if entries[key].dtype == usual and not (stays_wide and usual == torch.float32):
                 entries[key] = entries[key]._replace(dtype=dtype)

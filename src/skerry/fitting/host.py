@@ -24,13 +24,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def _saved_bytes(config: Config, spec: ModelSpec, element: int) -> int:
     is_left_to_base = spec.weights and not config.checkpoint.init_from
-    weights = _FP32 * spec.trained_parameters if is_left_to_base else weight_bytes(spec, element)
+    weights = _FP32 * spec.counts.trained if is_left_to_base else weight_bytes(spec, element)
     return weights + _FP32 * state_values(config.optim, spec)
 
 
 def weight_bytes(spec: ModelSpec, element: int) -> int:
     """Trained weights are in fp32, and frozen ones in the precision that a step computes in."""
-    return _FP32 * spec.trained_parameters + element * (spec.parameters - spec.trained_parameters)
+    return _FP32 * spec.counts.trained + element * (spec.counts.parameters - spec.counts.trained)
 
 
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
@@ -39,7 +39,7 @@ def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
     if config.diloco.has_islands:
         from skerry.diloco.merge.footprint import stored_copies  # A plain run does without the whole package.
 
-        count += _FP32 * spec.trained_parameters * stored_copies(config.diloco, config.diloco.min_islands)
+        count += _FP32 * spec.counts.trained * stored_copies(config.diloco)
     return round(count)
 
 
@@ -53,7 +53,7 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
 
     # Unlike the outer state, these are not split over replicas.
     element = _FP32 if config.compute.precision == "fp32" else _BF16
-    offloaded = weight_bytes(spec, element) + _FP32 * (spec.trained_parameters + state_values(config.optim, spec))
+    offloaded = weight_bytes(spec, element) + _FP32 * (spec.counts.trained + state_values(config.optim, spec))
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous
     return {
         "outer state": outer_state,

@@ -197,15 +197,15 @@ class Footprint:
 
     def choices(self, config: Config, mesh: Mesh) -> MemoryChoices:
         device = self.device
-        return memory_choices(config, self.spec.gathered_parameters(mesh), device.element, device.bytes, device.is_cpu)
+        return memory_choices(config, self.spec.counts.gathered(mesh), device.element, device.bytes, device.is_cpu)
 
     def memory(self, config: Config, mesh: Mesh) -> dict[DeviceUse, float]:
         """By use. `peak` is less than their sum, since not all of them are held at once."""
         spec = self.spec
         element = self.device.element
-        trained = spec.trained_parameters
+        trained = spec.counts.trained
         # Parameters that a rank computes with: in all, outside the blocks, and in one block.
-        own = spec.gathered_parameters(mesh)
+        own = spec.counts.gathered(mesh)
         root = sum(self._outside_blocks.values()) / mesh.tp
         block = (own.parameters - root) / spec.layers
         trained_root = sum(size for name, size in self._outside_blocks.items() if spec.trains(name)) / mesh.tp
@@ -215,7 +215,7 @@ class Footprint:
         accumulates = work_of(config, mesh).micro_batches > 1
         reshard, keep_gradients = self.choices(config, mesh)
         mixed_precision = element < FP32
-        fsdp = needs_fsdp(config, mesh, reshard and mixed_precision and needs_room(trained, spec.parameters))
+        fsdp = needs_fsdp(config, mesh, reshard and mixed_precision and needs_room(trained, spec.counts.parameters))
 
         if config.parallel.cpu_offload:
             weights = 0.0

@@ -31,7 +31,7 @@ def planned_model(config: Config, ranks: int = 1) -> tuple[Config, ModelSpec]:
     config = with_adapter_settings(config)
     tokenizer = None if config.model.vocab_size else config.data.tokenizer
     spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
-    config = with_defaults_of_its_run(config, None, spec.dim if spec.weights else None)
+    config = with_defaults_of_its_run(config, spec.dim if spec.weights else None)
     given = config.data.model_fields_set
     if spec.is_fine_tuned(config) and "train" in given and not {"seq_len", "batch_size"} <= given:
         config = _sized(config, spec, max(1, ranks // (config.parallel.cp * config.parallel.tp)))
@@ -65,7 +65,7 @@ def footprint_of(config: Config, spec: ModelSpec, device: Device, ranks: int) ->
     """A run whose length only its data could tell is taken for a long one."""
     tokens = config.data.batch_size * config.data.seq_len
     steps = steps_by_config(config.run, tokens)
-    flops = math.inf if steps is None else spec.flops(tokens * steps, attended=0) / ranks
+    flops = math.inf if steps is None else spec.counts.flops(tokens * steps, attended=0) / ranks
     return Footprint(config, spec, device, repays_compiling(config, flops, device.is_cpu))
 
 

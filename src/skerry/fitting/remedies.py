@@ -138,7 +138,7 @@ def _ways_to_fit(config: Config, footprint: Footprint, ranks: int) -> Iterator[s
     spec = footprint.spec
     if spec.weights and not config.lora.rank and not config.compute.float8 and spec.linears():
         with_lora = config.replace(lora={"rank": _USUAL_RANK})
-        if fits(with_lora, replace(footprint, config=with_lora, spec=tuned(spec.untuned, with_lora, None))):
+        if fits(with_lora, replace(footprint, config=with_lora, spec=tuned(spec.untuned, with_lora))):
             yield f"with --lora.rank {_USUAL_RANK}"
 
 

@@ -54,9 +54,9 @@ def _compute_seconds(config: Config, footprint: Footprint, mesh: Mesh, hardware:
     compute = config.compute
     rows = ceil_div(config.data.batch_size, mesh.data_size)
     tokens = rows * config.data.seq_len
-    blocks = spec.flops(tokens, attended=0, targets=0)
-    head = spec.flops(0, attended=0, targets=tokens)
-    attention = spec.flops(0, rows * attended_in_a_row(config, spec))
+    blocks = spec.counts.flops(tokens, attended=0, targets=0)
+    head = spec.counts.flops(0, attended=0, targets=tokens)
+    attention = spec.counts.flops(0, rows * attended_in_a_row(config, spec))
     redone = _REDONE[compute.activation_checkpoint or "none"] * blocks
     if compute.activation_checkpoint == "block":
         redone += attention
@@ -90,11 +90,11 @@ def _weight_seconds(config: Config, footprint: Footprint, mesh: Mesh, hardware: 
     reshard, keeps_gradients = footprint.choices(config, mesh)
     gathers = micro_batches * (2 if reshard else 1) * footprint.device.element
     reductions = (1 if keeps_gradients else micro_batches) * FP32
-    own = spec.gathered_parameters(mesh)
-    experts = spec.expert_parameters
+    own = spec.counts.gathered(mesh)
+    experts = spec.counts.experts
     expert_bytes = (gathers * experts.parameters + reductions * experts.trained) / mesh.ep
     other_bytes = gathers * own.parameters + reductions * own.trained - expert_bytes
-    replica_bytes = 2 * reductions * spec.trained_parameters / mesh.replica_size
+    replica_bytes = 2 * reductions * spec.counts.trained / mesh.replica_size
     offloaded_bytes = (other_bytes + expert_bytes) / (mesh.shard * mesh.cp) if config.parallel.cpu_offload else 0
     return (
         offloaded_bytes / _HOST_BYTES_A_SECOND

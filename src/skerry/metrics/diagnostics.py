@@ -12,7 +12,8 @@ import torch
 from skerry.batch import StepBatches
 from skerry.config.log import LogConfig
 from skerry.models.build import Model
-from skerry.models.network import Head, seed_of
+from skerry.models.head import Head
+from skerry.models.network import seed_of
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 

@@ -90,7 +90,7 @@ class Meter:
 
     def utilisation(self, interval: Interval, attended: int) -> Utilisation:
         """`attended` counts the whole island's."""
-        tflops = self._spec.flops(interval.tokens, attended, interval.targets) / interval.seconds / 1e12
+        tflops = self._spec.counts.flops(interval.tokens, attended, interval.targets) / interval.seconds / 1e12
         fields = Utilisation(tflops=_six_figures(tflops))
         if self._peak_tflops:
             fields["mfu"] = _six_figures(tflops / self._peak_tflops)

@@ -55,9 +55,9 @@ def setup_fields(config: Config, world: World, model: Model) -> Setup:
     return {
         "model": config.model.name,
         "shape": model.spec.describe(),
-        "parameters": model.spec.parameters,
-        "trained_parameters": model.spec.trained_parameters,
-        "active_parameters": model.spec.active_parameters,
+        "parameters": model.spec.counts.parameters,
+        "trained_parameters": model.spec.counts.trained,
+        "active_parameters": model.spec.counts.active,
         "mesh": world.mesh.sizes(),
         "hosts": [rank["host"] for rank in ranks],
         "device": world.device.type,

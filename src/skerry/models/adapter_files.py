@@ -22,8 +22,10 @@ def _own_names(spec: ModelSpec, names: Iterable[str]) -> dict[str, str]:
     known = {name: name for name in spec.shapes()} | {"lm_head.weight": spec.head}
     if not unknown:
         return known
-    stored = {group.keys[0]: group.names[0] for group in spec.groups(unknown) if group.names and not group.converter}
-    return stored | {name: own for name, own in spec.declared_names().items() if own} | known
+    stored = {
+        group.keys[0]: group.names[0] for group in spec.files.groups(unknown) if group.names and not group.converter
+    }
+    return stored | {name: own for name, own in spec.files.declared_names().items() if own} | known
 
 
 def own_patterns(
@@ -72,7 +74,7 @@ def _changes(adapter: Source, spec: ModelSpec, name: str, tokens: list[int], key
     if not set(own) <= set(tokens):
         raise InputError(f"the adapter {adapter.name} has rows for the tokens {own}. Leave lora.train_tokens unset.")
     for token, row in zip(own, _files(adapter).tensor(key), strict=True):
-        changes[tokens.index(token)] = row - spec.first_rows(name, token, 1)[0]
+        changes[tokens.index(token)] = row - spec.files.first_rows(name, token, 1)[0]
     return changes
 
 

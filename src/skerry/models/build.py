@@ -105,7 +105,7 @@ def _master_weights(spec: ModelSpec, parameters: dict[str, nn.Parameter], world:
     mesh = world.mesh
     parts = {}
     for name, shape in spec.shapes().items():
-        cut = spec.cut(name)
+        cut = spec.sharding.cut(name)
         box = mesh.box(shape, cut, world.rank)
         tensor = _local(parameters[name]).view(box.shape)
         if tensor.dtype != torch.float32 and spec.trains(name):
@@ -127,7 +127,7 @@ def _stored_buffers(core: nn.Module, world: World) -> dict[str, Part]:
 def compilation_for(config: Config, spec: ModelSpec, world: World, steps: int) -> Compilation:
     """For a run of so many steps. Collective."""
     tokens = config.data.batch_size * config.data.seq_len * steps
-    return choose_compilation(config, world, spec.flops(tokens, attended=0) / world.size)
+    return choose_compilation(config, world, spec.counts.flops(tokens, attended=0) / world.size)
 
 
 def build_model(config: Config, spec: ModelSpec, world: World, compilation: Compilation | None = None) -> Model:
@@ -141,7 +141,7 @@ def build_model(config: Config, spec: ModelSpec, world: World, compilation: Comp
     # Every rank has to make the same choices, so they all go by the smallest device.
     memory = min(world.host.gather(devices.memory_bytes(world.device)))
     on_cpu = world.device.type == "cpu"
-    gathered = spec.gathered_parameters(world.mesh)
+    gathered = spec.counts.gathered(world.mesh)
     reshard, keeps_gradients = memory_choices(config, gathered, dtype.itemsize, memory, on_cpu)
 
     network = spec.network(config, world, dtype, compiled)
@@ -149,7 +149,7 @@ def build_model(config: Config, spec: ModelSpec, world: World, compilation: Comp
         if not spec.trains(name):
             parameter.requires_grad_(False)
             parameter.data = parameter.data.to(dtype)
-    copies = dtype != torch.float32 and needs_room(spec.trained_parameters, spec.parameters)
+    copies = dtype != torch.float32 and needs_room(spec.counts.trained, spec.counts.parameters)
     sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and copies)
     parallelize(network.blocks(), config, world, compilation)
     if sharded:

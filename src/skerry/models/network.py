@@ -1,70 +1,28 @@
-"""The module that FSDP wraps: a model's body and its loss, so that a tied head's weight is whole for both."""
+"""The module that FSDP wraps: a model's body and its head, so that a tied head's weight is whole for both."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 import xxhash
 from torch import nn
 
-from skerry.arithmetic import round_up
 from skerry.batch import Batch
-from skerry.models.adapters import RowChanges, TokenRows
+from skerry.models.adapters import TokenRows
 from skerry.models.balancing import Balancer
+from skerry.models.head import Head
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.peers import Peers
-from skerry.parallel.tensor import TensorParallel
 
 # About this many initial values are drawn from one seed. Changing it changes every initial weight.
 _DRAW = 1 << 18
-# A GPU's fastest matmuls need rows of a multiple of 16 bytes, and do best with 128.
-_NEEDED_MULTIPLE = 8
-_BEST_MULTIPLE = 64
 
-
-@dataclass(frozen=True)
-class Head:
-    """Logits are softcap * tanh((hidden @ weight.T + bias) / softcap), on this rank's rows of `weight`."""
-
-    weight: torch.Tensor | None
-    """None when the hidden states are the logits already."""
-    vocab_size: int
-    tp: TensorParallel
-    bias: torch.Tensor | None = None
-    softcap: float | None = None
-    padding: int = 0
-    """The last so many rows of `weight` are of no token."""
-    changed: RowChanges | None = None
-    """Of a frozen `weight`, some of whose rows are trained."""
-
-    def aligned(self) -> "Head":
-        """On a GPU, padded so that a vocabulary such as 50,257 does not get the slow kernels for unaligned rows."""
-        weight = self.weight
-        if weight is None or weight.is_cpu or len(weight) % _NEEDED_MULTIPLE == 0:
-            return self
-        return self.padded(round_up(len(weight), _BEST_MULTIPLE) - len(weight))
-
-    def padded(self, rows: int) -> "Head":
-        assert self.weight is not None
-        bias = None if self.bias is None else nn.functional.pad(self.bias, (0, rows))
-        return replace(self, weight=nn.functional.pad(self.weight, (0, 0, 0, rows)), bias=bias, padding=rows)
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """[tokens, this rank's vocabulary] in fp32."""
-        logits = hidden if self.weight is None else nn.functional.linear(hidden, self.weight, self.bias)
-        if self.changed:
-            logits = self.changed.added_to(logits, hidden)
-        if self.padding:
-            logits = logits[:, : -self.padding]
-        if self.softcap:
-            return torch.tanh(logits.float() / self.softcap) * self.softcap
-        return logits.float()
-
-
-Loss = Callable[[torch.Tensor, Head, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-"""From hidden states [tokens, dim], a head and targets [tokens] to two sums: objective and cross-entropy."""
+T = TypeVar("T")
+Readout = Callable[[torch.Tensor, Head, torch.Tensor], T]
+"""From hidden states [tokens, dim], the head and targets [tokens] to what a caller wants of them."""
 
 
 class Network(nn.Module):
@@ -95,12 +53,12 @@ class Network(nn.Module):
         """The last hidden states of this rank's tokens, and any sum to add to the objective."""
         raise NotImplementedError
 
-    def score(self, hidden: torch.Tensor, targets: torch.Tensor, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
+    def read_out(self, hidden: torch.Tensor, targets: torch.Tensor, readout: Readout[T]) -> T:
         """FSDP has the head's weights gathered for this."""
         head = self.head()
         if self.token_rows and self.token_rows.head is not None and head.weight is not None:
             head = replace(head, changed=self.token_rows.of_head(head.tp, head.vocab_size))
-        return loss(hidden, head, targets)
+        return readout(hidden, head, targets)
 
     def train_tokens(self, tokens: TokenRows) -> None:
         """From here `features` has to add the embedding's changes."""
@@ -117,17 +75,14 @@ class Network(nn.Module):
         """While this is open, the network takes whole rows of one document with this length, in place of the run's."""
         return nullcontext()
 
-    def forward(self, batch: Batch, loss: Loss) -> tuple[torch.Tensor, torch.Tensor]:
-        """This rank's part of the objective, and the rows' summed cross-entropy."""
+    def forward(self, batch: Batch, readout: Readout[T]) -> tuple[T, torch.Tensor | None]:
+        """The readout of this rank's tokens, and any sum that the model itself adds to the objective."""
         hidden, auxiliary = self.features(batch)
         targets = self.cp.own_tokens(batch.targets.flatten())
         if batch.scored is not None:
             hidden = hidden.index_select(0, batch.scored)
             targets = targets[batch.scored]
-        objective, total = self.score(hidden, targets, loss)
-        if auxiliary is not None:
-            objective = objective + auxiliary
-        return objective, self.cp.sum(total)
+        return self.read_out(hidden, targets, readout), auxiliary
 
 
 def with_exact_gradient(embedded: torch.Tensor, ids: torch.Tensor, vocab_size: int) -> torch.Tensor:

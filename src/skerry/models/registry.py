@@ -20,25 +20,21 @@ FAMILIES: list[Family] = [
 ]
 
 
-def model_spec(config: Config, tokens: int | None, began_as: Description | None = None) -> ModelSpec:
-    """`tokens` is how many the embedding must hold, if the data has a tokenizer. `began_as` is a resume's model."""
+def model_spec(config: Config, tokens: int | None, tuning: Description | None = None) -> ModelSpec:
+    """`tokens` is how many the embedding must hold, if the data has a tokenizer.
+
+    `tuning` is a checkpoint's model, whose frozen tensors and adapters then count in place of the config's.
+    """
     config = with_adapter_settings(config)
-    spec = _from_preset(config.model, tokens) or _from_hub(as_begun(config, began_as).model, tokens)
+    spec = _from_preset(config.model, tokens) or _from_hub(config.model, tokens)
     if tokens and spec.vocab_size < tokens:
         raise InputError(
             f"the model's vocabulary is {spec.vocab_size}, but the tokenizer has {tokens} tokens. "
             f"Set model.vocab_size to {tokens} or more, or use the model's own tokenizer."
         )
-    spec = tuned(spec, config, began_as)
+    spec = tuned_as(spec, tuning) if tuning else tuned(spec, config)
     spec.check(config)
     return spec
-
-
-def as_begun(config: Config, began_as: Description | None) -> Config:
-    """A model that began in transformers stays there, though it may have become native since."""
-    if began_as is None or is_preset(config.model.name) or not is_in_transformers(began_as):
-        return config
-    return config.replace(model={"implementation": "transformers"})
 
 
 def is_in_transformers(description: Description) -> bool:

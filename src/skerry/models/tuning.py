@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.hub import HfConfig, Source, vocabulary_in
+from skerry.models.hub import Source, vocabulary_in
 from skerry.models.peft import DOWN, ROWS, UP
-from skerry.models.spec import Description, Linear, ModelSpec
+from skerry.models.sharding import Sharding
+from skerry.models.spec import Description, LinearShape, ModelSpec
 from skerry.parallel.mesh import Box, Shape
 
 if TYPE_CHECKING:
     import torch
 
     from skerry.models.network import Network
-    from skerry.models.published import Group
     from skerry.parallel.parts import Part
     from skerry.parallel.world import World
 
@@ -58,6 +58,38 @@ def _rows_of(name: str) -> str:
     return name.removesuffix(".weight") + ROWS
 
 
+class _TunedSharding(Sharding):
+    """An adapter's matrix is cut where it shares the dimension that TP cuts in its layer."""
+
+    def __init__(self, plain: Sharding) -> None:
+        self._plain = plain
+
+    def _dims_of(self, name: str) -> tuple[int | None, int] | None:
+        """For an adapter's matrix: the dimension that TP cuts in its layer, and the one that it shares with that."""
+        for ending, shared in ((DOWN, 1), (UP, 0)):
+            if name.endswith(ending):
+                return self._plain.tp_dim(name.removesuffix(ending) + ".weight"), shared
+        return None
+
+    def tp_dim(self, name: str) -> int | None:
+        if dims := self._dims_of(name):
+            cut, shared = dims
+            return cut if cut == shared else None
+        return None if name.endswith(ROWS) else self._plain.tp_dim(name)
+
+    def tp_partial(self, name: str) -> bool:
+        if dims := self._dims_of(name):
+            cut, shared = dims
+            return cut not in (None, shared)  # It meets only this rank's slice of the other matrix.
+        return not name.endswith(ROWS) and self._plain.tp_partial(name)
+
+    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
+        return self._plain.tp_must_divide(seq_len)
+
+    def spreads_experts(self, name: str) -> bool:
+        return self._plain.spreads_experts(name)
+
+
 class TunedSpec(ModelSpec):
     """An adapter's matrices are named as PEFT saves them: MODULE.lora_A.weight is [rank, inputs], and B follows it."""
 
@@ -73,6 +105,8 @@ class TunedSpec(ModelSpec):
         self.attention_width = plain.attention_width
         self.embedding = plain.embedding
         self.head = plain.head
+        self.sharding = _TunedSharding(plain.sharding)
+        self.files = plain.files
         self.weights = plain.weights
         self.context = plain.context
         self.window = plain.window
@@ -84,7 +118,7 @@ class TunedSpec(ModelSpec):
         self._trained = set(matching(lora.also_train, self._shapes) if lora else self._shapes)
         frozen = set(matching(freeze, self._shapes))
         self._trained -= frozen
-        self.adapted: dict[str, Linear] = {}
+        self.adapted: dict[str, LinearShape] = {}
         if lora:
             linears = plain.linears()
             without_adapter = frozen | self._trained
@@ -109,32 +143,13 @@ class TunedSpec(ModelSpec):
     def trains(self, name: str) -> bool:
         return name in self._trained
 
-    def _split_of(self, name: str) -> tuple[int | None, int] | None:
-        """For an adapter's matrix: the dimension that TP cuts in its layer, and the one that it shares with that."""
-        for ending, shared in ((DOWN, 1), (UP, 0)):
-            if name.endswith(ending):
-                return self._plain.tp_dim(name.removesuffix(ending) + ".weight"), shared
-        return None
-
-    def tp_dim(self, name: str) -> int | None:
-        if split := self._split_of(name):
-            cut, shared = split
-            return cut if cut == shared else None
-        return None if name.endswith(ROWS) else self._plain.tp_dim(name)
-
-    def tp_partial(self, name: str) -> bool:
-        if split := self._split_of(name):
-            cut, shared = split
-            return cut not in (None, shared)  # It meets only this rank's slice of the other matrix.
-        return not name.endswith(ROWS) and self._plain.tp_partial(name)
-
     def describe(self) -> Description:
         description = self._plain.describe()
         if self._freeze:
             description["freeze"] = self._freeze
         if self.lora:
             description |= {f"lora.{key}": value for key, value in vars(self.lora).items()}
-            if not self.lora.train_tokens:  # Checkpoints from before that key lack it.
+            if not self.lora.train_tokens:  # Islands compare descriptions, and those of older runs lack the key.
                 del description["lora.train_tokens"]
         return description
 
@@ -194,37 +209,13 @@ class TunedSpec(ModelSpec):
         return self._plain.layer_of(name)
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
-        return super().matrices(name, shape) if self._split_of(name) else self._plain.matrices(name, shape)
-
-    def ignores(self, key: str) -> bool:
-        return self._plain.ignores(key)
-
-    def declared_names(self) -> dict[str, str]:
-        return self._plain.declared_names()
+        return super().matrices(name, shape) if name.endswith((DOWN, UP)) else self._plain.matrices(name, shape)
 
     def is_of_experts(self, name: str) -> bool:
         return self._plain.is_of_experts(name)
 
-    def spreads_experts(self, name: str) -> bool:
-        return self._plain.spreads_experts(name)
-
-    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
-        return self._plain.tp_must_divide(seq_len)
-
-    def hf_config(self) -> HfConfig:
-        return self._plain.hf_config()
-
-    def export_config(self, published: HfConfig | None, is_whole: bool) -> HfConfig:
-        return self._plain.export_config(published, is_whole)
-
-    def hf_model(self, settings: HfConfig) -> Any:
-        return self._plain.hf_model(settings)
-
-    def linears(self) -> dict[str, Linear]:
+    def linears(self) -> dict[str, LinearShape]:
         return self._plain.linears()
-
-    def groups(self, keys: Collection[str]) -> list[Group]:
-        return self._plain.groups(keys)
 
 
 def merged(spec: ModelSpec, name: str, fill: Callable[[Mapping[str, Part]], None]) -> torch.Tensor:
@@ -271,7 +262,7 @@ def _has_grown(spec: ModelSpec) -> bool:
     return spec.vocab_size > (vocabulary_in(spec.weights.config()) or spec.vocab_size)
 
 
-def _lora_of(spec: ModelSpec, config: Config, began_as: Description) -> Lora | None:
+def _lora_of(spec: ModelSpec, config: Config) -> Lora | None:
     given = config.lora
     if not given.rank:
         return None
@@ -283,8 +274,7 @@ def _lora_of(spec: ModelSpec, config: Config, began_as: Description) -> Lora | N
         targets, also_train = own_patterns(Source(given.adapter), spec, targets or [], also_train or [])
 
     linears = spec.linears()
-    # A run that began with an adapter on such a layer keeps it.
-    bypassed = spec.bypassed() - set(matching(began_as.get("lora.targets", []), linears))
+    bypassed = spec.bypassed()
     adaptable = [module for module in linears if module not in bypassed]
     if not adaptable:
         raise InputError("this model's blocks have no linear layers to adapt. Remove lora.rank.")
@@ -296,7 +286,7 @@ def _lora_of(spec: ModelSpec, config: Config, began_as: Description) -> Lora | N
     also_train = [spec.head if pattern in ("lm_head", "lm_head.weight") else pattern for pattern in also_train]
     _require_matches("lora.also_train", also_train, spec.shapes(), "tensors")
 
-    tokens = began_as.get("lora.train_tokens", []) if given.train_tokens is None else given.train_tokens
+    tokens = given.train_tokens or []
     if max(tokens, default=0) >= spec.vocab_size:
         raise InputError(f"lora.train_tokens has {max(tokens)}, and the model's ids end at {spec.vocab_size - 1}.")
     return Lora(
@@ -309,19 +299,17 @@ def _lora_of(spec: ModelSpec, config: Config, began_as: Description) -> Lora | N
     )
 
 
-def tuned(spec: ModelSpec, config: Config, began_as: Description | None) -> ModelSpec:
+def tuned(spec: ModelSpec, config: Config) -> ModelSpec:
     """`spec` with what `model.freeze` and the `lora` section ask for."""
     freeze = config.model.freeze or []
     _require_matches("model.freeze", freeze, spec.shapes(), "tensors")
-    # A run that began by merging its towers has them in its lanes.
-    if began_as is None or "freeze" in began_as:
-        freeze = sorted({*freeze, *spec.towers()})
-    lora = _lora_of(spec, config, began_as or {})
+    freeze = sorted({*freeze, *spec.towers()})
+    lora = _lora_of(spec, config)
     if not freeze and not lora:
         return spec
     adapter = Source(config.lora.adapter) if config.lora.adapter else None
     changed = TunedSpec(spec, freeze, lora, adapter)
-    if not changed.trained_parameters:
+    if not changed.counts.trained:
         raise InputError(f"model.freeze = {freeze} leaves nothing to train. Narrow it.")
     return changed
 

@@ -26,7 +26,7 @@ def check_all_is_read(spec: ModelSpec) -> None:
     """A tensor that the model has no use for must lie in a part of its own, such as a vision tower."""
     assert spec.weights
     name = spec.weights.name
-    published = spec.published
+    published = spec.files.published
     for group in published.groups:
         dtypes = {published.files.stored[key].dtype for key in group.keys} - set(_PLAIN_DTYPES)
         if dtypes and spec.shapes().keys() & group.names:
@@ -39,7 +39,7 @@ def check_all_is_read(spec: ModelSpec) -> None:
     unread = [key for group in published.groups if not group.names for key in group.keys]
     unread = [key for key in unread if not any(re.search(known, key) for known in _ONCE_STORED)]
     for key in unread:
-        if _home(key) in homes and not spec.ignores(key):
+        if _home(key) in homes and not spec.files.ignores(key):
             raise InputError(
                 f"{name} has the tensor {key}, for which its config.json has no place. If the model is quantised, "
                 "use the original. If not, check that the config is its own."

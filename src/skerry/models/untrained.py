@@ -15,12 +15,12 @@ _ROWS_AT_A_TIME = 8192
 def has_untrained(spec: ModelSpec, tokens: Collection[int]) -> bool:
     """Tokens that are never a target all get the same push, so each ends with a twin among the head's rows."""
     ids = torch.tensor(sorted(tokens))
-    own = torch.cat([spec.first_rows(spec.head, token, 1) for token in ids.tolist()])
+    own = torch.cat([spec.files.first_rows(spec.head, token, 1) for token in ids.tolist()])
     nearest = torch.full([len(ids)], torch.inf)
     sums = torch.zeros(own.shape[1], dtype=torch.float64)
     squares = 0.0
     for first in range(0, spec.vocab_size, _ROWS_AT_A_TIME):
-        rows = spec.first_rows(spec.head, first, min(_ROWS_AT_A_TIME, spec.vocab_size - first))
+        rows = spec.files.first_rows(spec.head, first, min(_ROWS_AT_A_TIME, spec.vocab_size - first))
         is_itself = ids[:, None] == torch.arange(first, first + len(rows))
         nearest = nearest.minimum(torch.cdist(own, rows).masked_fill(is_itself, torch.inf).amin(1))
         sums += rows.sum(0)

@@ -2,7 +2,9 @@
 
 import logging
 import math
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
 from skerry.config.optim import Decay, OptimConfig
 

@@ -93,9 +93,9 @@ def shard(units: Units, config: Config, world: World, dtype: torch.dtype, reshar
         # Its gradient, the largest of all, is then summed while the blocks' are formed, and not after them.
         # Some models cast its input to the dtype of its weight, which until it is gathered is fp32.
         layers.append([unit_of(head, world.fsdp_mesh, reshards=False, casts_inputs=True)])
-        head.score = root.score
-        register_fsdp_forward_method(head, "score")
-        root.score = head.score
+        head.read_out = root.read_out
+        register_fsdp_forward_method(head, "read_out")
+        root.read_out = head.read_out
     root_unit = unit_of(root, world.fsdp_mesh, reshards=False)
     if world.device.type != "cpu":
         for layer, following in pairwise([[root_unit], *layers]):

@@ -4,8 +4,9 @@ from typing import NotRequired, TypedDict
 
 from skerry.config import Config
 from skerry.config.compute import Precision
-from skerry.diloco.merge.footprint import sent_bytes, update_bytes
-from skerry.diloco.store.costs import Requests, requests_a_round
+from skerry.diloco.log import shares
+from skerry.diloco.merge.footprint import codec_of, model_size
+from skerry.diloco.transport.costs import Requests, requests_a_round
 from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, what_would_fit
 from skerry.fitting.memory import Device, DeviceUse
 from skerry.fitting.planned import footprint_of, likely_choice, steps_by_config
@@ -63,12 +64,13 @@ class Plan(TypedDict):
 
 def traffic(config: Config, spec: ModelSpec, ranks: int, islands: int, mbit: float) -> Traffic:
     diloco = config.diloco
-    update = update_bytes(diloco, spec, islands)
-    sent = update if diloco.store else sent_bytes(diloco, spec, islands)
-    received = update * (islands - 1) if diloco.store else sent
+    size = model_size(diloco, spec)
+    codec = codec_of(diloco).name
+    sent, received, mean_codec = shares.traffic(size.update_bytes, codec, islands)
     found = Traffic(islands=islands, mbit=mbit, bytes_sent=sent, bytes_received=received, seconds=sent * 8e-6 / mbit)
     if diloco.store:
-        found["requests"] = requests_a_round(diloco, update, islands, ranks)
+        means = len(size.lanes) if mean_codec else 0
+        found["requests"] = requests_a_round(diloco, size.update_bytes[codec], means, islands, ranks)
     return found
 
 
@@ -101,13 +103,13 @@ def plan(config: Config, spec: ModelSpec, ranks: int, device: Device, islands: i
     fitted = chosen.fit.applied_to(config)
 
     tokens = config.data.batch_size * config.data.seq_len
-    flops_per_step = spec.flops(tokens, config.data.batch_size * attended_in_a_row(config, spec))
+    flops_per_step = spec.counts.flops(tokens, config.data.batch_size * attended_in_a_row(config, spec))
     steps = steps_by_config(config.run, tokens * islands)
 
     found = Plan(
-        parameters=spec.parameters,
-        trained_parameters=spec.trained_parameters,
-        active_parameters=spec.active_parameters,
+        parameters=spec.counts.parameters,
+        trained_parameters=spec.counts.trained,
+        active_parameters=spec.counts.active,
         mesh=mesh.sizes(),
         precision=device.precision,
         fit=chosen.fields(device),

@@ -22,7 +22,7 @@ from skerry.run.step import Stepper, StepResult
 log = logging.getLogger(__name__)
 _HEALTH = TypeAdapter(Health)
 _BLOWN_STEPS = 20
-_BARREN_TURNS = 3
+_EMPTY_MERGES = 3
 _SUSPECTS = ((2, 0), (4, 4), (16, 16))
 """For each try at getting past one spike: the steps to skip up to its first, and after that."""
 _REMEMBERED = 16
@@ -55,11 +55,11 @@ class _Unread(NamedTuple):
 
 
 def _saved_health(config: Config, data: Data, vocab_size: int, saved: Checkpoint | None) -> Health:
-    if saved is None or "health" not in saved.meta:
+    if saved is None or saved.manifest.health is None:
         return Health(untrained=math.log(vocab_size), sound_until=saved.step - 1 if saved else 0)
-    health = _HEALTH.validate_python(saved.meta["health"])
-    same_batch = saved.meta["config"]["data"]["batch_size"] == config.data.batch_size
-    if saved.meta["data"] != data.fingerprint or not same_batch:  # The anchor means other rows, or may not fit.
+    health = _HEALTH.validate_python(saved.manifest.health)
+    same_batch = saved.manifest.settings.data.batch_size == config.data.batch_size
+    if saved.manifest.data != data.fingerprint or not same_batch:  # The anchor means other rows, or may not fit.
         health.baseline = None
     return health
 
@@ -90,7 +90,7 @@ class Guard:
         self._least_patience = 2 * config.diloco.inner_steps if config.diloco.has_islands else 0
         self._unread: _Unread | None = None
         self._not_finite = 0  # Steps in a row.
-        self._barren_turns = 0
+        self._empty_merges = 0
         self._leading_up: deque[Ranges] = deque(maxlen=_REMEMBERED)  # The rows up to a spike's first step.
         self._following: list[Ranges] = []
 
@@ -117,11 +117,11 @@ class Guard:
         if earlier:
             self._judge(earlier)
 
-    def watch_merges(self, barren_turns: int) -> None:
-        """Call with the turns in a row to which no island has contributed. Raises Diverged."""
-        self._barren_turns = barren_turns
-        if barren_turns >= _BARREN_TURNS and self._optim.on_divergence != "warn":
-            raise Diverged(f"no island's update has been finite in {barren_turns} merges in a row")
+    def watch_merges(self, empty_merges: int) -> None:
+        """Call with the merges in a row to which no island has contributed. Raises Diverged."""
+        self._empty_merges = empty_merges
+        if empty_merges >= _EMPTY_MERGES and self._optim.on_divergence != "warn":
+            raise Diverged(f"no island's update has been finite in {empty_merges} merges in a row")
 
     def forget(self) -> None:
         """Call when the weights have been replaced."""
@@ -155,7 +155,7 @@ class Guard:
         before = health.spike
         sound_until = health.sound_until
         health.judge(unread.step, loss, unread.rows, self._probe)
-        if self._barren_turns:  # The weights are sound only because they have been put back.
+        if self._empty_merges:  # The weights are sound only because they have been put back.
             health.sound_until = sound_until
         if health.spike and not before:
             usual = health.baseline.best if health.baseline else health.untrained
@@ -202,7 +202,7 @@ class Guard:
     def examine(self, step: int) -> None:
         """Finds out now whether the weights of `step` are sound, which the next loss would otherwise show."""
         health = self._health
-        is_calm = health.spike is None and not health.may_have_collapsed and not self._barren_turns
+        is_calm = health.spike is None and not health.may_have_collapsed and not self._empty_merges
         if is_calm and health.baseline and health.harm(self._probe) <= health.baseline.margin:
             health.sound_until = step
 
@@ -210,10 +210,10 @@ class Guard:
         """Before the last save. Raises Diverged if that would be of a ruined model."""
         self._catch_up()
         health = self._health
-        if done and self._barren_turns and self._optim.on_divergence != "warn":
+        if done and self._empty_merges and self._optim.on_divergence != "warn":
             raise Diverged("no island's update was finite in the last merge")
         if health.spike is None:
-            if done and not self._barren_turns and not self._not_finite:
+            if done and not self._empty_merges and not self._not_finite:
                 health.sound_until = step
             return
         if health.baseline:  # A merge may have mended it since the last loss.

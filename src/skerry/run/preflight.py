@@ -3,16 +3,12 @@
 import glob
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from skerry.checkpoint.format.manifest import Manifest
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import check_rows, fewest_ranks, mesh_of
-
-if TYPE_CHECKING:
-    from skerry.data.sources.inputs import Inputs
 
 _GPU_FILES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")
 
@@ -66,40 +62,15 @@ def check_validation(config: Config, has_val: bool) -> None:
         raise InputError("run.patience counts validations, and log.eval_every = 0 leaves none. Remove one of them.")
 
 
-class Resolved(NamedTuple):
-    config: Config
-    """With the settings of any adapter that it names."""
-    pinned: Config
-    """And with the commit of a model from the Hub."""
-    inputs: "Inputs"
-    spec: ModelSpec
-
-
-def resolve(config: Config, saved: Manifest | None) -> Resolved:
-    """A job's model and data. One that goes on from `saved` has the commits that its run began with."""
-    from skerry.checkpoint.load.provenance import with_pinned_revision
-    from skerry.data.sources.inputs import Inputs
-    from skerry.data.sources.lookups import Lookups
-    from skerry.models.hub import Source
-    from skerry.models.registry import is_preset, model_spec, with_adapter_settings
-
-    pinned = with_pinned_revision(config, saved)
-    if pinned is config or config.lora.adapter:  # Otherwise the model is known to be no adapter.
-        config = with_adapter_settings(config)
-        pinned = with_pinned_revision(config, saved)
-    source = Source(pinned.model.name, pinned.model.revision)
-    if not is_preset(source.name) and not source.folder:
-        pinned = pinned.replace(model={"revision": source.pinned().revision})
-    inputs = Inputs(pinned, lookups=Lookups(saved.get("provenance", {}).get("data_commits") if saved else None))
-    spec = model_spec(pinned, inputs.vocab_size, began_as=saved["model"] if saved else None)
+def check_model_settings(config: Config, spec: ModelSpec) -> None:
+    """Raises the InputErrors that need the model, but not the data."""
     data = config.data
     may_hold_out = data.val_fraction is None and spec.is_fine_tuned(config)
     check_validation(config, has_val=bool(data.val or data.val_fraction or may_hold_out))
     if config.diloco.has_islands:
-        from skerry.diloco.connect import check_islands
+        from skerry.diloco.checks import check_islands
 
         check_islands(config, spec)
-    return Resolved(config, pinned, inputs, spec)
 
 
 def _likely_start(config: Config) -> Manifest | None:
@@ -116,13 +87,15 @@ def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
     """Raises all the InputErrors that can be known before a rank starts. With `read_data` it tokenises too."""
     from skerry.data.sampling.corpus import Corpus
     from skerry.data.sampling.sizing import sizing_of
+    from skerry.run.lookup import look_up
 
     check_settings(config, ranks)
     saved = _likely_start(config)
-    config, _, inputs, spec = resolve(config, saved)
+    config, _, inputs, spec = look_up(config, saved)
+    check_model_settings(config, spec)
     if read_data and not any(source.streamed for source in inputs.train):
         mesh = mesh_of(config, ranks)
-        sizing = sizing_of(config, spec, saved["config"] if saved else None, mesh.data_size)
+        sizing = sizing_of(config, spec, saved.config if saved else None, mesh.data_size)
         with closing(Corpus(config, inputs, spec.vocab_size, {}, sizing=sizing)) as corpus:
             check_rows(corpus.config, mesh)
     return spec

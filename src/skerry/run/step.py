@@ -13,10 +13,10 @@ from skerry.batch import Batch, StepBatches
 from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.checkpoint.load.trained import TrainedModel
 from skerry.config import Config
-from skerry.losses import choose_loss
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
-from skerry.models.network import Loss, seed_of
+from skerry.models.network import seed_of
+from skerry.objectives.likelihood import Likelihood
 from skerry.optim.inner import Optimizer
 from skerry.parallel.crowding import Crowding
 from skerry.parallel.device import is_out_of_memory
@@ -59,10 +59,10 @@ class Stepper:
         self._model = model
         self._world = world
         self._observer = observer
-        self._loss = choose_loss(config, model.spec.vocab_size, world.device, model.compiled)
+        self._objective = Likelihood(config, model.spec.vocab_size, world.device, model.compiled)
         self._optimizer = Optimizer(config.optim, model, world)
         # The tensors of whose gradient each tensor-parallel rank computes only a part.
-        self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.tp_partial(name)]
+        self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.sharding.tp_partial(name)]
         self._crowding = Crowding(world.device)
         self._loss_scale = loss_scale.LossScale(primary=world.rank == 0) if model.dtype == torch.float16 else None
         self._left_to_base: set[str] = set()  # The tensors that no checkpoint holds.
@@ -81,7 +81,7 @@ class Stepper:
             if model.sharded and model.keeps_gradients:
                 network.set_requires_gradient_sync(number == len(passes))
             with section("forward"):
-                objective, loss = network(batch, self._loss)
+                objective, loss = self._objective(network, batch)
                 total += loss
             with section("backward"):
                 (objective * scale).backward()
@@ -155,7 +155,7 @@ class Stepper:
 
     def evaluate(self, batches: Iterable[Batch]) -> tuple[float, int]:
         with self._observer.section("eval"):
-            return summed_loss(self._model, self._loss, batches, self._world)
+            return summed_loss(self._model, self._objective, batches, self._world)
 
     def state(self) -> dict[str, Part]:
         weights = self._model.parts | self._model.buffers
@@ -186,7 +186,7 @@ class Stepper:
             if not saved.names(loss_scale.KEY):  # It was saved in another precision.
                 state.pop(loss_scale.KEY, None)
             saved.fill(state)
-            if global_weights and "diloco" in saved.meta["sync"]:
+            if global_weights and saved.manifest.sync.diloco is not None:
                 saved.fill({saved.weights_key(name): part for name, part in model.trained.items()})
         elif first_weights is None:
             model.spec.initialise(tensors, seed)
@@ -210,13 +210,13 @@ class Stepper:
 
 
 @torch.no_grad()
-def summed_loss(model: Model, loss: Loss, batches: Iterable[Batch], world: World) -> tuple[float, int]:
+def summed_loss(model: Model, objective: Likelihood, batches: Iterable[Batch], world: World) -> tuple[float, int]:
     """The loss and the count of targets, summed over the island. Collective."""
     model.network.eval()
     sums = []
     for batch in chain.from_iterable(model.network.passes([own]) for own in batches):
         model.begin_pass()
-        _, total = model.network(batch, loss)
+        _, total = objective(model.network, batch)
         sums.append(torch.stack([total, (batch.targets >= 0).sum().float()]))
     model.network.train()
     model.reshard()

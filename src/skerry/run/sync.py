@@ -9,10 +9,9 @@ import numpy as np
 from skerry import ranges
 from skerry.arithmetic import ceil_div
 from skerry.checkpoint.format.manifest import SyncRecord
+from skerry.checkpoint.save.state import SyncState
 from skerry.config import Config
-from skerry.config.run import RunConfig
 from skerry.metrics.events import Counters
-from skerry.parallel.parts import Part
 
 
 class Sync(Protocol):
@@ -33,8 +32,8 @@ class Sync(Protocol):
     def done(self) -> bool: ...
 
     @property
-    def barren_turns(self) -> int:
-        """The latest turns in a row to which no island contributed."""
+    def empty_merges(self) -> int:
+        """The latest merges in a row to which no island contributed."""
 
     @property
     def global_version(self) -> int:
@@ -45,8 +44,8 @@ class Sync(Protocol):
         """Whether the newest checkpoint is of a history that the run has left."""
 
     @property
-    def rate_scale(self) -> float:
-        """What the next step's rate is multiplied by."""
+    def lr_scale(self) -> float:
+        """What the next step's learning rate is multiplied by."""
 
     def rows(self, ahead: int = 0) -> np.ndarray:
         """The positions of the next step's rows; with `ahead`, the likely ones of a later step."""
@@ -59,23 +58,21 @@ class Sync(Protocol):
     def global_weights(self) -> AbstractContextManager[None]:
         """While this is open, the model has the global weights."""
 
-    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+    def state(self) -> SyncState:
         """What a checkpoint needs beside the model and the optimizer. Its tensors need no copy to be written."""
 
-    def part(self) -> None:
+    def leave(self) -> None:
         """Call after the last save. It hands on work that would be lost if this island never came back."""
 
     def close(self) -> None: ...
 
 
-def planned_steps(
-    run: RunConfig, batch: int, seq_len: int, rows_per_epoch: int | None, saved: SyncRecord | None
-) -> int:
+def planned_steps(config: Config, rows_per_epoch: int | None, saved: SyncRecord) -> int:
     """The length of a run that one island takes on from `saved`."""
-    limits = [run.step_limit]
-    if token_limit := run.token_limit(rows_per_epoch, seq_len):
-        tokens_left = token_limit - (saved["run_tokens"] if saved else 0)
-        limits.append((saved["step"] if saved else 0) + ceil_div(tokens_left, batch * seq_len))
+    seq_len = config.data.seq_len
+    limits = [config.run.step_limit]
+    if token_limit := config.run.token_limit(rows_per_epoch, seq_len):
+        limits.append(saved.step + ceil_div(token_limit - saved.run_tokens, config.data.batch_size * seq_len))
     return min(limit for limit in limits if limit is not None)
 
 
@@ -83,19 +80,19 @@ class Solo:
     """One plain island. `saved` is what its own `state` gave, or `diloco.resume.as_plain`."""
 
     failure = None
-    barren_turns = 0
+    empty_merges = 0
     must_save = False
-    rate_scale = 1.0
+    lr_scale = 1.0
 
-    def __init__(self, config: Config, rows_per_epoch: int | None, saved: SyncRecord | None) -> None:
+    def __init__(self, config: Config, rows_per_epoch: int | None, saved: SyncRecord) -> None:
         self._batch = config.data.batch_size
         self._tokens_a_step = config.data.batch_size * config.data.seq_len
-        self.progress = saved["step"] if saved else 0
-        self.steps = planned_steps(config.run, self._batch, config.data.seq_len, rows_per_epoch, saved)
-        self._position = saved["position"] if saved else 0
-        self._tokens = saved["run_tokens"] if saved else 0
-        self._owed = saved.get("owed", []) if saved else []
-        self._islands = saved.get("islands") if saved else None
+        self.progress = saved.step
+        self.steps = planned_steps(config, rows_per_epoch, saved)
+        self._position = saved.position
+        self._tokens = saved.run_tokens
+        self._owed = saved.owed
+        self._former_header = saved.former_header
 
     @property
     def done(self) -> bool:
@@ -124,16 +121,19 @@ class Solo:
     def global_weights(self) -> Iterator[None]:
         yield
 
-    def state(self) -> tuple[dict[str, Part], SyncRecord]:
+    def state(self) -> SyncState:
         record = SyncRecord(
-            step=self.progress, tokens=self._tokens, run_tokens=self._tokens, position=self._position, done=self.done
+            step=self.progress,
+            tokens=self._tokens,
+            run_tokens=self._tokens,
+            position=self._position,
+            done=self.done,
+            owed=self._owed,
+            former_header=self._former_header,
         )
-        if self._islands:
-            record["islands"] = self._islands
-            record["owed"] = self._owed
-        return {}, record
+        return SyncState(record)
 
-    def part(self) -> None:
+    def leave(self) -> None:
         pass
 
     def close(self) -> None:

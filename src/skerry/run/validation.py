@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 from skerry.arithmetic import ceil_div, round_up
 from skerry.checkpoint.format.manifest import Best, Provenance, Validation
@@ -15,8 +16,8 @@ from skerry.metrics.fields import Sample
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
 from skerry.models.spec import ModelSpec
+from skerry.objectives.sampling import continuations
 from skerry.parallel.world import World
-from skerry.run.sampling import continuations
 from skerry.run.step import Stepper
 from skerry.run.sync import Sync
 
@@ -78,11 +79,11 @@ class Validator:
         self._data = data
         self._observer = observer
         self._prompts = prompts_of(config, data, model.spec)
-        self._stops = {provenance["end_of_turn"]} if "end_of_turn" in provenance else set()
-        if base := provenance.get("base"):
-            self._stops.update(stop_ids(base["generation"]))
-        self.first_validation: Validation | None = saved.meta.get("first_validation") if saved else None
-        self.best: Best | None = saved.meta.get("best") if saved else None
+        self._stops = set() if provenance.end_of_turn is None else {provenance.end_of_turn}
+        if base := provenance.base:
+            self._stops.update(stop_ids(base.generation))
+        self.first_validation: Validation | None = saved.manifest.first_validation if saved else None
+        self.best: Best | None = saved.manifest.best if saved else None
         self._validated: tuple[int, Validation] | None = None
         """The latest of this job, with its step."""
         self._sampled_at: int | None = None
@@ -115,7 +116,7 @@ class Validator:
     @property
     def is_out_of_patience(self) -> bool:
         patience = self._config.run.patience
-        return bool(patience and self.best and self.best["validations_since"] >= patience)
+        return bool(patience and self.best and self.best.validations_since >= patience)
 
     def _validate(self, step: int) -> None:
         sums = {name: self._stepper.evaluate(self._data.val_batches(name)) for name in self._data.val_sets}
@@ -125,12 +126,12 @@ class Validator:
 
         best = self.best
         version = self._sync.global_version
-        is_comparable = best is not None and best["targets"] == found["targets"]
-        if best and is_comparable and not found["loss"] < best["loss"]:
-            since = best["validations_since"] + (version != best["global_version"])
-            self.best = {**best, "validations_since": since, "global_version": version}
-        elif math.isfinite(found["loss"]):
-            self.best = {**found, "step": step, "validations_since": 0, "global_version": version}
+        is_comparable = best is not None and best.targets == found.targets
+        if best and is_comparable and not found.loss < best.loss:
+            since = best.validations_since + (version != best.global_version)
+            self.best = replace(best, validations_since=since, global_version=version)
+        elif math.isfinite(found.loss):
+            self.best = Best(found.loss, found.targets, step, validations_since=0, global_version=version)
 
     def _sample(self, step: int) -> None:
         config = self._config
@@ -179,7 +180,7 @@ class Validator:
         sample_every = eval_every if self._config.log.sample_every is None else self._config.log.sample_every
         validates = _is_due(eval_every, before, step)
         self._look(step, validates, _is_due(sample_every, before, step))
-        return validates and self.best is not None and self.best["step"] == step and self._keeps_best
+        return validates and self.best is not None and self.best.step == step and self._keeps_best
 
     def at_end(self, step: int) -> None:
         self._look(step, validates=True, samples=True)
@@ -192,17 +193,17 @@ class Validator:
         if best and self.is_out_of_patience and not self._sync.done:
             log.info(
                 "The run ends at step %d, after %d validations without a better one. Raise run.patience to go on.",
-                step, best["validations_since"],
+                step, best.validations_since,
             )  # fmt: skip
-        if best and 0 < best["step"] < step and self._keeps_best and self._config.checkpoint.enabled:
+        if best and 0 < best.step < step and self._keeps_best and self._config.checkpoint.enabled:
             log.info(
                 "Step %d had the best validation loss, %.4f. `skerry export %s --best` takes that checkpoint.",
-                best["step"], best["loss"], self._config.run.dir,
+                best.step, best.loss, self._config.run.dir,
             )  # fmt: skip
-        if first is None or first["targets"] != last["targets"]:
+        if first is None or first.targets != last.targets:
             return
-        if last["loss"] > first["loss"] * (1 + _ROUNDING) or math.isnan(last["loss"]):
+        if last.loss > first.loss * (1 + _ROUNDING) or math.isnan(last.loss):
             log.warning(
                 "the validation loss is %.4f, above the %.4f of step 0, so training has made the model worse on that "
-                "data. Lower optim.lr, or train for fewer passes.", last["loss"], first["loss"],
+                "data. Lower optim.lr, or train for fewer passes.", last.loss, first.loss,
             )  # fmt: skip

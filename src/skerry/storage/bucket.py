@@ -3,11 +3,11 @@
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 from skerry.errors import InputError
@@ -16,8 +16,11 @@ T = TypeVar("T")
 _S3 = ("s3", "s3a")
 _AZURE = ("az", "azure", "abfs", "abfss")
 SCHEMES = (*_S3, "gs", *_AZURE)
-_SLOWEST_UPLOAD = 25_000
+SLOWEST_UPLOAD = 25_000
 """Bytes a second on one connection. obstore shows no progress, so an upload's timeout follows its size."""
+_PART_BYTES = 1 << 24
+_LARGEST_COPY = 5 * 10**9
+"""S3 copies no larger object in one request."""
 _LONGEST_READ = timedelta(days=1)
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 _CLOSED = re.compile("IncompleteMessage|ConnectionReset|BrokenPipe|UnexpectedEof|Canceled|ChannelClosed")
@@ -40,8 +43,36 @@ class Oversized(ValueError):
     pass
 
 
+class Facts(NamedTuple):
+    size: int
+    version: str
+    """It changes with the content."""
+
+
+class Objects(Protocol):
+    """What a run needs of its store. `Bucket` says what each method does."""
+
+    where: str
+
+    def get(self, key: str, limit: int) -> memoryview | None: ...
+
+    def get_range(self, key: str, start: int, stop: int) -> memoryview | None: ...
+
+    def put(self, key: str, body: bytes) -> None: ...
+
+    def create(self, key: str, body: bytes) -> bool: ...
+
+    def sizes(self, prefix: str = "") -> dict[str, int]: ...
+
+    def delete(self, keys: Sequence[str]) -> None: ...
+
+
 def is_url(where: str) -> bool:
     return "://" in where
+
+
+def is_bucket(where: str) -> bool:
+    return is_url(where) and where.partition("://")[0] in SCHEMES
 
 
 def check_url(where: str) -> None:
@@ -114,7 +145,7 @@ def _certificates(path: str) -> bytes:
         raise InputError(f"cannot read the CA bundle {path}: {error.strerror}. Check the path.") from None
 
 
-def options_for(url: str) -> dict[str, Any]:
+def _options_for(url: str) -> dict[str, Any]:
     """What obstore needs beside the URL and the variables that it reads."""
     client: dict[str, Any] = {}
     if authority := next(filter(None, map(os.environ.get, _CA_VARIABLES)), None):
@@ -163,6 +194,10 @@ def _request(action: Callable[[], T]) -> T:
     raise AssertionError
 
 
+def _facts(meta: dict[str, Any]) -> Facts:
+    return Facts(meta["size"], meta["e_tag"] or "")
+
+
 class Bucket:
     """Its methods raise Unavailable. It never asks about the bucket itself, so rights to the prefix are enough."""
 
@@ -175,12 +210,12 @@ class Bucket:
         self.where = where
         self._timeout = timeout
         self._folder = folder_of(where)
-        self._options = {} if self._folder else options_for(where)
+        self._options = {} if self._folder else _options_for(where)
         self._clients: dict[float, Any] = {}
 
     def _client(self, upload_bytes: int = 0) -> Any:
         """The read timeout runs during an upload too, so each size of upload has a client with its own."""
-        doublings = round(math.log2(1 + upload_bytes / _SLOWEST_UPLOAD / self._timeout))
+        doublings = round(math.log2(1 + upload_bytes / SLOWEST_UPLOAD / self._timeout))
         seconds = self._timeout * 2**doublings
         if seconds not in self._clients:
             self._clients[seconds] = self._open(timedelta(seconds=seconds))
@@ -218,7 +253,7 @@ class Bucket:
 
         return self._unless_missing(key, read)
 
-    def _unless_missing(self, key: str, read: Callable[[], memoryview]) -> memoryview | None:
+    def _unless_missing(self, key: str, read: Callable[[], T]) -> T | None:
         try:
             return _request(read)
         except FileNotFoundError:
@@ -278,16 +313,37 @@ class Bucket:
             return False
         return True
 
-    def upload(self, key: str, file: Path) -> None:
-        """A file of any size, in parts."""
-        chunk = 1 << 24
-        _request(lambda: self._client(4 * chunk).put(key, file, chunk_size=chunk, max_concurrency=4))
+    def upload(self, key: str, content: Path | Iterator[bytes]) -> None:
+        """Of any size, in parts."""
+        _request(lambda: self._client(4 * _PART_BYTES).put(key, content, chunk_size=_PART_BYTES, max_concurrency=4))
+
+    def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
+        """An object of any size, from a byte on. Raises FileNotFoundError if there is none."""
+        found = _request(lambda: self._client().get(key, options={"range": {"offset": start}} if start else {}))
+        chunks = found.stream(min_chunk_size=1 << 16)
+        try:
+            yield from chunks
+        except Exception as error:  # obstore's own, or OSError.
+            raise Unavailable(_reason(error)) from None
+
+    def copy(self, key: str, to: str) -> None:
+        facts = self.facts(key)
+        if facts and facts.size > _LARGEST_COPY:
+            self.upload(to, self.stream(key))
+        else:
+            _request(lambda: self._client(facts.size if facts else 0).copy(key, to))
+
+    def facts(self, key: str) -> Facts | None:
+        return self._unless_missing(key, lambda: _facts(self._client().head(key)))
+
+    def listing(self, prefix: str = "") -> dict[str, Facts]:
+        """The objects under a prefix, by key."""
+        with suppress(FileNotFoundError):
+            return {own["path"]: _facts(own) for own in _request(lambda: self._client().list(prefix or None).collect())}
+        return {}
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
-        """Of the objects under a prefix, by key."""
-        with suppress(FileNotFoundError):
-            return {own["path"]: own["size"] for own in _request(lambda: self._client().list(prefix or None).collect())}
-        return {}
+        return {key: facts.size for key, facts in self.listing(prefix).items()}
 
     def delete(self, keys: Sequence[str]) -> None:
         """Those that have gone already are no error."""

@@ -1,4 +1,4 @@
-"""Trying a remote read again. Each storage library has errors of its own, and wraps those of its HTTP client."""
+"""Trying a request again. Each storage library has errors of its own, and wraps those of its HTTP client."""
 
 import logging
 import re
@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from skerry.errors import InputError, RunError
 from skerry.redaction import redacted
+from skerry.storage.bucket import Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,8 +39,10 @@ def is_busy(error: BaseException) -> bool:
 
 
 def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, InputError | RunError | ImportError) or not isinstance(error, Exception):
+    if isinstance(error, InputError | RunError) or not isinstance(error, Exception):
         return False
+    if isinstance(error, Unavailable):
+        return not error.denied
     if _answer_in(error)[0] is not None:
         return is_busy(error)
     # fsspec says that a file is missing when it could not reach a web server.
@@ -65,16 +68,20 @@ def _reason(error: BaseException) -> str:
     return f"HTTP {status}" if status else redacted(str(first).partition("\n")[0] or type(first).__name__)
 
 
-def retrying(action: Callable[[], T], what: str, retries: int, when: Callable[[BaseException], bool]) -> T:
+def retrying(
+    action: Callable[[], T], what: str, retries: int, when: Callable[[BaseException], bool], verb: str = "read"
+) -> T:
     """Raises RunError once the tries are used up. An error that `when` declines is raised as it is."""
     import tenacity
 
     def warn(state: Any) -> None:
         reason = _reason(state.outcome.exception())
-        log.warning("reading %s failed (%s). Trying again in %g s.", redacted(what), reason, state.next_action.sleep)
+        log.warning(
+            "a request to %s failed (%s). Trying again in %g s.", redacted(what), reason, state.next_action.sleep
+        )
 
     def give_up(state: Any) -> None:
-        raise RunError(f"cannot read {what}, after {retries + 1} tries: {_reason(state.outcome.exception())}")
+        raise RunError(f"cannot {verb} {what}, after {retries + 1} tries: {_reason(state.outcome.exception())}")
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(when),
@@ -85,16 +92,14 @@ def retrying(action: Callable[[], T], what: str, retries: int, when: Callable[[B
     )(action)
 
 
-def retried(action: Callable[[], T], what: str, retries: int) -> T:
+def retried(action: Callable[[], T], what: str, retries: int, verb: str = "read") -> T:
     """For a file at any URL. One that is missing or forbidden is bad input."""
     try:
-        return retrying(action, what, retries, _may_pass)
-    except ImportError as error:
-        raise InputError(f"cannot read {what}: {error}.") from None
+        return retrying(action, what, retries, _may_pass, verb)
     except Exception as error:
         if isinstance(error, InputError | RunError):
             raise
         status, _ = _answer_in(error)
         is_missing = status == 404 or (status is None and isinstance(error, FileNotFoundError))
         reason = "there is no such file" if is_missing else f"access is denied ({_reason(error)})"
-        raise InputError(f"cannot read {what}: {reason}. Check the URL and your credentials.") from None
+        raise InputError(f"cannot {verb} {what}: {reason}. Check the URL and your credentials.") from None

@@ -1,51 +1,53 @@
 """What `checkpoint.json` holds, and its bytes."""
 
+import functools
 import json
 import re
-from typing import Any, NotRequired
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from pydantic import JsonValue
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
 from skerry.checkpoint.format.lineage import FORMAT_1, Lineage
+from skerry.checkpoint.format.upgrade import upgrade
+from skerry.config import Config
 from skerry.errors import Damaged, InputError
 from skerry.hashing import digest
 from skerry.models.hub import HfConfig
 from skerry.optim.schedule import ScheduleRecord
 from skerry.ranges import Ranges
+from skerry.typed_json import from_plain
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "checkpoint.json"
-
-
 UNFINISHED = f"it has no {MANIFEST}, so it was never finished"
 
 
-class SyncRecord(TypedDict):
-    """Where a run stands. Either kind of sync can go on from the other's."""
+@dataclass(frozen=True)
+class SyncRecord:
+    """Where a run stands. A plain run can go on from an island's, and the reverse."""
 
-    step: int
-    tokens: int
+    step: int = 0
+    tokens: int = 0
     """Of this island."""
-    run_tokens: int
-    position: int
+    run_tokens: int = 0
+    position: int = 0
     """The first row of the data's order that no one has been dealt."""
-    done: bool
+    done: bool = False
 
     # Only of a plain run that once had islands.
-    owed: NotRequired[Ranges]
+    owed: Ranges = field(default_factory=list)
     """Rows before `position` that were dealt, and are yet to be trained on."""
-    islands: NotRequired[str]
-    """Their last header."""
+    former_header: JsonValue = None
+    """The islands' last one."""
 
     # Only of a run of islands.
-    diloco: NotRequired[JsonValue]
+    diloco: JsonValue = None
     """`diloco.resume` reads it."""
-    landed_by: NotRequired[int]
+    landed_by: int = 0
     """The step by which all that is merged here has reached the island's own weights."""
-    abandons_after: NotRequired[int]
-    """The island's earlier checkpoints beyond this step are of a history that has lost."""
-    rolled_back_at: NotRequired[float]
+    rolled_back_at: float = 0.0
 
 
 class FileFacts(TypedDict):
@@ -55,38 +57,47 @@ class FileFacts(TypedDict):
     xxh3: str
 
 
-class BaseRecord(TypedDict):
+@dataclass(frozen=True)
+class BaseRecord:
     """The Hugging Face model that a run began with."""
 
     name: str
     """A Hub id, or an absolute path."""
     revision: str | None
     weights: str | None
-    """A hash of its weights' files. None if the run took only its config, or began before format 3."""
+    """A hash of its weights' files. None if the run took only its config, or did not record one."""
     config: HfConfig
     generation: HfConfig | None
     """Its `generation_config.json`."""
 
 
-class Provenance(TypedDict, total=False):
-    """What an export needs to know beside the weights."""
+@dataclass(frozen=True)
+class Provenance:
+    """Where a run's model, data and settings came from."""
 
-    base: BaseRecord
-    frozen: str
+    base: BaseRecord | None = None
+    frozen: str | None = None
     """Identifies the values of the tensors that are not trained, if there are any."""
-    data_commits: dict[str, str]
+    data_commits: dict[str, str] = field(default_factory=dict)
     """Of the data sets from the Hub, by `lookups.pin_of`."""
-    end_of_turn: int
+    end_of_turn: int | None = None
     """The token that the run's conversations end a reply with."""
-    chosen: list[str]
-    """The keys of the config that follow the data, as no one has set them."""
+    chosen: list[str] = field(default_factory=list)
+    """The keys of the config that no one has set, and that Skerry has chosen for this run."""
+
+    @property
+    def leaves_frozen_to_base(self) -> bool:
+        """Then checkpoints lack the frozen tensors."""
+        return self.base is not None and self.frozen is not None and self.frozen == self.base.weights
 
 
-class Validation(TypedDict):
+@dataclass(frozen=True)
+class Validation:
     loss: float
     targets: int
 
 
+@dataclass(frozen=True)
 class Best(Validation):
     """The validation with the lowest loss so far."""
 
@@ -96,8 +107,9 @@ class Best(Validation):
     """Of the weights that were validated last."""
 
 
-class RunFacts(TypedDict):
-    """What is the same in every checkpoint that one job saves."""
+@dataclass(frozen=True)
+class Manifest:
+    """All of `checkpoint.json` but its `format` and its `checksum`, which is the digest of the rest."""
 
     model: dict[str, Any]
     """What `ModelSpec.describe` gave. Each model family has keys of its own."""
@@ -105,57 +117,49 @@ class RunFacts(TypedDict):
     """The fingerprint of the training data and its order."""
     tokenizer: str | None
     """The tokenizer's fingerprint. None if the run has none, and then there is no `tokenizer` folder."""
-    origin: str
-    """The job's `checkpoint.resume`."""
     config: dict[str, dict[str, Any]]
-    """The config by section. It stays JSON, as another version of Skerry may have written it."""
-    provenance: NotRequired[Provenance]
-    """From format 3. A checkpoint lacks the frozen tensors if `frozen` is the hash of the base's weights."""
-
-
-class Snapshot(RunFacts):
-    """What is known of a checkpoint before its files are written. Format 1 lacks what is not required."""
-
-    step: int
-    sync: SyncRecord
-    shard_sizes: dict[str, list[int]]
+    """By section, with every default written out."""
+    provenance: Provenance
+    sync: SyncRecord = SyncRecord()
+    shard_sizes: dict[str, list[int]] = field(default_factory=dict)
     """The counts of each streamed shard seen so far, by its key."""
-    schedule: NotRequired[ScheduleRecord]
-    health: NotRequired[JsonValue]
-    """`training.health` reads it."""
-    first_validation: NotRequired[Validation | None]
+    schedule: ScheduleRecord | None = None
+    health: JsonValue = None
+    """`run.health` reads it."""
+    first_validation: Validation | None = None
     """That of step 0."""
-    best: NotRequired[Best | None]
-    is_only_for_best: NotRequired[bool]
+    best: Best | None = None
+    is_only_for_best: bool = False
     """No interval called for it, so it goes when a better one has come."""
-
-
-class Manifest(Snapshot):
-    """All of `checkpoint.json` but its `checksum`, which is the digest of this."""
-
-    format: int
-    lineage: NotRequired[JsonValue]
+    lineage: Lineage = Lineage()  # noqa: RUF009
     """The run's, up to the stretch that wrote this checkpoint."""
-    files: dict[str, FileFacts]
+    files: dict[str, FileFacts] = field(default_factory=dict)
     """By path within the checkpoint's folder."""
 
+    @property
+    def step(self) -> int:
+        return self.sync.step
 
-def lineage_of(manifest: Manifest) -> Lineage:
-    return Lineage.from_json(manifest.get("lineage", []))
+    @property
+    def stretch(self) -> str:
+        return self.lineage.head.id if self.lineage.head else FORMAT_1
 
+    @property
+    def bytes(self) -> int:
+        return sum(facts["bytes"] for facts in self.files.values())
 
-def stretch_of(manifest: Manifest) -> str:
-    stretches: Any = manifest.get("lineage")
-    return stretches[-1]["id"] if stretches else FORMAT_1
-
-
-def bytes_of(manifest: Manifest) -> int:
-    return sum(facts["bytes"] for facts in manifest["files"].values())
+    @functools.cached_property
+    def settings(self) -> Config:
+        """`config`, to read numbers and words from. It is not checked, as it may break rules that were made since."""
+        sections: dict[str, Any] = {}
+        for name, section in Config():
+            sections[name] = section.model_construct(**self.config.get(name, {}))
+        return Config.model_construct(**sections)
 
 
 def encode(manifest: Manifest) -> bytes:
     # The checksum is of what a reader will parse: JSON turns keys into strings, which sort differently.
-    parsed = json.loads(json.dumps(manifest))
+    parsed = json.loads(json.dumps({"format": FORMAT, "step": manifest.step, **asdict(manifest)}))
     parsed["checksum"] = digest(parsed)
     return json.dumps(parsed, indent=1).encode()
 
@@ -165,17 +169,19 @@ def decode(raw: bytes | None, where: object) -> Manifest:
     if raw is None:
         raise Damaged(UNFINISHED)
     try:
-        manifest = json.loads(raw)
-        version = manifest["format"]
-        checksum = manifest.pop("checksum", None)
-        is_intact = checksum == digest(manifest)
-    except (ValueError, KeyError, TypeError, RecursionError):
+        stored = json.loads(raw)
+        version = stored["format"]
+        checksum = stored.pop("checksum", None)
+        is_intact = checksum == digest(stored)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged(f"its {MANIFEST} cannot be read") from None
+
     # Every format keeps this checksum or has none, so a flipped bit does not pass for a newer format.
     if isinstance(version, int) and version > FORMAT and (is_intact or checksum is None):
         raise InputError(f"{where} has format {version}, and this Skerry reads up to {FORMAT}. Upgrade Skerry.")
     if not is_intact:
         raise Damaged(f"its {MANIFEST} does not match its checksum")
-    if not all(re.fullmatch(r"(tokenizer/)?\w[\w.-]*", name) for name in manifest["files"]):
+    manifest = from_plain(Manifest, upgrade(stored) if version < FORMAT else stored)
+    if not all(re.fullmatch(r"(tokenizer/)?\w[\w.-]*", name) for name in manifest.files):
         raise Damaged("it names a file outside its folder")
     return manifest

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from skerry.checkpoint.format.lineage import Lineage
-from skerry.checkpoint.format.manifest import FORMAT, Manifest, lineage_of, stretch_of
+from skerry.checkpoint.format.manifest import FORMAT, Manifest
 from skerry.errors import Damaged, InputError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Catalogue:
 
     def living(self, lineage: Lineage) -> dict[int, Manifest]:
         reach = lineage.reach()
-        return {step: own for step, own in self.manifests.items() if step <= reach.get(stretch_of(own), -1)}
+        return {step: own for step, own in self.manifests.items() if step <= reach.get(own.stretch, -1)}
 
     def dead(self, lineage: Lineage) -> list[int]:
         return sorted(self.manifests.keys() - self.living(lineage).keys())
@@ -73,7 +73,7 @@ def survey(shelf: Shelf) -> Catalogue:
         except Damaged as reason:
             found.damaged[step] = str(reason)
     # A checkpoint is published before the file is rewritten, and may be all that was copied to a new machine.
-    for lineage in sorted(map(lineage_of, found.manifests.values()), key=lambda own: -len(own.stretches)):
+    for lineage in sorted((own.lineage for own in found.manifests.values()), key=lambda own: -len(own.stretches)):
         if lineage.extends(found.lineage):
             found.lineage = lineage
             break

@@ -52,7 +52,7 @@ def describe_file(path: Path) -> FileFacts:
 
 def verify(path: Path, manifest: Manifest, rank: int = 0, ranks: int = 1) -> None:
     """Checks one rank's share of the files against their sizes and hashes."""
-    files = list(manifest["files"].items())
+    files = list(manifest.files.items())
     for name, expected in files[rank::ranks]:
         try:
             found = describe_file(path / name)
@@ -127,12 +127,12 @@ class Folder:
 
     def publish(self, manifest: Manifest) -> None:
         """Gives a partial folder its manifest, and then its name. Until then no reader takes it for a checkpoint."""
-        partial = self.partial(manifest["step"])
+        partial = self.partial(manifest.step)
         (partial / MANIFEST).write_bytes(encode(manifest))
         flush(partial / MANIFEST)
         flush(partial)
 
-        path = self.path(manifest["step"])
+        path = self.path(manifest.step)
         replaced = path.with_name(f".{path.name}.replaced")
         if path.exists():
             path.rename(replaced)

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from skerry.checkpoint.format.lineage import Lineage, Point, Reason, Request, Stretch
-from skerry.checkpoint.format.manifest import FORMAT, MANIFEST, UNFINISHED, FileFacts, Manifest, Snapshot, bytes_of
+from skerry.checkpoint.format.manifest import MANIFEST, UNFINISHED, Manifest
 from skerry.checkpoint.history import retention
 from skerry.checkpoint.history.catalogue import Catalogue, stored_lineage, survey
 from skerry.checkpoint.history.folder import ASIDE, HOME, Folder, write_whole
@@ -49,6 +49,11 @@ def new_stretch(reason: Reason, parent: Point | None, request: Request, source: 
     return Stretch(secrets.token_hex(6), reason, parent, request, time.time(), redacted(source))
 
 
+def _label(stretch: Stretch) -> str:
+    """Of the folder for what a stretch sets aside."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{stretch.id[:6]}"
+
+
 class History:
     """The training thread uses it at the start and the end, and the writer thread in between."""
 
@@ -59,6 +64,7 @@ class History:
         self.remote = Remote(url, config.data.retries) if url else None
         self.lineage = Lineage()
         self._abandoned_after: int | None = None  # By a heal, until a checkpoint of the new history is published.
+        self._sets_aside = False  # What is abandoned.
         self._has_lost_remote = False
 
     # ---- Starting
@@ -95,7 +101,7 @@ class History:
 
     def begin(self, stretch: Stretch, is_new_run: bool, resolved: Config | None) -> None:
         """Makes a job's stretch the living one, sets aside all that this leaves dead, and writes `config.toml`."""
-        label = f"{time.strftime('%Y%m%d-%H%M%S')}-{stretch.id[:6]}"
+        label = _label(stretch)
         run_dir = self.folder.run_dir
         stale: tuple[str, ...] = ()
         if is_new_run:
@@ -158,7 +164,7 @@ class History:
         config = self._config.checkpoint
         living = survey(self.folder).living(self.lineage.followed_by(stretch))
         free = self.folder.free_bytes()
-        room = free + sum(bytes_of(living[step]) for step in self._droppable(living, max(living, default=0)))
+        room = free + sum(living[step].bytes for step in self._droppable(living, max(living, default=0)))
         saves = 1 + (steps_left - 1) // config.every if config.every else 1
         saves_again = saves > 1 or bool(config.keep_best) or bool(config.minutes and "minutes" in config.changed())
         # A run's first checkpoint has to stay until its second is whole.
@@ -195,7 +201,7 @@ class History:
         doomed = []
         for step in self._droppable(living, sound_until):
             doomed.append(step)
-            if free + sum(bytes_of(living[step]) for step in doomed) >= needed:
+            if free + sum(living[step].bytes for step in doomed) >= needed:
                 self._drop(doomed)
                 return
 
@@ -228,21 +234,33 @@ class History:
         assert head, "begin() comes first"
         return new_stretch(reason, self.lineage.at(step), head.request)
 
-    def abandon_after(self, step: int) -> None:
+    def abandon_after(self, step: int, sets_aside: bool) -> None:
         """It takes effect with the next checkpoint, so that the run is never without one."""
         self._abandoned_after = min(step, self._abandoned_after if self._abandoned_after is not None else step)
+        self._sets_aside |= sets_aside
 
-    def publish(self, snapshot: Snapshot, files: dict[str, FileFacts], sound_until: int) -> None:
+    def publish(self, manifest: Manifest, sound_until: int) -> None:
         """Makes a checkpoint of the partial folder, and prunes."""
         if not self.lineage.extends(stored_lineage(self.folder)):
             raise RunError(f"another job has taken over {self.folder.run_dir}. Give each job a run.dir of its own")
         lineage = self.lineage
         if self._abandoned_after is not None:
             lineage = lineage.followed_by(self._fork("healed", self._abandoned_after))
-        self.folder.publish({"format": FORMAT, **snapshot, "lineage": lineage.to_json(), "files": files})
+        if self._sets_aside:
+            self._set_aside_dead(lineage)
+        self.folder.publish(replace(manifest, lineage=lineage))
         self.lineage = lineage
         self._abandoned_after = None
+        self._sets_aside = False
         self._prune(self.folder, sound_until)
+
+    def _set_aside_dead(self, lineage: Lineage) -> None:
+        """They are of merges that the run has given up, and may be the only copy of those."""
+        assert lineage.head
+        dead = [self.folder.path(step) for step in survey(self.folder).dead(lineage)]
+        aside = self.folder.set_aside(dead, _label(lineage.head))
+        if dead:
+            log.warning("this island's checkpoints from after the split are now in %s.", aside / HOME)
 
     def _prune(self, shelf: Folder | Remote, sound_until: int) -> None:
         found = survey(shelf)

@@ -1,11 +1,8 @@
-"""Copies of checkpoints in any fsspec storage. The manifest goes last, and leaves first.
-
-Only calls that take a path as it is written are used: fsspec's `rm`, `mv` and `glob` read brackets as patterns.
-"""
+"""Copies of checkpoints in a folder or at a URL. The manifest goes last, and leaves first."""
 
 import secrets
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,94 +10,68 @@ from skerry.checkpoint.format.lineage import Lineage
 from skerry.checkpoint.format.manifest import MANIFEST, Manifest, decode
 from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.catalogue import LINEAGE, encode_lineage, step_of
-from skerry.errors import Damaged, InputError
+from skerry.errors import Damaged, InputError, first_line
 from skerry.redaction import redacted
-from skerry.storage.bucket import SCHEMES
+from skerry.storage import urls
+from skerry.storage.bucket import Bucket, folder_of, is_bucket
 from skerry.storage.retrying import retried
 
 T = TypeVar("T")
+_JSON_LIMIT = 1 << 30
 
 
 class Remote:
     """A `catalogue.Shelf` at a URL."""
 
     def __init__(self, url: str, retries: int) -> None:
-        import fsspec
-        from fsspec.implementations.local import LocalFileSystem
-
         self.url = url.rstrip("/")
         self._retries = retries
-        try:
-            self._storage, self._root = fsspec.core.url_to_fs(self.url, skip_instance_cache=True)
-        except (ValueError, ImportError) as error:
-            raise InputError(f"cannot use {url} for checkpoints: {error}.") from None
-        self._is_folder = isinstance(self._storage, LocalFileSystem)
+        self._objects = Bucket(self.url, urls.TIMEOUT) if is_bucket(self.url) else urls.Filesystem(self.url)
+        self._folder = folder_of(self.url)
         self._manifests: dict[int, Manifest] = {}  # Pruning looks at them all, after every save.
 
     def __str__(self) -> str:
         return redacted(self.url)
 
-    def _make_folder(self, path: str) -> None:
-        """A bucket has none, and its library would try to create the bucket itself."""
-        if self.url.partition("://")[0] not in (*SCHEMES, "gcs"):
-            self._storage.makedirs(path, exist_ok=True)
-
     def _retried(self, action: Callable[[], T]) -> T:
-        return retried(action, self.url, self._retries)
+        return retried(action, self.url, self._retries, "use")
 
-    def _if_there(self, action: Callable[[], T]) -> T | None:
-        def attempt() -> T | None:
-            self._storage.invalidate_cache()
-            with suppress(FileNotFoundError, NotADirectoryError):
-                return action()
-            return None
-
-        return self._retried(attempt)
-
-    def _path(self, step: int) -> str:
-        return f"{self._root}/step-{step}"
+    def _read(self, key: str) -> bytes | None:
+        raw = self._retried(partial(self._objects.get, key, _JSON_LIMIT))
+        return None if raw is None else bytes(raw)
 
     def check_writable(self) -> None:
-        if self._is_folder and Path(self._root).name == folder.HOME and Path(self._root).with_name(".lock").exists():
+        if self._folder and self._folder.name == folder.HOME and self._folder.with_name(".lock").exists():
             raise InputError(f"checkpoint.remote = {self.url!r} is a run folder's own. Choose a folder outside it.")
-        probe = f"{self._root}/.writable-{secrets.token_hex(4)}"
+        probe = f".writable-{secrets.token_hex(4)}"
         try:
-            self._make_folder(self._root)
-            self._storage.pipe_file(probe, b"")
-            self._storage.rm_file(probe)
+            self._objects.put(probe, b"")
+            self._objects.delete([probe])
         except Exception as error:  # Each storage library has errors of its own.
-            raise InputError(f"cannot write to checkpoint.remote = {self.url!r}: {error}.") from None
+            raise InputError(f"cannot write to checkpoint.remote = {self.url!r}: {first_line(error)}.") from None
 
     def steps(self) -> list[int]:
-        paths = self._if_there(lambda: self._storage.ls(self._root, detail=False)) or []
-        steps = [step_of(path.rstrip("/").rpartition("/")[2]) for path in paths]
+        steps = {step_of(key.partition("/")[0]) for key in self._retried(self._objects.sizes)}
         return [step for step in steps if step is not None]
 
     def manifest(self, step: int) -> Manifest:
         if step not in self._manifests:
-            raw = self._if_there(lambda: self._storage.cat_file(f"{self._path(step)}/{MANIFEST}"))
-            self._manifests[step] = decode(raw, f"{self.url}/step-{step}")
+            self._manifests[step] = decode(self._read(f"step-{step}/{MANIFEST}"), f"{self.url}/step-{step}")
         return self._manifests[step]
 
     def read_lineage(self) -> bytes | None:
-        return self._if_there(lambda: self._storage.cat_file(f"{self._root}/{LINEAGE}"))
+        return self._read(LINEAGE)
 
     def write_lineage(self, lineage: Lineage) -> None:
-        content = encode_lineage(lineage)
-        if self._is_folder:
-            self._retried(lambda: folder.write_whole(Path(self._root, LINEAGE), content))
+        if self._folder:
+            self._retried(partial(folder.write_whole, self._folder / LINEAGE, encode_lineage(lineage)))
         else:
-            self._retried(lambda: self._storage.pipe_file(f"{self._root}/{LINEAGE}", content))
+            self._retried(partial(self._objects.put, LINEAGE, encode_lineage(lineage)))
 
     def upload(self, path: Path, names: Iterable[str]) -> None:
         """Copies these files of the checkpoint at `path`."""
         for name in names:
-            self._put(path / name, f"{self._root}/{path.name}/{name}")
-
-    def _put(self, source: Path, target: str) -> None:
-        parent = target.rpartition("/")[0]
-        self._retried(lambda: self._make_folder(parent))
-        self._retried(lambda: self._storage.put_file(str(source), target))
+            self._retried(partial(self._objects.upload, f"{path.name}/{name}", path / name))
 
     def download(self, name: str, path: Path) -> None:
         """Fetches a checkpoint into `path`. Raises Damaged if it is not all there."""
@@ -108,40 +79,34 @@ class Remote:
         def fetch(file: str) -> None:
             target = path / file
             target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
             try:
-                self._retried(lambda: self._storage.get_file(f"{self._root}/{name}/{file}", str(target)))
+                urls.download(f"{self.url}/{name}/{file}", target, self._retries)
             except InputError:
                 raise Damaged(f"{file} cannot be fetched") from None
 
         fetch(MANIFEST)
-        for file in folder.read_manifest(path)["files"]:
+        for file in folder.read_manifest(path).files:
             fetch(file)
 
-    def _files(self, step: int) -> list[str]:
+    def _keys(self, step: int) -> list[str]:
         """The manifest first."""
-        files = self._if_there(lambda: self._storage.find(self._path(step))) or []
-        return sorted(files, key=lambda file: not file.endswith(f"/{MANIFEST}"))
+        self._manifests.pop(step, None)
+        keys = self._retried(partial(self._objects.sizes, f"step-{step}"))
+        return sorted(keys, key=lambda key: not key.endswith(f"/{MANIFEST}"))
 
     def remove(self, step: int) -> None:
         """Whatever there is of it."""
-        self._manifests.pop(step, None)
-        for file in self._files(step):
-            self._if_there(lambda: self._storage.rm_file(file))  # noqa: B023
-        for emptied in (f"{self._path(step)}/tokenizer", self._path(step)):
-            with suppress(Exception):  # A bucket has no folders, and each library says so in its own way.
-                self._storage.rmdir(emptied)
+        self._retried(partial(self._objects.delete, self._keys(step)))
 
     def set_aside(self, step: int, label: str) -> None:
         """Moves it to where nothing prunes it or writes over it."""
-        aside = f"{self._root}/{folder.ASIDE}/{label}/step-{step}"
-        if self._is_folder:
-            Path(aside).parent.mkdir(parents=True, exist_ok=True)
-            Path(self._path(step)).rename(aside)
-        else:
-            for file in reversed(self._files(step)):
-                self._copy(file, aside + file.rpartition(f"/step-{step}")[2])
+        aside = f"{folder.ASIDE}/{label}"
+        keys = self._keys(step)
+        if self._folder:
+            (self._folder / aside).mkdir(parents=True, exist_ok=True)
+            (self._folder / f"step-{step}").rename(self._folder / aside / f"step-{step}")
+            return
+        for key in reversed(keys):
+            self._retried(partial(self._objects.copy, key, f"{aside}/{key}"))
         self.remove(step)
-
-    def _copy(self, source: str, target: str) -> None:
-        self._retried(lambda: self._make_folder(target.rpartition("/")[0]))
-        self._retried(lambda: self._storage.cp_file(source, target))

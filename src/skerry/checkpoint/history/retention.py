@@ -11,7 +11,7 @@ def last_healthy(living: Mapping[int, Manifest], sound_until: int) -> int | None
     """`sound_until` is the last step whose weights have given an ordinary loss."""
     sound = [step for step in living if step <= sound_until]
     # A merge that had not landed by then may be what did the harm.
-    proven = [step for step in sound if living[step]["sync"].get("landed_by", step) <= sound_until]
+    proven = [step for step in sound if living[step].sync.landed_by <= sound_until]
     return max(proven or sound, default=None)
 
 
@@ -27,15 +27,15 @@ def _before_decay(living: Mapping[int, Manifest]) -> set[int]:
     newest = max(living)
     decay_starts = []
     for step, manifest in living.items():
-        if "schedule" in manifest and (step == newest or manifest["sync"]["done"]):
-            decay_starts.append(manifest["schedule"]["decay_start"])
+        if manifest.schedule and (step == newest or manifest.sync.done):
+            decay_starts.append(manifest.schedule["decay_start"])
     earlier = [[step for step in living if step <= start] for start in decay_starts if start is not None]
     return {max(steps) for steps in earlier if steps}
 
 
 def _best(living: Mapping[int, Manifest]) -> set[int]:
-    best = living[max(living)].get("best")
-    return {best["step"]} if best else set()
+    best = living[max(living)].best
+    return {best.step} if best else set()
 
 
 def droppable(
@@ -44,7 +44,7 @@ def droppable(
     """Those that a full disk may claim, in the order in which it does."""
     if not living:
         return []
-    finished = {step for step, manifest in living.items() if manifest["sync"]["done"]}
+    finished = {step for step, manifest in living.items() if manifest.sync.done}
     needed = {max(living), last_healthy(living, sound_until), rollback_point}
     spare = living.keys() - needed - finished - _multiples(living, config.keep_every)
     best = _best(living)
@@ -58,6 +58,6 @@ def expendable(
     """Those that go after a save."""
     if not living:
         return []
-    regular = [step for step in sorted(living) if not living[step].get("is_only_for_best")]
+    regular = [step for step in sorted(living) if not living[step].is_only_for_best]
     kept = set(regular[-config.keep :]) | _before_decay(living) | _best(living)
     return [step for step in droppable(living, config, sound_until, rollback_point) if step not in kept]

@@ -49,12 +49,12 @@ def _pieces_in(path: Path) -> list[_Piece]:
 class Checkpoint:
     """A checkpoint that has been verified."""
 
-    def __init__(self, path: Path, meta: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
-        self.meta = meta
-        self.step = meta["step"]
+        self.manifest = manifest
+        self.step = manifest.step
         self._pieces: dict[str, list[_Piece]] = {}
-        for name in meta["files"]:
+        for name in manifest.files:
             if name.endswith(".safetensors"):
                 for piece in _pieces_in(path / name):
                     self._pieces.setdefault(_tensor_name(piece.key), []).append(piece)
@@ -133,8 +133,8 @@ def _living_in(home: Path) -> dict[Path, _Standing]:
     run_tokens = 0
     for step in sorted([*living, *found.damaged]):
         if step in living:
-            rolled_back_at = max(rolled_back_at, living[step]["sync"].get("rolled_back_at", 0.0))
-            run_tokens = max(run_tokens, living[step]["sync"]["run_tokens"])
+            rolled_back_at = max(rolled_back_at, living[step].sync.rolled_back_at)
+            run_tokens = max(run_tokens, living[step].sync.run_tokens)
         standings[shelf.path(step)] = _Standing(rolled_back_at, run_tokens, step)
     return standings
 

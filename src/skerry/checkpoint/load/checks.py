@@ -2,7 +2,6 @@
 
 import os
 
-from skerry.checkpoint.format.manifest import lineage_of
 from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.config import Config
 from skerry.config.changes import LENGTH, ORDER, differences, model_settings, recipe, sections_of, selected
@@ -14,35 +13,38 @@ from skerry.redaction import redacted
 
 def _model_changes(saved: Checkpoint, before: Description, now: Description, tokenizer: str | None) -> list[str]:
     changes = differences(model_settings(before), model_settings(now))
-    if tokenizer and saved.meta["tokenizer"] not in (None, tokenizer):
+    if tokenizer and saved.manifest.tokenizer not in (None, tokenizer):
         changes.append("data.tokenizer is another")
     return changes
 
 
-def check_model(saved: Checkpoint, config: Config, spec: ModelSpec, tokenizer: str | None) -> None:
-    """Refuses a config that would change the model, or that its optimizer's state does not fit."""
-    changes = _model_changes(saved, saved.meta["model"], spec.describe(), tokenizer)
-    optim = saved.meta["config"]["optim"]
-    if optim["name"] != config.optim.name:
-        changes.append(f"optim.name was {optim['name']!r} and is now {config.optim.name!r}")
+def _refuse(saved: Checkpoint, changes: list[str]) -> None:
     if changes:
         raise InputError(
             f"cannot resume from {saved.path}: {'; '.join(changes)}. Change it back, or choose another run.dir."
         )
 
 
+def check_model(saved: Checkpoint, spec: ModelSpec, tokenizer: str | None) -> None:
+    _refuse(saved, _model_changes(saved, saved.manifest.model, spec.describe(), tokenizer))
+
+
+def check_optimizer(saved: Checkpoint, config: Config) -> None:
+    _refuse(saved, differences({"optim.name": saved.manifest.settings.optim.name}, {"optim.name": config.optim.name}))
+
+
 def check_first_weights(weights: Checkpoint, spec: ModelSpec, tokenizer: str | None) -> None:
-    if changes := _model_changes(weights, untuned(weights.meta["model"]), untuned(spec.describe()), tokenizer):
+    if changes := _model_changes(weights, untuned(weights.manifest.model), untuned(spec.describe()), tokenizer):
         raise InputError(f"checkpoint.init_from is another model: {'; '.join(changes)}. Give this run its settings.")
 
 
 def check_init_from(saved: Checkpoint, config: Config) -> None:
     """Refuses first weights for a run that has begun from others."""
     now = redacted(config.checkpoint.init_from)
-    before = redacted(saved.meta["config"]["checkpoint"].get("init_from"))
+    before = redacted(saved.manifest.settings.checkpoint.init_from)
     if now in (None, before):
         return
-    writer = lineage_of(saved.meta).head
+    writer = saved.manifest.lineage.head
     if not (before and writer and os.path.abspath(now) == os.path.normpath(os.path.join(writer.request.cwd, before))):
         raise InputError(
             f"checkpoint.init_from = {now!r} gives a new run its first weights, and this one goes on from "
@@ -52,9 +54,9 @@ def check_init_from(saved: Checkpoint, config: Config) -> None:
 
 def check_data(saved: Checkpoint, config: Config, fingerprint: str) -> None:
     """Refuses data in which the saved position would mean other rows."""
-    if saved.meta["data"] == fingerprint or config.data.allow_change:
+    if saved.manifest.data == fingerprint or config.data.allow_change:
         return
-    changes = differences(selected(saved.meta["config"], ORDER), selected(sections_of(config), ORDER))
+    changes = differences(selected(saved.manifest.config, ORDER), selected(sections_of(config), ORDER))
     raise InputError(
         f"the training data is not what {saved.path} was trained on: {'; '.join(changes) or 'its content changed'}. "
         "Restore it, or set data.allow_change = true to go on from the same position in the new data."
@@ -62,18 +64,18 @@ def check_data(saved: Checkpoint, config: Config, fingerprint: str) -> None:
 
 
 def length_changes(saved: Checkpoint, config: Config) -> list[str]:
-    return differences(selected(saved.meta["config"], LENGTH), selected(sections_of(config), LENGTH))
+    return differences(selected(saved.manifest.config, LENGTH), selected(sections_of(config), LENGTH))
 
 
 def training_changes(saved: Checkpoint, config: Config, fingerprint: str) -> list[str]:
-    before = recipe(saved.meta["config"])
+    before = recipe(saved.manifest.config)
     now = recipe(sections_of(config))
     # A way of merging that is no longer given stays in force.
     before = {key: value for key, value in before.items() if key in now or not key.startswith("diloco.")}
     if not config.diloco.has_islands:  # One island does not merge, however the checkpoint's run did.
         before |= {key: value for key, value in now.items() if key.startswith("diloco.")}
     changes = differences(before, now)
-    if saved.meta["data"] != fingerprint:
+    if saved.manifest.data != fingerprint:
         changes.append("the training data is another")
     return changes
 

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from pydantic import JsonValue
 
 from skerry.checkpoint.format.lineage import FORMAT_1, Lineage, Point, Reason, Request, Stretch
-from skerry.checkpoint.format.manifest import UNFINISHED, stretch_of
+from skerry.checkpoint.format.manifest import UNFINISHED, Manifest
 from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.catalogue import step_of
 from skerry.checkpoint.history.folder import HOME, Folder
@@ -26,6 +26,7 @@ from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
 from skerry.parallel.world import World
 from skerry.redaction import redacted
 from skerry.storage.bucket import is_url
+from skerry.typed_json import from_plain
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,19 @@ class Start:
     is_stored: bool
     """`saved` is in the run folder, and on the remote if there is one."""
 
+    def is_stored_at(self, step: int, done: bool) -> bool:
+        """Whether a job that ends like this has nothing new to save."""
+        return (
+            self.is_stored
+            and self.saved is not None
+            and (step, done) == (self.saved.step, self.saved.manifest.sync.done)
+        )
+
+    @property
+    def went_back_at(self) -> float:
+        """When the run was last told to give up steps or to start again, or 0."""
+        return self.stretch.time if self.is_new_run and not self.saved else self.lineage.rolled_back_at()
+
 
 class _Candidate(NamedTuple):
     step: int
@@ -90,7 +104,8 @@ def request_of(config: Config) -> Request:
 
 def _open(path: Path, world: World) -> Checkpoint:
     """The ranks share the hashing of its files. Collective."""
-    manifest = on_rank_zero(world.host, world.rank, lambda: folder.read_manifest(path))
+    plain = on_rank_zero(world.host, world.rank, lambda: asdict(folder.read_manifest(path)))
+    manifest = from_plain(Manifest, plain)
     on_all_ranks(world.host, lambda: folder.verify(path, manifest, world.rank, world.size))
     return Checkpoint(path, manifest)
 
@@ -202,23 +217,6 @@ class _Chooser:
         asked = [(stretch.request.resume, stretch.request.settings) for stretch in stretches]
         return (self.request.resume, self.request.settings) in asked
 
-    def going_on_from_format_1(self, restarted: bool) -> Checkpoint | None:
-        """Such a checkpoint knows only the `checkpoint.resume` of the job that wrote it."""
-        resume = self._config.checkpoint.resume
-        if self.lineage.head or (resume == "never" and not restarted):
-            return None
-        for candidate in self._candidates:
-            if candidate.kind == "local" or resume != "never":
-                try:
-                    saved = self._open(candidate)
-                except Damaged:
-                    continue
-                if saved.meta["origin"] == resume:
-                    return saved
-                if candidate.kind == "local":
-                    return None
-        return None
-
     def named(self) -> Start:
         given = self._config.checkpoint.resume
         resume = given.rstrip("/") if is_url(given) else self.request.resume  # The request has no password.
@@ -234,10 +232,10 @@ class _Chooser:
         else:
             saved, where = open_named(resume, self._config, self._world)
 
-        parent = Point(stretch_of(saved.meta), saved.step)
+        parent = Point(saved.manifest.stretch, saved.step)
         is_in_place = Path(where) == self._history.folder.path(saved.step).resolve()
         if is_in_place:
-            saved = Checkpoint(self._history.folder.path(saved.step), saved.meta)
+            saved = Checkpoint(self._history.folder.path(saved.step), saved.manifest)
         if self._is_of_this_run(parent, where):
             return self.start("rolled back", saved, parent, None if is_in_place else where)
         if is_in_place:
@@ -253,8 +251,8 @@ class _Chooser:
 
 def _has_ended(saved: Checkpoint, config: Config) -> bool:
     """At its length, or where this very command told it to stop."""
-    stop_after = saved.meta["config"]["run"].get("stop_after")
-    return saved.meta["sync"]["done"] or saved.step == stop_after == config.run.stop_after
+    stop_after = saved.manifest.settings.run.stop_after
+    return saved.manifest.sync.done or saved.step == stop_after == config.run.stop_after
 
 
 def choose_start(config: Config, world: World, history: History, restarted: bool) -> Start:
@@ -263,9 +261,6 @@ def choose_start(config: Config, world: World, history: History, restarted: bool
     resume = config.checkpoint.resume
     if resume == "auto":
         return chooser.going_on(chooser.newest())
-    if saved := chooser.going_on_from_format_1(restarted):
-        return chooser.going_on(saved)
-
     if chooser.was_asked_before(restarted):
         try:
             saved = chooser.newest()

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch
 
-from skerry.checkpoint.format.manifest import BaseRecord, Provenance
+from skerry.checkpoint.format.manifest import BaseRecord
 from skerry.checkpoint.load.checkpoint import Checkpoint
-from skerry.checkpoint.load.provenance import base_of, find_base, leaves_frozen_to_base
+from skerry.checkpoint.load.provenance import base_of, find_base
 from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
 from skerry.models.hub import Source
@@ -21,8 +21,8 @@ class TrainedModel:
     def __init__(self, saved: Checkpoint, trust_remote_code: bool = False, base: str | None = None) -> None:
         """`base` says where the model that the run began with is, if it has moved."""
         self.saved = saved
-        self.spec = spec_from(saved.meta["model"], trust_remote_code)
-        self.provenance: Provenance = saved.meta.get("provenance", {})
+        self.spec = spec_from(saved.manifest.model, trust_remote_code)
+        self.provenance = saved.manifest.provenance
         self.held = set(saved.names("model/"))
         """The tensors that the checkpoint has itself."""
         self.moved_base = base
@@ -31,15 +31,15 @@ class TrainedModel:
 
     @cached_property
     def record(self) -> BaseRecord | None:
-        return base_of(self.saved.meta)
+        return base_of(self.saved.manifest)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.saved.path / "tokenizer") if self.saved.meta["tokenizer"] else None
+        return load_tokenizer(self.saved.path / "tokenizer") if self.saved.manifest.tokenizer else None
 
     @property
     def needs_base(self) -> bool:
-        return leaves_frozen_to_base(self.provenance)
+        return self.provenance.leaves_frozen_to_base
 
     @cached_property
     def base(self) -> Source:
@@ -48,12 +48,12 @@ class TrainedModel:
             return find_base(self.record, self.moved_base)
         except InputError as reason:
             raise InputError(
-                f"the run began with {self.record['name']}, but {reason} If that has moved, give it as --base."
+                f"the run began with {self.record.name}, but {reason} If that has moved, give it as --base."
             ) from None
 
     @cached_property
     def published(self) -> Published:
-        return Published(self.base, self.spec.groups, self.spec.by_token)
+        return Published(self.base, self.spec.files.groups, self.spec.by_token)
 
     def fill(self, parts: Mapping[str, Part]) -> None:
         """With the global weights, for a run of islands."""

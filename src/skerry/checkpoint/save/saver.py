@@ -5,28 +5,26 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from pydantic import JsonValue
 
-from skerry.checkpoint.format.manifest import Best, Provenance, RunFacts, Snapshot, SyncRecord, Validation
+from skerry.checkpoint.format.manifest import Manifest, Provenance
 from skerry.checkpoint.history.history import History
-from skerry.checkpoint.save.thread import Failure, Job, Writer
+from skerry.checkpoint.save.state import TrainingState
+from skerry.checkpoint.save.thread import SaveFailure, SaveJob, SaveThread
 from skerry.config import Config
 from skerry.config.changes import sections_of
 from skerry.data.sampling.loader import Data
 from skerry.errors import InputError, RunError
 from skerry.metrics.observer import Observer
 from skerry.models.spec import ModelSpec
-from skerry.optim.schedule import ScheduleRecord
 from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
 from skerry.parallel.device import host_buffers, synchronize
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 from skerry.ranges import Ranges
-from skerry.redaction import redacted
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 60.0
@@ -34,21 +32,6 @@ _RETRY_SECONDS = 60.0
 _NOTICEABLE_SECONDS = 5.0
 _FAILURES_TO_TRAIN_ON = 2
 """In a row. After more, training waits for the disk."""
-
-
-class State(NamedTuple):
-    """All that a checkpoint takes from the loop."""
-
-    parts: dict[str, Part]
-    lent: dict[str, Part]
-    """On the host already, and left as they are until `Saver.await_written` has returned."""
-    sync: SyncRecord
-    schedule: ScheduleRecord
-    health: JsonValue
-    sound_until: int
-    """The last step whose weights are known to be healthy."""
-    first_validation: Validation | None
-    best: Best | None
 
 
 class Saver:
@@ -72,15 +55,14 @@ class Saver:
         self._history = history
         self._data = data
         self._observer = observer
-        self._run_facts = RunFacts(
+        self._manifest = Manifest(  # With what is the same in every checkpoint.
             model=spec.describe(),
             data=data.fingerprint,
             tokenizer=data.tokenizer.fingerprint if data.tokenizer else None,
-            origin=redacted(config.checkpoint.resume),
             config=sections_of(config),
             provenance=provenance,
         )
-        self._writer = Writer(history, world, config.checkpoint.stage_dir, data.tokenizer, observer)
+        self._thread = SaveThread(history, world, config.checkpoint.stage_dir, data.tokenizer, observer)
         self._buffers: dict[str, torch.Tensor] = {}
         self._released: threading.Event | None = None  # Of the latest save.
         self._has_warned_of_waiting = False
@@ -103,7 +85,7 @@ class Saver:
     def due(self, before: int, step: int) -> bool:
         """Whether to save, having gone from step `before` to `step`. On this rank's clock; the loop has ranks agree."""
         now = time.monotonic()
-        failed_at = self._writer.failed_at
+        failed_at = self._thread.failed_at
         if failed_at is not None and now - failed_at > _RETRY_SECONDS:
             return True
         minutes = self._config.minutes
@@ -112,28 +94,31 @@ class Saver:
         every = self._config.every
         return every > 0 and before // every < step // every
 
-    def save(self, state_of: Callable[[], State], last: bool, only_for_best: bool = False) -> None:
+    def save(self, state_of: Callable[[], TrainingState], last: bool, only_for_best: bool = False) -> None:
         """The `last` save is waited for, and must succeed. So must one that follows several failures."""
         if not self._config.enabled:
             return
         started = time.monotonic()
         with self._observer.section("checkpoint"):
             state = state_of()
-            failure = self._writer.join()  # The save before may still be reading the buffers.
+            failure = self._thread.join()  # The save before may still be reading the buffers.
             self._failures = self._failures + 1 if failure and not failure.is_on_disk else 0
             must_succeed = last or self._failures >= _FAILURES_TO_TRAIN_ON
             parts = {name: part for name, part in state.parts.items() if part.primary and part.box.numel}
             background = self._config.asynchronous and not must_succeed
             if background:
                 parts = self._copy_to_host(parts)
-            job = Job(parts | state.lent, self._snapshot(state, only_for_best), state.sound_until, started, background)
+            manifest = self._manifest_of(state, only_for_best)
+            job = SaveJob(
+                parts | state.sync.lent, manifest, state.sync.abandoned, state.sound_until, started, background
+            )
             self._released = job.released
-            self._writer.start(job)
+            self._thread.start(job)
             if not background:
                 job.released.wait()
             failure = self._insist(job) if must_succeed else None
             self._saved_at = time.monotonic()
-        step = state.sync["step"]
+        step = manifest.step
         self._observer.event("save", step=step, stall_s=round(self._saved_at - started, 4))
 
         if failure and last:
@@ -144,29 +129,28 @@ class Saver:
                 "Earlier checkpoints are whole. Mend that, and run the same command to go on from the newest."
             )
 
-    def _snapshot(self, state: State, only_for_best: bool) -> Snapshot:
-        return {
-            **self._run_facts,
-            "step": state.sync["step"],
-            "sync": state.sync,
-            "shard_sizes": dict(self._data.shard_sizes),  # A copy, as the loader's threads add to it.
-            "schedule": state.schedule,
-            "health": state.health,
-            "first_validation": state.first_validation,
-            "best": state.best,
-            "is_only_for_best": only_for_best,
-        }
+    def _manifest_of(self, state: TrainingState, only_for_best: bool) -> Manifest:
+        return replace(
+            self._manifest,
+            sync=state.sync.record,
+            shard_sizes=dict(self._data.shard_sizes),  # A copy, as the loader's threads add to it.
+            schedule=state.schedule,
+            health=state.health,
+            first_validation=state.first_validation,
+            best=state.best,
+            is_only_for_best=only_for_best,
+        )
 
-    def _insist(self, job: Job) -> Failure | None:
+    def _insist(self, job: SaveJob) -> SaveFailure | None:
         """Tries a job that has been started again and again, until it is on the disk or the patience is used up."""
         patience = 60 * self._config.patience
         deadline = time.monotonic() + patience
-        while (failure := self._writer.join()) and not failure.is_on_disk:
+        while (failure := self._thread.join()) and not failure.is_on_disk:
             (is_late,) = self._world.host.any(time.monotonic() >= deadline)
             if is_late:
                 break
             time.sleep(min(patience / 6, _RETRY_SECONDS))
-            self._writer.start(job)
+            self._thread.start(job)
         return failure
 
     def _copy_to_host(self, parts: Mapping[str, Part]) -> dict[str, Part]:
@@ -190,7 +174,7 @@ class Saver:
 
     def wait(self) -> None:
         """Until the latest save has ended, with its upload."""
-        self._writer.join()
+        self._thread.join()
 
     def go_back(self, sound_until: int, skipped: Ranges) -> int | None:
         """Makes the last healthy checkpoint the one to go on from, and returns its step."""

@@ -6,14 +6,15 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from skerry.checkpoint.format.manifest import FileFacts, Snapshot
+from skerry.checkpoint.format.manifest import FileFacts, Manifest
 from skerry.checkpoint.format.tensors import write_parts
 from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.history import DISK_FULL, History
+from skerry.checkpoint.save.state import Abandoned
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
 from skerry.metrics.observer import Observer
@@ -26,11 +27,13 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Job:
+class SaveJob:
     """One save, as the training thread hands it to the writer thread."""
 
     parts: dict[str, Part]
-    snapshot: Snapshot
+    manifest: Manifest
+    """But for its files and its lineage."""
+    abandoned: Abandoned | None
     sound_until: int
     started: float
     is_background: bool
@@ -43,13 +46,13 @@ class Job:
         self.released.set()
 
 
-class Failure(NamedTuple):
+class SaveFailure(NamedTuple):
     message: str
     is_on_disk: bool
     """Only its copy to the remote failed."""
 
 
-class Writer:
+class SaveThread:
     """Writes, publishes and uploads one checkpoint at a time, on a thread of its own.
 
     The training thread calls `start` and `join`, and may read `failed_at`. The other methods run on the writer
@@ -69,19 +72,19 @@ class Writer:
         # On `world.host`, this thread's collectives would interleave with the training thread's.
         self._channel = Channel(world.size)
         self._thread: threading.Thread | None = None
-        self._failure: Failure | None = None
+        self._failure: SaveFailure | None = None
         self._other_bytes = 0  # Of the last checkpoint, beside its tensors.
         self.failed_at: float | None = None
         """When the latest job failed to reach the disk, if it did."""
 
-    def start(self, job: Job) -> None:
+    def start(self, job: SaveJob) -> None:
         """The job before must have been joined."""
         self._failure = None
         self.failed_at = None
         self._thread = threading.Thread(target=self._run, args=(job,), name="skerry-checkpoint", daemon=True)
         self._thread.start()
 
-    def join(self) -> Failure | None:
+    def join(self) -> SaveFailure | None:
         """Waits for the latest job."""
         if self._thread:
             self._thread.join()
@@ -90,8 +93,8 @@ class Writer:
     def _on_rank_zero(self, action: Callable[[], T]) -> T:
         return on_rank_zero(self._channel, self._rank, action)
 
-    def _run(self, job: Job) -> None:
-        step = job.snapshot["step"]
+    def _run(self, job: SaveJob) -> None:
+        step = job.manifest.step
         is_on_disk = False
         try:
             own_files = self._save(job)
@@ -99,7 +102,7 @@ class Writer:
             if self._history.remote:
                 self._upload(job, own_files)
         except Exception as error:
-            self._failure = Failure(str(error), is_on_disk)
+            self._failure = SaveFailure(str(error), is_on_disk)
             if self._rank == 0:
                 self._observer.event("checkpoint", step=step, error=str(error))
                 log.warning("the checkpoint of step %d was not saved: %s. Earlier ones are whole.", step, error)
@@ -110,13 +113,14 @@ class Writer:
                 self._staged.unlink(missing_ok=True)
             job.release()
 
-    def _save(self, job: Job) -> list[str]:
+    def _save(self, job: SaveJob) -> list[str]:
         """Returns the files that this rank wrote. Collective."""
         history = self._history
-        step = job.snapshot["step"]
+        step = job.manifest.step
         tensor_bytes = self._channel.sum(sum(part.tensor.nbytes for part in job.parts.values()))
-        if (abandons_after := job.snapshot["sync"].get("abandons_after")) is not None:
-            history.abandon_after(abandons_after)
+        if job.abandoned:
+            history.abandon_after(*job.abandoned)
+
         if staged := self._staged:
             staged_facts = on_all_ranks(self._channel, lambda: write_parts(staged, job.parts))[self._rank]
             job.release()
@@ -136,7 +140,7 @@ class Writer:
             try:
                 files_by_rank = on_all_ranks(self._channel, write_own)
                 files = {file: facts for own in files_by_rank for file, facts in own.items()}
-                self._on_rank_zero(lambda: history.publish(job.snapshot, files, job.sound_until))  # noqa: B023
+                self._on_rank_zero(lambda: history.publish(replace(job.manifest, files=files), job.sound_until))  # noqa: B023
                 break
             except Exception as error:
                 self._on_rank_zero(lambda: shutil.rmtree(history.folder.partial(step), ignore_errors=True))
@@ -159,12 +163,12 @@ class Writer:
                 files[f"tokenizer/{file.name}"] = folder.describe_file(file)
         return files
 
-    def _upload(self, job: Job, own_files: list[str]) -> None:
+    def _upload(self, job: SaveJob, own_files: list[str]) -> None:
         """Each rank uploads what it wrote, and then rank 0 the manifest. Collective."""
         history = self._history
         remote = history.remote
         assert remote
-        step = job.snapshot["step"]
+        step = job.manifest.step
         path = history.folder.path(step)
         try:
             self._on_rank_zero(lambda: history.begin_upload(step))

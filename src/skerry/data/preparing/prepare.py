@@ -16,7 +16,7 @@ from skerry.cache import remembered
 from skerry.config.data import SourceConfig
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.replies import Marked
-from skerry.data.files import File, download, fetched, filesystem_of, suffix
+from skerry.data.files import File, fetched, suffix
 from skerry.data.preparing.tokenize import encoded
 from skerry.data.readers.documents import Document, DocumentReader
 from skerry.data.sources.inputs import TOKENISED, Source
@@ -38,6 +38,7 @@ from skerry.hashing import digest
 from skerry.storage.bucket import is_url
 from skerry.storage.locks import locked, private
 from skerry.storage.retrying import retried
+from skerry.storage.urls import download, exists
 
 _UNIT_BYTES = 1 << 24
 """Small files share a shard until they hold this much."""
@@ -224,8 +225,7 @@ class Unit:
 
 
 def _exists(url: str, retries: int) -> bool:
-    filesystem, path = filesystem_of(url)
-    return retried(lambda: filesystem.exists(path), url, retries)
+    return retried(lambda: exists(url), url, retries)
 
 
 def units_of(source: Source, files: list[File], chat: Chat | None, retries: int) -> list[Unit]:

@@ -13,34 +13,20 @@ from skerry.data.tokens.prepared import MANIFEST, ListedShard, ShardCounts
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
-from skerry.storage.bucket import Bucket, Unavailable
+from skerry.storage.bucket import Bucket
 from skerry.storage.retrying import retried
+from skerry.storage.urls import TIMEOUT
 
 T = TypeVar("T")
-_TIMEOUT = 60.0
 _PLAN = "plan.json"
-
-
-def patiently(action: Callable[[], T], url: str, retries: int) -> T:
-    """A request to a bucket that is being filled. It is tried again unless the bucket has refused it."""
-
-    def once() -> T:
-        try:
-            return action()
-        except Unavailable as error:
-            if error.denied:
-                raise InputError(f"cannot write to {url}: {error}. Check the URL and your credentials.") from None
-            raise
-
-    return retried(once, url, retries)
 
 
 def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tuple[int, int], retries: int) -> Prepared:
     """As `prepare.prepare_folder`. A shard's counts go up last, so they show that it is whole."""
-    bucket = Bucket(url, _TIMEOUT)
+    bucket = Bucket(url, TIMEOUT)
 
     def request(action: Callable[[], T]) -> T:
-        return patiently(action, url, retries)
+        return retried(action, url, retries, "write to")
 
     def counts_of(name: str) -> ShardCounts | None:
         raw = request(partial(bucket.get, f"{name}.json", 1 << 20))

@@ -39,7 +39,6 @@ def tally_of(shards: Iterable[ShardCounts]) -> Tally:
     tally = Tally()
     for shard in shards:
         tally.doubts.update(shard.get("doubts", {}))
-        tally.encodings.update(shard.get("encodings", {}))
     return tally
 
 
@@ -58,8 +57,3 @@ def warn_of_doubts(name: str, settings: SourceConfig, tally: Tally) -> None:
         names = ", ".join(printable(own[:40]) for own in list(counts)[:_MOST_NAMES])
         more = f" and {len(counts) - _MOST_NAMES:,} more" if len(counts) > _MOST_NAMES else ""
         say(logging.WARNING, max(counts.values(), default=0), words.format(names + more))
-    for encoding, count in tally.encodings.items():
-        log.warning(
-            "%s has %s files that are not UTF-8, and are read as %s. If that is wrong, set data.encoding.",
-            redacted(name), f"{count:,}", encoding,
-        )  # fmt: skip

@@ -4,13 +4,12 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from skerry.charset import STRAY_BYTES
 from skerry.data.readers.columns import ColumnFinder, Columns
 from skerry.errors import InputError
 
 
-def values_in(file: io.BufferedReader, name: str, format: str, finder: ColumnFinder) -> Iterator[Any]:
-    """Each row's text or conversation."""
+def values_in(file: io.BufferedReader, name: str, format: str, finder: ColumnFinder, encoding: str) -> Iterator[Any]:
+    """Each row's text or conversation. `encoding` is that of columns of bytes, which may raise UnicodeError."""
     import pyarrow
 
     try:
@@ -18,7 +17,7 @@ def values_in(file: io.BufferedReader, name: str, format: str, finder: ColumnFin
         for batch in batches:
             for first in range(0, len(batch), 256):
                 for row in batch.select(columns.names).slice(first, 256).to_pylist():
-                    yield finder.value(_from_arrow(row), columns)
+                    yield finder.value(_from_arrow(row, encoding), columns)
     except pyarrow.ArrowException as error:
         raise InputError(f"{name} does not read as {format}: {error}. Check data.format.") from None
 
@@ -48,10 +47,10 @@ def _seekable(file: io.BufferedReader) -> Any:
     return pyarrow.BufferReader(file.read())
 
 
-def _from_arrow(value: Any) -> Any:
+def _from_arrow(value: Any, encoding: str) -> Any:
     """A struct has every key that any row's has, so those that are null were never there."""
     if type(value) is dict:
-        return {key: _from_arrow(item) for key, item in value.items() if item is not None}
+        return {key: _from_arrow(item, encoding) for key, item in value.items() if item is not None}
     if type(value) is list:
-        return [_from_arrow(item) for item in value]
-    return value.decode("utf-8", STRAY_BYTES) if type(value) is bytes else value
+        return [_from_arrow(item, encoding) for item in value]
+    return value.decode(encoding) if type(value) is bytes else value

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from skerry.charset import AsUtf8
+from skerry.charset import as_text, where_it_fails
 from skerry.config.data import SourceConfig
 from skerry.data.chat.formats import conversation_of, is_marked_bad
 from skerry.data.chat.marking import Chat
@@ -21,14 +21,13 @@ from skerry.data.files import unpacked
 from skerry.data.readers.arrow_rows import values_in
 from skerry.data.readers.columns import ChatFields, ColumnFinder
 from skerry.data.readers.csv_form import find_header, has_bare_quotes
-from skerry.data.readers.json_rows import MOST_VALUES, TooLarge, has_too_many_values, lax_rows, streamed_rows
+from skerry.data.readers.json_rows import MOST_VALUES, TooLarge, has_too_many_values, rows_in
 from skerry.data.tokens.prepared import Doubt, Tally
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
 Document = str | bytes | Marked
 _IDX_IMAGES_MAGIC = 0x803
-_MOST_LAX_CHARS = 1 << 30
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -45,8 +44,6 @@ class DocumentReader:
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
         self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
         self._finder = ColumnFinder(name, settings, tally)
-        self._encodings = tally.encodings
-        self._encoding = "utf-8"
         self._unit = "line"
         self._line = 0
         """The line, or the row, that errors name."""
@@ -59,8 +56,6 @@ class DocumentReader:
         parsers = {"text": self._plain, "json": self._json, "csv": self._csv}
         with self._opened_as_text() as text:
             yield from self._checked(parsers[format](text))
-        if self._encoding != "utf-8":
-            self._encodings[self._encoding] += 1
 
     def _checked(self, values: Iterable[Any]) -> Iterator[str | Marked]:
         spelling = None if self._settings.special_tokens else self._chat.specials.pattern
@@ -129,12 +124,16 @@ class DocumentReader:
     @contextmanager
     def _opened_as_text(self) -> Iterator[TextIO]:
         with unpacked(self._path, self._name) as file:
-            utf8 = AsUtf8(file, self._settings.encoding)
+            text = as_text(file, self._settings.encoding)
             try:
-                yield io.TextIOWrapper(io.BufferedReader(utf8), "utf-8")
-            except UnicodeError as error:
-                raise InputError(f"{self._name} is not text: {error}. Set data.format or data.encoding.") from None
-            self._encoding = utf8.found
+                yield text
+            except UnicodeError:
+                with unpacked(self._path, self._name) as again:
+                    problem = where_it_fails(again, text.encoding)
+                raise InputError(
+                    f"{self._name}: {problem}. If the whole file has that encoding, set data.encoding to it. "
+                    "If not, save it as UTF-8, or check data.format."
+                ) from None
 
     def _lines(self, text: TextIO, longest: int) -> Iterator[str]:
         """Lines, counted. One that is too long is never held whole."""
@@ -175,9 +174,9 @@ class DocumentReader:
 
     def _json(self, text: TextIO) -> Iterator[Any]:
         """Each object's value. A row that is no object is itself the value."""
-        head = text.buffer.peek(4096)[:4096].decode("utf-8", "ignore").lstrip()  # type: ignore[attr-defined]
+        head = text.buffer.peek(4096)[:4096].decode(text.encoding, "ignore").lstrip()  # type: ignore[attr-defined]
         spans_lines = head.startswith("[") or re.match(r"\{\s*[\r\n]", head)
-        rows = self._json_values(text, head.startswith("[")) if spans_lines else self._json_lines(text)
+        rows = self._json_values(text) if spans_lines else self._json_lines(text)
         names: tuple[str, ...] = ()
         columns = self._finder.among(names)
         found = False
@@ -208,25 +207,14 @@ class DocumentReader:
                 except (ValueError, RecursionError) as error:
                     self._broken(f"it is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})")
 
-    def _json_values(self, text: TextIO, is_array: bool) -> Iterator[Any]:
+    def _json_values(self, text: TextIO) -> Iterator[Any]:
         self._unit = "row"
         try:
-            try:
-                for row in streamed_rows(text.buffer, is_array, self._longest_json):
-                    self._line += 1
-                    yield row
-            except ValueError:  # Python itself writes NaN, which is no JSON. Such a file is read whole.
-                with self._opened_as_text() as again:
-                    whole = again.read(_MOST_LAX_CHARS)
-                    if again.read(1):
-                        raise
-                for row in itertools.islice(lax_rows(whole), self._line, None):
-                    self._line += 1
-                    yield row
-        except (ValueError, RecursionError, TooLarge) as error:
-            if isinstance(error, InputError | UnicodeError):
-                raise
-            why = f"is not valid JSON ({error})" if isinstance(error, ValueError) else "is too large"
+            for row in rows_in(text, self._longest_json):
+                self._line += 1
+                yield row
+        except (json.JSONDecodeError, RecursionError, TooLarge) as error:
+            why = f"is not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else "is too large"
             raise InputError(
                 f"{self._name}, row {self._line + 1}: it {why}, and nothing after it can be read. "
                 "Mend it, or save the file as JSONL, whose rows can be skipped one by one."
@@ -274,9 +262,15 @@ class DocumentReader:
                 yield self._finder.value({name: row[at] for name, at in places.items() if at < len(row)}, columns)
 
     def _table(self, file: io.BufferedReader, format: str) -> Iterator[Any]:
-        for value in values_in(file, self._name, format, self._finder):
-            self._line += 1
-            yield value
+        encoding = self._settings.encoding or "utf-8"
+        try:
+            for value in values_in(file, self._name, format, self._finder, encoding):
+                self._line += 1
+                yield value
+        except UnicodeError:
+            raise InputError(
+                f"{self._name}, row {self._line + 1}: its bytes are not {encoding.upper()} text. Set data.encoding."
+            ) from None
 
     def _images(self, file: io.BufferedReader) -> Iterator[bytes]:
         magic, count, height, width = struct.unpack(">4I", file.read(16).ljust(16, b"\0"))

@@ -13,7 +13,7 @@ import numpy as np
 from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data.chat.marking import Chat
-from skerry.data.files import File, download
+from skerry.data.files import File
 from skerry.data.preparing.prepare import Progress, Unit, describe, eos_id_of, units_of
 from skerry.data.preparing.warnings import tally_of, warn_of_doubts
 from skerry.data.sampling.order import permute
@@ -28,6 +28,7 @@ from skerry.errors import InputError
 from skerry.hashing import digest, key_of
 from skerry.storage.bucket import is_url
 from skerry.storage.locks import locked, private
+from skerry.storage.urls import download
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +145,7 @@ class ShardOpener:
 
     def _build_streamed(self, unit: Unit, progress: Progress, prefix: Path) -> ShardCounts:
         counts = unit.build(prefix, progress)
-        if counts.keys() & {"doubts", "encodings"} and not self._quiet and not self._has_warned:
+        if "doubts" in counts and not self._quiet and not self._has_warned:
             self._has_warned = True
             warn_of_doubts(unit.files[0].path, unit.settings, tally_of([counts]))
         return counts

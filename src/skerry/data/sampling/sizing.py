@@ -9,8 +9,9 @@ import numpy as np
 
 from skerry.arithmetic import round_up
 from skerry.config import Config
-from skerry.config.changes import LENGTH, Sections, by_section, dotted, selected
+from skerry.config.changes import LENGTH, Sections, by_section, selected
 from skerry.config.data import USUAL_SEQ_LEN
+from skerry.config.defaults import given_keys
 from skerry.data.tokens.prepared import NO_TARGET, StoredShard
 from skerry.data.tokens.tokenfile import Shard
 from skerry.models.spec import ModelSpec
@@ -25,7 +26,6 @@ _MOST_EPOCHS = 10
 _FEWEST_STEPS = 100
 _ENOUGH_EXAMPLES = 150_000
 """Larger data gets fewer epochs, down to one."""
-_CHOSEN = ("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction")
 
 
 class Census(NamedTuple):
@@ -77,20 +77,11 @@ def census_of(train: Sequence[Shard], val: Sequence[Shard]) -> Census:
     )
 
 
-def _given(config: Config) -> set[str]:
-    return set(dotted(config.model_dump(exclude_unset=True, exclude_none=True)))
-
-
 def _unless_given(config: Config, settings: dict[str, object]) -> Config:
-    given = _given(config)
+    given = given_keys(config)
     if given & set(LENGTH):
         given |= set(LENGTH)
     return config.replace(**by_section({key: value for key, value in settings.items() if key not in given}))
-
-
-def chosen_keys(given: Config, sized: Config) -> list[str]:
-    """Those that a `Sizing` has filled in."""
-    return [key for key in _CHOSEN if key in _given(sized) - _given(given)]
 
 
 def holding(tokens: int, config: Config, context: int | None) -> int:

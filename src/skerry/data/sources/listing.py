@@ -7,21 +7,20 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from skerry.cache import version_of
 from skerry.config.data import SourceConfig
-from skerry.data.files import File, filesystem_of, format_of, without_query
+from skerry.data.files import File, format_of
 from skerry.data.sources.folders import Role, chosen_split
 from skerry.errors import InputError, RunError
 from skerry.storage.bucket import is_url
 from skerry.storage.retrying import is_busy, retried, retrying
+from skerry.storage.urls import matches
 from skerry.text import printable
 
 T = TypeVar("T")
 _MANY_FILES = 10_000
-_VERSION_KEYS = ("ETag", "etag", "e_tag", "md5Hash", "blob_id", "LastModified", "mtime", "updated", "created")
-"""What remote stores call a fact that changes with a file's content, best first."""
 
 
 class Listing(NamedTuple):
@@ -35,7 +34,10 @@ class Listing(NamedTuple):
 
 def listing_of(path: str, retries: int) -> Listing:
     if is_url(path):
-        return retried(lambda: _remote(path), path, retries)
+        files, folder = retried(lambda: matches(path), path, retries)
+        return Listing(
+            [File(url, size, format_of(url) or "", version) for url, (size, version) in files.items()], folder
+        )
     return _local(os.path.expanduser(path))
 
 
@@ -75,46 +77,6 @@ def _local(path: str) -> Listing:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}. Check the path.") from None
     return Listing([found[name] for name in sorted(found)], path if os.path.isdir(path) else None)
-
-
-def _url_of(name: str, filesystem: Any, url: str, path: str) -> str:
-    """Of an entry that was found under `url`, which fsspec calls `path`. It would forget the host, or the archive."""
-    first, chained, rest = url.partition("::")
-    scheme, _, after = first.partition("://")
-    host, _, inside = after.partition("/")
-    whole = filesystem.unstrip_protocol(name)
-    if chained:
-        return f"{scheme}://{name}::{rest}"
-    if host in whole or scheme.startswith("http"):
-        return whole
-    root = path.rstrip("/").removesuffix(inside.rstrip("/"))
-    return f"{scheme}://{host}/{name.removeprefix(root).lstrip('/')}"
-
-
-def _remote(url: str) -> Listing:
-    try:
-        filesystem, path = filesystem_of(url)
-    except ValueError as error:
-        raise InputError(f"cannot read {url}: {str(error).rstrip('.')}.") from None
-
-    # In a web address only `*` makes a glob, and not within its query.
-    is_glob = "*" in without_query(path)[0] if url.startswith("http") else glob.has_magic(path)
-    folder = None
-    if is_glob:
-        entries = filesystem.glob(path, detail=True)
-    else:
-        entries = {path: filesystem.info(path)}
-        if entries[path]["type"] == "directory":
-            entries = filesystem.find(path, detail=True)
-            folder = _url_of(path, filesystem, url, path).partition("::")[0]
-
-    files = []
-    for name, info in sorted(entries.items()):
-        if info["type"] == "file":
-            own = _url_of(name, filesystem, url, path)
-            version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-            files.append(File(own, info["size"] or 0, format_of(own) or "", str(version)))
-    return Listing(files, folder)
 
 
 def has_configs(folder: str) -> bool:

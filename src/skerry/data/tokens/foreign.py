@@ -9,9 +9,10 @@ import numpy as np
 import xxhash
 
 from skerry.config.data import SourceConfig
-from skerry.data.files import readable, without_query
+from skerry.data.files import readable
 from skerry.data.tokens.tokenfile import Layout, TokenFile
 from skerry.errors import InputError
+from skerry.storage.urls import without_query
 
 _LLMC_BITS = {20240520: 16, 20240801: 32}
 """By the magic number of llm.c's header."""

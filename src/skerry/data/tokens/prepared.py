@@ -21,12 +21,13 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 import numpy as np
 
 from skerry.cache import cache_dir
-from skerry.data.files import File, download
+from skerry.data.files import File
 from skerry.data.tokens.tokenfile import Layout, TokenFile
 from skerry.errors import InputError, RunError
 from skerry.hashing import hash_stream
 from skerry.storage.bucket import is_url
 from skerry.storage.locks import PRIVATE, private
+from skerry.storage.urls import download
 
 TEXT_FORMAT = 1
 FORMAT = 2
@@ -46,8 +47,6 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     """Documents left out, by reason."""
     doubts: Counter[Doubt] = field(default_factory=Counter)
-    encodings: Counter[str] = field(default_factory=Counter)
-    """Files that are not UTF-8."""
 
 
 class Chunk(NamedTuple):
@@ -81,7 +80,6 @@ class ShardCounts(Written):
     skipped: dict[str, int]
     """Documents left out, by reason."""
     doubts: NotRequired[dict[Doubt, int]]
-    encodings: NotRequired[dict[str, int]]
     format: int
 
 
@@ -175,8 +173,6 @@ class ShardWriter:
             counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(tally.skipped), "format": format}
             if tally.doubts:
                 counts["doubts"] = dict(tally.doubts)
-            if tally.encodings:
-                counts["encodings"] = dict(tally.encodings)
             adopt(self._prefix, self._final, counts)
         except OSError as error:
             if theirs := finished(self._final):

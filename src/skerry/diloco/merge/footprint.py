@@ -1,43 +1,39 @@
 """What being an island takes of a host's memory and of its link, from the model's shapes alone."""
 
 from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log import defaults
+from skerry.diloco.log.planner import ModelSize
+from skerry.diloco.log.shares import LaneSize, traffic
 from skerry.diloco.merge.codecs import make_codecs
 from skerry.diloco.merge.codecs.interface import Codec
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.merge.outer import LaneState
-from skerry.diloco.plan import defaults
 from skerry.models.spec import ModelSpec
 
 _FP32 = 4
 _LIBRARY_BYTES = 2e7
-"""gRPC and the coordinator's client, on each rank."""
+"""The store's client, on each rank."""
 
 
-def _codec(config: DilocoConfig, islands: int) -> Codec:
-    usual = (
-        "entropy" if config.coarseness else defaults.usual_codec(None if config.store else islands, config.delay_rule)
+def model_size(config: DilocoConfig, spec: ModelSpec) -> ModelSize:
+    lanes = [LaneSize(lane.slot, lane.length) for lane in lanes_of(spec)]
+    codecs = make_codecs(config.topk, config.coarseness)
+    return ModelSize(
+        layers=spec.layers,
+        lanes=lanes,
+        update_bytes={name: sum(codec.usual_size(lane.values) for lane in lanes) for name, codec in codecs.items()},
+        state_bytes=_FP32 * LaneState.rows(config.outer) * sum(lane.values for lane in lanes),
     )
-    return make_codecs(config.topk, config.coarseness)[config.codec or usual]
 
 
-def update_bytes(config: DilocoConfig, spec: ModelSpec, islands: int) -> int:
-    """Of the whole model."""
-    codec = _codec(config, islands)
-    return sum(codec.usual_size(lane.length) for lane in lanes_of(spec))
+def codec_of(config: DilocoConfig) -> Codec:
+    name = defaults.codec(config.codec, config.coarseness, config.delay_rule)
+    return make_codecs(config.topk, config.coarseness)[name]
 
 
-def sent_bytes(config: DilocoConfig, spec: ModelSpec, islands: int) -> float:
-    """By one direct island in a round. It receives as many."""
-    codec = _codec(config, islands)
-    update = update_bytes(config, spec, islands)
-    # With shares, a peer gets its share of the update, and then this island's share of the mean.
-    updates_a_peer = 2 / islands if codec.has_shares else 1
-    return update * (islands - 1) * updates_a_peer
-
-
-def stored_copies(config: DilocoConfig, islands: int) -> float:
+def stored_copies(config: DilocoConfig) -> float:
     """The fp32 copies of the trained tensors that an island holds between steps, and so saves."""
-    has_buffer = _codec(config, islands).needs_buffer(config.delay_rule == "zeroband")
+    has_buffer = codec_of(config).needs_buffer(config.delay_rule == "zeroband")
     return LaneState.rows(config.outer) + has_buffer + _share_in_flight(config)
 
 
@@ -52,14 +48,9 @@ def _share_in_flight(config: DilocoConfig) -> float:
 
 def host_bytes(config: DilocoConfig, spec: ModelSpec, islands: int, ranks: int) -> float:
     """Of one of an island's ranks."""
-    values = sum(lane.length for lane in lanes_of(spec))
-    codec = _codec(config, islands)
-    update = codec.usual_size(values)
-    messages: float = islands * update
-    if config.store:
-        messages += update  # Its own, sealed.
-    elif codec.has_shares and islands > 2:  # Its update, its share of the others', and the result.
-        roundings = _FP32 * values / islands if codec.memory else 0
-        messages = 3 * update + roundings
-    tensors = _FP32 * values * stored_copies(config, islands)
+    size = model_size(config, spec)
+    codec = codec_of(config).name
+    own_update = 2 * size.update_bytes[codec]  # Encoded, and sealed.
+    messages = own_update + traffic(size.update_bytes, codec, islands).received
+    tensors = _FP32 * sum(lane.values for lane in size.lanes) * stored_copies(config)
     return _LIBRARY_BYTES + (tensors + messages / (config.fragments or 1)) / ranks

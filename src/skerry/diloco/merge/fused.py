@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from skerry.arithmetic import ceil_div
+from skerry.diloco.log.records import OuterStep
 from skerry.diloco.merge.codecs import entropy
 from skerry.diloco.merge.codecs.entropy import Entropy, Frame
-from skerry.diloco.plan.messages import OuterStep
 from skerry.errors import InputError
 
 log = logging.getLogger(__name__)

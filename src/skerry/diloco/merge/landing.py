@@ -13,23 +13,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from skerry.diloco.merge.updates import Rounding, Summand, Update, add_error, f32
-from skerry.diloco.plan.messages import Contribution
+from skerry.diloco.log.header import Contribution
+from skerry.diloco.merge.updates import Summand, Update, add_error, f32
 
 
 class Landing:
     """Turns one lane's `Update.sent` into the change, in place, as the outer step passes over each stretch."""
 
-    def __init__(
-        self, update: Update, own: Contribution, rounding: Rounding | None, error: np.ndarray | None, resets: bool
-    ) -> None:
-        """`rounding` is of the share that this island summed. `resets` stands for zeroband's rule."""
+    def __init__(self, update: Update, own: Contribution, error: np.ndarray | None, resets: bool) -> None:
+        """`resets` stands for zeroband's rule."""
         self._codec = update.codec
         self._sent = update.sent
         self._payload = update.payload
         self._decode = update.codec.reader(update.payload, len(update.sent))
         self._own = own
-        self._rounding = rounding
         self._error = error
         self._resets = resets
 
@@ -39,7 +36,7 @@ class Landing:
 
     def plain_summand(self, summands: Sequence[Summand]) -> int | None:
         """Which of them is this island's update, if its residual simply stays in the weights."""
-        if self._error is not None or self._resets or self._rounding or self._own.clip < 1:
+        if self._error is not None or self._resets or self._own.clip < 1:
             return None
         is_own = [np.may_share_memory(summand.payload, self._payload) for summand in summands]
         return is_own.index(True) if any(is_own) else None
@@ -52,7 +49,6 @@ class Landing:
             self._keep_in_buffer(part, weights - sent, self._error[part])
         elif has_residual and self._own.clip == 1:
             np.subtract(weights, self._decode(part.start, part.stop), out=sent)
-            self._add_rounding(part, sent)
         if self._resets:
             sent[:] = weights
 
@@ -64,14 +60,3 @@ class Landing:
         np.subtract(update, self._decode(part.start, part.stop), out=error)
         if self._own.clip < 1:
             error *= f32(self._own.clip)
-        self._add_rounding(part, error)
-
-    def _add_rounding(self, part: slice, residual: np.ndarray) -> None:
-        if self._rounding is None:
-            return
-        start, lost = self._rounding
-        low = max(part.start, start)
-        high = min(part.stop, start + len(lost))
-        if low < high:
-            # The next mean will take this island's update times its weight, so all of it comes back.
-            residual[low - part.start : high - part.start] += lost[low - start : high - start] / f32(self._own.weight)

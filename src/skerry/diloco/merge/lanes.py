@@ -9,7 +9,7 @@ from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import Box
 
 BLOCK = 64
-"""A lane is padded with zeros to a multiple of this, and cut into shares only there."""
+"""A lane is padded with zeros to a multiple of this."""
 
 
 class Piece(NamedTuple):
@@ -58,7 +58,7 @@ def lanes_of(spec: ModelSpec) -> list[Lane]:
         whole = Box.whole(shape)
         cuts = min(shape[0], ceil_div(whole.numel, most)) if shape else 1
         boxes = [whole.chunk(0, number, cuts) for number in range(cuts)] if cuts > 1 else [whole]
-        if spec.spreads_experts(name):  # One expert alone may be too large for a lane.
+        if spec.sharding.spreads_experts(name):  # One expert alone may be too large for a lane.
             slices = ceil_div(math.prod(shape[1:]), most)
             boxes = [box.chunk(1, number, slices) for box in boxes for number in range(slices)]
         group = _Group(spec.layer_of(name), embedding=name == spec.embedding and name != spec.head)

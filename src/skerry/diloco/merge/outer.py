@@ -3,16 +3,14 @@
 The step uses NumPy's separately rounded fp32 operations in a fixed order, so that different CPUs get the same bits.
 """
 
-import threading
-
 import numpy as np
 import xxhash
 
+from skerry.diloco.log.records import OuterStep
 from skerry.diloco.merge import fused
 from skerry.diloco.merge.codecs.entropy import Entropy, frames_of
 from skerry.diloco.merge.landing import Landing
-from skerry.diloco.merge.updates import Result, Total, f32, squared_norm_of, stretches
-from skerry.diloco.plan.messages import OuterStep
+from skerry.diloco.merge.updates import Result, f32, reader_of_sum, squared_norm_of, stretches
 
 DIGEST_BYTES = 32
 """The room for its digest in front of a lane's state."""
@@ -23,14 +21,11 @@ def version_of(digest: str) -> int:
 
 
 class LaneState:
-    """A lane's shared state. One thread changes it; `to_bytes` may be called from any."""
-
     def __init__(self, values: np.ndarray, version: int = 0) -> None:
         self.values = values
         """The global weights, the outer momentum and, for Adam, the second moment: a row each."""
         self.version = version
         self.digest = ""
-        self._lock = threading.Lock()
 
     @staticmethod
     def rows(outer: str) -> int:
@@ -51,8 +46,7 @@ class LaneState:
         return LaneState(self.values.copy(), self.version).seal()
 
     def to_bytes(self) -> bytes:
-        with self._lock:
-            return b"".join([self.digest.encode().ljust(DIGEST_BYTES), self.values.data])
+        return b"".join([self.digest.encode().ljust(DIGEST_BYTES), self.values.data])
 
     @classmethod
     def from_bytes(cls, raw: np.ndarray, shape: tuple[int, ...]) -> "LaneState":
@@ -63,25 +57,23 @@ class LaneState:
         return state
 
     def become(self, other: "LaneState") -> None:
-        with self._lock:
-            self.values[:] = other.values
-            self.version = other.version
-            self.digest = other.digest
+        self.values[:] = other.values
+        self.version = other.version
+        self.digest = other.digest
 
     def apply(self, result: Result, landing: Landing | None = None) -> float:
         """The outer step. Returns the squared norm of the mean update."""
-        with self._lock:
-            squared_norm = self._apply_fused(result, landing)
-            if squared_norm is None:
-                squared_norm = self._apply_any(result, landing)
-            self.seal(self.version + 1)
+        squared_norm = self._apply_fused(result, landing)
+        if squared_norm is None:
+            squared_norm = self._apply_any(result, landing)
+        self.seal(self.version + 1)
         return squared_norm
 
     def _apply_any(self, result: Result, landing: Landing | None) -> float:
-        total = Total(result.summands)
+        read_mean = reader_of_sum(result.summands, len(self.weights))
         squared_norm = 0.0
         for part in stretches(len(self.weights)):
-            mean = total.over(part.start, part.stop)
+            mean = read_mean(part.start, part.stop)
             squared_norm += squared_norm_of(mean)
             if landing:
                 landing.before_step(part, self.weights[part])
@@ -96,7 +88,7 @@ class LaneState:
         step, summands = result
         if step.kind != "nesterov" or step.weight_decay:
             return None
-        if not all(isinstance(own.codec, Entropy) and (own.start, own.stop) == (0, length) for own in summands):
+        if not all(isinstance(own.codec, Entropy) for own in summands):
             return None
         own = landing.plain_summand(summands) if landing else -1
         library = fused.kernels()

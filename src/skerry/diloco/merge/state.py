@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log.header import Contribution, Header
 from skerry.diloco.merge.codecs import make_codecs
 from skerry.diloco.merge.codecs.interface import Codec
 from skerry.diloco.merge.landing import Landing
 from skerry.diloco.merge.lanes import Lane
 from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.scratch import Scratch
-from skerry.diloco.merge.updates import Result, Rounding, Update, encode_update
-from skerry.diloco.plan.messages import Contribution, Header
+from skerry.diloco.merge.updates import Result, Update, encode_update
 from skerry.parallel.world import Channel
 
 T = TypeVar("T")
@@ -30,8 +30,6 @@ class Merged(NamedTuple):
 
     updates: Mapping[int, Update]
     contribution: Contribution
-    roundings: Mapping[int, Rounding]
-    """Of the shares that it summed."""
 
 
 class GlobalState:
@@ -84,7 +82,9 @@ class GlobalState:
     def codec_after(self, header: Header) -> Codec:
         """For the update to a state with this header. What the island was given comes before what is in force."""
         config = self._config
-        return make_codecs(config.topk, config.coarseness or header.merging.coarseness)[config.codec or header.codec]
+        return make_codecs(config.topk, config.coarseness or header.merging.coarseness)[
+            config.codec or header.in_force.codec
+        ]
 
     def use_error_buffer(self) -> dict[int, np.ndarray]:
         """From now on."""
@@ -111,10 +111,7 @@ class GlobalState:
             state = self.states[index]
             landing = None
             if merged:
-                rounding = merged.roundings.get(index)
-                landing = Landing(
-                    merged.updates[index], merged.contribution, rounding, self._error(index), self._resets
-                )
+                landing = Landing(merged.updates[index], merged.contribution, self._error(index), self._resets)
             if index in results:
                 return state.apply(results[index], landing)
             if landing:  # No update had any weight.

@@ -4,23 +4,17 @@ Sums use NumPy's separately rounded fp32 operations in a fixed order, and no red
 same bits.
 """
 
-import json
 import math
-import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
 
+from skerry.diloco.log.records import OuterStep
 from skerry.diloco.merge import fused
-from skerry.diloco.merge.codecs import Codecs
 from skerry.diloco.merge.codecs.entropy import Entropy
-from skerry.diloco.merge.codecs.interface import LARGEST, STRETCH, Codec
-from skerry.diloco.merge.lanes import BLOCK
-from skerry.diloco.plan.messages import OuterStep
+from skerry.diloco.merge.codecs.interface import LARGEST, STRETCH, Codec, Reader
 
-MAX_SUMMANDS = 1024
 f32 = np.float32
 _NOTHING = np.zeros(0, np.uint8)
 
@@ -76,84 +70,33 @@ def encode_update(codec: Codec, weights: np.ndarray, sent: np.ndarray, error: np
 
 
 class Summand(NamedTuple):
-    """`weight` times a payload, which stands for a lane's values from `start` to `stop`. It stays encoded."""
+    """`weight` times a lane's payload. It stays encoded."""
 
     codec: Codec
-    start: int
-    stop: int
     weight: float
     payload: np.ndarray
 
-    def check(self) -> None:
-        """Raises ValueError if the payload is not what it should be."""
-        self.codec.check(self.payload, self.stop - self.start)
 
+def reader_of_sum(summands: Sequence[Summand], length: int) -> Reader:
+    """It adds them in the order given."""
+    terms = [(own.weight, own.codec.reader(own.payload, length)) for own in summands]
 
-class Total:
-    """The sum of some summands, in the order given."""
-
-    def __init__(self, summands: Sequence[Summand]) -> None:
-        self._terms = [(own, own.codec.reader(own.payload, own.stop - own.start)) for own in summands]
-
-    def over(self, start: int, stop: int) -> np.ndarray:
+    def read(start: int, stop: int) -> np.ndarray:
         summed = np.zeros(stop - start, np.float32)
-        for summand, read in self._terms:
-            low = max(start, summand.start)
-            high = min(stop, summand.stop)
-            if low < high:
-                values = read(low - summand.start, high - summand.start)
-                summed[low - start : high - start] += values if summand.weight == 1 else values * f32(summand.weight)
+        for weight, read_term in terms:
+            summed += read_term(start, stop) * f32(weight)
         return summed
 
-
-class Rounding(NamedTuple):
-    """What encoding a share of the mean lost."""
-
-    start: int
-    lost: np.ndarray
+    return read
 
 
-def sum_share(summands: Sequence[Summand]) -> tuple[Summand, Rounding]:
-    """The sum of summands that all have one codec and one range, encoded again."""
-    codec, start, stop, _, _ = summands[0]
-    total = Total(summands)
-    pieces = []
-    lost = np.empty(stop - start if codec.memory else 0, np.float32)
-    for part in stretches(stop - start):
-        values = total.over(start + part.start, start + part.stop)
-        pieces.append(codec.encode(values))
-        if codec.memory:
-            np.subtract(values, codec.reader(pieces[-1], len(values))(0, len(values)), out=lost[part])
-    return Summand(codec, start, stop, 1.0, np.concatenate(pieces)), Rounding(start, lost)
+def encode_sum(codec: Codec, summands: Sequence[Summand], length: int) -> np.ndarray:
+    read = reader_of_sum(summands, length)
+    return np.concatenate([codec.encode(read(part.start, part.stop)) for part in stretches(length, codec.stretch)])
 
 
 class Result(NamedTuple):
-    """All that it takes to move a lane on by one version. The step's rate is the lane's own."""
+    """All that it takes to move a lane on by one version. The step's learning rate is the lane's own."""
 
     step: OuterStep
     summands: list[Summand]
-
-    def to_bytes(self) -> bytes:
-        """The length of a JSON head, that head, and the payloads end to end."""
-        places = [[own.codec.name, own.start, own.stop, own.weight, len(own.payload)] for own in self.summands]
-        head = json.dumps([asdict(self.step), places]).encode()
-        head += b" " * (-len(head) % 4)  # Keeps fp32 payloads aligned.
-        return b"".join([struct.pack("<I", len(head)), head, *(own.payload.data for own in self.summands)])
-
-    @classmethod
-    def from_bytes(cls, codecs: Codecs, raw: np.ndarray, length: int) -> "Result":
-        """Raises ValueError for anything but a finite result for a lane of this length."""
-        try:
-            at = 4 + int(raw[:4].view("<u4")[0])
-            step, places = json.loads(raw[4:at].tobytes())
-            summands = []
-            for codec, start, stop, weight, size in places[:MAX_SUMMANDS]:
-                if not 0 <= start < stop <= length or start % BLOCK or stop % BLOCK or not 0 <= weight <= 1:
-                    raise ValueError("a term lies outside its lane")
-                summands.append(Summand(codecs[codec], start, stop, weight, raw[at : at + size]))
-                summands[-1].check()
-                at += size
-            numbers = {key: float(step[key]) for key in ("lr", "momentum", "beta2", "weight_decay", "rescale")}
-            return cls(OuterStep(kind=step["kind"], **numbers), summands)
-        except (TypeError, KeyError, IndexError) as error:
-            raise ValueError(f"it is not a result: {error}") from None

@@ -10,7 +10,8 @@ from skerry.models.spec import Description, ModelSpec
 def _from_hub(settings: HfConfig, source: Source, model: ModelConfig, tokens: int | None) -> ModelSpec:
     if changed := [key for key in overridden_keys(model) if key != "vocab_size"]:
         raise InputError(f"model.{changed[0]} is for the native model. Edit {model.name}'s config.json instead.")
-    from skerry.models.hf.spec import TransformersSpec, with_vocabulary
+    from skerry.models.hf.files import with_vocabulary
+    from skerry.models.hf.spec import TransformersSpec
 
     spec = TransformersSpec(settings, source, model.pretrained, model.trust_remote_code)
     rows = rows_for(spec.vocab_size, model, tokens)

@@ -17,12 +17,13 @@ from skerry.errors import InputError, first_line
 from skerry.models.adapters import TokenRows, adapted
 from skerry.models.attention import Attention, Sdpa, choose_attention, flex_tiles, kernel_width
 from skerry.models.balancing import Balancer, weight_for
+from skerry.models.head import Head
 from skerry.models.hf import attention
 from skerry.models.hf.apart import in_own_rows
 from skerry.models.hf.architecture import STYLES, Architecture
 from skerry.models.hf.rope import RopeByDocument
 from skerry.models.hf.routers import Routers, routers_in
-from skerry.models.network import Head, Network, with_exact_gradient
+from skerry.models.network import Network, with_exact_gradient
 from skerry.parallel import flash
 from skerry.parallel.device import is_out_of_memory
 from skerry.parallel.tensor import TensorParallel

@@ -1,49 +1,27 @@
 """A block of the native decoder. Activations are [tokens, dim]; between blocks each TP rank has its share."""
 
-from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
-from skerry.models.adapters import through
 from skerry.models.attention import Attention
+from skerry.models.native.linear import Linear, Projector
 from skerry.models.native.mixture import Mixture
 from skerry.models.native.rope import Turns, rotate
 from skerry.models.native.shape import DecoderShape
 from skerry.parallel.context import attend_across
-from skerry.parallel.matmul import project, project_gated
 from skerry.parallel.world import World
 
 
-class Products(Enum):
-    """How a block multiplies by its weights."""
-
-    LAYERS = auto()
-    """By calling its linear layers, which torchao and asynchronous TP look for."""
-    JOINED = auto()
-    """Through the CPU's fastest library, with one product for the weights that share an input."""
-    APART = auto()
-    """The same with a product for each weight, so that selective checkpointing can choose among them."""
-
-
-class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        super().__init__(inputs, outputs, bias)
-
-    def reset_parameters(self) -> None:
-        """The spec draws the values. Drawing on the meta device would import torch's compiler."""
-
-
 class Block(nn.Module):
-    def __init__(self, shape: DecoderShape, world: World, attention: Attention, products: Products) -> None:
+    def __init__(self, shape: DecoderShape, world: World, attention: Attention, project: Projector) -> None:
         super().__init__()
         self.tp = world.tp
         self.cp = world.cp
         self.attention = attention
-        self.products = products
+        self.project = project
         self.head_dim = shape.head_dim
         kind = shape.kind
         dim = shape.dim
@@ -69,13 +47,6 @@ class Block(nn.Module):
             self.mlp.up_proj = Linear(dim, ffn)
             self.mlp.down_proj = Linear(ffn, dim)
 
-    def project(self, x: torch.Tensor, *linears: Any) -> list[torch.Tensor]:
-        if self.products is Products.LAYERS:
-            return [linear(x) for linear in linears]
-        if self.products is Products.APART:
-            return [y for linear in linears for y in through(partial(project, x), [linear])]
-        return through(partial(project, x), linears)
-
     def _attend(self, x: torch.Tensor, turns: Turns, documents: Any) -> torch.Tensor:
         attn = self.self_attn
         q, k, v = self.project(self.tp.gather_tokens(x), attn.q_proj, attn.k_proj, attn.v_proj)
@@ -90,9 +61,7 @@ class Block(nn.Module):
     def _feed_forward(self, x: torch.Tensor) -> torch.Tensor:
         mlp = self.mlp
         gate, up = self.project(self.tp.gather_tokens(x), mlp.gate_proj, mlp.up_proj)
-        if self.products is Products.LAYERS:
-            return self.tp.scatter_tokens(mlp.down_proj(F.silu(gate) * up))
-        return self.tp.scatter_tokens(through(partial(project_gated, gate, up), [mlp.down_proj])[0])
+        return self.tp.scatter_tokens(self.project.swiglu(gate, up, mlp.down_proj))
 
     def forward(
         self, x: torch.Tensor, turns: Turns, documents: Any, members: torch.Tensor | None

@@ -12,10 +12,12 @@ from skerry.batch import Batch
 from skerry.config import Config
 from skerry.models.attention import Attention, Sdpa, choose_attention
 from skerry.models.balancing import Balancer, members_of, weight_for
-from skerry.models.native.block import Block, Linear, Products
+from skerry.models.head import Head
+from skerry.models.native.block import Block
+from skerry.models.native.linear import Linear, projector_for
 from skerry.models.native.rope import Rope
 from skerry.models.native.shape import DecoderShape
-from skerry.models.network import Head, Network, with_exact_gradient
+from skerry.models.network import Network, with_exact_gradient
 from skerry.parallel.peers import Peers
 from skerry.parallel.world import World
 
@@ -31,14 +33,12 @@ class DecoderNetwork(Network):
         self.rope = Rope(shape, world.device)
         if shape.experts:
             self.balancer = Balancer(weight_for(config, shape.balance_loss))
-        products = Products.LAYERS
-        if world.device.type == "cpu" and not config.lora.dropout:
-            products = Products.APART if config.compute.activation_checkpoint == "selective" else Products.JOINED
+        project = projector_for(config, world.device)
         rows = world.tp.span(shape.vocab_size).length
         with torch.device("meta"):
             body = {
                 "embed_tokens": Linear(shape.dim, rows),
-                "layers": nn.ModuleList(Block(shape, world, self.attention, products) for _ in range(shape.layers)),
+                "layers": nn.ModuleList(Block(shape, world, self.attention, project) for _ in range(shape.layers)),
                 "norm": nn.RMSNorm(shape.dim, shape.norm_eps),
             }
             head = {} if shape.tie_embeddings else {"lm_head": Linear(shape.dim, rows)}

@@ -8,6 +8,10 @@ from skerry.models.hub import HfConfig
 from skerry.models.native.kinds import KINDS
 from skerry.parallel.mesh import divisors, either
 
+ROUTER = "mlp.gate.weight"
+GATES_AND_UPS = "mlp.experts.gate_up_proj"
+DOWNS = "mlp.experts.down_proj"
+
 
 class ShapeFields(TypedDict, total=False):
     """The arguments of a DecoderShape, while they may still be overridden, and before they are checked."""

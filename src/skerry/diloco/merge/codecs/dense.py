@@ -1,6 +1,6 @@
 """The codecs that keep every value. Decoding is one exact product a value.
 
-A payload is a row of equal records, one for each block of 64 values, so a share of it is a range of bytes.
+A payload is a row of equal records, one for each block of 64 values. They encode to the same bits on any CPU.
 """
 
 import numpy as np
@@ -13,7 +13,6 @@ class Fp32(Codec):
     """The values as they are."""
 
     name = "none"
-    has_shares = True
     record = 4 * BLOCK
     """Bytes a block."""
     memory: float | None = None

@@ -22,8 +22,6 @@ class Codec(ABC):
     """How much of the residual is carried into the next update; None if there is no residual."""
     stretch = STRETCH
     """Values to encode at a time. The payload is their bytes end to end."""
-    has_shares = False
-    """Whether the values up to any multiple of 64 take exactly `size` bytes, so that a share is a range of bytes."""
 
     @abstractmethod
     def size(self, count: int) -> int:

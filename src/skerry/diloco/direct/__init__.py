@@ -1,1 +1,0 @@
-"""Islands that dial each other, and learn from a coordinator who is alive."""

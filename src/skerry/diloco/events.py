@@ -1,0 +1,225 @@
+"""What goes into the metrics and the log about rounds, members and settings."""
+
+import logging
+import math
+from dataclasses import asdict
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
+
+from skerry.diloco.island import Island
+from skerry.diloco.log.defaults import inner_steps_to_keep_up
+from skerry.diloco.log.header import Header, LedgerLine
+from skerry.diloco.log.records import Merge
+from skerry.diloco.log.settings import Settings
+from skerry.diloco.transport.store import ByteCounter
+from skerry.metrics.observer import Observer
+from skerry.parallel.world import Channel
+
+log = logging.getLogger(__name__)
+_SHOWN_SETTINGS = ("codec", "fragments", "delay", "outer_lr", "outer_momentum", "outer_embedding_scale")
+
+
+class RoundEvent(TypedDict):
+    """The fields of a `round` event that the exchange thread knows. docs/observing.md describes them."""
+
+    round: int
+    step: int
+    islands: list[str]
+    digest: str
+    run_tokens: int
+    outer_lr: float
+    update_norm: float
+    agreement: float | None
+    exchange_s: float
+    members: dict[str, dict[str, Any]]
+    """For each, its `Participant` and what it contributed."""
+    rolled_back_at: NotRequired[float]
+
+
+def _line(entry: LedgerLine) -> dict[str, object]:
+    line = asdict(entry.island)
+    if own := entry.contributed:
+        line |= {"tokens": own.tokens, "rows": own.rows, "norm": own.norm, "weight": own.weight}
+        if own.clip < 1:
+            line["clip"] = own.clip
+    return line
+
+
+class RoundWriter:
+    """Writes the `round` events, with what each round has cost. For the training thread."""
+
+    def __init__(self, island: Island, channel: Channel, counter: ByteCounter) -> None:
+        self._island = island
+        self._channel = channel
+        self._counter = counter
+        self._named: set[str] = set()  # As holding this island up.
+        # All three as they were at the last event.
+        self._sent = 0
+        self._received = 0
+        self._waited_seconds = 0.0
+
+    def begin(self) -> None:
+        """Call when the time waited is counted from 0 again."""
+        self._waited_seconds = 0.0
+
+    def write(self, event: RoundEvent | None, waited_seconds: float) -> None:
+        """`waited_seconds` are all so far. Collective."""
+        if event is None:
+            return
+        sent = self._channel.sum(self._counter.sent)
+        received = self._channel.sum(self._counter.received)
+        blocked_seconds = waited_seconds - self._waited_seconds
+        self._island.observer.event(
+            "round",
+            **event,
+            bytes_sent=sent - self._sent,
+            bytes_received=received - self._received,
+            blocked_s=round(blocked_seconds, 4),
+        )
+        self._sent, self._received, self._waited_seconds = sent, received, waited_seconds
+        if self._island.rank == 0 and not self._island.member.paces:
+            self._name_straggler(event, blocked_seconds)
+
+    def _name_straggler(self, event: RoundEvent, blocked_seconds: float) -> None:
+        """Warns if this island has spent much of a round waiting, and another is clearly slower."""
+        step_seconds = {name: line["step_s"] for name, line in event["members"].items() if line["step_s"]}
+        own = step_seconds.get(self._island.name)
+        if own is None or blocked_seconds < max(1.0, 0.2 * self._island.config.diloco.inner_steps * own):
+            return
+        slowest = max(step_seconds, key=lambda name: step_seconds[name])
+        if step_seconds[slowest] > 1.2 * own and slowest not in self._named:
+            self._named.add(slowest)
+            log.warning(
+                "this island waited %.1f s in a round for %s, whose steps take %.3g s against %.3g s here. "
+                "With diloco.pacing, or a smaller batch, it keeps up.",
+                blocked_seconds, slowest, step_seconds[slowest], own,
+            )  # fmt: skip
+
+
+class RoundLog:
+    """Tells of an island's rounds. For the exchange thread."""
+
+    def __init__(self, observer: Observer, name: str) -> None:
+        self._observer = observer
+        self._name = name
+        self._members: set[str] = set()
+        self._shown_settings = ""
+        self._gist: object = None
+        self._warned_of_links = False
+        self._start_round()
+
+    def _start_round(self) -> None:
+        self._merges_seen = 0
+        self._has_missed_merges = False
+        self._squared_norm = 0.0
+        self._seconds = 0.0
+
+    def note_changes(self, header: Header) -> None:
+        """Logs who has come or gone, and what settings have changed."""
+        self._note_members(header)
+        chosen = header.in_force
+        given = header.merging
+        shown = ", ".join(f"{key} {getattr(chosen, key)}" for key in _SHOWN_SETTINGS)
+        shown += ", and each island averages a share" if chosen.mean_codec else ""
+        if shown != self._shown_settings:
+            self._shown_settings = shown
+            self._observer.event("settings", step=header.step, **asdict(chosen))
+            # A length in tokens moves a little in each round, and the outer settings with it.
+            gist = (chosen.codec, chosen.delay, chosen.islands, header.settings)
+            log.log(
+                logging.DEBUG if gist == self._gist else logging.INFO,
+                "Merging every %d steps: %s.",
+                given.inner_steps,
+                shown,
+            )
+            self._gist = gist
+        needed = inner_steps_to_keep_up(chosen, given.inner_steps)
+        if needed and not self._warned_of_links:
+            self._warned_of_links = True
+            log.warning(
+                "the links cannot carry a round while the next is computed. diloco.inner_steps = %d would fit.", needed
+            )
+
+    def note_recipe(self, own: Settings, founders: Settings) -> None:
+        """Lists where this island's data and optimizer differ from the founder's."""
+
+        def shown(recipe: Settings, key: str) -> str:
+            return repr(recipe[key]) if key in recipe else "the default"
+
+        differences = [
+            f"{key} is {shown(own, key)} here and {shown(founders, key)} there"
+            for key in own | founders
+            if own.get(key) != founders.get(key)
+        ]
+        if differences:
+            log.warning("this island differs from the founder, which is allowed: %s.", "; ".join(differences))
+
+    def _note_members(self, header: Header) -> None:
+        others = header.members - {self._name}
+        if others and not self._members:  # Those that were here first have not just joined.
+            log.info("The other islands are %s.", ", ".join(sorted(others)))
+            self._members = others
+        for change, names in (("joined", header.members - self._members), ("left", self._members - header.members)):
+            for name in sorted(names):
+                self._observer.event("member", island=name, change=change, step=header.step)
+            if names:
+                log.info("%s %s at step %d.", ", ".join(sorted(names)), change, header.step)
+        self._members = header.members
+
+    def caught_up(self, before: Header, after: Header, fork: Header | None) -> None:
+        if fork is None:
+            self._observer.event("member", island=self._name, change="healed", step=after.step, split=False)
+            log.info("Fetched the shared state of step %d.", after.step)
+        else:
+            lost = before.tokens - fork.tokens
+            self._observer.event(
+                "member", island=self._name, change="healed", step=after.step, split=True,
+                shared_step=fork.step, lost_tokens=lost,
+            )  # fmt: skip
+            cause = "have been rolled back" if after.rolled_back_at > before.rolled_back_at else "are further on"
+            log.warning(
+                "this island's history differed from the others' after step %d. They %s, so its own work from there "
+                "to step %d, %s tokens, is set aside. It goes on from their step %d.",
+                fork.step, cause, before.step, f"{lost:,}", after.step,
+            )  # fmt: skip
+        self._start_round()
+
+    def merged(
+        self, before: Header, after: Header, merge: Merge, squared_norm: float, seconds: float
+    ) -> RoundEvent | None:
+        """Notes a merge, given the mean update's squared norm and the time taken. An event if it ends a round."""
+        self.note_changes(after)
+        for name in merge.left_out:
+            self._observer.event("member", island=name, change="left out", step=after.step)
+            log.warning("%s's update was not finite. It is left out, and that island resets.", name)
+        for name, own in merge.contributions.items():
+            if own.clip < 1:
+                log.warning("%s's update was far larger than the others', and was scaled by %.3g.", name, own.clip)
+        if before.ledger and not self._merges_seen:
+            self._has_missed_merges = True
+        self._merges_seen += 1
+        self._squared_norm += squared_norm
+        self._seconds += seconds
+        if merge.ended_round is None:
+            return None
+
+        contributed = {name: entry.contributed for name, entry in merge.ended_round.items() if entry.contributed}
+        norm = math.sqrt(self._squared_norm)
+        mean_of_norms = sum(own.norm * own.weight * own.clip for own in contributed.values())
+        event = RoundEvent(
+            round=before.round_of(before.merges),
+            step=after.step,
+            islands=sorted(contributed),
+            digest=after.digest,
+            run_tokens=after.tokens,
+            outer_lr=merge.outer_step.lr,
+            update_norm=norm,
+            agreement=norm / mean_of_norms if mean_of_norms and not self._has_missed_merges else None,
+            exchange_s=round(self._seconds, 4),
+            members={name: _line(entry) for name, entry in sorted(merge.ended_round.items())},
+        )
+        if after.rolled_back_at:
+            event["rolled_back_at"] = after.rolled_back_at
+        self._start_round()
+        return event

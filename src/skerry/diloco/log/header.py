@@ -1,0 +1,155 @@
+"""The shared state but for its tensors. Every record of the log holds one, and so does every island's checkpoint."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pydantic import ConfigDict, with_config
+
+from skerry.arithmetic import ceil_div
+from skerry.diloco.log.leases import Leases
+from skerry.diloco.log.settings import MergeSettings, Settings
+from skerry.hashing import digest
+from skerry.ranges import Ranges
+
+finite = with_config(ConfigDict(allow_inf_nan=False))
+
+
+@finite
+@dataclass(frozen=True)
+class Chosen:
+    """The settings in force, whether given or chosen, and the measurements that the choice rests on."""
+
+    codec: str
+    fragments: int
+    delay: int
+    outer_lr: float
+    outer_momentum: float
+    outer_embedding_scale: float
+    islands: int
+    exchange_s: float
+    """What a merge is expected to take."""
+    step_s: float | None
+    """The fastest island's step."""
+    mean_codec: str | None = None
+    """Set if the islands share out the averaging. With None, each fetches every update whole."""
+
+
+@finite
+@dataclass(frozen=True)
+class Participant:
+    """What a `round` event says of an island."""
+
+    ranks: int
+    batch: int
+    seq_len: int
+    data: str
+    step_s: float | None
+
+
+@finite
+@dataclass(frozen=True)
+class Contribution:
+    """One island's part in a merge, or in all of a round's merges."""
+
+    offer: str
+    tokens: int
+    rows: Ranges
+    norm: float
+    clip: float
+    weight: float
+    """Its part of the mean, before clipping."""
+
+
+class LedgerLine(NamedTuple):
+    island: Participant
+    contributed: Contribution | None
+
+
+Ledger = dict[str, LedgerLine]
+"""Who did what in a round, by island."""
+
+
+@finite
+@dataclass(frozen=True)
+class Header:
+    lanes: list[str]
+    """Each lane's version and digest."""
+    run: str | None = None
+    """It stays the same when the run moves to another log."""
+    tokens: int = 0
+    leases: Leases = field(default_factory=Leases)
+    first_step: int = 0
+    first_round: int = 0
+    """Where the merges are counted from."""
+    merges: int = 0
+    """How many there have been, and so the number of the next."""
+    merged_at: list[int] = field(default_factory=list)
+    """The step at which each fragment was last merged. Empty until the first island has joined."""
+    steps: int = 0
+    records: int = 0
+    """How many the log has up to here, and so the number of the next."""
+    record_id: str = ""
+    """Of the last of those."""
+    settings: Settings = field(default_factory=dict)
+    chosen: Chosen | None = None
+    """None until the first island has joined."""
+    ledger: Ledger = field(default_factory=dict)
+    """Of the round that is under way. It is here so that whoever ends the round can log all of it."""
+    empty_merges: int = 0
+    """The latest merges in a row to which no island contributed."""
+    merged_time: float = 0.0
+    """When the last merge was offered, in Unix seconds."""
+    rolled_back_at: float = 0.0
+    """When this history last gave up steps on purpose, likewise."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Leaves out what depends on timing, so that equal runs have equal digests."""
+        leases = self.leases
+        rows = [leases.cursors, leases.returned, leases.by_island]
+        return digest(self.lanes, self.merges, self.tokens, rows, self.settings)
+
+    @property
+    def founded(self) -> bool:
+        """Whether an island has joined, which fixes the settings and deals the first rows."""
+        return bool(self.merged_at)
+
+    @property
+    def in_force(self) -> Chosen:
+        assert self.chosen, "the run is not founded"
+        return self.chosen
+
+    @functools.cached_property
+    def merging(self) -> MergeSettings:
+        return MergeSettings.of(self.settings)
+
+    @property
+    def members(self) -> set[str]:
+        return set(self.leases.by_island)
+
+    @property
+    def fragments(self) -> int:
+        return len(self.merged_at)
+
+    @property
+    def step(self) -> int:
+        return max(self.merged_at, default=self.first_step)
+
+    @property
+    def done(self) -> bool:
+        return self.founded and min(self.merged_at) >= self.steps
+
+    def due(self, merge: int) -> int:
+        """The step after which a merge's fragment is sent. At the end, every fragment is sent once more."""
+        inner_steps = self.merging.inner_steps
+        rounds, fragment = divmod(merge, self.fragments)
+        within_round = ceil_div((fragment + 1) * inner_steps, self.fragments)
+        return min(self.first_step + rounds * inner_steps + within_round, self.steps)
+
+    def round_at(self, step: int) -> int:
+        """The round that a step belongs to, counting from 1."""
+        return self.first_round + ceil_div(step - self.first_step, self.merging.inner_steps)
+
+    def round_of(self, merge: int) -> int:
+        return self.round_at(self.due(merge))

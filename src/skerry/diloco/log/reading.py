@@ -1,0 +1,105 @@
+"""Requests that are tried until they work, and finding things in the log. Generators, as in `protocol`."""
+
+import math
+from typing import Any, TypeVar
+
+from skerry.diloco.log.effects import Effect, List, Pause, Read, Refused, Steps, Trouble
+from skerry.diloco.log.keys import run_key
+from skerry.diloco.log.records import Record, Run, Snapshot
+from skerry.errors import RunError
+
+T = TypeVar("T")
+LONGEST_PAUSE = 1.0
+"""Seconds. A long wait makes one request in this time."""
+_SHORTEST_PAUSE = 0.05
+_TRIES_AT_A_BAD_OBJECT = 3
+
+
+class StoreIsAway(Exception):
+    def __init__(self, trouble: Trouble) -> None:
+        self.trouble = trouble
+
+
+class RunIsRefused(Exception):
+    """A `run` object cannot be opened, most likely for lack of the secret. The message is the reason."""
+
+
+class RunIsReplaced(Exception):
+    """The store's run is no longer the one that this island is in."""
+
+
+def pause_after(tries: int) -> float:
+    return min(LONGEST_PAUSE, _SHORTEST_PAUSE * 1.5 ** min(tries, 20))
+
+
+class Reader:
+    def __init__(self, patience: float = math.inf, takes_refusals: bool = False) -> None:
+        """It raises StoreIsAway after `patience` seconds of failures, and at once if it `takes_refusals` as final."""
+        self._patience = patience
+        self._takes_refusals = takes_refusals
+        self.troubles = 0
+        """Counts the failed requests."""
+
+    def insist(self, effect: Effect) -> Steps[Any]:
+        """A store that is down or throttling costs only the wait."""
+        times: list[float] = []
+        while isinstance(answer := (yield effect), Trouble):
+            self.troubles += 1
+            if (answer.denied and self._takes_refusals) or (times and times[-1] - times[0] > self._patience):
+                raise StoreIsAway(answer)
+            times.append((yield Pause(pause_after(2 * len(times)), f"the store: {answer.reason}")))
+        return answer
+
+    def _read(self, key: str, kind: type[T]) -> Steps[T | Refused | None]:
+        """It may only have been damaged on its way here."""
+        for _ in range(_TRIES_AT_A_BAD_OBJECT):
+            (found,) = yield from self.insist(Read([key], kind))
+            if not isinstance(found, Refused):
+                break
+        return found
+
+    def run(self, first: int = 0) -> Steps[Run | None]:
+        """The latest, if there is one from this number on."""
+        latest: Run | None = None
+        while found := (yield from self._read(run_key(latest.number + 1 if latest else first), Run)):
+            if isinstance(found, Refused):
+                raise RunIsRefused(found.reason)
+            latest = found
+        return latest
+
+    def check_run(self, run: Run) -> Steps[None]:
+        """Raises RunIsReplaced."""
+        own, later = yield from self.insist(Read([run_key(run.number), run_key(run.number + 1)], Run))
+        if later or own is None or (isinstance(own, Run) and own.id != run.id):
+            raise RunIsReplaced
+
+    def record(self, run: Run, number: int) -> Steps[Record | None]:
+        key = run.keys.record(number)
+        found = yield from self._read(key, Record)
+        if isinstance(found, Refused):
+            raise RunError(
+                f"the store's {key} is refused: {found.reason}. Restore it, or found a run from a checkpoint."
+            )
+        return found
+
+    def last_record(self, run: Run) -> Steps[Record | None]:
+        """The log has no gaps, so its end is found by doubling and then halving."""
+        last = None
+        known = -1
+        stride = 1
+        while found := (yield from self.record(run, known + stride)):
+            last = found
+            known += stride
+            stride *= 2
+        while stride := stride // 2:
+            if found := (yield from self.record(run, known + stride)):
+                last = found
+                known += stride
+        return last
+
+    def snapshots(self, run: Run) -> Steps[list[Snapshot]]:
+        """Those that were whole just now, newest first."""
+        whole = run.keys.whole_snapshots((yield from self.insist(List(run.keys.snapshots))))
+        found = yield from self.insist(Read([run.keys.snapshot(merges) for merges in reversed(whole)], Snapshot))
+        snapshots = [own for own in found if isinstance(own, Snapshot)]
+        return snapshots if len(snapshots) > 1 else [*snapshots, Snapshot(run.origin, uploaded=0)]

@@ -1,0 +1,145 @@
+"""When an island sends each fragment, and when each result lands. It has no tensors, threads or clocks.
+
+Where a result lands depends on the step alone, never on when it arrived, so a run repeats exactly.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from skerry import ranges
+from skerry.diloco.log.header import Header
+from skerry.diloco.log.records import Member, Offer
+from skerry.ranges import Ranges
+
+_PACING_SLACK = 1.1
+"""An island is not paced unless it is this many times slower than the fastest."""
+_MOST_WARMUP = 40
+"""Steps. Adam's second moment takes about this long to settle, with its usual beta."""
+
+
+@dataclass
+class Unsent:
+    """What a fragment has been trained on since it was last sent."""
+
+    targets: int = 0
+    steps: int = 0
+    summed_lr: float = 0.0
+    lr_before: float = 0.0
+    """The mean inner learning rate of the steps before these. 0 if it is not known."""
+
+    @property
+    def mean_lr(self) -> float:
+        return self.summed_lr / max(1, self.steps)
+
+
+@dataclass(frozen=True)
+class InFlight:
+    """A fragment from its sending to its landing."""
+
+    offer: Offer
+    fragment: int
+    lands_at: int
+
+
+@dataclass
+class MergeSchedule:
+    header: Header
+    """As of the last landing. The exchange thread's may be further on."""
+    step: float
+    """With pacing, one of the island's steps can count for more than one."""
+    next_merge: int
+    tokens: int
+    unsent_rows: int = 0
+    fragments: list[Unsent] = field(default_factory=list)
+    in_flight: list[InFlight] = field(default_factory=list)
+    """Oldest first."""
+    warmup_left: int = 0
+    """Steps until an optimizer that was emptied has the full learning rate again."""
+
+    @classmethod
+    def at(cls, header: Header, tokens: int) -> "MergeSchedule":
+        """Of an island that has the global weights, and no work of its own."""
+        return cls(header, header.step, header.merges, tokens, fragments=[Unsent() for _ in header.merged_at])
+
+    def restarted_at(self, header: Header) -> "MergeSchedule":
+        """At the full learning rate, an empty optimizer would move much further than the others'."""
+        restarted = MergeSchedule.at(header, self.tokens)
+        if header.step and header.founded:
+            restarted.warmup_left = restarted._warmup_steps
+        return restarted
+
+    @property
+    def _warmup_steps(self) -> int:
+        return min(self.header.merging.inner_steps, _MOST_WARMUP)
+
+    @property
+    def lr_scale(self) -> float:
+        return 1 - self.warmup_left / (self._warmup_steps + 1)
+
+    @property
+    def unmerged_rows(self) -> int:
+        """The rows at the front of the island's lease that it has trained on."""
+        return self.unsent_rows + sum(sent.offer.rows for sent in self.in_flight)
+
+    def rows(self, me: Member, ahead: int) -> Ranges:
+        """Those of the next step, or of one that many further on."""
+        lease = self.header.leases.rows_of(me.name, me.workload.data)
+        unused = ranges.after(lease, self.unmerged_rows + ahead * me.workload.batch)
+        return ranges.first(unused, me.workload.batch)
+
+    def add_step(self, me: Member, targets: int, lr: float, step_seconds: float | None, is_waited_for: bool) -> None:
+        """`is_waited_for` says that another island has come to the next merge."""
+        self.warmup_left = max(0, self.warmup_left - 1)
+        self.unsent_rows += me.workload.batch
+        self.tokens += me.workload.batch * me.workload.seq_len
+        for unsent in self.fragments:
+            unsent.targets += targets
+            unsent.steps += 1
+            unsent.summed_lr += lr
+
+        stride = self._stride(step_seconds) if me.paces else 1
+        self.step = min(self.step + stride, self.header.steps)
+        is_nearer_now = self._due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
+        if me.paces and (is_waited_for or is_nearer_now):
+            self.step = max(self.step, self._due)
+
+    def _stride(self, step_seconds: float | None) -> float:
+        """How many of the fastest island's steps one of this island's stands for."""
+        fastest = self.header.in_force.step_s
+        if len(self.header.members) < 2 or not step_seconds or not fastest:
+            return 1
+        slower = step_seconds / fastest
+        return slower if slower > _PACING_SLACK else 1
+
+    @property
+    def _due(self) -> int:
+        return self.header.due(self.next_merge)
+
+    def next_action(self) -> Literal["land", "send"] | None:
+        """What is due at this step, in the order of the steps at which it fell due."""
+        if self.in_flight and self.in_flight[0].lands_at <= min(self.step, self._due):
+            return "land"
+        return "send" if self._due <= self.step else None
+
+    def send(self) -> InFlight:
+        """The next fragment, with whatever it has been trained on."""
+        fragment = self.next_merge % len(self.fragments)
+        unsent = self.fragments[fragment]
+        ratio = round(unsent.mean_lr / unsent.lr_before, 4) if unsent.steps and unsent.lr_before else None
+        offer = Offer("", self._due, self.unsent_rows, unsent.targets, unsent.steps, norm=None, rate_ratio=ratio)
+        sent = InFlight(offer, fragment, lands_at=min(self._due + self.header.in_force.delay, self.header.steps))
+        self.in_flight.append(sent)
+        self.unsent_rows = 0
+        self.fragments[fragment] = Unsent(lr_before=unsent.mean_lr)
+        self.next_merge += 1
+        return sent
+
+    def land(self, header: Header) -> InFlight:
+        """The oldest fragment in flight, whose merge has led to `header`."""
+        self.header = header
+        return self.in_flight.pop(0)
+
+    def let_in(self, header: Header) -> None:
+        """Joining renews the lease, without a merge. Nothing may be in flight."""
+        self.header = header
+        self.fragments = self.fragments or [Unsent() for _ in header.merged_at]

@@ -1,0 +1,42 @@
+"""The requests that an island makes of a store, which charges for them."""
+
+from typing import TypedDict
+
+from skerry.arithmetic import ceil_div
+from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log.reading import LONGEST_PAUSE
+from skerry.diloco.transport.heartbeats import BEATS_A_TIMEOUT, LOOKS_A_BEAT
+from skerry.diloco.transport.transfer import OBJECT_BYTES
+
+
+class Requests(TypedDict):
+    writes: int
+    reads: int
+    """Both in a round, by an island that finds the others' offers at once."""
+    writes_a_minute: int
+    reads_a_minute: int
+    """For heartbeats, and polling."""
+
+
+def requests_a_round(config: DilocoConfig, update_bytes: int, means: int, islands: int, ranks: int) -> Requests:
+    """`means` is 0 without shares."""
+    merges = config.fragments or 1
+    others = islands - 1
+    objects = ranks * ceil_div(update_bytes, merges * ranks * OBJECT_BYTES)
+    writes = merges * (objects + (3 if others else 2))  # With that the merge is due, the offer, and the record.
+    reads = merges * (others + (4 if others else 3))  # The offers, the run twice, and the log before and after.
+    if means:
+        summed = ceil_div(means, islands)
+        writes += summed + merges  # A listing costs as much as a write.
+        reads += summed * others + means + merges
+    else:
+        reads += merges * others * objects
+
+    beats = 60 * BEATS_A_TIMEOUT / config.stall_timeout
+    polls = 60 / min(LONGEST_PAUSE, config.stall_timeout / BEATS_A_TIMEOUT) if others else 0
+    return Requests(
+        writes=writes,
+        reads=reads,
+        writes_a_minute=round(beats),
+        reads_a_minute=round(beats * min(others, LOOKS_A_BEAT) + polls),
+    )

@@ -1,0 +1,1 @@
+"""What is asked of a network: the loss to train on, and samples."""

@@ -1,0 +1,110 @@
+"""From a resolved run to the parts that the loop works with."""
+
+import gc
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from skerry.checkpoint.history.history import History
+from skerry.checkpoint.save.saver import Saver
+from skerry.checkpoint.save.state import TrainingState
+from skerry.launch.watch import Watch
+from skerry.metrics.observer import Observer
+from skerry.models.build import Model, build_model
+from skerry.optim.schedule import Schedule
+from skerry.parallel.world import World
+from skerry.run.begin import begin, say_size
+from skerry.run.guard import Guard
+from skerry.run.resolve import ResolvedRun
+from skerry.run.step import Stepper
+from skerry.run.sync import Solo, Sync
+from skerry.run.validation import Validator
+
+
+@dataclass(frozen=True)
+class Parts:
+    stepper: Stepper
+    schedule: Schedule
+    sync: Sync
+    guard: Guard
+    validator: Validator
+    saver: Saver
+    observer: Observer
+    has_room_to_save: bool
+    """Before the end."""
+
+    def state(self) -> TrainingState:
+        sync = self.sync.state()  # First, since waiting for a merge may replace the weights.
+        return TrainingState(
+            parts=self.stepper.state(),
+            sync=sync,
+            schedule=self.schedule.state(),
+            health=self.guard.state(),
+            sound_until=self.guard.sound_until,
+            first_validation=self.validator.first_validation,
+            best=self.validator.best,
+        )
+
+
+def build(
+    run: ResolvedRun, world: World, history: History, observer: Observer, watch: Watch, stack: ExitStack
+) -> Parts:
+    """They stay open until `stack` closes. Collective."""
+    config = run.config
+    data = run.data
+    saved = run.saved
+    saver = Saver(config, world, history, run.spec, run.provenance, data, observer)
+    stack.callback(saver.wait)
+    has_room_to_save = begin(run, world, history, observer)
+
+    with observer.phase("model"):
+        data.micro_batch_size = run.fitted.config.data.micro_batch_size
+        model = build_model(run.fitted.config, run.spec, world, run.compilation)
+        stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
+        stepper.begin(saved, not config.diloco.has_islands, run.first_weights, run.provenance.leaves_frozen_to_base)
+    guard = Guard(config, data, run.spec.vocab_size, stepper, observer, saved, run.start.lineage.skipped())
+
+    sync: Sync = Solo(config, data.rows_per_epoch, run.alone)
+    if config.diloco.has_islands:
+        sync = _join(run, world, model, stepper, guard, saver, observer, watch)
+    stack.callback(sync.close)
+
+    if gc.isenabled():  # The stepper collects instead, at the same step on all ranks.
+        gc.disable()
+        gc.freeze()
+        stack.callback(gc.enable)
+        stack.callback(gc.unfreeze)
+    if run.spec.is_fine_tuned(config) and not saved:
+        say_size(config, data, sync.steps)
+    observer.start(model, run.fitted.fields, data, int(sync.progress), sync.steps, watch.failed_at)
+    schedule = Schedule(config.optim, sync.steps, saved.manifest.schedule if saved else None)
+    validator = Validator(config, world, model, stepper, sync, data, observer, run.provenance, saved)
+    return Parts(stepper, schedule, sync, guard, validator, saver, observer, has_room_to_save)
+
+
+def _join(
+    run: ResolvedRun,
+    world: World,
+    model: Model,
+    stepper: Stepper,
+    guard: Guard,
+    saver: Saver,
+    observer: Observer,
+    watch: Watch,
+) -> Sync:
+    # A plain run does without the whole package.
+    from skerry.diloco.island import LoopHooks, island_of
+    from skerry.diloco.sync import DilocoSync
+
+    def weights_replaced() -> None:
+        stepper.reset()
+        guard.forget()
+
+    if model.compiled:  # Compiling after joining would hold up the other islands.
+        with observer.phase("compile"):
+            stepper.gradients(run.data.batches(np.arange(run.config.data.batch_size)))
+    with observer.phase("join"):
+        island = island_of(run.config, model, world, run.data, observer, run.provenance, run.start.went_back_at)
+        hooks = LoopHooks(watch.should_stop, weights_replaced, saver.await_written)
+        return DilocoSync(island, model, world, run.saved, hooks)
