@@ -16,33 +16,33 @@ _LOSS_ALIASES = {"eager": "plain", "loss-parallel": "vocab-parallel"}
 
 
 class ParallelConfig(Section):
-    """How an island's ranks share the model: a mesh of replicate x shard x cp x tp."""
+    """How an island's ranks share the model. The number of ranks is replicate x shard x cp x tp."""
 
     nproc: PositiveInt | None = None
-    """Ranks to start on this machine, unless a launcher already did. Unset, as many as the mesh needs, or
-    one for each GPU."""
+    """The number of ranks to start on this machine, unless a launcher has started them. The default is as many as the
+    other keys need, or one for each GPU."""
     replicate: PositiveInt = 1
-    """Copies of the sharded model (HSDP)."""
+    """The number of copies of the sharded model (HSDP)."""
     shard: PositiveInt | None = None
-    """Ranks that one copy is sharded over (FSDP). Unset, all that are left."""
+    """The number of ranks that one copy is sharded over (FSDP). The default is all the remaining ranks."""
     tp: PositiveInt = 1
-    """Ranks of tensor parallelism, with sequence parallelism in the native model."""
+    """The number of tensor-parallel ranks. The native model also uses sequence parallelism over them."""
     cp: PositiveInt = 1
-    """Ranks that share the tokens of the same rows (context parallelism). The weights are sharded over them too."""
+    """The number of context-parallel ranks, which split a sequence's tokens. The weights are sharded over them too."""
     ep: PositiveInt = 1
-    """Ranks that a layer's experts are spread over (expert parallelism). They are among shard x cp x tp."""
+    """The number of ranks that a layer's experts are spread over. They are taken from shard x cp x tp."""
     reshard_after_forward: bool | Literal["auto"] = "auto"
-    """Free a block's gathered weights until backward. `auto` keeps them when they are small."""
+    """Free a block's gathered weights until the backward pass. `auto` keeps them if they are small."""
     reduce_every_micro_batch: bool | Literal["auto"] = "auto"
-    """With false, whole gradients are kept and reduced once a step. `auto` does so when they are small."""
+    """With false, whole gradients are kept and reduced once a step. `auto` does that if they are small."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
-    """Precision in which ranks sum their gradients."""
+    """The precision in which ranks sum their gradients."""
     cpu_offload: bool | None = None
-    """Keep the sharded weights, gradients and optimizer in host memory. Unset, only if nothing else fits the GPU."""
+    """Keep the sharded weights, gradients and optimizer in host memory. By default this is a last resort on a GPU."""
     async_tp: bool = False
-    """Overlap tensor-parallel collectives with their matmuls. Needs compile, and CUDA with NVLink."""
+    """Overlap tensor-parallel collectives with their matmuls. This needs the compiler, and CUDA with NVLink."""
     timeout: PositiveFloat = 1800.0
-    """Seconds that a rank waits for the others, at start-up and in each of a step's collectives."""
+    """A rank waits this many seconds for the others, at start-up and in each collective of a step."""
 
     @model_validator(mode="after")
     def _async_needs_tp(self) -> Self:
@@ -55,42 +55,43 @@ class ComputeConfig(Section):
     """How a step is computed."""
 
     device: str = "auto"
-    """A kind (`auto`, `cpu`, `cuda`, `rocm`, `xpu`), or which ones (`cuda:2,3`)."""
+    """The kind of device (`auto`, `cpu`, `cuda`, `rocm` or `xpu`), or particular devices, as in `cuda:2,3`."""
     threads: PositiveInt | None = Field(None, le=4096)
-    """CPU threads for each rank, in a step and in a merge. Unset, the cores are shared out."""
+    """The number of CPU threads for each rank, in steps and in merges. By default the ranks share out the cores."""
     host_memory_gb: PositiveFloat | None = None
-    """The host memory of each machine that the run may count on. Unset, what is free."""
+    """The host memory that the run may use on each machine, in GB. The default is what is free."""
     device_memory_gb: PositiveFloat | None = None
-    """The memory that each rank fits itself to, in GB of 10^9 bytes. Unset, its share of what is free on a GPU."""
+    """The device memory that each rank may use, in GB of 10^9 bytes. On a GPU the default is its share of what is
+    free."""
     precision: Literal["auto", Precision] = "auto"
-    """`auto` computes in bf16 where the hardware is fast at it, in fp16 with loss scaling on a T4 or a V100, and
-    otherwise in fp32. Master weights are always fp32."""
+    """`auto` computes in bf16 if the hardware is fast at it, in fp16 with loss scaling on a T4 or a V100, and otherwise
+    in fp32. The master weights are always in fp32."""
     float8: bool = False
-    """Run the blocks' matmuls in float8 through torchao. Needs a GPU that has it, and the `float8` extra."""
+    """Run the blocks' matmuls in float8, with torchao. This needs a GPU that supports it, and the `float8` extra."""
     float8_scaling: Literal["tensorwise", "rowwise"] = "tensorwise"
-    """One scale for each tensor, which is faster, or for each row, which outliers harm less."""
+    """`tensorwise` has one scale for each tensor, and is faster. `rowwise` is safer when there are outliers."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile each block. `auto` does when there is a compiler and the run is long enough to repay it."""
+    """Use `torch.compile` on each block. `auto` does if there is a compiler and the run is long enough to repay it."""
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
-    """The mode given to `torch.compile`."""
+    """The mode that is passed to `torch.compile`."""
     memory_budget: float | None = Field(None, ge=0, le=1)
-    """Share of a block's activations that the compiler may keep; it recomputes the rest."""
+    """The fraction of a block's activations that the compiler may keep. It recomputes the rest."""
     activation_checkpoint: Checkpointing | None = None
-    """What to recompute in the backward pass: all but attention and every other matmul, or whole blocks. Unset, the
-    fastest that fits the device."""
+    """Gradient checkpointing. `block` recomputes whole blocks, `selective` everything except attention and every second
+    matmul, and `none` nothing. The default is the fastest that fits the device."""
     activation_checkpoint_every: PositiveInt = 1
-    """Checkpoint only every Nth block."""
+    """Apply activation checkpointing only to every Nth block."""
     attention: Literal["auto", "sdpa", "flex", "varlen", "math"] = "auto"
-    """Attention kernel. `auto` is the fastest one present that keeps documents apart."""
+    """The attention kernel. `auto` chooses the fastest available one that keeps documents apart."""
     loss: Literal["auto", "plain", "chunked", "chunked-backward", "compiled", "fused-linear", "vocab-parallel"] = "auto"
-    """How the head and the loss are computed. `auto` is `fused-linear`."""
+    """How the output head and the loss are computed. `auto` means `fused-linear`."""
     loss_chunk: PositiveInt | None = None
-    """Tokens whose logits are held at once. Unset, it follows the vocabulary and the device."""
+    """The number of tokens whose logits are held at once. The default depends on the vocabulary and the device."""
     matmul: Literal["auto", "blas", "onednn", "native"] = "auto"
-    """Library for fp32 matmuls on a CPU. `native` is Skerry's own kernels, for attention and the loss too.
-    `auto` is `onednn` on AMD with AVX-512, `native` on AMD with AVX2, and torch's BLAS elsewhere."""
+    """The library for fp32 matmuls on a CPU. `native` means Skerry's own kernels, for attention and the loss too.
+    `auto` chooses `onednn` on AMD with AVX-512, `native` on AMD with AVX2, and `blas` (torch's) elsewhere."""
     gc_every: PositiveInt = 100
-    """Steps between Python's garbage collections, which all ranks run at the same step."""
+    """Run Python's garbage collector every this many steps, on all ranks at the same step."""
 
     @property
     def records_graphs(self) -> bool:

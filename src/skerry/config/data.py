@@ -33,44 +33,45 @@ class Reading(Section):
     """How a source is read. Set in `data` for every source, or in one source's own table."""
 
     format: Format | None = None
-    """Unset, each file's name and first bytes say, and its columns whether it holds conversations. `chat` reads
-    those even where there is a text column beside them."""
+    """By default the format is detected from each file's name and first bytes, and conversations from its columns.
+    `chat` reads conversations even if there is a text column too."""
     text_column: Text | None = None
-    """The column or JSON key that holds the text, in any letter case. Unset, `text`."""
+    """The column or JSON key that holds the text, in any letter case. The default is `text`."""
     columns: ColumnsConfig | None = None
-    """Which columns play which part of a conversation, as `{prompt = "question", completion = "answer"}`. The other
-    parts are `messages`, `input`, `system`, `history`, `reasoning`, `tools` and `label`. Unset, their names say."""
+    """The column for each part of a conversation, as in `{prompt = "question", completion = "answer"}`. The other parts
+    are `messages`, `input`, `system`, `history`, `reasoning`, `tools` and `label`. By default the usual column names
+    are recognised."""
     text_unit: Literal["file", "paragraph", "line"] | None = None
-    """What one document is in a plain text file. Unset, the whole `file`."""
+    """What counts as one document in a plain text file. The default is the whole `file`."""
     loss_on: Literal["assistant", "all"] | None = None
-    """Which tokens of a conversation are targets. Unset, the `assistant`'s turns."""
+    """Which tokens of a conversation count in the loss: the `assistant`'s replies (the default) or `all`."""
     special_tokens: bool | None = None
-    """Read a special token's spelling as that token, for text with a template already applied. Unset, it stays text,
-    with a warning; false gives none."""
+    """With true, text that spells a special token becomes that token, as you need if a chat template has been applied
+    already. By default it stays text, with a warning. With false there is no warning."""
     encoding: Text | None = None
-    """Of text files. Unset, they may be UTF-8, UTF-16 or UTF-32, and any other is refused."""
+    """The character encoding of text files. By default UTF-8, UTF-16 and UTF-32 are read, and others are refused."""
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """Of CSV files. Unset, the header shows it."""
+    """The delimiter of CSV files. By default it is detected from the header."""
     skip_broken: bool | None = None
-    """Skip and count broken or oversized rows. Unset, the first one is an error."""
+    """Skip and count broken or oversized rows of a data file. By default the first one is an error."""
     max_document_chars: PositiveInt | None = None
-    """The longest document to accept. Unset, 16 million characters."""
+    """The length of the longest document to accept. The default is 16 million characters."""
     hf_config: Text | None = None
-    """The configuration of a Hugging Face data set."""
+    """The name of a Hugging Face data set's configuration."""
     revision: Text | None = None
     """The branch, tag or commit of a data set on the Hub. A run keeps the commit that it began with."""
     split: Text | None = None
-    """The split of a data set or folder to train on. Unset, `train`."""
+    """The split of a data set or folder to train on. The default is `train`."""
     limit: PositiveInt | None = None
-    """Train on a sample of this many documents, drawn by `run.seed`."""
+    """Train on a random sample of this many documents, chosen by `run.seed`."""
     stream: bool | None = None
-    """Fetch and tokenise shard by shard while training. Unset, remote sources over 4 GB do."""
+    """Fetch and tokenise one shard at a time during training. By default remote sources over 4 GB are streamed."""
     token_bits: Annotated[int, Field(ge=1, le=32)] | None = None
-    """Bits a token in a `.bin` file with no header."""
+    """The number of bits for each token in a `.bin` file with no header."""
     byte_order: Literal["little", "big"] | None = None
-    """Of a `.bin` file with no header: nanoGPT's are `little`, zeroband's are `big`."""
+    """The byte order of a `.bin` file with no header. nanoGPT's files are `little`, and zeroband's are `big`."""
     eos_id: NonNegativeInt | None = None
-    """The token that ends a document in already tokenised files. Unset, the tokenizer's."""
+    """The id of the token that ends a document in token files. The default is the tokenizer's EOS."""
 
     @property
     def file_format(self) -> str | None:
@@ -97,15 +98,15 @@ class Reading(Section):
 
 class _Place(Section):
     path: Text | Annotated[list[Text], Field(min_length=1)]
-    """As `data.train`, or a list of files, globs and folders that make one source."""
+    """Anything that `data.train` takes, or a list of files, globs and folders that make up one source."""
     weight: PositiveFloat | None = None
-    """This source's share of the rows, relative to the other weights."""
+    """This source's share of the sequences, relative to the other sources' weights."""
     name: Text | None = None
-    """Its name in the log. Unset, its path."""
+    """This source's name in the log. The default is its path."""
 
 
 class SourceConfig(Reading, _Place):
-    """One source of a mixture."""
+    """One source of a data mix."""
 
 
 Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
@@ -113,47 +114,49 @@ Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
 
 class _Rows(Section):
     train: Sources = "builtin"
-    """A file, glob, folder, URL, prepared folder, Hub id, `mnist`, `random` or `builtin`; or a list of
-    them, each as text or as a table with `path`, `weight`, `name` and any key from `format` on."""
+    """The training data: a file, glob, folder, URL, prepared folder, Hub id, `mnist`, `random` or `builtin`. It may be
+    a list, in which an item may be a table with `path`, `weight`, `name` and any key from `format` on."""
     val: Sources | None = None
-    """Validation data, in the same forms."""
+    """The validation data, in the same forms as `data.train`."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of `data.train` to hold out and validate on; 0 holds out none. Unset, none, but for a fine-tune with
-    no `data.val`: that holds out 5%, up to 500,000 tokens."""
+    """The fraction of `data.train` to hold out for validation. By default a fine-tune with no `data.val` holds out 5%,
+    up to 500,000 tokens, and any other run holds out nothing. Set 0 to hold out nothing."""
     val_split: Text | None = None
-    """The split of a data set or folder to validate on. Unset, `validation`, else `test`."""
+    """The split of a data set or folder to validate on. The default is `validation`, or else `test`."""
     val_tokens: PositiveInt | None = None
-    """Validate on at most this many targets, shared among the sources of `data.val`, from the start of each."""
+    """Validate on at most this many target tokens, taken from the start of each source in `data.val`."""
     tokenizer: Text | None = None
-    """A Hub id, a folder or `bytes`. Unset, a prepared folder's, the model's own, or `bytes` for a preset."""
+    """A Hub id, a folder or `bytes`. The default is the prepared data's, the model's own, or `bytes` for a preset."""
     chat_template: Text | None = None
-    """A Jinja template, a file with one, or a tokenizer that has one: a Hub id or folder. Unset, the tokenizer's."""
+    """A Jinja template, a file that holds one, or a tokenizer's Hub id or folder. The default is the tokenizer's."""
     chat_date: datetime.date | None = None
-    """For a template that prints today's date. Unset, 2026-01-01, so that all islands and resumes agree."""
+    """The date for a chat template that prints one. The default is 2026-01-01, so all islands and resumes agree."""
     overlong: Literal["cut", "drop"] = "cut"
-    """What becomes of a conversation that is longer than a row. One that is cut before its first target is dropped."""
+    """Whether to `cut` or `drop` a conversation longer than `seq_len`. One that is cut before any target is dropped."""
     seq_len: PositiveInt = Field(USUAL_SEQ_LEN, le=2**24)
-    """Tokens in a row. A fine-tune takes enough for its longest conversation, up to the model's context."""
+    """The sequence length. A fine-tune's default fits its longest conversation, up to the model's context length."""
     batch_size: PositiveInt = 8
-    """Rows a step on this island. A fine-tune's follow the size of its data."""
+    """The number of sequences in a step, over all of this island's ranks. A fine-tune's default depends on its data."""
     micro_batch_size: PositiveInt | None = None
-    """Rows that a rank computes at once. Unset, its whole share, or fewer if that does not fit its device."""
+    """The number of sequences that a rank computes at once. The default is its whole share, or as many as fit."""
     doc_mask: bool = True
-    """Keep attention inside each document."""
+    """Keep attention inside each document, when several are packed into one sequence."""
     pack: bool = True
-    """Fill rows with documents end to end. Conversations stay whole. With false, one a row, cut or padded."""
+    """Pack documents end to end into sequences, keeping conversations whole. With false, each sequence is one document,
+    truncated or padded."""
     shuffle_window: PositiveInt | None = None
-    """Shuffle shards, then rows within this many tokens. Unset, all rows at once, or 2^27 when streaming."""
+    """Shuffle the shards, and then the sequences within windows of this many tokens. By default all sequences are
+    shuffled at once, except that streamed data has a window of 2^27 tokens."""
     cache_gb: PositiveFloat = 50.0
-    """Disk for streamed shards, in GB. The least recently used go first."""
+    """The disk space for streamed shards, in GB. The least recently used ones are deleted first."""
     retries: NonNegativeInt = 6
-    """Further tries after a failed remote read, with growing pauses."""
+    """Retry a failed remote read this many times, with growing pauses."""
     allow_change: bool = False
-    """Resume although the training data differs from the checkpoint's."""
+    """Resume even though the training data differs from the checkpoint's."""
 
 
 class DataConfig(Reading, _Rows):
-    """What to train on, and how it is cut into rows."""
+    """What to train on, and how it is cut into sequences."""
 
     @property
     def masks_documents(self) -> bool:

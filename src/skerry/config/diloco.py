@@ -39,81 +39,84 @@ def join_address(host: str, port: int) -> str:
 
 
 class DilocoConfig(Section):
-    """How islands merge. Keys left unset are chosen while the run goes, logged, and agreed on."""
+    """How islands merge. Skerry chooses the merge settings that you leave unset while it runs, and logs them."""
 
     store: str | None = Field(None, min_length=1)
-    """A folder, or an `s3://`, `gs://` or `az://` URL, in which the islands meet and the run lives."""
+    """The folder, or `s3://`, `gs://` or `az://` URL, in which the islands meet and keep the run's shared state."""
     coordinator: str | None = None
-    """`HOST:PORT` of `skerry coordinator`, which serves as the store. With neither key, the run is one plain island."""
+    """The `HOST:PORT` of a `skerry coordinator` to use as the store. With no store at all, the run trains alone."""
     island: str | None = Field(None, min_length=1, max_length=64)
-    """This island's name. Unset, its first host's name and a hash of `run.dir`."""
+    """This island's name. The default is its first machine's name and a hash of `run.dir`."""
     min_islands: PositiveInt = 2
-    """Islands that must be present to start. With a store the default is 1."""
+    """Training starts when this many islands are present. With `diloco.store` the default is 1."""
     carry_on: bool = True
-    """Go on when fewer than `min_islands` are left. With false, wait for others."""
+    """Keep training when fewer than `min_islands` islands are left. With false, wait for more."""
     pacing: bool = False
-    """Let this island take fewer steps in a round when it is slower than the fastest. Without, the others wait for
-    it. With a store the default is true."""
+    """Let this island take fewer steps in a round if it is slower than the fastest. With false, the others wait for it.
+    With `diloco.store` the default is true."""
     grace: PositiveFloat | None = None
-    """Seconds to wait for a late island's update. Unset, it is 3 s, plus twice the time of a merge and a step."""
+    """Wait this many seconds for a late island's update. The default is 3, plus twice the time of a merge and a
+    step."""
     inner_steps: PositiveInt = 50
-    """Steps in a round."""
+    """The number of steps in a round. The islands merge the whole model once in each round."""
     outer: Literal["nesterov", "sgd", "adam", "adamw"] = "nesterov"
-    """The outer optimizer."""
+    """The outer optimizer, which applies the islands' mean update to the global weights."""
     outer_lr: PositiveFloat | None = None
-    """Peak outer learning rate."""
+    """The peak learning rate of the outer optimizer."""
     outer_momentum: Fraction | None = None
-    """Outer momentum, or Adam's first beta."""
+    """The momentum of the outer optimizer, or its first beta if it is Adam."""
     outer_embedding_scale: PositiveFloat | None = None
-    """Multiplies the outer rate of an untied input embedding. Unset, it is 1 if `outer_lr` is set."""
+    """Multiplies the outer learning rate of an untied input embedding. If you set `outer_lr`, the default is 1."""
     outer_beta2: Fraction = 0.95
-    """Outer Adam's second beta."""
+    """The second beta of the outer optimizer, if it is Adam."""
     outer_weight_decay: NonNegativeFloat = 0.0
-    """Outer weight decay; decoupled for `adamw`."""
+    """The weight decay of the outer optimizer. It is decoupled for `adamw`."""
     outer_end_lr: NonNegativeFloat = 0.0
-    """Where the outer decay ends."""
+    """The outer learning rate at the end of its decay."""
     outer_warmup_rounds: NonNegativeInt = 0
-    """Rounds of outer warm-up."""
+    """The outer learning rate warms up over this many rounds."""
     outer_decay_rounds: NonNegativeInt = 0
-    """Rounds of outer decay at the end."""
+    """The outer learning rate decays over this many rounds at the end of the run."""
     outer_decay: Decay = "linear"
-    """Shape of the outer decay."""
+    """The shape of the outer learning rate's decay."""
     codec: Codec | None = None
-    """How updates are compressed. Unset, it is `entropy`, or `int4` with zeroband's rule. `uint8` means `int8`."""
+    """How updates are compressed. The default is `entropy`, or `int4` with zeroband's delay rule. `uint8` means
+    `int8`."""
     coarseness: float | None = Field(None, ge=0.5, le=4)
-    """The step of `entropy`, as a multiple of a block's RMS. Unset, 2. Setting it chooses that codec."""
+    """The quantisation step of `entropy`, as a multiple of a block's RMS (2 by default). Setting it chooses that
+    codec."""
     topk: int = Field(224, ge=1, le=2048)
-    """Values that `topk` keeps of every 4,096."""
+    """The `topk` codec keeps this many of every 4,096 values."""
     fragments: PositiveInt | None = None
-    """Parts of the model that fall due at staggered steps."""
+    """Split the model into this many parts, which are merged at different steps of a round."""
     delay: NonNegativeInt | None = None
-    """Steps between sending a fragment and landing its result, up to `inner_steps`."""
+    """Train this many steps between sending a fragment and applying its merge. The most is `inner_steps`."""
     delay_rule: Literal["carried", "zeroband"] = "carried"
-    """`carried` keeps the work done while a result travels. `zeroband` applies each result a round late,
-    and resets to the global weights."""
+    """`carried` keeps the training that is done while a merge is under way. `zeroband` applies each merge one round
+    late, and resets the island to the global weights."""
     follow_links: bool = True
     """Fetch each update from its island or from the store, whichever is quicker. With false, always try the island."""
     connections: int = Field(4, ge=1, le=64)
-    """Connections for each update that is sent or fetched."""
+    """The number of connections for each update that is sent or fetched."""
     max_upload_mbit: PositiveFloat | None = None
-    """Most that this island sends, in Mbit/s, to leave room on a shared link."""
+    """Limit this island's uploads to this many Mbit/s, to leave room on a shared link."""
     bind: str = Field("127.0.0.1", min_length=1)
-    """The IP address or network interface on which each rank serves its updates to the other islands. Unless this,
-    `advertise` or `port` is set, the island opens no port."""
+    """The IP address or network interface on which each rank serves its updates directly to the other islands. The
+    island opens no port unless you set this, `advertise` or `port`."""
     advertise: str | None = Field(None, min_length=1)
-    """The host that the other islands connect to, if it is not `bind`'s address."""
+    """The host name or address that the other islands connect to, if it differs from `bind`."""
     port: int = Field(0, ge=0, le=65535)
-    """The first rank's port; each further rank takes the next. With 0 they take any free ones."""
+    """The first rank's port. Each further rank takes the next one. With 0, they take any free ports."""
     secret_file: str | None = Field(None, min_length=1)
-    """A file with the run's secret. Unset, the variable `SKERRY_SECRET` is read."""
+    """A file that holds the run's secret. By default the secret is read from the variable `SKERRY_SECRET`."""
     insecure: bool = False
-    """Listen beyond loopback without a secret."""
+    """Allow listening on an address other than loopback when the run has no secret."""
     stall_timeout: PositiveFloat = 30.0
-    """Seconds without progress before a transfer is given up, or without a heartbeat before an island is."""
+    """After this many seconds, give up on a transfer with no progress, or on an island with no heartbeat."""
     step_timeout: PositiveFloat = 900.0
-    """Seconds without a step before this island counts as hung, and the others go on without it."""
+    """After this many seconds without a step, this island counts as hung, and the others go on without it."""
     coordinator_timeout: PositiveFloat = 900.0
-    """Seconds without the coordinator before this island saves and exits."""
+    """If the coordinator does not answer for this many seconds, this island saves and exits."""
 
     @property
     def has_islands(self) -> bool:

@@ -13,38 +13,39 @@ class LogConfig(Section):
     """What is measured and where it goes."""
 
     every: PositiveInt = 10
-    """Steps between lines of metrics. The first and the last step are always logged."""
+    """Log metrics every this many steps. The first and the last step are always logged."""
     eval_every: NonNegativeInt | None = None
-    """Steps between validations; 0 validates only at the start and the end. Unset, a tenth of the run for a fine-tune
-    or with `run.patience`, and otherwise 0."""
+    """Validate every this many steps. With 0, validate only at the start and the end. The default is a tenth of the run
+    for a fine-tune or with `run.patience`, and otherwise 0."""
     prompts: list[Text] = Field(default_factory=list)
-    """To sample from as the model learns. In a run on conversations, each is a user's message."""
+    """Prompts to sample from during training. In a run on conversations, each is a user's message."""
     sample_every: NonNegativeInt | None = None
-    """Steps between samples, besides those at the start and the end. Unset, `log.eval_every`."""
+    """Sample every this many steps, as well as at the start and the end. The default is `log.eval_every`."""
     sample_tokens: PositiveInt = 48
-    """The most tokens of a sample. Each is the likeliest one, and costs a forward pass."""
+    """The most tokens in a sample. Sampling is greedy, and each token costs a forward pass."""
     level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least serious messages to show."""
+    """The lowest level of message to show."""
     all_ranks: bool = False
-    """Show messages from every rank. Otherwise the others show only warnings and errors."""
+    """Show messages from every rank. By default, ranks other than the first show only warnings and errors."""
     project: str = Field("skerry", min_length=1)
     """The project's name, in the report and the trackers."""
     name: str | None = Field(None, min_length=1)
-    """The run's name, in the report and the trackers. Unset, the run folder's name."""
+    """The run's name, in the report and the trackers. The default is the run folder's name."""
     trackers: Annotated[list[Literal["jsonl", "csv", "tensorboard", "wandb", "mlflow"]], AT_COMMAS] = Field(
         default_factory=list
     )
-    """Where metrics go besides `metrics.jsonl`."""
+    """Where to send metrics, besides `metrics.jsonl`."""
     tracker_timeout: PositiveFloat = 30.0
-    """Seconds before a busy tracker counts as stalled, and the longest wait for trackers at the end."""
+    """A tracker that is busy for this many seconds counts as stalled. This also limits the wait for trackers at the
+    end."""
     peak_tflops: PositiveFloat | None = None
-    """One rank's peak TFLOP/s, for MFU. Unset, it is looked up, or measured on a CPU."""
+    """One rank's peak TFLOP/s, for computing MFU. By default it is looked up, or measured on a CPU."""
     diagnostics: Annotated[list[Diagnostic], AT_COMMAS] = Field(default_factory=list)
-    """Extra measurements: a file for each of the `ranks`, a `hash` of the weights, the `batch`'s ids and
-    targets, parameter and gradient `stats`, gradient norms of `layers`, `histograms` of logits and
-    activations, a check for `nonfinite` values at every step, and with each line the load of all `experts`."""
+    """Extra things to log: a file for each of the `ranks`, a `hash` of the weights, the `batch`'s ids and targets,
+    `stats` of parameters and gradients, the gradient norms of `layers`, `histograms` of logits and activations, a check
+    for `nonfinite` values at every step, and the load of all `experts`."""
     diagnostics_every: PositiveInt | None = None
-    """Steps between diagnostics. Unset, `log.every`."""
+    """Log diagnostics every this many steps. The default is `log.every`."""
 
     @field_validator("prompts", mode="before")
     @classmethod
@@ -80,38 +81,38 @@ _TORCH_OPTIONS = (
 
 
 class ProfileConfig(Section):
-    """Profilers. They write to the run's `profile` folder."""
+    """Profilers, which write to `profile/` in the run folder."""
 
     sections: bool = False
-    """Record Skerry's nested sections, for a printed tree, a Perfetto trace and an animation of rounds."""
+    """Time Skerry's own sections of work. This gives a printed tree, a Perfetto trace and an animation of rounds."""
     pyinstrument: bool = False
     """Sample Python's call stack with pyinstrument."""
     snapshot_every: NonNegativeInt = 0
-    """Steps between snapshots of device memory; 0 takes none."""
+    """Take a snapshot of device memory every this many steps. With 0, none is taken."""
     snapshot_dir: LocalPath | None = None
-    """Where snapshots go instead of the `profile` folder. Their names then have a hash of `run.dir`."""
+    """Write snapshots to this folder instead of `profile/`. Their names then include a hash of `run.dir`."""
     all_ranks: bool = False
     """Profile every rank, not only the first."""
     torch: bool = False
     """Run the torch profiler, for a Chrome trace and a table of operators."""
     wait: NonNegativeInt = 1
-    """Idle steps at the start of each of the torch profiler's cycles."""
+    """The number of idle steps at the start of each of the torch profiler's cycles."""
     warmup: NonNegativeInt = 2
-    """Steps in a cycle that are traced and thrown away."""
+    """The number of steps in each cycle that are traced and then discarded."""
     active: PositiveInt = 3
-    """Steps in a cycle that are recorded."""
+    """The number of steps in each cycle that are recorded."""
     repeat: NonNegativeInt = 1
-    """Cycles; 0 repeats until the run ends."""
+    """The number of cycles. With 0, they repeat until the run ends."""
     memory: bool = False
     """Have the torch profiler record allocations."""
     record_shapes: bool = False
-    """Have it record operators' input shapes."""
+    """Have the torch profiler record the shapes of operators' inputs."""
     with_stack: bool = False
-    """Have it record Python stacks."""
+    """Have the torch profiler record Python stacks."""
     with_flops: bool = False
-    """Have it estimate operators' FLOPs."""
+    """Have the torch profiler estimate operators' FLOPs."""
     with_modules: bool = False
-    """Have it record the module that each operator belongs to."""
+    """Have the torch profiler record the module that each operator belongs to."""
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

@@ -8,23 +8,23 @@ from skerry.config.section import Patterns, Section
 
 
 class LoraConfig(Section):
-    """Training low-rank adapters beside a frozen model. Only they are merged between islands, and saved."""
+    """Low-rank adapters on a frozen model. Only the tensors that train are saved, and merged between islands."""
 
     rank: PositiveInt | None = Field(None, le=4096)
-    """Setting it turns LoRA on."""
+    """The rank of the adapters (PEFT's `r`). Setting it turns LoRA on."""
     alpha: PositiveFloat | None = None
-    """An adapter's output is multiplied by `alpha / rank`. Unset, 32, with which one rate suits most ranks."""
+    """An adapter's output is scaled by `alpha / rank`. With the default of 32, one learning rate suits most ranks."""
     targets: Patterns | None = None
-    """The linear layers to adapt, as patterns like those of `model.freeze`. Unset, all in the blocks."""
+    """The linear layers to adapt, as patterns like those of `model.freeze`. The default is all those in the blocks."""
     also_train: Patterns | None = None
-    """Tensors to train in full beside the adapters. Unset, the embedding and the head if tokens were added."""
+    """Tensors to train in full as well. If tokens were added, the default is the embedding and the output head."""
     train_tokens: list[NonNegativeInt] | None = None
-    """Ids whose rows in the embedding and the head are trained. Unset, those of the chat template's tokens, if the
-    model has never been trained on them."""
+    """Train the rows of the embedding and the output head for these token ids. The default is the chat template's
+    tokens, if the model has never been trained on them."""
     dropout: float | None = Field(None, ge=0, lt=1)
-    """The share of an adapter's inputs that each training pass drops. Unset, 0."""
+    """The dropout probability for each adapter's inputs. The default is 0."""
     adapter: str | None = Field(None, min_length=1)
-    """A PEFT adapter to train further: a folder or a Hub id. It gives the keys above that are unset."""
+    """The folder or Hub id of a PEFT adapter to train further. It supplies any of the keys above that are unset."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

@@ -11,53 +11,53 @@ class ModelConfig(Section):
     """Which model to train."""
 
     name: str = Field("debug", min_length=1)
-    """A preset, a Hugging Face Hub id or a folder. A PEFT adapter stands for its base with `lora.adapter`."""
+    """A preset, a Hugging Face Hub id or a folder. If it is a PEFT adapter, that is trained further on its base."""
     dim: PositiveInt | None = None
-    """Width of the hidden states. This key and those down to `tie_embeddings` override a preset."""
+    """The hidden size. This key, and those down to `tie_embeddings`, override a preset."""
     layers: PositiveInt | None = Field(None, le=4096)
-    """Number of blocks."""
+    """The number of transformer blocks."""
     heads: PositiveInt | None = None
-    """Query heads."""
+    """The number of query heads."""
     kv_heads: PositiveInt | None = None
-    """Key and value heads."""
+    """The number of key and value heads."""
     head_dim: PositiveInt | None = None
-    """Width of a head. Unset, the preset's, or `dim / heads` when either is changed."""
+    """The width of a head. The default is the preset's, or `dim / heads` if you change either of those."""
     window: PositiveInt | None = None
-    """The most tokens that each one attends to, itself included (a sliding window)."""
+    """The size of the sliding window: the most tokens that a token attends to, including itself."""
     experts: PositiveInt | None = Field(None, ge=2, le=65536)
-    """Experts in each block of a mixture."""
+    """The number of experts in each block. Setting it makes the model a mixture of experts."""
     experts_per_token: PositiveInt | None = None
-    """How many of them each token goes to."""
+    """The number of experts that each token is routed to."""
     ffn_dim: PositiveInt | None = None
-    """Width of a feed-forward layer, or of one expert. Unset, the preset's, or 8/3 of `dim` when that is changed,
-    which a token's experts share."""
+    """The width of a feed-forward layer, or of one expert. The default is the preset's. If you change `dim`, it is 8/3
+    of `dim`, divided among the experts that a token is routed to."""
     ffn_multiplier: PositiveFloat | None = None
-    """Sets the feed-forward width to this times 8/3 of `dim`."""
+    """Set the feed-forward width to 8/3 of `dim`, times this."""
     ffn_multiple_of: PositiveInt | None = None
-    """Sets the feed-forward width to 8/3 of `dim`, rounded up to a multiple of this (otherwise of 128)."""
+    """Set the feed-forward width to 8/3 of `dim`, rounded up to a multiple of this (by default, of 128)."""
     vocab_size: PositiveInt | None = None
-    """Rows of the embedding. Unset, it follows the tokenizer, added tokens included. A pretrained one can only grow."""
+    """The vocabulary size. The default is the tokenizer's, with added tokens. A pretrained model's can only grow."""
     rope_theta: PositiveFloat | None = None
-    """Base of the rotary embedding."""
+    """The base of the rotary embedding (RoPE)."""
     yarn_factor: float | None = Field(None, gt=1)
-    """Stretches the rotary embedding to this many times the context, by YaRN."""
+    """Extend the context length by this factor, with YaRN."""
     yarn_positions: PositiveInt | None = None
-    """The context that `yarn_factor` multiplies. Unset, the model's `max_position_embeddings`."""
+    """The context length that `yarn_factor` multiplies. The default is the model's `max_position_embeddings`."""
     norm_eps: PositiveFloat | None = None
-    """Epsilon of the RMS norms."""
+    """The epsilon of the RMS norms."""
     tie_embeddings: bool | None = None
-    """Share one matrix between the embedding and the head."""
+    """Share one matrix between the embedding and the output head."""
     pretrained: bool = True
     """Load a Hugging Face model's weights. With false, only its config is used."""
     revision: str | None = None
-    """Branch, tag or commit of a Hub model."""
+    """The branch, tag or commit of a model on the Hub."""
     implementation: Literal["auto", "transformers"] = "auto"
-    """`auto` loads Llama, Mistral, Mixtral and Qwen into the native model, and the rest through transformers."""
+    """`auto` trains Llama, Mistral, Mixtral and Qwen in Skerry's own model, and others through `transformers`."""
     trust_remote_code: bool = False
-    """Run the Python code that a Hugging Face model ships."""
+    """Run the Python code that comes with a Hugging Face model."""
     freeze: Patterns | None = None
-    """Tensors to leave as they are. A pattern is a glob for whole parts of a name: `embed_tokens`, `layers.[0-3]`,
-    `*_proj`. A multimodal model's vision and audio towers are always left."""
+    """Freeze the tensors that match these patterns. Each is a glob for whole parts of a name, such as `embed_tokens`,
+    `layers.[0-3]` or `*_proj`. A multimodal model's vision and audio towers are always frozen."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

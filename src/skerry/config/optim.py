@@ -20,49 +20,50 @@ _READERS = {
 
 
 class OptimConfig(Section):
-    """The inner optimizer and its schedule: warm-up, a stable phase, then decay."""
+    """Each island's own optimizer, and its learning rate schedule: a warm-up, a constant phase, and then a decay."""
 
     name: Literal["muon", "adamw", "adam", "sgd"] = "muon"
-    """`muon` is Muon on the hidden matrices and AdamW on the rest. Pretrained weights get `adamw`."""
+    """`muon` uses Muon for the hidden matrices and AdamW for the rest. A fine-tune's default is `adamw`."""
     lr: NonNegativeFloat = 3e-3
-    """Peak learning rate. Muon's update is scaled to AdamW's size, so one rate serves both. Pretrained weights
-    get 1e-4, or less in proportion above a width of 576; with LoRA, ten times that."""
+    """The peak learning rate. Muon's update is scaled to the size of AdamW's, so one value serves both. A fine-tune's
+    default is 1e-4, or proportionally less above a hidden size of 576, and ten times that with LoRA."""
     end_lr: NonNegativeFloat = 0.0
-    """Where the decay ends."""
+    """The learning rate at the end of the decay."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps of linear warm-up. Unset, 5% of the run and at most 2000."""
+    """The number of steps of linear warm-up. The default is 5% of the run, and at most 2000."""
     decay_steps: NonNegativeInt | None = None
-    """Steps of decay at the end. Unset, 40% of the run."""
+    """The learning rate decays over this many steps at the end of the run. The default is 40% of the run."""
     decay: Decay = "linear"
-    """Shape of the decay. `quarter_sine` is what zeroband calls cosine."""
+    """The shape of the decay. `quarter_sine` is what zeroband calls cosine."""
     weight_decay: NonNegativeFloat = 0.1
-    """Decoupled for `muon` and `adamw`; added to the gradient for `adam` and `sgd`. Pretrained weights
-    get 0, and otherwise a run that begins with islands and `muon` gets 0.02."""
+    """Weight decay is decoupled for `muon` and `adamw`, and added to the gradient for `adam` and `sgd`. The default is
+    0 for a fine-tune, and 0.02 for any other run that begins with islands and `muon`."""
     decay_vectors: bool = False
     """Apply weight decay to norms and biases too."""
     clip: NonNegativeFloat = 1.0
-    """Largest gradient norm; 0 turns clipping off."""
+    """Clip the gradient norm to this value. Set 0 to turn clipping off."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """Adam's two decay rates. A run that begins with islands and `muon` gets 0.987 for the second."""
+    """Adam's two betas. In a run that begins with islands and `muon`, the second one defaults to 0.987."""
     eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
     momentum: Fraction | None = None
-    """Unset, 0 for `sgd`, and for `muon` 0.9, or 0.8 in a run that begins with islands."""
+    """The momentum. The default is 0 for `sgd`. For `muon` it is 0.9, or 0.8 in a run that begins with islands."""
     nesterov: bool | None = None
-    """Nesterov momentum. Unset, true for `muon` and false for `sgd`."""
+    """Use Nesterov momentum. The default is true for `muon` and false for `sgd`."""
     muon_steps: PositiveInt = 5
-    """Newton-Schulz iterations for each matrix."""
+    """The number of Newton-Schulz iterations that Muon runs on each matrix."""
     z_loss: NonNegativeFloat = 0.0
-    """Weight of the squared log-partition in the objective. The logged loss leaves it out."""
+    """The weight of the z-loss, which is the square of the logits' logsumexp. The logged loss leaves it out."""
     balance_loss: NonNegativeFloat | None = None
-    """Weight of the loss that spreads a row's tokens evenly over the experts. Unset, the model's own
-    `router_aux_loss_coef`, or 0.001 if it has none; a preset has 0.01. The logged loss leaves it out."""
+    """The weight of the load-balancing loss in a mixture of experts. The default is 0.01 for a preset, and otherwise
+    the model's `router_aux_loss_coef`, or 0.001 if it has none. The logged loss leaves it out."""
     max_skipped: PositiveInt = 5
-    """Non-finite steps in a row that stop the run."""
+    """Stop the run after this many steps in a row whose loss or gradients are not finite."""
     spike_steps: PositiveInt = 200
-    """Steps in which a loss that has spiked must come halfway back from an untrained model's."""
+    """The run has diverged if, this many steps after a spike, its loss is nearer an untrained model's than its best."""
     on_divergence: Literal["stop", "rollback", "warn"] = "stop"
-    """`rollback` goes on from the last healthy checkpoint, and skips the batches that led to the spike."""
+    """`stop` ends a run that diverges. `rollback` resumes from the last healthy checkpoint, and skips the batches that
+    led to the spike. With `warn`, a high loss never stops the run."""
 
     @model_validator(mode="after")
     def _nothing_ignored(self) -> Self:

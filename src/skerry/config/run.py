@@ -10,24 +10,24 @@ DEFAULT_STEPS = 1000
 
 
 class RunConfig(Section):
-    """Where a run lives and how long it lasts. With several lengths set, the shortest ends it."""
+    """Where a run is kept and how long it lasts. If you set several lengths, the shortest one ends the run."""
 
     dir: LocalPath = "runs/default"
-    """The run folder. Each island needs its own."""
+    """The run folder, which holds the checkpoints, metrics and report. Each island needs its own."""
     steps: PositiveInt | None = None
-    """Length in steps. When no length is set, a fine-tune lasts about three epochs, and any other run 1000 steps."""
+    """The run's length in steps. With no length set, a fine-tune lasts about 3 epochs, and any other run 1000 steps."""
     tokens: PositiveInt | None = None
-    """Length in tokens, summed over all islands."""
+    """The run's length in tokens, summed over all islands."""
     epochs: PositiveFloat | None = None
-    """Length in passes over the training data, summed over all islands."""
+    """The run's length in passes over the training data, summed over all islands."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Decides the initial weights and the order of the rows."""
+    """The seed for the initial weights and the order of the data."""
     stop_after: PositiveInt | None = None
-    """Save and exit 0 at this step. The schedule still spans the whole length."""
+    """Save and exit with status 0 at this step. The learning rate schedule still spans the whole run."""
     patience: PositiveInt | None = None
-    """Save and exit 0 after this many validations in a row without a better one."""
+    """Stop early, and exit with status 0, after this many validations in a row without improvement."""
     time_limit: PositiveFloat | None = None
-    """Minutes after which to save and stop, as if preempted."""
+    """Save and stop after this many minutes, as if the job had been preempted."""
 
     @property
     def step_limit(self) -> int | None:
