@@ -14,13 +14,7 @@ from pathlib import Path
 from harness import LOSS_WORKLOAD, corpus_settings, events, finish, show
 from network import Network
 
-SETTINGS = {
-    "data.batch_size": 4,
-    "diloco.inner_steps": 20,
-    "diloco.delay": 2,
-    "diloco.stall_timeout": 2,
-    "log.every": 1,
-}
+SETTINGS = {"data.batch_size": 4, "diloco.inner_steps": 20, "diloco.delay": 2, "log.every": 1}
 SETTINGS |= {"run.steps": None, "optim.warmup_steps": 40, "optim.decay_steps": None, "compute.compile": False}
 SETTINGS |= {"model.dim": 64, "model.layers": 2, "model.ffn_dim": 192, "checkpoint.resume": "never"}
 FAULTS = ("kill", "freeze", "isolate", "partition", "coordinator", "preempt")
@@ -30,7 +24,7 @@ OUTAGE = 8
 def run(folder, settings, faulty, store):
     """Returns the faults as [kind, island, start]."""
     generator, faults, kinds = random.Random(0), [], itertools.cycle(FAULTS)
-    with Network(4, folder, heartbeat_timeout=2, store=store) as network:
+    with Network(4, folder, settings["diloco.stall_timeout"], store=store) as network:
         coordinator = network.coordinator()
         islands = [network.island(number, settings) for number in range(4)]
 
@@ -100,8 +94,10 @@ def main():
     parser.add_argument("--tokens", type=int, default=10_000_000, help="choose them to last 20 minutes")
     parser.add_argument("--only", choices=["calm", "chaos"], help="do one run now; results are kept in --out")
     parser.add_argument("--store", action="store_true", help="meet in MinIO, and restart that for the coordinator")
+    parser.add_argument("--timeout", type=float, help="seconds, for heartbeats and transfers, in place of the defaults")
     args = parser.parse_args()
-    settings, results = LOSS_WORKLOAD | corpus_settings(args.corpus) | SETTINGS | {"run.tokens": args.tokens}, {}
+    given = {"run.tokens": args.tokens, "diloco.stall_timeout": args.timeout}
+    settings, results = LOSS_WORKLOAD | corpus_settings(args.corpus) | SETTINGS | given, {}
     for name in ("calm", "chaos"):
         if not (path := args.out / f"{name}.json").exists() and args.only in (None, name):
             path.write_text(json.dumps(run(args.out / name, settings, name == "chaos", args.store)))

@@ -33,7 +33,7 @@ from skerry.models.registry import model_spec
 STEP = OuterStep(kind="nesterov", lr=0.9, momentum=0.5, beta2=0, weight_decay=0)
 
 
-def turn_seconds(codec, cores, repeats):
+def merge_seconds(codec, cores, repeats):
     """For 100M parameters: encoding an update, checking three, decoding all four, the outer step and its hash."""
     config = config_of(REFERENCE_WORKLOAD)
     lanes = lanes_of(model_spec(config, None))
@@ -50,25 +50,25 @@ def turn_seconds(codec, cores, repeats):
     others = [{index: summand(update) for index, update in encoded().items()} for _ in range(3)]
     sent = {index: update.sent for index, update in encoded().items()}
 
-    def turn():
+    def merge():
         updates = state.encode(state.codecs[codec], sent)
         state.each(lambda index: [other[index].check() for other in others], updates)
         results = {at: Result(STEP, [summand(own), *(other[at] for other in others)]) for at, own in updates.items()}
-        state.commit(results, Merged(updates, Contribution("", 0, [], 1, 1, 0.25), {}))
+        state.commit(results, Merged(updates, Contribution("", 0, [], 1, 1, 0.25)))
 
     per_100m = 1e8 / sum(lane.length for lane in lanes)
     copying = timed(lambda: [np.copyto(sent[index], weights) for index, weights in state.weights().items()])
     for values in sent.values():
         generator.standard_normal(out=values, dtype=np.float32)
-    return timed(turn, repeats) * per_100m, copying * per_100m
+    return timed(merge, repeats) * per_100m, copying * per_100m
 
 
 def codecs(args):
-    """a turn among four islands, on the lanes of llama2-70m, against copying the same fp32 values"""
+    """a merge among four islands, on the lanes of llama2-70m, against copying the same fp32 values"""
     rows = [["codec", "s for 100M, one core", "copies", "two cores", "ratio"]]
     for codec in args.codecs.split(","):
-        one, copying = turn_seconds(codec, 1, args.repeats)
-        two, _ = turn_seconds(codec, 2, args.repeats)
+        one, copying = merge_seconds(codec, 1, args.repeats)
+        two, _ = merge_seconds(codec, 2, args.repeats)
         rows.append([codec, one, one / copying, two, two / one])
     show(rows)
 
@@ -81,7 +81,8 @@ def islands(folder, settings, rounds, joiner=False):
     """Runs two islands, and a `joiner` from their first round on, until each has `rounds`. Returns their folders."""
     address = free_address()
     folders = [Path(folder) / f"island-{number}" for number in range(2 + joiner)]
-    running = [start([*SKERRY, "coordinator", "--bind", address], Path(folder) / "coordinator.log")]
+    coordinator = [*SKERRY, "coordinator", "--bind", address, "--dir", Path(folder) / "log"]
+    running = [start(coordinator, Path(folder) / "coordinator.log")]
 
     def begin(run_dir):
         own = {"run.dir": run_dir, "run.steps": 10_000, "diloco.coordinator": address, "diloco.island": run_dir.name}

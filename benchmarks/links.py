@@ -1,6 +1,5 @@
 """Merging over slow links, in network namespaces. Needs root, iproute2, an idle machine, and for a store MinIO."""
 
-import json
 import statistics
 import sys
 import tempfile
@@ -35,32 +34,6 @@ def two_islands(settings, rounds, mbit, store=False):
         steps = events(network.run_dir(0), "step")[INNER : rounds * INNER]
         seconds, blocked = (sum(step[key] for step in steps) for key in ("step_s", "merge_s"))
         return len(steps) * 8 * 128 / seconds, blocked / seconds, events(network.run_dir(0), "settings")[-1]
-
-
-def torchft(rounds, mbit):
-    """Gloo picks its ports at random, so it cannot go through the relay: it gets the rate limit but no delay."""
-    with tempfile.TemporaryDirectory() as folder, Network(2, folder) as network:
-        network.coordinator()
-        peers = []
-        for number in range(2):
-            network.shape(number, {"10.77.0.0/24": mbit})
-            script = f"import socket; socket.gethostname = lambda: '{network.address(number)}'"
-            (Path(folder) / f"site-{number}").mkdir()
-            (Path(folder) / f"site-{number}/sitecustomize.py").write_text(script)
-            command = [
-                "env",
-                f"PYTHONPATH={folder}/site-{number}",
-                sys.executable,
-                HERE / "torchft_peer.py",
-                json.dumps(ISLAND),
-            ]
-            peers.append(
-                network.start(
-                    number, [*command, network.address(number), f"http://{network.HUB}:29510", rounds], number
-                )
-            )
-        finish(peers, 120)
-        return float(Path(peers[0].log).read_text().splitlines()[-1])
 
 
 def home_mbit(tokens_per_s):
@@ -113,19 +86,20 @@ def home(args):
         rate, blocked, chosen = two_islands(settings, rounds, mbit)
         rows.append([name, rate, rate / base, blocked, chosen["delay"]])
     show([[f"at {mbit} Mbit/s", "tokens/s", "of unshaped", "time in merge", "delay"], *rows])
-    show([["torchft's DiLoCo, tokens/s", "of unshaped"], [rate := torchft(2, mbit), rate / base]])
 
 
 def uneven(args):
-    """four islands, with the link between two of them ten times slower than the rest"""
+    """four islands and a coordinator, with the link between two islands ten times slower than the rest"""
     seconds = {}
     for follow in (False, True):
         with tempfile.TemporaryDirectory() as folder, Network(4, folder) as network:
             network.coordinator()
             settings = {"diloco.follow_links": follow, "diloco.inner_steps": 2, "run.steps": 12, "data.batch_size": 1}
             settings |= {"diloco.delay": 0, "diloco.fragments": 1}
+            network.shape("hub", {network.address(number): 8 for number in range(4)})
             for number in range(4):
-                network.shape(number, {network.address(n): 0.8 if {n, number} == {0, 1} else 8 for n in range(4)})
+                to_islands = {network.address(n): 0.8 if {n, number} == {0, 1} else 8 for n in range(4)}
+                network.shape(number, to_islands | {network.HUB: 8})
             finish([network.island(number, ISLAND | settings) for number in range(4)], 900)
             rounds = zip(*(events(network.run_dir(number), "round") for number in range(4)), strict=True)
             seconds[follow] = statistics.median(max(event["exchange_s"] for event in own) for own in rounds)

@@ -1,6 +1,5 @@
 """Islands in network namespaces of their own, joined by a bridge in another. Needs root and iproute2."""
 
-import json
 import os
 import secrets
 import shutil
@@ -22,7 +21,7 @@ class Network(ExitStack):
 
     HUB = "10.77.0.254"
 
-    def __init__(self, islands, folder, heartbeat_timeout=10, store=False):
+    def __init__(self, islands, folder, heartbeat_timeout=None, store=False):
         super().__init__()
         self.folder, self.count = Path(folder), islands
         self._prefix, self._timeout = f"skerry-{os.getpid()}-{secrets.token_hex(2)}", heartbeat_timeout
@@ -64,35 +63,32 @@ class Network(ExitStack):
         return self._processes[-1]
 
     def coordinator(self, port=29510):
-        """Or the store, which keeps its objects when it is started again."""
+        """Or MinIO. Either keeps its objects when it is started again."""
         if self.store:
             if not shutil.which("minio"):
                 sys.exit("This needs `minio` on the PATH. scripts/try-store.sh says where to get it.")
             (self.folder / "minio/bucket").mkdir(parents=True, exist_ok=True)
             options = ["--quiet", "--address", f"{self.HUB}:{port}", "--certs-dir", self.folder / "certs"]
             return self.start("hub", ["minio", "server", self.folder / "minio", *options], "minio")
-        options = ["--bind", f"{self.HUB}:{port}", "--heartbeat-timeout", self._timeout]
-        return self.start("hub", [*SKERRY, "coordinator", *options], "coordinator")
+        options = {"bind": f"{self.HUB}:{port}", "dir": self.folder / "log", "heartbeat-timeout": self._timeout}
+        return self.start("hub", [*SKERRY, "coordinator", *flags(options)], "coordinator")
 
     def run_dir(self, number):
         return self.folder / f"island-{number}"
 
     def island(self, number, settings, command=SKERRY):
         own = {"run.dir": self.run_dir(number), "diloco.island": f"island-{number}", "diloco.min_islands": self.count}
-        direct = {"diloco.coordinator": f"{self.HUB}:29510", "diloco.bind": "eth0"}
-        own |= {"diloco.store": self.store} if self.store else direct
+        serving = {"diloco.coordinator": f"{self.HUB}:29510", "diloco.bind": "eth0"}
+        own |= {"diloco.store": self.store} if self.store else serving
         return self.start(number, [*command, "train", *flags(own | settings)], f"island-{number}")
 
-    def bytes_sent(self, number):
-        """All that left an island's interface: headers, TLS, heartbeats and quorums too."""
-        return json.loads(self.sh(number, "ip -s -j link show eth0"))[0]["stats64"]["tx"]["bytes"]
-
-    def shape(self, number, mbit_to):
-        """Limits what an island sends to each of some addresses."""
-        self.sh(number, "tc qdisc replace dev eth0 root handle 1: htb")
+    def shape(self, space, mbit_to):
+        """Limits what an island, or the "hub", sends to each of some addresses."""
+        device = "hub" if space == "hub" else "eth0"
+        self.sh(space, f"tc qdisc replace dev {device} root handle 1: htb")
         for lane, (address, mbit) in enumerate(mbit_to.items(), 1):
-            self.sh(number, f"tc class add dev eth0 parent 1: classid 1:{lane} htb rate {mbit}mbit quantum 1500")
-            self.sh(number, f"tc filter add dev eth0 parent 1: u32 match ip dst {address} flowid 1:{lane}")
+            self.sh(space, f"tc class add dev {device} parent 1: classid 1:{lane} htb rate {mbit}mbit quantum 1500")
+            self.sh(space, f"tc filter add dev {device} parent 1: u32 match ip dst {address} flowid 1:{lane}")
 
     def cut(self, number, others=None):
         """Silently drops an island's packets: all of them, or those to some others. Returns the cure."""

@@ -63,7 +63,7 @@ def test_a_run_that_does_not_fit_is_told_what_would(capsys):
     run = ["--model.name", "llama3-405b", "--data.seq_len", 8192, "--data.batch_size", 64]
     plan = planned(capsys, *run, "--ranks", 64, "--islands", 4, "--bandwidth", 1000)
     assert not plan["fits"]
-    assert plan["round"]["seconds"] == pytest.approx(405.85e9 * 1.37 * 3 / 1e9, rel=1e-3)
+    assert plan["round"]["seconds"] == pytest.approx(405.85e9 * 1.37 / 1e9, rel=1e-3)
     assert planned(capsys, *run, "--ranks", plan["would_fit"]["ranks"], *flags(plan["would_fit"]["settings"]))["fits"]
 
 

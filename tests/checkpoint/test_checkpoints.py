@@ -133,7 +133,7 @@ def test_a_full_disk_on_one_rank_hangs_none_and_dcp_reads_what_was_saved(tmp_pat
 def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_named(train):
     path = train() / "checkpoints/step-8"
     assert {file.suffix for file in path.rglob("*") if file.is_file()} == {".json", ".safetensors"}
-    (path / "checkpoint.json").write_text(json.dumps({"format": 4}))
+    (path / "checkpoint.json").write_text(json.dumps({"format": 5}))
     with pytest.raises(skerry.InputError, match="Upgrade Skerry"):
         train()
 

@@ -12,7 +12,6 @@ from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.history import History
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.report.history import read_history
-from skerry.run import loop
 from tests.command import events, hashes
 
 STEADY = {"run.steps": 100, "optim.decay": "none", "checkpoint.keep": 9}
@@ -60,7 +59,7 @@ def test_never_outlives_a_crash_at_start_up_and_a_requeue_goes_on(train, monkeyp
     run_dir = train(STEADY | {"run.stop_after": 6, "log.trackers": ["csv"]})
     anew = STEADY | {"checkpoint.resume": "never", "optim.lr": 1e-3, "log.trackers": ["csv"]}
     with monkeypatch.context() as broken:
-        broken.setattr(loop, "build_model", lambda *arguments, **options: 1 / 0)
+        broken.setattr("skerry.run.build.build_model", lambda *arguments, **options: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(anew)
     train(anew | {"checkpoint.resume": "auto", "run.stop_after": 2})
@@ -120,7 +119,7 @@ def test_the_checkpoints_stand_in_for_a_lost_lineage(train, harm):
     (abandoned,) = run_dir.glob("set-aside/*/checkpoints/step-6")
     shutil.copytree(abandoned, run_dir / "checkpoints/step-6")
     lineage = run_dir / "lineage.json"
-    assert json.loads(lineage.read_text())["format"] == 3
+    assert json.loads(lineage.read_text())["format"] == 4
     if harm == "deleted":
         lineage.unlink()
     else:

@@ -50,7 +50,7 @@ def test_a_family_is_one_entry_in_the_list(monkeypatch, tmp_path):
 
 
 def test_presets_and_llama_checkpoints_need_no_torch(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(DecoderSpec(**SIZES).hf_config()))
+    (tmp_path / "config.json").write_text(json.dumps(DecoderSpec(**SIZES).files.hf_config()))
     program = """
 import sys
 from skerry.config import Config

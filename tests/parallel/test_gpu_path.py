@@ -17,7 +17,8 @@ from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.models import attention
 from skerry.models.build import build_model
-from skerry.models.native.block import Block, Products
+from skerry.models.native.block import Block
+from skerry.models.native.linear import Projector
 from skerry.models.native.rope import Turns
 from skerry.models.registry import model_spec
 from skerry.parallel.compiler import Compilation, compiler
@@ -200,7 +201,7 @@ def overlapped_block(world_for):
         config := configure({"parallel.tp": 2, "parallel.async_tp": True, "compute.compile": True})
     ) as world:
         dist.is_nccl_available = lambda: True
-        block = Block(model_spec(config, None), world, attention.Sdpa(16, False, torch.float32, True), Products.LAYERS)
+        block = Block(model_spec(config, None), world, attention.Sdpa(16, False, torch.float32, True), Projector())
         x, angles = torch.randn(32, 32, requires_grad=True), torch.randn(64, 1, 4)
         tensors = {"x": x} | {name: torch.nn.init.normal_(weight, std=0.2) for name, weight in block.named_parameters()}
         results = []

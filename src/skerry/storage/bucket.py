@@ -98,7 +98,7 @@ def folder_of(where: str) -> Path | None:
 
 def _s3_options(client: dict[str, Any]) -> dict[str, Any]:
     """obstore reads only variables. botocore knows the rest of what `aws` does: profiles, SSO and roles."""
-    options: dict[str, Any] = {"config": {}}
+    options: dict[str, Any] = {"config": {"disable_bulk_delete": True}}  # Not every server has it.
     settings = {}
     if "AWS_ACCESS_KEY_ID" not in os.environ or "AWS_PROFILE" in os.environ:
         import botocore.exceptions
@@ -313,9 +313,9 @@ class Bucket:
             return False
         return True
 
-    def upload(self, key: str, content: Path | Iterator[bytes]) -> None:
+    def upload(self, key: str, file: Path) -> None:
         """Of any size, in parts."""
-        _request(lambda: self._client(4 * _PART_BYTES).put(key, content, chunk_size=_PART_BYTES, max_concurrency=4))
+        _request(lambda: self._client(4 * _PART_BYTES).put(key, file, chunk_size=_PART_BYTES, max_concurrency=4))
 
     def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
         """An object of any size, from a byte on. Raises FileNotFoundError if there is none."""
@@ -327,11 +327,16 @@ class Bucket:
             raise Unavailable(_reason(error)) from None
 
     def copy(self, key: str, to: str) -> None:
-        facts = self.facts(key)
-        if facts and facts.size > _LARGEST_COPY:
-            self.upload(to, self.stream(key))
-        else:
-            _request(lambda: self._client(facts.size if facts else 0).copy(key, to))
+        from obstore import open_writer
+
+        size = facts.size if (facts := self.facts(key)) else 0
+
+        def through_this_host() -> None:
+            with open_writer(self._client(4 * _PART_BYTES), to, buffer_size=_PART_BYTES, max_concurrency=4) as writer:
+                for chunk in self.stream(key):
+                    writer.write(chunk)
+
+        _request(through_this_host if size > _LARGEST_COPY else lambda: self._client(size).copy(key, to))
 
     def facts(self, key: str) -> Facts | None:
         return self._unless_missing(key, lambda: _facts(self._client().head(key)))

@@ -75,7 +75,7 @@ class _Form(NamedTuple):
     thought_as_part: bool = False
     arguments_as_text: bool = False
     numbers_calls: bool = False
-    """Calls and their results get ids of nine digits, which Mistral's templates insist on."""
+    """Calls and their results get ids of nine letters or digits, which Mistral's templates insist on."""
 
     def _message(self, message: Message) -> Message:
         message = dict(message)
@@ -103,7 +103,9 @@ class _Form(NamedTuple):
             unanswered: list[str] = []
             for number, message in enumerate(formed):
                 for place, call in enumerate(message.get("tool_calls", [])):
-                    ids[call.get("id")] = call["id"] = f"{number:06}{place:03}"
+                    given = call.get("id")
+                    fits = isinstance(given, str) and len(given) == 9 and given.isalnum()
+                    ids[given] = call["id"] = given if fits else f"{number:06}{place:03}"
                     unanswered.append(call["id"])
                 if message["role"] == "tool" and unanswered:
                     oldest = unanswered.pop(0)

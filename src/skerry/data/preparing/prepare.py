@@ -43,7 +43,7 @@ from skerry.storage.urls import download, exists
 _UNIT_BYTES = 1 << 24
 """Small files share a shard until they hold this much."""
 _MANY_FILES = 1000
-_READERS = 3
+_READERS = 4
 """Goes up when some file reads differently than before, so that the cache does not serve the old tokens."""
 _PLACE_KEYS = {"path", "weight", "name", "hf_config", "revision", "split", "limit", "stream", "format"}
 """A source's keys that only choose its files, so that a shard's key can leave them out."""

@@ -229,7 +229,7 @@ class TransformersNetwork(Network):
         self.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                hidden, _ = self(batch, lambda hidden, head, targets: (hidden.clone(), None))
+                hidden, _ = self(batch, lambda hidden, head, targets: hidden.clone())
             hidden = hidden.float().unflatten(0, batch.inputs.shape)
         except Exception as error:  # It is the model's own code.
             if is_out_of_memory(error) or isinstance(error, InputError):
