@@ -21,7 +21,6 @@ from skerry.metrics.observer import Observer
 from skerry.models.build import build_model, compilation_for
 from skerry.models.registry import model_spec
 from skerry.optim.newton_schulz import orthogonalise
-from skerry.optim.schedule import rate
 from skerry.parallel.world import World
 from skerry.run.step import Stepper
 
@@ -191,7 +190,7 @@ class Run:
         payload = encode_update(codec, self.shared[name].numpy().ravel(), weight.numpy().ravel(), None).payload
         return torch.from_numpy(codec.reader(payload, weight.numel())(0, weight.numel())).view_as(weight)
 
-    def outer_step(self, name, rate_ratio):
+    def outer_step(self, name, lr_ratio):
         """Returns the change for each island to land."""
         recipe = self.recipe
         lr, momentum = recipe.outer_lr * self.scales.get(name, 1), recipe.outer_momentum
@@ -203,7 +202,7 @@ class Run:
         if recipe.iso and name in self.hidden:
             left, values, right = torch.linalg.svd(mean, full_matrices=False)
             mean, lr, momentum = values.mean() * left @ right, 1.8, 0.8
-        moment = self.outer_momenta[name].mul_(momentum * (rate_ratio if recipe.rescale else 1)).add_(mean)
+        moment = self.outer_momenta[name].mul_(momentum * (lr_ratio if recipe.rescale else 1)).add_(mean)
         move = lr * (mean + momentum * moment)
         self.shared[name] -= move
         return [update - move for update in updates]
@@ -214,7 +213,7 @@ class Run:
         ends = round_ends(self.recipe, steps) if self.recipe.islands > 1 else set()
         summed_rates, landings = [1e30, 0.0], {}
         for step in range(steps):
-            lr = rate(peak, 0.0, step, steps, optim.warmup_steps, optim.decay_steps, "linear")
+            lr = lr_at(peak, 0.0, step, steps, optim.warmup_steps, optim.decay_steps, "linear")
             summed_rates[-1] += lr
             for island in range(self.recipe.islands):
                 self.inner_step(island, step, lr)

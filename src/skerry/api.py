@@ -24,7 +24,7 @@ from skerry.metrics.fields import EvalFields
 from skerry.storage.bucket import folder_of
 
 if TYPE_CHECKING:
-    from skerry.inference import Place
+    from skerry.inference import ModelLocation
 
 Where = str | os.PathLike[str]
 Settings = Mapping[str, Any]
@@ -91,7 +91,7 @@ def train(
 ) -> int:
     """Train one island, as `skerry train` does, and return that command's exit status.
 
-    `config` may be a dict, or the path of a run file, a run folder or a store. `overrides` beat it, as flags do.
+    `config` may be a dict, or the path of a run file, a run folder or a store. `overrides` act as flags do.
     `trackers` are fed beside those that it names.
     `tune_allocator` gives this process the command's allocator for good, which is faster on a CPU.
     """
@@ -131,14 +131,14 @@ def _islands_of(run: Where) -> list[Path]:
 @contextmanager
 def _placed(
     model: Where, step: int | None, best: bool, base: Where | None, trust_remote_code: bool
-) -> Iterator["Place"]:
+) -> Iterator["ModelLocation"]:
     from skerry.cli.stores import chosen_checkpoint, weights_in
-    from skerry.inference import Place
+    from skerry.inference import ModelLocation
     from skerry.parallel.device import as_a_guest
 
     chosen = chosen_checkpoint(os.fspath(model), step, best)
     with as_a_guest(tune_allocator=False), weights_in(chosen, trust_remote_code) as where:
-        yield Place(where, trust_remote_code, os.fspath(base) if base else None)
+        yield ModelLocation(where, trust_remote_code, os.fspath(base) if base else None)
 
 
 @_checked

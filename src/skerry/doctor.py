@@ -131,7 +131,7 @@ def _coordinator(config: Config) -> Finding:
 def _reach(config: Config) -> Finding:
     """Dials the islands that serve their updates."""
     from skerry.diloco.overview import status_of
-    from skerry.diloco.transport.client import Remote
+    from skerry.diloco.transport.client import Client
     from skerry.diloco.transport.peers import endpoint, measure
     from skerry.diloco.transport.store import Store
     from skerry.storage.bucket import Unavailable
@@ -151,7 +151,7 @@ def _reach(config: Config) -> Finding:
     for name, address in serving.items():
         try:
             if address:
-                link = measure(Remote(address, store.credentials, timeout=5), most_bytes=1 << 22)
+                link = measure(Client(address, store.credentials, timeout=5), most_bytes=1 << 22)
                 reached.append(f"{name} at {link.down * 8e-6:,.1f} Mbit/s")
         except Unavailable as error:
             fix = "Let connections in there, or set that island's diloco.advertise. The run works without."

@@ -33,7 +33,7 @@ from skerry.metrics.meter import scores
 from skerry.models import peft
 from skerry.models.build import build_model
 from skerry.models.hf.architecture import auto_class_of
-from skerry.models.hub import HUB_ID, Source
+from skerry.models.hub import HUB_ID, ModelSource
 from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
 from skerry.models.tuning import merged
@@ -44,7 +44,7 @@ from skerry.parallel.world import open_world
 from skerry.run.step import summed_loss
 
 
-class Place(NamedTuple):
+class ModelLocation(NamedTuple):
     """Where a model is."""
 
     where: str
@@ -58,7 +58,7 @@ class Place(NamedTuple):
         is_on_hub = "/" in self.where and HUB_ID.fullmatch(self.where) and not path.parent.exists()
         if not is_on_hub and not any((path / name).is_file() for name in ("config.json", peft.CONFIG)):
             return TrainedModel(open_checkpoint(self.where), self.trust_remote_code, self.base)
-        if self.base and not peft.is_adapter(Source(self.where)):
+        if self.base and not peft.is_adapter(ModelSource(self.where)):
             raise InputError(f"{self.where} is a whole model, and needs no --base. Remove it.")
         return None
 
@@ -91,7 +91,9 @@ def _in_memory() -> Iterator[None]:
         raise RunError("the GPU has too little memory for this model. Free it, or use the CPU as the device.") from None
 
 
-def evaluate(place: Place, flags: Sequence[tuple[str, str]], given: Mapping[str, Mapping[str, object]]) -> EvalFields:
+def evaluate(
+    place: ModelLocation, flags: Sequence[tuple[str, str]], given: Mapping[str, Mapping[str, object]]
+) -> EvalFields:
     """`given` has keys by section, as `flags` have them as text."""
     trained = place.trained()
     named = {*dotted(given), *(key.replace("-", "_") for key, _ in flags)}
@@ -170,15 +172,15 @@ def _as_published(config: Config) -> Any:
     """transformers itself loads it, even if it is quantised in a way that its config says."""
     from transformers import AutoConfig
 
-    name = str(Source(config.model.name).folder or config.model.name)
+    name = str(ModelSource(config.model.name).folder or config.model.name)
     trust = config.model.trust_remote_code
-    if "quantization_config" not in Source(name).config():
+    if "quantization_config" not in ModelSource(name).config():
         check_all_is_read(model_spec(config, None))
     auto_class = auto_class_of(AutoConfig.from_pretrained(name, trust_remote_code=trust))
     return auto_class.from_pretrained(name, trust_remote_code=trust)
 
 
-def _on_the_host(place: Place) -> Loaded:
+def _on_the_host(place: ModelLocation) -> Loaded:
     import transformers
 
     generation = None
@@ -201,7 +203,7 @@ def _on_the_host(place: Place) -> Loaded:
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
             }
             model = _assembled(spec, spec.files.hf_config(), weights)
-            sources = [Source(adapter), Source(config.model.name, config.model.revision)]
+            sources = [ModelSource(adapter), ModelSource(config.model.name, config.model.revision)]
             generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
         else:
             model = _as_published(config)
@@ -218,7 +220,7 @@ def _overflows(model: Any) -> bool:
 
 
 @_in_memory()
-def load(place: Place, device: str = "auto") -> Loaded:
+def load(place: ModelLocation, device: str = "auto") -> Loaded:
     compute = load_config(None, [("compute.device", device)]).compute
     target = devices.claim(compute, 0, 1)
     dtype = torch.float32 if target.type == "cpu" else devices.compute_dtype(compute, target)

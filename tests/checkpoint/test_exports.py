@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import skerry
 from skerry.data.tokens.tokenizer import load_tokenizer
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from tests.chats import TEMPLATE, chat_model, save_tokenizer
 from tests.command import events
 from tests.models.tiny import GROUPED, KINDS, NO_MODEL_KEYS, SHAPE
@@ -179,4 +179,4 @@ def test_a_failed_download_is_not_a_model_without_weights(monkeypatch):
 
     monkeypatch.setattr(hub, "hf_hub_download", fail)
     with pytest.raises(skerry.InputError, match=r"cannot get model\.safetensors .* the line went dead"):
-        Source("some/model").weight_files()
+        ModelSource("some/model").weight_files()

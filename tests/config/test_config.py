@@ -66,7 +66,7 @@ def test_all_errors_come_together():
         ("--diloco.coordinator 127.0.0.1:1 --diloco.fragments 40", "or fewer"),
         ("--log.eval_every 5", "data.val"),
         ("--parallel.nproc 3 --parallel.tp 2", "does not fit 3 ranks"),
-        ("--parallel.nproc 4 --data.batch_size 2", "without a row"),
+        ("--parallel.nproc 4 --data.batch_size 2", "without a sequence"),
         ("--data.train no/such/file.txt", "names no data file"),
         ("--steps 5", "run.steps"),
         ("missing.toml", "cannot read"),

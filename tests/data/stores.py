@@ -4,7 +4,7 @@ import numpy as np
 
 from skerry import Config
 from skerry.data.sampling.corpus import Corpus
-from skerry.data.sampling.rows import Block
+from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.shards import ShardOpener
 from skerry.data.sampling.stream import StreamCache
 from skerry.data.sources.inputs import Inputs
@@ -40,7 +40,7 @@ def corpus_of(settings, sizes=None):
 
 
 def rows_of(corpus, positions, seq_len=8):
-    corpus.fill(list(positions), block := Block(len(positions), seq_len))
+    corpus.fill(list(positions), block := RowBuffer(len(positions), seq_len))
     return block.ids.tolist()
 
 

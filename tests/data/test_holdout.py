@@ -9,7 +9,7 @@ from skerry import InputError
 from skerry.config import Config
 from skerry.data.sampling.corpus import Corpus
 from skerry.data.sampling.holdout import held_out
-from skerry.data.sampling.rows import Block
+from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import sizing_of
 from skerry.data.sources.inputs import Inputs
 from skerry.data.tokens.prepared import Chunk, ShardWriter, StoredShard, Tally
@@ -50,7 +50,7 @@ def test_every_token_goes_one_way_and_short_documents_stay_whole(tmp_path_factor
 
 def numbers_in(fill, rows):
     """Each conversation's reply is its number."""
-    fill(range(rows), block := Block(rows, 64))
+    fill(range(rows), block := RowBuffer(rows, 64))
     text = bytes(block.ids[~block.unscored & (block.ids > 0) & (block.ids < 256)].tolist()).decode()
     return sorted(map(int, text.split()))
 

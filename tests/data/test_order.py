@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.data.sampling.loader import Data
-from skerry.data.sampling.order import Mixture, permute
+from skerry.data.sampling.order import DataMix, permute
 from skerry.data.sources.inputs import Inputs
 from skerry.parallel.mesh import Mesh
 from skerry.parallel.world import World
@@ -27,7 +27,7 @@ def test_the_shuffle_never_changes():
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=5), st.integers(0, 10**12))
 def test_a_mixture_is_exact_over_any_period(weights, periods):
-    mixture, period = Mixture(weights), sum(weights)
+    mixture, period = DataMix(weights), sum(weights)
     places = [mixture.place(periods * period + offset) for offset in range(period)]
     expected = [(source, periods * weight + n) for source, weight in enumerate(weights) for n in range(weight)]
     assert sorted(places) == expected

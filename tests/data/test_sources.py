@@ -13,7 +13,7 @@ import skerry
 from skerry.cache import cache_dir
 from skerry.cli import main
 from skerry.cli.arguments import Parser
-from skerry.data.preparing.prepare import Progress
+from skerry.data.preparing.prepare import ProgressLine
 from skerry.run.step import Stepper
 from skerry.storage.bucket import Bucket, Unavailable
 from tests.command import SKERRY, events, wait_for
@@ -117,17 +117,17 @@ def test_two_writers_of_one_shard_need_no_lock(flock, tmp_path, documents, monke
         "--out",
         f"{tmp_path}/out",
     ]
-    add = Progress.add
+    add = ProgressLine.add
 
     def let_another_in(progress, chunk):
         if list(tmp_path.glob("out/*.progress")):
-            monkeypatch.setattr(Progress, "add", add)
+            monkeypatch.setattr(ProgressLine, "add", add)
             assert main(command) == 0
         return chunk
 
-    monkeypatch.setattr(Progress, "add", let_another_in)
+    monkeypatch.setattr(ProgressLine, "add", let_another_in)
     assert main(command) == 0
-    assert Progress.add is add
+    assert ProgressLine.add is add
     assert stream_of({"data.train": tmp_path / "out"}) == tokens_of(documents)
     assert sorted(path.suffix for path in tmp_path.glob("out/shard*")) == [".bin", ".idx", ".json"]
 

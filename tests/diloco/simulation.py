@@ -183,7 +183,8 @@ class Process:
                 return self.fetch(run, merge, {name: own.update for name, own in offers.items()})
             case effects.FetchUpdates(run, record):
                 return self.fetch(run, record.merge_number, record.merge.updates)
-            case effects.StoreMeans(run, record, lanes):
+            case effects.StoreMeans(run, record, lanes, left_out):
+                assert not left_out, "a sound update is left out of a mean"
                 return self.store_means(run, record, lanes)
             case effects.FetchMeans(run, record, lanes):
                 self.means |= {lane: stored.get(run.keys.mean(record.merge_number, lane)) for lane in lanes}
@@ -199,8 +200,7 @@ class Process:
             case effects.Appear(run):
                 self.keys, self.last_beat = run.keys, None
             case effects.Warn(message):
-                # Only an island that was held up until a merge's means were deleted can come to another state.
-                assert "shared state" not in message or world.seen["means made again after their deletion"]
+                assert "shared state" not in message
                 world.seen["late"] += "too late" in message
         return None
 
@@ -213,17 +213,16 @@ class Process:
         return gone
 
     def store_means(self, run, record, lanes):
-        """Each summer's mean differs from any other's, so islands agree only if they all take the stored one."""
+        """A mean's value is drawn when it is first stored, so an island can have it only from the store."""
         world = self.world
         gone = self.fetch(run, record.merge_number, record.merge.updates)
-        for lane in lanes:
+        for lane in [] if gone else lanes:
             key = run.keys.mean(record.merge_number, lane)
             if key not in world.objects:
                 world.seen["means made again after their deletion"] += key in world.means
                 world.seen["means of a summer that died"] += world.current[record.merge.shares.summers[lane]].ended
                 world.seen["means"] += 1
-                world.means.add(key)
-                world.objects[key] = next(world.ids)
+                world.objects[key] = world.means.setdefault(key, next(world.ids))
         return gone
 
     def apply(self, record):
@@ -257,7 +256,7 @@ class World:
         self.now = self.down_until = 0.0
         self.ids, self.events = itertools.count(1), []
         self.objects, self.checkpoints, self.current, self.trained, self.digests = {}, {}, {}, {}, {}
-        self.finished, self.seen, self.means = [], Counter(), set()
+        self.finished, self.seen, self.means = [], Counter(), {}
         for name in self.names:
             self.at(draw.choice([0, 0, draw.uniform(0, 20)]), self.start, name)
         for _ in range(draw.randrange(3 + 2 * count)):

@@ -8,7 +8,7 @@ import pytest
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log.records import Link
 from skerry.diloco.transport import client
-from skerry.diloco.transport.client import Remote
+from skerry.diloco.transport.client import Client
 from skerry.diloco.transport.peers import Serving, Sources
 from skerry.diloco.transport.probe import probe
 from skerry.diloco.transport.secret import Credentials
@@ -34,7 +34,7 @@ def serve(tmp_path):
 
 @pytest.mark.parametrize(("servers", "clients"), [(OURS, OURS), (None, None), (None, OURS)])
 def test_a_coordinator_behaves_as_a_bucket_does(serve, servers, clients):
-    remote = Remote(serve(servers), clients, 5)
+    remote = Client(serve(servers), clients, 5)
     assert (remote.get("log/1", 9), remote.sizes(), remote.get_range("log/1", 0, 1)) == (None, {}, None)
     assert [remote.create("log/1", body) for body in (b"first", b"second")] == [True, False]
     remote.put("logs/1", large := bytes(range(256)) * 20_000)
@@ -54,7 +54,7 @@ def test_a_coordinator_behaves_as_a_bucket_does(serve, servers, clients):
 @pytest.mark.parametrize(("credentials", "reason"), [(None, "is not set here"), (THEIRS, "another SKERRY_SECRET")])
 def test_a_client_without_the_secret_is_told_so(serve, credentials, reason):
     with pytest.raises(Unavailable, match=reason) as error:
-        Remote(serve(OURS), credentials, 5).sizes()
+        Client(serve(OURS), credentials, 5).sizes()
     assert error.value.denied
 
 
@@ -63,19 +63,19 @@ def test_a_client_that_trusts_the_server_still_needs_the_secret(serve, tmp_path,
     trusting.verify_mode = client.ssl.CERT_NONE
     monkeypatch.setattr(THEIRS, "tls", lambda is_server: trusting)
     with pytest.raises(Unavailable):
-        Remote(serve(OURS), THEIRS, 5).put("run", b"theirs")
+        Client(serve(OURS), THEIRS, 5).put("run", b"theirs")
     assert not (tmp_path / "log").exists()
 
 
 def test_beyond_loopback_an_island_with_a_secret_takes_no_plain_answer(serve, monkeypatch):
     monkeypatch.setattr(client, "is_loopback", lambda host: False)
     with pytest.raises(Unavailable, match="started without"):
-        Remote(serve(None), OURS, 5).sizes()
+        Client(serve(None), OURS, 5).sizes()
 
 
 def test_no_key_leads_out_of_the_coordinators_folder(serve, tmp_path):
     (tmp_path / "private").write_text("private")
-    remote = Remote(serve(None), None, 5)
+    remote = Client(serve(None), None, 5)
     remote.put("run", b"")
     assert [remote.get(key, 99) for key in ("../private", "%2e%2e/private", "..%2fprivate")] == [None] * 3
     with pytest.raises(Unavailable):
@@ -118,5 +118,5 @@ def test_serving_keeps_to_the_upload_limit(tmp_path):
     with closing(Serving(config, Store(config), rank=0)) as serving:
         serving.add("object", bytes(300_000))
         started = time.monotonic()
-        assert len(Remote(serving.address, None, 5).get_range("object", 0, 300_000)) == 300_000
+        assert len(Client(serving.address, None, 5).get_range("object", 0, 300_000)) == 300_000
     assert time.monotonic() - started >= 0.3

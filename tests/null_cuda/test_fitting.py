@@ -174,7 +174,7 @@ def test_plan_and_doctor_know_their_card():
 
 def dtype_for_sampling(_, folder, overflows):
     with mock.patch.object(inference, "_overflows", return_value=True) if overflows else nullcontext():
-        model = inference.load(inference.Place(str(folder)), "cuda").model
+        model = inference.load(inference.ModelLocation(str(folder)), "cuda").model
     return model.device.type, model.dtype
 
 

@@ -10,7 +10,7 @@ from skerry.diloco.merge import gather
 from skerry.launch.watch import Watch
 from skerry.optim import muon
 from skerry.parallel import parts
-from skerry.parallel.parts import Transfer
+from skerry.parallel.parts import AllToAll
 from skerry.run import loop
 from tests.command import events
 from tests.null_cuda.device import ON_GPU, on_card
@@ -23,7 +23,7 @@ MERGING = {"diloco.inner_steps": 2, "diloco.delay": 1, "diloco.pacing": False}
 OFFLOAD = {"parallel.cpu_offload": True, "optim.on_divergence": "warn"}
 # Each takes one wait out.
 PLANTED = {
-    "a wave": lambda: mock.patch.object(parts, "Transfer", lambda moves, pieces, work: Transfer(moves, pieces)),
+    "a wave": lambda: mock.patch.object(parts, "AllToAll", lambda moves, pieces, work: AllToAll(moves, pieces)),
     "an offloaded update": lambda: mock.patch.object(muon, "synchronize"),
     "a save": lambda: mock.patch.object(saver, "synchronize"),
     "a merge": lambda: mock.patch.object(gather, "Fence"),

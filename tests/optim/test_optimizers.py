@@ -77,7 +77,7 @@ def test_steps_in_a_row_that_are_not_finite_stop_the_run_and_spare_the_checkpoin
 )
 def test_the_schedule_warms_holds_and_decays(decay, halfway):
     optim = OptimConfig(lr=1, end_lr=0.2, warmup_steps=4, decay_steps=10, decay=decay)
-    rates = [Schedule(optim, 20).rate(done, 20) for done in range(21)]
+    rates = [Schedule(optim, 20).lr(done, 20) for done in range(21)]
     assert rates[:11] == [0.25, 0.5, 0.75] + [1] * 8
     assert (rates[15], rates[20]) == pytest.approx((halfway, 0.2))
     assert rates[10:] == sorted(rates[10:], reverse=True)

@@ -56,7 +56,10 @@ def test_extending_in_the_stable_phase_keeps_the_rate(start, capsys):
     start("run", {"run.stop_after": 10})
     go_on("run", {"run.steps": 2000, "run.stop_after": 12})
     assert [rates("run")[step] for step in (10, 11, 12)] == [3e-3] * 3
-    assert "lasts 2000 steps, not 40. The rate goes on at 0.003, and decays from step 1200." in capsys.readouterr().err
+    assert (
+        "lasts 2000 steps, not 40. The learning rate goes on at 0.003, and decays from step 1200."
+        in capsys.readouterr().err
+    )
 
 
 def test_extending_a_finished_run_climbs_back_and_keeps_its_model(start, capsys):

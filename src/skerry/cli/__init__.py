@@ -21,7 +21,7 @@ COMMANDS = {
     "status": "show a run's members, their rounds and their speeds",
     "verify": "replay a store's log, and check every digest",
     "launch": "start and supervise an island on Slurm, PBS, a hostfile or this machine",
-    "prepare": "tokenise text into a token store",
+    "prepare": "tokenise data ahead of time",
     "plan": "work out a run's memory, FLOPs and traffic without starting it",
     "eval": "give a model's loss, perplexity and bits per byte",
     "generate": "sample text from a model",

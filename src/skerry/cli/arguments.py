@@ -83,7 +83,7 @@ class Parser(argparse.ArgumentParser):
         self, argv: list[str], defaults: Mapping[str, object] | None = None
     ) -> tuple[argparse.Namespace, Config]:
         """Adds the optional RUN.toml argument, and returns the command's options and the config."""
-        self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file, folder or store; flags beat it")
+        self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file, a run folder or a store")
         args, flags = self.parse_with_flags(argv)
         return args, config_at(args.file, flags, defaults)
 

@@ -28,10 +28,10 @@ def main(argv: list[str]) -> int:
         return status
     print(f"\nThe report is {Path(config.run.dir) / 'report.html'}.", flush=True)
     if config.checkpoint.enabled and config.data.train != "random":
-        from skerry.inference import Place, Sampling, Speaker, load
+        from skerry.inference import ModelLocation, Sampling, Speaker, load
         from skerry.text import printable
 
-        trained = load(Place(config.run.dir), config.compute.device)
+        trained = load(ModelLocation(config.run.dir), config.compute.device)
         sample = Speaker(trained, Sampling(tokens=100, temperature=0.7)).continued(_PROMPT)
         print("A sample from the model:\n")
         for line in sample.split("\n"):

@@ -19,12 +19,12 @@ def main(argv: list[str]) -> int:
     for key, _ in flags:
         if not key.startswith(("data.", "compute.")) or key == "data.train":
             raise InputError(f"--{key} has no effect on `skerry eval`, which takes --data.val and how to compute.")
-    from skerry.inference import Place, evaluate
+    from skerry.inference import ModelLocation, evaluate
     from skerry.metrics.lines import eval_status
 
     if args.data:
         flags.append(("data.val", args.data))
     with weights_in(chosen_checkpoint(args.dir, args.step, args.best), args.trust_remote_code) as where:
-        scores = evaluate(Place(where, args.trust_remote_code, args.base), flags, {})
+        scores = evaluate(ModelLocation(where, args.trust_remote_code, args.base), flags, {})
     print(json.dumps(scores) if args.json else eval_status(scores))
     return 0

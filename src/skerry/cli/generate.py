@@ -53,13 +53,13 @@ def main(argv: list[str]) -> int:
 
     import transformers
 
-    from skerry.inference import Place, Sampling, Speaker, load
+    from skerry.inference import ModelLocation, Sampling, Speaker, load
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sampling = Sampling(args.tokens, args.temperature, args.top_k, args.top_p, args.seed)
     with weights_in(chosen_checkpoint(args.dir, args.step, args.best), args.trust_remote_code) as where:
-        speaker = Speaker(load(Place(where, args.trust_remote_code, args.base), args.device), sampling)
+        speaker = Speaker(load(ModelLocation(where, args.trust_remote_code, args.base), args.device), sampling)
     if not args.chat:
         _show(speaker.continued(args.prompt or ""))
         return 0

@@ -18,7 +18,7 @@ from skerry.errors import InputError, RunError
 from skerry.launch import batch
 from skerry.launch.commands import LAUNCHERS, commands_for, gpus_on
 from skerry.launch.hosts import allocation, read_hostfile
-from skerry.launch.island import Commands, Island, local_commands
+from skerry.launch.island import Commands, Ranks, local_commands
 from skerry.launch.supervise import Policy, Supervisor, say
 from skerry.redaction import redacted
 from skerry.storage.bucket import is_url
@@ -187,8 +187,8 @@ def main(argv: list[str]) -> int:
         per_host=per_host,
     )
 
-    def start(hosts: list[str], failed_at: float | None) -> Island:
-        return Island(config, commands(hosts), size, direct, failed_at=failed_at, bind=bind)
+    def start(hosts: list[str], failed_at: float | None) -> Ranks:
+        return Ranks(config, commands(hosts), size, direct, failed_at=failed_at, bind=bind)
 
     outcome = Supervisor(start, policy, config.run.dir).run()
     if outcome.error:

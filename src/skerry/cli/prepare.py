@@ -1,4 +1,4 @@
-"""Tokenise text or conversations into a token store, for data.train or data.val.
+"""Tokenise text or conversations ahead of time, for data.train or data.val.
 
 After a kill, the same command carries on.
 """
@@ -79,7 +79,7 @@ def main(argv: list[str]) -> int:
     found = [inputs.locate(source, "train", data.retries, Lookups()) for source in data.sources("train")]
     inputs.check_keys(found)
     for source in found:
-        if not source.files or any(file.format == "store" for file in source.files):
+        if not source.files or any(file.format == "prepared" for file in source.files):
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
         if words := inputs.files_used(source):
             print(words, flush=True)

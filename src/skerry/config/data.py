@@ -96,7 +96,7 @@ class Reading(Section):
         return "\t" if value in ("tab", "\\t") else value
 
 
-class _Place(Section):
+class _SourcePlace(Section):
     path: Text | Annotated[list[Text], Field(min_length=1)]
     """Anything that `data.train` takes, or a list of files, globs and folders that make up one source."""
     weight: PositiveFloat | None = None
@@ -105,7 +105,7 @@ class _Place(Section):
     """This source's name in the log. The default is its path."""
 
 
-class SourceConfig(Reading, _Place):
+class SourceConfig(Reading, _SourcePlace):
     """One source of a data mix."""
 
 
@@ -179,8 +179,8 @@ class DataConfig(Reading, _Rows):
     def _keys_agree(self) -> Self:
         if self.batch_size * self.seq_len >= 2**31:  # Attention kernels count a batch's tokens in int32.
             raise ValueError(
-                f"data.batch_size = {self.batch_size} rows of {self.seq_len} make a step of 2^31 tokens or more. "
-                "It counts rows, not tokens: lower it."
+                f"data.batch_size = {self.batch_size} sequences of {self.seq_len} make a step of 2^31 tokens or more. "
+                "It counts sequences, not tokens: lower it."
             )
         weighted = [source.weight is not None for source in self.sources("train")]
         if any(weighted) and not all(weighted):

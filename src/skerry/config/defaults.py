@@ -9,11 +9,11 @@ _ISLANDS_WITH_MUON: dict[str, object] = {"momentum": 0.8, "betas": [0.9, 0.987],
 """Keys of `optim`. docs/bandwidth.md has the experiments behind them."""
 
 _BALANCE_LOSS = 0.001
-"""For a mixture whose config has no weight of its own. It is what most of those that have one give."""
+"""For a mixture of experts whose config has no weight of its own. It is what most of those that have one give."""
 
-# docs/fine-tuning.md has the experiments behind these.
-_FINE_TUNING_RATE = 1e-4
-_WIDTH_OF_THAT_RATE = 576
+# docs/performance.md has the experiments behind these.
+_FINE_TUNING_LR = 1e-4
+_WIDTH_OF_THAT_LR = 576
 _LORA_FACTOR = 10
 _CHOOSABLE = (
     *("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction"),  # By `data.sampling.sizing`.
@@ -22,13 +22,13 @@ _CHOOSABLE = (
 
 
 def _fine_tuning(config: Config, dim: int) -> dict[str, object]:
-    # Adam moves each weight by about the rate, and a wider layer sums more of those moves.
-    rate = _FINE_TUNING_RATE * min(1.0, _WIDTH_OF_THAT_RATE / dim) * (_LORA_FACTOR if config.lora.rank else 1)
+    # Adam moves each weight by about the learning rate, and a wider layer sums more of those moves.
+    lr = _FINE_TUNING_LR * min(1.0, _WIDTH_OF_THAT_LR / dim) * (_LORA_FACTOR if config.lora.rank else 1)
     # Muon harms a model that was pretrained with Adam, but one who sets its keys means to use it.
     means_muon = {"momentum", "nesterov", "muon_steps"} & set(config.optim.changed())
     return {
         "name": "muon" if means_muon else "adamw",
-        "lr": max(float(f"{rate:.2g}"), config.optim.end_lr),
+        "lr": max(float(f"{lr:.2g}"), config.optim.end_lr),
         "weight_decay": 0.0,
     }
 
@@ -52,7 +52,7 @@ def with_defaults_of_its_run(
     """
     defaults: dict[str, object] = {}
     if pretrained_dim or config.lora.rank:
-        defaults |= _fine_tuning(config, pretrained_dim or _WIDTH_OF_THAT_RATE)
+        defaults |= _fine_tuning(config, pretrained_dim or _WIDTH_OF_THAT_LR)
     if lacks_balance_loss:
         defaults["balance_loss"] = _BALANCE_LOSS
     config = _with_optim(config, {key: saved["optim"].get(key) for key in defaults} if saved else defaults)

@@ -198,7 +198,7 @@ class DilocoConfig(Section):
         if self.delay_rule == "zeroband" and self.delay not in (None, steps):
             problems.append(f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {steps}, or remove it.")
         if self.outer.startswith("adam") and self.outer_lr is None:
-            problems.append("diloco.outer = 'adam' has no default rate. Set diloco.outer_lr, as in 0.01.")
+            problems.append("diloco.outer = 'adam' has no default learning rate. Set diloco.outer_lr, as in 0.01.")
         if problems:
             raise ValueError("\nerror: ".join(problems))
         return self

@@ -111,7 +111,7 @@ def load_config(
     flags: Iterable[Flag] = (),
     defaults: Mapping[str, object] | None = None,
 ) -> Config:
-    """Flags beat the file, and the file beats `defaults`."""
+    """Flags override the file, and the file overrides `defaults`."""
     values: dict[str, Any] = {}
     _merge(values, defaults or {}, "the defaults")
     if path is not None:

@@ -39,7 +39,7 @@ _INTRODUCTION = """\
 
 <!-- Generated: python -m skerry.config > docs/config.md -->
 
-A key is set under its `[section]` in the run file, or as `--section.key VALUE`. Flags beat the file.
+A key is set under its `[section]` in the run file, or as `--section.key VALUE`. Flags override the file.
 `-` and `_` are the same in a key. Booleans and lists take TOML values: `--compute.compile false`,
 `--log.trackers '["csv"]'`. A run file may be UTF-8, UTF-16 or UTF-32, and at most 1 MiB."""
 

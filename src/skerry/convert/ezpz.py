@@ -97,7 +97,7 @@ _DEFAULTS: dict[str, bool | int | float | None] = {
 }
 
 
-class _Batch(NamedTuple):
+class _BatchShape(NamedTuple):
     """One rank's batch."""
 
     seq_len: int
@@ -105,15 +105,15 @@ class _Batch(NamedTuple):
 
 
 _PRESET_BATCHES = {
-    "debug": _Batch(seq_len=256, rows=1),
-    "small": _Batch(seq_len=2048, rows=4),
-    "medium": _Batch(seq_len=2048, rows=4),
-    "large": _Batch(seq_len=2048, rows=2),
-    "xl": _Batch(seq_len=2048, rows=1),
-    "xxl": _Batch(seq_len=4096, rows=1),
-    "xxxl": _Batch(seq_len=4096, rows=1),
-    "agpt-2b": _Batch(seq_len=8192, rows=1),
-    "agpt-20b": _Batch(seq_len=2048, rows=1),
+    "debug": _BatchShape(seq_len=256, rows=1),
+    "small": _BatchShape(seq_len=2048, rows=4),
+    "medium": _BatchShape(seq_len=2048, rows=4),
+    "large": _BatchShape(seq_len=2048, rows=2),
+    "xl": _BatchShape(seq_len=2048, rows=1),
+    "xxl": _BatchShape(seq_len=4096, rows=1),
+    "xxxl": _BatchShape(seq_len=4096, rows=1),
+    "agpt-2b": _BatchShape(seq_len=8192, rows=1),
+    "agpt-20b": _BatchShape(seq_len=2048, rows=1),
 }
 
 
@@ -191,11 +191,11 @@ def _model(old: Conversion, preset: str | None) -> None:
         _native_model(old, preset)
 
 
-def _batch(old: Conversion, preset: str | None) -> _Batch:
-    """A flag beats the preset, and the preset beats ezpz's default."""
-    flags = _Batch(seq_len=old["seq-len"], rows=old["batch-size"])
+def _batch(old: Conversion, preset: str | None) -> _BatchShape:
+    """A flag overrides the preset, and the preset overrides ezpz's default."""
+    flags = _BatchShape(seq_len=old["seq-len"], rows=old["batch-size"])
     usual = _PRESET_BATCHES.get(preset or "", flags)
-    return _Batch(
+    return _BatchShape(
         seq_len=flags.seq_len if "seq-len" in old.given else usual.seq_len,
         rows=flags.rows if "batch-size" in old.given else usual.rows,
     )
@@ -221,7 +221,7 @@ def _data_ranks(old: Conversion, ranks: int | None) -> int:
     return ranks // tp if ranks else replicate * max(shard, 1)
 
 
-def _layout(old: Conversion, batch: _Batch, data_ranks: int) -> None:
+def _layout(old: Conversion, batch: _BatchShape, data_ranks: int) -> None:
     old.set("parallel", tp=old["tp"], replicate=old["dp-replicate"])
     if old["dp-shard"] > 0:
         old.set("parallel", shard=old["dp-shard"])

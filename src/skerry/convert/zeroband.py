@@ -176,7 +176,7 @@ def _outer_schedule(old: Conversion, rounds: int) -> None:
             )
     else:
         unused = [f"{prefix}.{key}" for key in ("decay_type", "end_lr", "num_stable_steps", "num_decay_steps")]
-        old.without_effect("the outer rate never decays in this run", *unused)
+        old.without_effect("the outer learning rate never decays in this run", *unused)
 
 
 def _diloco(old: Conversion, steps: int) -> None:

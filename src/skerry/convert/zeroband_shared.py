@@ -64,8 +64,8 @@ def data(old: Conversion, type_key: str) -> bool:
     """Returns whether any of it is text."""
     old.set("data", seq_len=old["data.seq_length"])
     old.without_effect("one thread reads ahead, many times faster than a GPU trains", "data.num_workers")
-    old.without_effect("rows are shuffled by run.seed", "data.reverse_data_files")
-    old.without_effect("islands are dealt rows of their own as they go", "data.split_by_data_rank", "data.data_")
+    old.without_effect("sequences are shuffled by run.seed", "data.reverse_data_files")
+    old.without_effect("islands are dealt sequences of their own", "data.split_by_data_rank", "data.data_")
     if old.choice("data.fake", YES):
         old.set("data", train="random")
         unread = ("dataset", "val_dataset", "token_bit_size", "max_", "sequence_packing")

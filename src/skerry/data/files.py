@@ -63,7 +63,7 @@ class File(NamedTuple):
     size: int
     format: str
     version: str = ""
-    """What changes with the content: a remote store's word for it, or the times of a file here."""
+    """What changes with the content: a server's word for it, or the times of a file here."""
 
     def fingerprint(self) -> str:
         """Changes with the content."""

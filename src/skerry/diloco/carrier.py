@@ -147,8 +147,9 @@ class Carrier:
         lanes = self.transfer.lanes_of(merge, fragments)
         return _joined(self._download(lambda: self.transfer.fetch_updates(keys, merge, updates, members, lanes)))
 
-    def store_means(self, keys: RunKeys, record: Record, lanes: list[int]) -> dict[str, str] | Trouble:
-        return _joined(self._on_all_ranks(lambda: self.transfer.store_means(keys, record, lanes)))
+    def store_means(self, order: effects.StoreMeans) -> dict[str, str] | Trouble:
+        run, record, lanes, left_out = order
+        return _joined(self._on_all_ranks(lambda: self.transfer.store_means(run.keys, record, lanes, left_out)))
 
     def fetch_means(self, keys: RunKeys, record: Record, lanes: list[int]) -> str | Trouble | None:
         problems = self._download(lambda: self.transfer.fetch_means(keys, record, lanes))

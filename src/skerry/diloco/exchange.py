@@ -206,8 +206,8 @@ class Exchange:
                 assert record.merge
                 self._stop_if_told()  # A long replay never pauses.
                 return carrier.fetch_updates(run.keys, record.merge_number, fragments, record.merge.updates, [])
-            case effects.StoreMeans(run, record, lanes):
-                return carrier.store_means(run.keys, record, lanes)
+            case effects.StoreMeans():
+                return carrier.store_means(effect)
             case effects.FetchMeans(run, record, lanes):
                 self._stop_if_told()
                 return carrier.fetch_means(run.keys, record, lanes)

@@ -15,7 +15,7 @@ from skerry.data.sources.lookups import pin_of
 from skerry.diloco.log.records import Invitation
 from skerry.diloco.log.settings import Settings
 from skerry.errors import InputError
-from skerry.models.hub import HUB_ID, Source, vocabulary_in
+from skerry.models.hub import HUB_ID, ModelSource, vocabulary_in
 from skerry.models.registry import is_in_transformers, is_preset
 from skerry.storage import bucket
 from skerry.typed_json import from_plain, to_json
@@ -65,8 +65,8 @@ def invitation_to(island: "Island") -> Invitation:
             island.tokenizer.save(Path(folder) / "tokenizer")
             files = {name: (Path(folder) / name).read_text("utf-8") for name in _TOKENIZER}
     if not is_preset(config.model.name) and Path(config.model.name).expanduser().is_dir():
-        files[_MODEL] = json.dumps(Source(config.model.name).config())
-        if generation := Source(config.model.name).json(Path(_GENERATION).name):
+        files[_MODEL] = json.dumps(ModelSource(config.model.name).config())
+        if generation := ModelSource(config.model.name).json(Path(_GENERATION).name):
             files[_GENERATION] = json.dumps(generation)
     return Invitation(
         config=json.loads(without_credentials(json.dumps(sections_of(config)))),

@@ -170,10 +170,8 @@ class Checkpointing:
 
     def _log_unlanded_rounds(self, record: _IslandRecord) -> None:
         for flight in record.flights:
-            if flight.settled.round:
-                self._island.observer.event(
-                    "round", **flight.settled.round, bytes_sent=0, bytes_received=0, blocked_s=0.0
-                )
+            if event := flight.settled.round:
+                self._island.observer.event("round", **event, bytes_sent=0, bytes_received=0, blocked_s=0.0)
 
     def _flight(self, saved: Checkpoint, stored: _StoredFlight, fragment: int, fragments: int) -> Flight:
         flight = Flight(self._local.new_transit(fragment, fragments))

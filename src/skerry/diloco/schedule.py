@@ -126,7 +126,7 @@ class MergeSchedule:
         fragment = self.next_merge % len(self.fragments)
         unsent = self.fragments[fragment]
         ratio = round(unsent.mean_lr / unsent.lr_before, 4) if unsent.steps and unsent.lr_before else None
-        offer = Offer("", self._due, self.unsent_rows, unsent.targets, unsent.steps, norm=None, rate_ratio=ratio)
+        offer = Offer("", self._due, self.unsent_rows, unsent.targets, unsent.steps, norm=None, lr_ratio=ratio)
         sent = InFlight(offer, fragment, lands_at=min(self._due + self.header.in_force.delay, self.header.steps))
         self.in_flight.append(sent)
         self.unsent_rows = 0

@@ -13,9 +13,9 @@ from skerry.checkpoint.load.trained import TrainedModel
 from skerry.errors import InputError
 from skerry.exporting.card import write_card
 from skerry.exporting.settings import settings_of, write_json
-from skerry.exporting.tensors import Entries, Entry, write_entries
+from skerry.exporting.tensors import Entries, LazyTensor, write_entries
 from skerry.models import peft
-from skerry.models.hub import CARD, Source
+from skerry.models.hub import CARD, ModelSource
 from skerry.models.tuning import TunedSpec, shortest_patterns
 from skerry.parallel.parts import Part
 
@@ -36,12 +36,12 @@ def _rows(model: TrainedModel, name: str, tokens: list[int]) -> torch.Tensor:
     return model.tensor(name)[tokens]
 
 
-def _base_of(model: TrainedModel) -> Source:
+def _base_of(model: TrainedModel) -> ModelSource:
     if not model.needs_base:
         log.warning("the run's frozen weights are no published model's, so the adapter names no base.")
-        return Source("")
+        return ModelSource("")
     assert model.record
-    return Source(model.moved_base) if model.moved_base else Source(model.record.name, model.record.revision)
+    return ModelSource(model.moved_base) if model.moved_base else ModelSource(model.record.name, model.record.revision)
 
 
 def check_has_adapter(model: TrainedModel) -> None:
@@ -60,15 +60,15 @@ def _entries(model: TrainedModel, spec: TunedSpec, names: Mapping[str, str], dty
         module = _module(name)
         key = peft.PREFIX + theirs
         if module in in_full:
-            entries[key] = Entry(shapes[name], dtype, partial(_held, model, name))
+            entries[key] = LazyTensor(shapes[name], dtype, partial(_held, model, name))
         if name != f"{module}.weight":
             continue
         for ending in (peft.DOWN, peft.UP) if module in spec.adapted else ():
             own = module + ending
-            entries[_module(key) + ending] = Entry(shapes[own], dtype, partial(_held, model, own))
+            entries[_module(key) + ending] = LazyTensor(shapes[own], dtype, partial(_held, model, own))
         if shape := shapes.get(module + peft.ROWS):
             rows = partial(_rows, model, name, spec.lora.train_tokens)
-            entries[_module(key) + peft.STORED_ROWS] = Entry(shape, dtype, rows)
+            entries[_module(key) + peft.STORED_ROWS] = LazyTensor(shape, dtype, rows)
     return entries
 
 

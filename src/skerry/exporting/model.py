@@ -17,7 +17,7 @@ from skerry.errors import InputError
 from skerry.exporting.card import write_card
 from skerry.exporting.settings import settings_of, with_dtype, write_json
 from skerry.exporting.tensors import Entries, main_dtype, model_entries, write_entries
-from skerry.models.hub import CARD, Source
+from skerry.models.hub import CARD, ModelSource
 from skerry.models.published import Published
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def _write_weights(folder: Path, entries: Entries, shard_bytes: float) -> None:
     write_json(folder / "model.safetensors.index.json", index)
 
 
-def _tokenizer_of(base: Source) -> Tokenizer | None:
+def _tokenizer_of(base: ModelSource) -> Tokenizer | None:
     try:
         return load_tokenizer(base.name, base.revision)
     except InputError:

@@ -17,7 +17,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 _ROPES_OF_ANY_LENGTH = ("default", "linear", "llama3")
 
 
-class Settings(NamedTuple):
+class ExportedConfigs(NamedTuple):
     config: HfConfig
     generation: HfConfig | None
 
@@ -47,7 +47,7 @@ def _has_other_ends(used: Tokenizer, own: Tokenizer | None, stops: list[int]) ->
     return used.eos_id not in stops
 
 
-def settings_of(model: TrainedModel, own: Tokenizer | None, is_whole: bool) -> Settings:
+def settings_of(model: TrainedModel, own: Tokenizer | None, is_whole: bool) -> ExportedConfigs:
     """`own` is the base's tokenizer. `is_whole` is as for `ModelSpec.export_config`."""
     record = model.record
     config = copy.deepcopy(model.spec.files.export_config(record.config if record else None, is_whole))
@@ -66,7 +66,7 @@ def settings_of(model: TrainedModel, own: Tokenizer | None, is_whole: bool) -> S
         config["eos_token_id"] = list(dict.fromkeys([*stop_ids(config), end_of_turn]))
         if not model.spec.files.accepts(config):  # Some take only one.
             config["eos_token_id"] = end_of_turn
-    return Settings(config, generation)
+    return ExportedConfigs(config, generation)
 
 
 def with_dtype(settings: HfConfig, dtype: torch.dtype) -> HfConfig:

@@ -17,16 +17,16 @@ from skerry.models.tuning import has_adapter
 from skerry.parallel.mesh import Shape
 
 
-class Entry(NamedTuple):
+class LazyTensor(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
 
 
-Entries = dict[str, Entry]
+Entries = dict[str, LazyTensor]
 
 
-def main_dtype(tensors: Iterable[Entry | Stored]) -> torch.dtype:
+def main_dtype(tensors: Iterable[LazyTensor | Stored]) -> torch.dtype:
     values: Counter[torch.dtype] = Counter()
     for tensor in tensors:
         values[tensor.dtype] += math.prod(tensor.shape) if tensor.dtype.is_floating_point else 0
@@ -56,18 +56,18 @@ def model_entries(model: TrainedModel, published: Published | None, dtype: torch
     def read_converted(number: int, key: str) -> torch.Tensor:
         return converted(number)[key]
 
-    def entry(number: int, group: Group, key: str) -> Entry:
+    def entry(number: int, group: Group, key: str) -> LazyTensor:
         if published:
             _, shape, own_dtype = published.files.stored[key]
             if all(_is_unchanged(model, name, published) for name in group.names):
-                return Entry(shape, own_dtype, partial(published.files.tensor, key))
+                return LazyTensor(shape, own_dtype, partial(published.files.tensor, key))
         else:
             shape = stored_shapes[key]
             own_dtype = saved.dtype(f"model/{group.names[0]}") if group.names[0] in buffers else torch.float32
         if group.converter:
-            return Entry(shape, own_dtype, partial(read_converted, number, key))
+            return LazyTensor(shape, own_dtype, partial(read_converted, number, key))
         (name,) = group.names
-        return Entry(shapes[name], own_dtype, partial(model.tensor, name))
+        return LazyTensor(shapes[name], own_dtype, partial(model.tensor, name))
 
     entries = {key: entry(number, group, key) for number, group in enumerate(groups) for key in group.keys}
     if dtype is None:

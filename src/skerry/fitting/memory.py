@@ -71,7 +71,7 @@ class _Widths(NamedTuple):
     """Of those that every token meets, in order."""
     attention: int
     ffn: int
-    """0 in a mixture."""
+    """0 with experts."""
     expert: int
     normed_heads: int
 
@@ -117,7 +117,7 @@ class Footprint:
         normed_heads = sum(sides[:2]) if any(".q_norm." in name for name in last) else 0
         return _Widths(sides, attention, ffn, expert, normed_heads)
 
-    def _mixture(self, mesh: Mesh) -> _Activations:
+    def _experts(self, mesh: Mesh) -> _Activations:
         """In elements for each of the tokens that a rank routes."""
         spec = self.spec
         expert = self._widths.expert
@@ -148,9 +148,9 @@ class Footprint:
             split = 2 * spec.dim + attention + 3 * ffn + normed_heads
         if mesh.cp > 1:
             split += spec.attention_width  # Attention's output, both by heads and by tokens.
-        mixture = self._mixture(mesh) if expert else _Activations(0, 0)
-        # The norms' outputs are gathered whole under TP, but for a mixture's. All else is split.
-        whole_block = (1 if expert else 2) * spec.dim + (split + mixture.kept) / mesh.tp
+        experts = self._experts(mesh) if expert else _Activations(0, 0)
+        # The norms' outputs are gathered whole under TP, but before experts. All else is split.
+        whole_block = (1 if expert else 2) * spec.dim + (split + experts.kept) / mesh.tp
 
         plain_block = whole_block
         if compute.memory_budget is not None:
@@ -174,7 +174,7 @@ class Footprint:
         kept = plain_layers * plain_block + checkpointed_layers * checkpointed_block + outside_blocks
 
         recomputed = whole_block - checkpointed_block
-        working = recomputed + (3 * ffn + mixture.working) / mesh.tp
+        working = recomputed + (3 * ffn + experts.working) / mesh.tp
         token_bytes = work_of(config, mesh).tokens * self.device.element
         return _Activations(kept=token_bytes * kept, working=token_bytes * working)
 

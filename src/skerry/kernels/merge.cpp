@@ -1,4 +1,4 @@
-// The usual turn in two passes over a lane: quantising for the entropy codec, and decoding with the outer step.
+// The usual merge in two passes over a lane: quantising for the entropy codec, and decoding with the outer step.
 // diloco/merge has the same arithmetic in NumPy. Decoding and the step must give its bits, so each product and sum is
 // rounded by itself, in the same order. The loops are plain, for the compiler to vectorise on any CPU.
 

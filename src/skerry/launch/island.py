@@ -105,7 +105,7 @@ def local_commands(size: int) -> Commands:
     return lambda control: [rank_command(control, rank, size, size) for rank in range(size)]
 
 
-class Island:
+class Ranks:
     """`direct` says that each command is one rank here. Otherwise they are launchers, such as srun."""
 
     def __init__(

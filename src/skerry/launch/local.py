@@ -9,7 +9,7 @@ from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED
 from skerry.launch.commands import cores_here
-from skerry.launch.island import Island, Outcome, local_commands
+from skerry.launch.island import Outcome, Ranks, local_commands
 from skerry.launch.supervise import STARTING_OVER, say
 from skerry.launch.watch import EXIT_INTERRUPTED, Caller, is_asked_to_stop, stop_signals
 
@@ -53,13 +53,13 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, c
     diloco = configs[0].diloco
     minutes = configs[0].run.time_limit
     started = time.monotonic()
-    running: dict[int, Island] = {}
+    running: dict[int, Ranks] = {}
     outcomes: list[Outcome] = []
 
     def start(number: int, failed_at: float | None = None) -> None:
         size = ranks[number]
         env = _island_env(number, sum(ranks), devices)
-        island = Island(configs[number], local_commands(size), size, direct=True, env=env, failed_at=failed_at)
+        island = Ranks(configs[number], local_commands(size), size, direct=True, env=env, failed_at=failed_at)
         running[number] = island
         stack.callback(island.close)
 

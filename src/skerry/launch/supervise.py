@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from skerry.errors import EXIT_BAD_INPUT, EXIT_PREEMPTED
-from skerry.launch.island import Island, Outcome
+from skerry.launch.island import Outcome, Ranks
 from skerry.launch.watch import EXIT_INTERRUPTED, Caller, is_asked_to_stop, stop_signals
 
 STARTING_OVER = "warning: a device ran out of memory, so the ranks start again with smaller settings."
@@ -43,12 +43,12 @@ def say(message: str) -> None:
 class Supervisor:
     """Lives on one thread. `_stop` and `_quit` are signal handlers, so they may run between any two of its lines."""
 
-    def __init__(self, start: Callable[[list[str], float | None], Island], policy: Policy, run_dir: str) -> None:
+    def __init__(self, start: Callable[[list[str], float | None], Ranks], policy: Policy, run_dir: str) -> None:
         """`start` takes the hosts, and the time at which the try before failed."""
         self._start = start
         self._policy = policy
         self._run_dir = Path(run_dir)
-        self._island: Island | None = None
+        self._island: Ranks | None = None
         self._stopping = False
         self._deadline = time.monotonic() + 60 * policy.minutes if policy.minutes else math.inf
 
@@ -76,7 +76,7 @@ class Supervisor:
         finally:
             island.close()
 
-    def _end_hung(self, island: Island) -> Outcome:
+    def _end_hung(self, island: Ranks) -> Outcome:
         outcome, stacks = island.give_up_hung(self._policy.watchdog)
         with suppress(OSError):
             (self._run_dir / f"stacks-{time.strftime('%Y%m%d-%H%M%S')}.txt").write_text(stacks)

@@ -1,4 +1,4 @@
-"""How evenly a mixture's tokens are spread over its experts."""
+"""How evenly the tokens are spread over the experts."""
 
 import torch
 import torch.distributed as dist

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from skerry.metrics.spans import Span
+from skerry.metrics.spans import TimeSpan
 
 _MOST_PENDING = 256
 """Sections that may wait to be summed before those that the device has finished are summed early."""
@@ -90,7 +90,7 @@ class Sections:
         self._open = _OpenSections()
         self._pending: deque[_Pending] = deque()
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._spans: deque[Span] = deque()
+        self._spans: deque[TimeSpan] = deque()
         self._unix_offset = time.time() - time.perf_counter()
 
     @contextmanager
@@ -118,7 +118,7 @@ class Sections:
                     self._settle()
                 thread = "training" if training else threading.current_thread().name
                 seconds = time.perf_counter() - started
-                self._spans.append(Span(thread, path, self._unix_offset + started, seconds))
+                self._spans.append(TimeSpan(thread, path, self._unix_offset + started, seconds))
 
     def _sum_oldest(self) -> None:
         oldest = self._pending.popleft()
@@ -134,6 +134,6 @@ class Sections:
         self._seconds.clear()
         return seconds
 
-    def take_spans(self) -> list[Span]:
+    def take_spans(self) -> list[TimeSpan]:
         # One at a time, because other threads may be appending.
         return [self._spans.popleft() for _ in range(len(self._spans))]

@@ -17,7 +17,7 @@ _MAX_BARS = 2000
 """In one frame."""
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """One stay in a section. `path` joins the enclosing sections with "/"; `start` is in Unix seconds."""
 
     thread: str
@@ -26,19 +26,19 @@ class Span(NamedTuple):
     seconds: float
 
 
-def append(path: Path, spans: Iterable[Span]) -> None:
+def append(path: Path, spans: Iterable[TimeSpan]) -> None:
     with open(path, "a") as file:
         file.writelines(json.dumps(span) + "\n" for span in spans)
 
 
-def read(run_dir: Path) -> dict[str, list[Span]]:
+def read(run_dir: Path) -> dict[str, list[TimeSpan]]:
     """By rank."""
-    ranks: dict[str, list[Span]] = {}
+    ranks: dict[str, list[TimeSpan]] = {}
     for path in sorted(run_dir.glob("profile/sections-rank-*.jsonl")):
         own = []
         for line in path.read_text().splitlines():
             with suppress(ValueError, TypeError):  # A crash may have cut the line.
-                own.append(Span(*json.loads(line)))
+                own.append(TimeSpan(*json.loads(line)))
         ranks[path.stem.removeprefix("sections-")] = own
     return ranks
 
@@ -56,7 +56,7 @@ class Tree:
         # A key is the thread, then the sections from the outermost inwards.
         self._totals: defaultdict[tuple[str, ...], _Total] = defaultdict(_Total)
 
-    def add(self, spans: Iterable[Span]) -> None:
+    def add(self, spans: Iterable[TimeSpan]) -> None:
         for span in spans:
             total = self._totals[(span.thread, *span.path.split("/"))]
             total.seconds += span.seconds
@@ -107,7 +107,7 @@ class Trace(TypedDict):
     otherData: dict[str, float]
 
 
-def trace(processes: Mapping[str, list[Span]]) -> Trace:
+def trace(processes: Mapping[str, list[TimeSpan]]) -> Trace:
     """Chrome's trace format, which Perfetto opens. Each machine's wall clock is taken as it is."""
     origin = min(span.start for spans in processes.values() for span in spans)
     events = []
@@ -135,7 +135,7 @@ class RoundEnd(NamedTuple):
     time: float
 
 
-class Frame(TypedDict):
+class AnimationFrame(TypedDict):
     """One round of the report's animation."""
 
     round: int
@@ -143,10 +143,10 @@ class Frame(TypedDict):
     """As `page.js` reads them: track, name, seconds into the round, and length in seconds."""
 
 
-def frames(processes: Mapping[str, list[Span]], ends: list[RoundEnd]) -> list[Frame]:
+def frames(processes: Mapping[str, list[TimeSpan]], ends: list[RoundEnd]) -> list[AnimationFrame]:
     """The outermost spans of each round that has any, for at most MAX_FRAMES evenly spaced rounds."""
     times = [end.time for end in ends]
-    by_round: defaultdict[int, list[tuple[str, Span]]] = defaultdict(list)
+    by_round: defaultdict[int, list[tuple[str, TimeSpan]]] = defaultdict(list)
     for process, spans in processes.items():
         for span in spans:
             if "/" in span.path or span.path.startswith("start-up"):
@@ -158,9 +158,9 @@ def frames(processes: Mapping[str, list[Span]], ends: list[RoundEnd]) -> list[Fr
     return [_frame(ends[index].round, by_round[index]) for index in recorded[::stride]]
 
 
-def _frame(number: int, tracked: list[tuple[str, Span]]) -> Frame:
+def _frame(number: int, tracked: list[tuple[str, TimeSpan]]) -> AnimationFrame:
     origin = min(span.start for _, span in tracked)
     bars = [
         (track, span.path, round(span.start - origin, 4), round(span.seconds, 4)) for track, span in tracked[:_MAX_BARS]
     ]
-    return Frame(round=number, spans=bars)
+    return AnimationFrame(round=number, spans=bars)

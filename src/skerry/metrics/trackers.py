@@ -235,7 +235,7 @@ def _require(module: str, why: str) -> None:
         raise InputError(f"{why}, but {module} is not installed. Run `pip install {module}`.")
 
 
-class _Entry(NamedTuple):
+class _Logged(NamedTuple):
     step: int
     values: dict[str, float] | list[Sample]
 
@@ -252,7 +252,7 @@ class _Worker:
     def __init__(self, name: str, make: Callable[[], Tracker], timeout: float) -> None:
         self._name = name
         self._timeout = timeout
-        self._queue: queue.Queue[_Entry | None] = queue.Queue()  # None asks the thread to close the tracker.
+        self._queue: queue.Queue[_Logged | None] = queue.Queue()  # None asks the thread to close the tracker.
         self._busy_since: float | None = time.monotonic()  # Set by the thread; None while it waits for work.
         self._warned = False
         self._thread = threading.Thread(target=self._run, args=(make,), daemon=True, name=f"skerry-{name}")
@@ -279,7 +279,7 @@ class _Worker:
         except Exception as error:
             self._warn(f"failed: {error}")
 
-    def send(self, entry: _Entry) -> None:
+    def send(self, entry: _Logged) -> None:
         since = self._busy_since
         if since and time.monotonic() - since > self._timeout:
             self._warn(f"has been stalled for {self._timeout:g} s")
@@ -293,14 +293,14 @@ class _Worker:
             self._warn(f"did not finish within {self._timeout:g} s")
 
 
-def _entry(event: Event) -> _Entry | None:
+def _entry(event: Event) -> _Logged | None:
     if event["event"] == "sample":
-        return _Entry(event["step"], event["samples"])
+        return _Logged(event["step"], event["samples"])
     prefix = _PREFIXES.get(event["event"])
     if prefix is None:
         return None
     fields = {key: value for key, value in event.items() if key not in ("step", "time")}
-    return _Entry(event["step"], {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)})
+    return _Logged(event["step"], {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)})
 
 
 class Trackers:

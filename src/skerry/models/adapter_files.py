@@ -6,7 +6,7 @@ import torch
 
 from skerry.errors import InputError
 from skerry.models import peft
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from skerry.models.published import TensorFiles
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import Box
@@ -29,7 +29,7 @@ def _own_names(spec: ModelSpec, names: Iterable[str]) -> dict[str, str]:
 
 
 def own_patterns(
-    adapter: Source, spec: ModelSpec, targets: list[str], also_train: list[str]
+    adapter: ModelSource, spec: ModelSpec, targets: list[str], also_train: list[str]
 ) -> tuple[list[str], list[str]]:
     """An adapter's `lora.targets` and `lora.also_train`, in this model's names. Any that a user has set stay."""
     adapted = {name.partition(".lora_")[0] for name in map(peft.name_in, _files(adapter).stored)}
@@ -45,7 +45,7 @@ def own_patterns(
     return own_targets, [names.get(name, name) for name in also_train]
 
 
-def _files(adapter: Source) -> TensorFiles:
+def _files(adapter: ModelSource) -> TensorFiles:
     return TensorFiles([peft.weights_of(adapter)])
 
 
@@ -56,7 +56,7 @@ def _split(key: str) -> tuple[str, str]:
     return (name.removesuffix(ending) + ".weight" if ending else name), ending
 
 
-def _check_still_tied(adapter: Source, files: TensorFiles, keys: list[str]) -> None:
+def _check_still_tied(adapter: ModelSource, files: TensorFiles, keys: list[str]) -> None:
     """`keys` are of a matrix that is both the embedding and the head."""
     are_equal = all(torch.equal(files.tensor(keys[0]), files.tensor(key)) for key in keys[1:])
     modules = [peft.name_in(key).removesuffix(".weight") for key in keys]
@@ -67,7 +67,7 @@ def _check_still_tied(adapter: Source, files: TensorFiles, keys: list[str]) -> N
         )
 
 
-def _changes(adapter: Source, spec: ModelSpec, name: str, tokens: list[int], key: str) -> torch.Tensor:
+def _changes(adapter: ModelSource, spec: ModelSpec, name: str, tokens: list[int], key: str) -> torch.Tensor:
     """Of the rows of `tokens` in a matrix, from the rows that the adapter has."""
     changes = torch.zeros(len(tokens), spec.shapes()[name][1])
     own = peft.tokens_of(adapter, peft.name_in(key).removesuffix(peft.STORED_ROWS))
@@ -78,7 +78,7 @@ def _changes(adapter: Source, spec: ModelSpec, name: str, tokens: list[int], key
     return changes
 
 
-def read_adapter(adapter: Source, spec: ModelSpec, tokens: list[int], parts: Mapping[str, Part]) -> None:
+def read_adapter(adapter: ModelSource, spec: ModelSpec, tokens: list[int], parts: Mapping[str, Part]) -> None:
     """`spec` has the adapters, and trains the rows of `tokens`."""
     files = _files(adapter)
     split = {key: _split(key) for key in files.stored}

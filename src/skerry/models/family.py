@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.spec import Description, ModelSpec
 
 HUB_KEYS = ("pretrained", "revision", "implementation", "trust_remote_code")
@@ -21,7 +21,7 @@ class Family:
 
     kind: str
     """The `kind` in its specs' `describe()`. Checkpoints store it, so it never changes."""
-    from_hub: Callable[[HfConfig, Source, ModelConfig, int | None], ModelSpec | None]
+    from_hub: Callable[[HfConfig, ModelSource, ModelConfig, int | None], ModelSpec | None]
     """The spec of a Hugging Face model, given a size as for a preset; or None to leave it to the next family."""
     from_description: Callable[[Description, bool], ModelSpec]
     """Undoes `describe()`, given its result less the `kind`, and whether remote code is trusted."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.parallel.mesh import Box, Shape
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ModelFiles(ABC):
-    def __init__(self, shapes: Mapping[str, Shape], by_token: set[str], weights: Source | None) -> None:
+    def __init__(self, shapes: Mapping[str, Shape], by_token: set[str], weights: ModelSource | None) -> None:
         """Each as `ModelSpec` has it, for a model with no adapters."""
         self._shapes = shapes
         self._by_token = by_token

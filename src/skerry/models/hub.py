@@ -72,7 +72,7 @@ def _download(name: str, revision: str | None, file: str) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """`name` is a folder or a Hub id."""
 
     name: str
@@ -111,12 +111,13 @@ class Source:
             )
         return settings
 
-    def pinned(self) -> "Source":
+    def pinned(self) -> "ModelSource":
         """The same files from any working directory, and after any later commit."""
         if folder := self.folder:
-            return Source(str(folder.resolve()))
+            return ModelSource(str(folder.resolve()))
         config = self.file("config.json")
-        return Source(self.name, config.parent.name if config else self.revision)  # The cache's folders are commits.
+        # The cache's folders are named by their commits.
+        return ModelSource(self.name, config.parent.name if config else self.revision)
 
     def weight_files(self) -> list[Path]:
         # With no network, the cache may have the weights in a later form than the first that is asked for.
@@ -165,7 +166,7 @@ class Source:
 
 def _classes_in(config: Path) -> list[Any]:
     """An older tokenizer's config has a list in the place of the map."""
-    auto_map = (Source(str(config.parent)).json(config.name) or {}).get("auto_map") or []
+    auto_map = (ModelSource(str(config.parent)).json(config.name) or {}).get("auto_map") or []
     return list(auto_map.values() if isinstance(auto_map, dict) else auto_map)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from skerry.errors import InputError
-from skerry.models.hub import HUB_ID, HfConfig, Source, Unreachable
+from skerry.models.hub import HUB_ID, HfConfig, ModelSource, Unreachable
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -34,7 +34,7 @@ _PLAIN: dict[str, list[object]] = {
 }
 
 
-def is_adapter(source: Source) -> bool:
+def is_adapter(source: ModelSource) -> bool:
     try:
         if source.file("config.json"):
             return False
@@ -46,16 +46,16 @@ def is_adapter(source: Source) -> bool:
     return source.file(CONFIG) is not None
 
 
-def _config(source: Source) -> HfConfig:
+def _config(source: ModelSource) -> HfConfig:
     settings = source.json(CONFIG) if source.folder or HUB_ID.fullmatch(source.name) else None
     if settings is None:
         raise InputError(f"{source.name} has no {CONFIG}. Name a PEFT adapter; `skerry export --adapter` makes one.")
     return settings
 
 
-def base_of(source: Source) -> Source:
+def base_of(source: ModelSource) -> ModelSource:
     settings = _config(source)
-    base = Source(settings.get("base_model_name_or_path") or "", settings.get("revision"))
+    base = ModelSource(settings.get("base_model_name_or_path") or "", settings.get("revision"))
     if not base.name or not (base.folder or HUB_ID.fullmatch(base.name)):
         raise InputError(
             f"the adapter {source.name} is for {base.name or 'a model that it does not name'}, which is not here. "
@@ -64,7 +64,7 @@ def base_of(source: Source) -> Source:
     return base
 
 
-def weights_of(source: Source) -> Path:
+def weights_of(source: ModelSource) -> Path:
     path = source.file(WEIGHTS)
     if path is None:
         raise InputError(f"{source.name} has no {WEIGHTS}. Save the adapter again, with PEFT's defaults.")
@@ -79,7 +79,7 @@ def _unsupported(settings: HfConfig) -> str | None:
     return None
 
 
-def tokens_of(source: Source, module: str) -> list[int]:
+def tokens_of(source: ModelSource, module: str) -> list[int]:
     """Whose rows an adapter has, for the module of that name."""
     given = _config(source).get("trainable_token_indices") or []
     if isinstance(given, dict):
@@ -87,14 +87,14 @@ def tokens_of(source: Source, module: str) -> list[int]:
     return given
 
 
-def unties(source: Source, modules: Collection[str]) -> bool:
+def unties(source: ModelSource, modules: Collection[str]) -> bool:
     """Whether PEFT gives either of two tied modules a copy of its own."""
     settings = _config(source)
     copied = any(module.endswith(name) for name in settings.get("modules_to_save") or [] for module in modules)
     return copied and not settings.get("ensure_weight_tying")
 
 
-def lora_settings(source: Source) -> dict[str, object]:
+def lora_settings(source: ModelSource) -> dict[str, object]:
     """The `lora` section that an adapter has. Its tensors say what is trained, whatever patterns chose them."""
     from safetensors import SafetensorError, safe_open
 
@@ -127,7 +127,7 @@ def name_in(key: str) -> str:
 
 
 def adapter_config(
-    base: Source,
+    base: ModelSource,
     rank: int,
     alpha: float,
     dropout: float,

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from skerry.errors import InputError
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
 
@@ -97,7 +97,9 @@ def _describe(path: Path, view: Any) -> Stored:
 
 
 class Published:
-    def __init__(self, source: Source, group: Callable[[Collection[str]], list[Group]], by_token: set[str]) -> None:
+    def __init__(
+        self, source: ModelSource, group: Callable[[Collection[str]], list[Group]], by_token: set[str]
+    ) -> None:
         """`by_token` names the tensors that may have more rows in the model than in the files."""
         self._source = source
         self._by_token = by_token

@@ -8,7 +8,7 @@ from skerry.errors import InputError
 from skerry.models import peft
 from skerry.models.family import HUB_KEYS, Family
 from skerry.models.hf.family import TRANSFORMERS
-from skerry.models.hub import HUB_ID, Source
+from skerry.models.hub import HUB_ID, ModelSource
 from skerry.models.native.family import NATIVE
 from skerry.models.spec import Description, ModelSpec
 from skerry.models.tuning import tuned, tuned_as, untuned
@@ -62,7 +62,7 @@ def with_adapter_settings(config: Config) -> Config:
     """For a run that goes on from a PEFT adapter: with its base as the model, and its `lora` keys filled in."""
     model = config.model
     if not is_preset(model.name):
-        source = Source(model.name, model.revision)
+        source = ModelSource(model.name, model.revision)
         if source.folder is None:
             _check_hub_id(model.name)
         if peft.is_adapter(source):
@@ -74,7 +74,7 @@ def with_adapter_settings(config: Config) -> Config:
     if not lora.adapter or (lora.rank and lora.alpha and lora.targets):
         return config
     given = lora.model_dump(exclude_none=True)
-    return config.replace(lora=peft.lora_settings(Source(lora.adapter)) | given)
+    return config.replace(lora=peft.lora_settings(ModelSource(lora.adapter)) | given)
 
 
 def _from_preset(model: ModelConfig, tokens: int | None) -> ModelSpec | None:
@@ -90,7 +90,7 @@ def _from_preset(model: ModelConfig, tokens: int | None) -> ModelSpec | None:
 
 
 def _from_hub(model: ModelConfig, tokens: int | None) -> ModelSpec:
-    source = Source(model.name, model.revision)
+    source = ModelSource(model.name, model.revision)
     settings = source.config()
     families = FAMILIES if model.implementation == "auto" else [TRANSFORMERS]
     for family in families:

@@ -12,7 +12,7 @@ from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.counts import CountedTensor, Counts
 from skerry.models.files import ModelFiles
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from skerry.models.sharding import Sharding
 from skerry.parallel.mesh import Box, Shape, divisors, either
 
@@ -47,7 +47,7 @@ class ModelSpec(ABC):
     """The two matrices' names, which are the same when they are tied."""
     sharding: Sharding
     files: ModelFiles
-    weights: Source | None
+    weights: ModelSource | None
     """Where the pretrained weights are, if the run starts from any."""
     context: int | None = None
     """The most positions that the model was made for, if it says."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.hub import Source, vocabulary_in
+from skerry.models.hub import ModelSource, vocabulary_in
 from skerry.models.peft import DOWN, ROWS, UP
 from skerry.models.sharding import Sharding
 from skerry.models.spec import Description, LinearShape, ModelSpec
@@ -93,7 +93,9 @@ class _TunedSharding(Sharding):
 class TunedSpec(ModelSpec):
     """An adapter's matrices are named as PEFT saves them: MODULE.lora_A.weight is [rank, inputs], and B follows it."""
 
-    def __init__(self, plain: ModelSpec, freeze: list[str], lora: Lora | None, adapter: Source | None = None) -> None:
+    def __init__(
+        self, plain: ModelSpec, freeze: list[str], lora: Lora | None, adapter: ModelSource | None = None
+    ) -> None:
         """`adapter` has the adapters' first values."""
         self._plain = plain
         self._freeze = freeze
@@ -271,7 +273,7 @@ def _lora_of(spec: ModelSpec, config: Config) -> Lora | None:
     if given.adapter:
         from skerry.models.adapter_files import own_patterns
 
-        targets, also_train = own_patterns(Source(given.adapter), spec, targets or [], also_train or [])
+        targets, also_train = own_patterns(ModelSource(given.adapter), spec, targets or [], also_train or [])
 
     linears = spec.linears()
     bypassed = spec.bypassed()
@@ -307,7 +309,7 @@ def tuned(spec: ModelSpec, config: Config) -> ModelSpec:
     lora = _lora_of(spec, config)
     if not freeze and not lora:
         return spec
-    adapter = Source(config.lora.adapter) if config.lora.adapter else None
+    adapter = ModelSource(config.lora.adapter) if config.lora.adapter else None
     changed = TunedSpec(spec, freeze, lora, adapter)
     if not changed.counts.trained:
         raise InputError(f"model.freeze = {freeze} leaves nothing to train. Narrow it.")

@@ -13,7 +13,7 @@ from skerry.models.build import Model
 from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, plain_product
 from skerry.parallel.device import is_ampere_or_later, synchronize
 from skerry.parallel.mesh import Box, Mesh
-from skerry.parallel.parts import Part, Region, Route, Transfer, balance
+from skerry.parallel.parts import AllToAll, Part, Region, Route, balance
 from skerry.parallel.world import World
 
 # Elements that an owner works on at once. A CPU is fastest when they stay in its cache.
@@ -24,7 +24,7 @@ _UPDATE_SIZE = 0.2
 
 
 @dataclass(frozen=True)
-class _Wave:
+class _MatrixWave:
     """Matrices that travel together, a few to each owner."""
 
     route: Route
@@ -59,7 +59,7 @@ class Muon:
         for regions in _in_waves(self.regions, _CPU_WAVE if on_cpu else _GPU_WAVE):
             route = Route(world, model.trained, regions)
             alike = groupby(route.owned, lambda number: regions[number].box.shape[-2:])  # noqa: B023
-            self._waves.append(_Wave(route, [list(numbers) for _, numbers in alike]))
+            self._waves.append(_MatrixWave(route, [list(numbers) for _, numbers in alike]))
 
     def flops(self, shape: tuple[int, ...]) -> int:
         return flops(shape, self._config.muon_steps, self._dtype)
@@ -98,7 +98,7 @@ class Muon:
         if not self._waves:
             return
         arriving = self._waves[0].route.gather(tensors, self._travel_dtype)
-        returning: Transfer | None = None
+        returning: AllToAll | None = None
         for wave, following in zip(self._waves, [*self._waves[1:], None], strict=True):
             arrived = arriving
             if following:
@@ -110,7 +110,7 @@ class Muon:
         assert returning
         returning.copy_into(tensors)
 
-    def _updates(self, wave: _Wave, directions: Transfer) -> dict[int, torch.Tensor]:
+    def _updates(self, wave: _MatrixWave, directions: AllToAll) -> dict[int, torch.Tensor]:
         """The update of each region that this rank owns."""
         shapes = [{number: wave.route.regions[number].box.shape for number in numbers} for numbers in wave.stacks]
         stacks = []

@@ -10,7 +10,7 @@ from skerry.config.optim import Decay, OptimConfig
 
 log = logging.getLogger(__name__)
 
-# How far the rate has fallen, from 0 to 1, at a fraction `r` of the decay.
+# How far the learning rate has fallen, from 0 to 1, at a fraction `r` of the decay.
 _FALLEN = {
     "linear": lambda r: r,
     "cosine": lambda r: (1 - math.cos(math.pi * r)) / 2,
@@ -20,8 +20,8 @@ _FALLEN = {
 }
 
 
-def rate(peak: float, end: float, done: float, total: float, warmup: float, decay: float, shape: Decay) -> float:
-    """The rate of the update that follows `done` of `total`. Neither the first nor the last one is zero."""
+def lr_at(peak: float, end: float, done: float, total: float, warmup: float, decay: float, shape: Decay) -> float:
+    """The learning rate of the update that follows `done` of `total`. Neither the first nor the last one is zero."""
     rising = min(1.0, (done + 1) / warmup) if warmup else 1.0
     through = min(1.0, max(0.0, (done - (total - decay)) / decay)) if decay else 0.0
     return min(peak * rising, peak - (peak - end) * _FALLEN[shape](through))
@@ -32,7 +32,7 @@ def _default_warmup(steps: int) -> int:
 
 
 class _Ramp(NamedTuple):
-    """The way back up, for a run that was extended once its rate had begun to fall."""
+    """The way back up, for a run that was extended once its learning rate had begun to fall."""
 
     start: float
     rate: float
@@ -48,20 +48,20 @@ class ScheduleRecord(TypedDict):
     ramp: _Ramp | None
     rate: float | None
     decay_start: int | None
-    """Only for those who choose among checkpoints. None if the rate never falls."""
+    """Only for those who choose among checkpoints. None if the learning rate never falls."""
 
 
 class Schedule:
-    """The inner rate. What the config leaves unset follows the run's length, but the past stays as it was."""
+    """The inner learning rate. What the config leaves unset follows the run's length, but the past stays as it was."""
 
     def __init__(self, optim: OptimConfig, steps: int, saved: ScheduleRecord | None = None) -> None:
-        """`saved` has its own length, which holds until `rate` is given another."""
+        """`saved` has its own length, which holds until `lr` is given another."""
         self._optim = optim
         self._steps = saved["steps"] if saved else steps
         self._default_warmup = saved["warmup"] if saved else _default_warmup(steps)
         self._earliest_decay = saved["earliest_decay"] if saved else 0
         self._ramp = _Ramp(*saved["ramp"]) if saved and saved["ramp"] else None
-        self._last_rate = saved["rate"] if saved else None
+        self._last_lr = saved["rate"] if saved else None
         self._says_change = saved is not None  # Among islands, a length in tokens goes on changing by a little.
 
     @property
@@ -77,19 +77,19 @@ class Schedule:
     def _planned(self, progress: float) -> float:
         optim = self._optim
         decay = self._steps - self._decay_start
-        planned = rate(optim.lr, optim.end_lr, progress, self._steps, self._warmup, decay, optim.decay)
+        planned = lr_at(optim.lr, optim.end_lr, progress, self._steps, self._warmup, decay, optim.decay)
         if ramp := self._ramp:
             through = (progress + 1 - ramp.start) / ramp.steps
             if 0 < through < 1:
                 return min(planned, ramp.rate + (optim.lr - ramp.rate) * through)
         return planned
 
-    def rate(self, progress: float, steps: int) -> float:
+    def lr(self, progress: float, steps: int) -> float:
         """For the update that follows `progress`, in a run of `steps`."""
         if steps != self._steps:
             self._change_length(progress, steps)
-        self._last_rate = self._planned(progress)
-        return self._last_rate
+        self._last_lr = self._planned(progress)
+        return self._last_lr
 
     def _change_length(self, progress: float, steps: int) -> None:
         old_steps = self._steps
@@ -98,7 +98,7 @@ class Schedule:
         # A shorter run decays from here, and does not drop into the middle of a decay that never began.
         self._earliest_decay = min(old_decay_start, int(progress))
         self._steps = steps
-        reached = self._last_rate
+        reached = self._last_lr
         rises = reached is not None and has_fallen and self._planned(progress) > reached
         if reached is not None and rises:
             self._ramp = _Ramp(progress, reached, max(self._warmup, _default_warmup(steps), 1))
@@ -116,7 +116,7 @@ class Schedule:
             clauses.append(f"goes on at {self._planned(progress):.3g}")
         if self.decay_start is not None:
             clauses.append(f"decays from step {max(self.decay_start, int(progress))}")
-        return f"The rate {', and '.join(clauses)}."
+        return f"The learning rate {', and '.join(clauses)}."
 
     @property
     def decay_start(self) -> int | None:
@@ -129,6 +129,6 @@ class Schedule:
             warmup=self._default_warmup,
             earliest_decay=self._earliest_decay,
             ramp=self._ramp,
-            rate=self._last_rate,
+            rate=self._last_lr,
             decay_start=self.decay_start,
         )

@@ -74,8 +74,8 @@ def as_a_guest(tune_allocator: bool) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def claim(compute: ComputeConfig, local_rank: int, local_size: int, store: Any = None) -> torch.device:
-    """This rank's device, made current, with the host's threads and allocator set up for it. Ranks share `store`."""
+def claim(compute: ComputeConfig, local_rank: int, local_size: int, rendezvous: Any = None) -> torch.device:
+    """This rank's device, made current, with the host's threads and allocator set up for it."""
     kind, indices = available(compute.device)
     if compute.threads or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(compute.threads or core_share(local_size, torch.get_num_threads()))
@@ -83,12 +83,12 @@ def claim(compute: ComputeConfig, local_rank: int, local_size: int, store: Any =
         if _may_tune_allocator:
             _tune_allocator()
         return torch.device("cpu")
-    if len(indices) == 1 and local_size > 1 and store is not None:
+    if len(indices) == 1 and local_size > 1 and rendezvous is not None:
         # Slurm or a wrapper may show each rank only its own device.
         own = getattr(torch.get_device_module(kind).get_device_properties(indices[0]), "uuid", None)
         shown = [os.environ.get(name) for name in _VISIBLE_DEVICES]
         # The ranks that see the same one are numbered among themselves.
-        local_rank = store.add(f"device/{socket.gethostname()}/{own}/{shown}", 1) - 1
+        local_rank = rendezvous.add(f"device/{socket.gethostname()}/{own}/{shown}", 1) - 1
     if local_rank >= len(indices):
         raise InputError(
             f"{local_size} ranks run on this machine, but compute.device = {compute.device!r} gives "

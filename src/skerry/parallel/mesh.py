@@ -216,5 +216,5 @@ def check_rows(config: Config, mesh: Mesh) -> None:
     if config.data.batch_size < mesh.data_size:
         raise InputError(
             f"data.batch_size = {config.data.batch_size} leaves some of the {mesh.data_size} "
-            f"data-parallel ranks without a row. Use {mesh.data_size} or a multiple of it."
+            f"data-parallel ranks without a sequence. Use {mesh.data_size} or a multiple of it."
         )

@@ -92,7 +92,7 @@ def _copy_all(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
 
 
 @dataclass(frozen=True)
-class Transfer:
+class AllToAll:
     """An all-to-all that is under way. Work that is queued before its pieces are taken runs beside it."""
 
     moves: list[_Move]
@@ -134,13 +134,13 @@ class Route:
                     nearest = mesh.nearest(part.cut, rank, me)
                     self._theirs[rank].append(_Move(number, common.within(box), common.shape, nearest))
 
-    def gather(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Transfer:
+    def gather(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> AllToAll:
         """Starts sending every rank's `tensors` to the owners, who take them by region number. Collective."""
         outgoing = [[move for move in moves if move.gathered] for moves in self._held]
         incoming = [[move for move in moves if move.gathered] for moves in self._theirs]
         return self._swap(tensors, outgoing, incoming, dtype)
 
-    def scatter(self, wholes: Mapping[int, torch.Tensor], dtype: torch.dtype) -> Transfer:
+    def scatter(self, wholes: Mapping[int, torch.Tensor], dtype: torch.dtype) -> AllToAll:
         """Starts sending the owners' `wholes` to every holder, who takes them by name. Collective."""
         return self._swap(wholes, self._theirs, self._held, dtype)
 
@@ -150,16 +150,16 @@ class Route:
         outgoing: list[list[_Move]],
         incoming: list[list[_Move]],
         dtype: torch.dtype,
-    ) -> Transfer:
+    ) -> AllToAll:
         """`outgoing` and `incoming` have a list for each rank."""
         pieces = [tensors[move.key][move.slices] for move in chain(*outgoing)]
         if self._world.size == 1:
-            return Transfer(incoming[0], pieces)
+            return AllToAll(incoming[0], pieces)
         sent = self._buffer(outgoing, dtype)
         received = self._buffer(incoming, dtype)
         _copy_all(list(zip(sent.slots, pieces, strict=True)))
         work = dist.all_to_all_single(received.flat, sent.flat, received.counts, sent.counts, async_op=True)
-        return Transfer(list(chain(*incoming)), received.slots, work)
+        return AllToAll(list(chain(*incoming)), received.slots, work)
 
     def _buffer(self, by_rank: list[list[_Move]], dtype: torch.dtype) -> _Buffer:
         counts = [sum(math.prod(move.shape) for move in moves) for moves in by_rank]

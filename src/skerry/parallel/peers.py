@@ -13,7 +13,7 @@ from skerry.parallel.mesh import Box
 _Kind = Literal["same", "own", "gather", "scatter", "swap", "sum", "max"]
 
 
-class Span(NamedTuple):
+class AxisRange(NamedTuple):
     first: int
     length: int
 
@@ -80,7 +80,7 @@ class Peers:
     def max(self, x: torch.Tensor) -> torch.Tensor:
         return self._run(x.detach(), "max", "same")
 
-    def span(self, total: int) -> Span:
+    def span(self, total: int) -> AxisRange:
         """This rank's slice of `total`."""
         box = Box.whole((total,)).chunk(0, self.rank, self.size)
-        return Span(first=box.offset[0], length=box.shape[0])
+        return AxisRange(first=box.offset[0], length=box.shape[0])

@@ -23,12 +23,12 @@ def _host(note: Path, size: int, one_machine: bool, timeout: timedelta) -> Any:
     address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if one_machine else socket.gethostname())
     listener = socket.create_server(("127.0.0.1" if one_machine else "", 0), backlog=4096)
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    tcp_store = dist.TCPStore(
         address, port, size, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     # A dead job's note may point at a port that another job now has. The token tells the two apart.
     token = secrets.token_hex(8)
-    store.set("token", token)
+    tcp_store.set("token", token)
     partial = note.with_suffix(".partial")
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
@@ -36,7 +36,7 @@ def _host(note: Path, size: int, one_machine: bool, timeout: timedelta) -> Any:
         partial.replace(note)
     except OSError as error:
         raise InputError(f"cannot write to {note.parent}: {error.strerror}. Choose another run.dir.") from None
-    return store
+    return tcp_store
 
 
 def _join(note: Path, size: int, timeout: timedelta) -> Any:
@@ -45,12 +45,12 @@ def _join(note: Path, size: int, timeout: timedelta) -> Any:
         with suppress(OSError, ValueError, RuntimeError):  # The note may be missing, or a dead job's.
             address, port, token = json.loads(note.read_text())
             socket.create_connection((address, port), timeout=5).close()
-            store = dist.TCPStore(
+            tcp_store = dist.TCPStore(
                 address, port, size, is_master=False, timeout=timedelta(seconds=10), wait_for_workers=False
             )
-            if store.get("token").decode() == token:
-                store.set_timeout(timeout)
-                return store
+            if tcp_store.get("token").decode() == token:
+                tcp_store.set_timeout(timeout)
+                return tcp_store
         time.sleep(0.05)
     raise RunError(
         f"rank 0 left no working address in {note}. Put run.dir where all ranks share it, "
@@ -59,24 +59,24 @@ def _join(note: Path, size: int, timeout: timedelta) -> Any:
 
 
 def meet(rank: int, size: int, note: Path | None, one_machine: bool, seconds: float) -> tuple[Any, int, int]:
-    """The store, and this rank's number among, and the count of, the ranks on its machine. Collective.
+    """The TCPStore, and this rank's number among, and the count of, the ranks on its machine. Collective.
 
     With no `note`, the ranks meet at MASTER_ADDR and MASTER_PORT.
     """
     timeout = timedelta(seconds=seconds)
     if note is None:
-        store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        tcp_store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+        tcp_store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), tcp_store)
     elif rank == 0:
-        store = _host(note, size, one_machine, timeout)
+        tcp_store = _host(note, size, one_machine, timeout)
     else:
-        store = _join(note, size, timeout)
-    if store.add(f"claimed/{rank}", 1) > 1:
+        tcp_store = _join(note, size, timeout)
+    if tcp_store.add(f"claimed/{rank}", 1) > 1:
         raise InputError(f"two processes are both rank {rank}. Check RANK, or start the job with `skerry launch`.")
-    store.set(f"host/{rank}", socket.gethostname())
-    hosts = store.multi_get([f"host/{other}" for other in range(size)])
+    tcp_store.set(f"host/{rank}", socket.gethostname())
+    hosts = tcp_store.multi_get([f"host/{other}" for other in range(size)])
     if note and rank == 0:
         note.unlink(missing_ok=True)
     local_rank = hosts[:rank].count(hosts[rank])
     local_size = hosts.count(hosts[rank])
-    return store, local_rank, local_size
+    return tcp_store, local_rank, local_size

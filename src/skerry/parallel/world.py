@@ -158,11 +158,11 @@ def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, ti
 
 @contextmanager
 def open_world(
-    config: Config, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1, store: Any = None
+    config: Config, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1, rendezvous: Any = None
 ) -> Iterator[World]:
-    """Collective. `store` is where the ranks meet; a lone rank needs none."""
+    """Collective. `rendezvous` is where the ranks meet; a lone rank needs none."""
     mesh = mesh_of(config, size)
-    device = devices.claim(config.compute, local_rank, local_size, store)
+    device = devices.claim(config.compute, local_rank, local_size, rendezvous)
     use_onednn(devices.wants_onednn(config.compute, device))
     kernels.enable(devices.wants_kernels(config.compute, device))
     mixed = devices.compute_dtype(config.compute, device) != torch.float32
@@ -175,7 +175,7 @@ def open_world(
     timeout = timedelta(seconds=config.parallel.timeout)
     dist.init_process_group(
         devices.BACKENDS[device.type],
-        store=store or dist.HashStore(),
+        store=rendezvous or dist.HashStore(),
         rank=rank,
         world_size=size,
         timeout=timeout,

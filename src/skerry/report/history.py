@@ -35,7 +35,7 @@ _REPLAYED = {"eval": "step", "sample": "step", "round": "round", "diagnostics": 
 
 
 @dataclass(slots=True)
-class Stretch:
+class ProcessLife:
     """The life of one process, from its `start` event to its last. Times are in Unix seconds."""
 
     start: float
@@ -55,7 +55,7 @@ class RunMetrics:
     """A row for each logged step, and a column for each of COLUMNS. What is missing is NaN."""
     events: dict[str, list[Event]] = field(default_factory=dict)
     """By kind, for all kinds but `step`."""
-    stretches: list[Stretch] = field(default_factory=list)
+    stretches: list[ProcessLife] = field(default_factory=list)
 
     def column(self, name: str) -> np.ndarray:
         return self.table[:, COLUMNS.index(name)]
@@ -150,12 +150,12 @@ def living(events: Iterable[Event]) -> list[Event]:
 def read_history(run_dir: Path, label: str) -> RunMetrics:
     values = array("d")  # The table's rows, end to end: a million steps would be too large as dicts.
     events: dict[str, list[Event]] = {}
-    stretches: list[Stretch] = []
+    stretches: list[ProcessLife] = []
     blanks = (_NAN,) * len(COLUMNS)
     for event in read_events(run_dir):
         kind = event["event"]
         if kind == "start" or not stretches:
-            stretches.append(Stretch(start=_number(event.get("time"))))
+            stretches.append(ProcessLife(start=_number(event.get("time"))))
         stretches[-1].end = event.get("time")
         if kind == "step":
             if stretches[-1].ready is None:

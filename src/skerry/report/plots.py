@@ -43,7 +43,7 @@ class RunData(TypedDict):
     split: dict[str, float]
     """The mean seconds of a step in each kind of work."""
     stretches: list[tuple[float, float | None, str | None, float | None]]
-    """The start, end, ending and readiness of each `history.Stretch`."""
+    """The start, end, ending and readiness of each `history.ProcessLife`."""
     histograms: Event
     config: Mapping[str, object]
     environment: Mapping[str, object]
@@ -61,7 +61,7 @@ class RunData(TypedDict):
 class PlotData(TypedDict):
     title: str
     runs: list[RunData]
-    frames: list[spans.Frame]
+    frames: list[spans.AnimationFrame]
 
 
 def _few(items: list[_Item], most: int) -> list[_Item]:
@@ -127,7 +127,7 @@ def _run_data(run: RunMetrics, points: int, origin: float) -> RunData:
     )
 
 
-def recorded_spans(runs: list[RunMetrics]) -> dict[str, list[spans.Span]]:
+def recorded_spans(runs: list[RunMetrics]) -> dict[str, list[spans.TimeSpan]]:
     """By process, for those that recorded any."""
     processes = {}
     for run in runs:
@@ -149,7 +149,7 @@ def _title(runs: list[RunMetrics], together: bool) -> str:
     return ", ".join(dict.fromkeys(run.label for run in runs))
 
 
-def _frames(runs: list[RunMetrics]) -> list[spans.Frame]:
+def _frames(runs: list[RunMetrics]) -> list[spans.AnimationFrame]:
     rounds = max((run.events.get("round", []) for run in runs), key=len)
     ends = [spans.RoundEnd(event["round"], event["time"]) for event in rounds]
     return _few(spans.frames(recorded_spans(runs), ends), _MOST_FRAMES)

@@ -13,7 +13,7 @@ from skerry.report import page
 from skerry.report.history import RunMetrics, run_folders
 
 
-class _Reading(NamedTuple):
+class _LoadedRuns(NamedTuple):
     sizes: list[tuple[Path, int]] | None
     """Of each folder's metrics, just before they were read."""
     runs: list[RunMetrics]
@@ -26,7 +26,7 @@ class ReportServer(ThreadingMixIn, HTTPServer):
         """`refresh` brings the folders up to date, if something must."""
         self._refresh = refresh
         self._folders = folders
-        self._reading = _Reading(None, [])  # Each request has a thread, so this is only ever replaced whole.
+        self._reading = _LoadedRuns(None, [])  # Each request has a thread, so this is only ever replaced whole.
         self.runs()  # Refuses a wrong folder before the port is taken.
         try:
             super().__init__(("127.0.0.1", port), _Handler)
@@ -39,7 +39,7 @@ class ReportServer(ThreadingMixIn, HTTPServer):
             self._refresh()
         sizes = [(folder, (folder / METRICS).stat().st_size) for folder in run_folders(self._folders)]
         if sizes != self._reading.sizes:
-            self._reading = _Reading(sizes, page.read_runs(self._folders))
+            self._reading = _LoadedRuns(sizes, page.read_runs(self._folders))
         return self._reading.runs
 
 

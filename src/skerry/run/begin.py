@@ -102,6 +102,6 @@ def _say_what_changed(start: Start, saved: Checkpoint, config: Config, data: Dat
     if config.diloco.has_islands and not had_islands:
         log.info("The run has been one island's. From here it is merged with others'.")
     elif had_islands and not config.diloco.has_islands:
-        log.info("The run had islands. It goes on alone from their global weights, with the rows they had not merged.")
+        log.info("The run had islands. It goes on alone from their global weights, with the data they had not merged.")
     for change in checks.length_changes(saved, config) + checks.training_changes(saved, config, data.fingerprint):
         log.info("Changed: %s.", change)

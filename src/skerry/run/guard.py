@@ -112,7 +112,7 @@ class Guard:
         if self.allows(rows):
             self._unread = _Unread(step, LaterValue(result.loss_if_finite), ranges.of_rows(rows.tolist()))
         else:
-            log.info("Step %d is skipped, as its rows may have caused a divergence.", step + 1)
+            log.info("Step %d is skipped, as its batch may have caused a divergence.", step + 1)
             self._observer.event("skip", step=step + 1, rows=ranges.of_rows(rows.tolist()))
         if earlier:
             self._judge(earlier)

@@ -8,7 +8,7 @@ from skerry.config import Config
 from skerry.config.changes import sections_of
 from skerry.data.sources.inputs import Inputs
 from skerry.data.sources.lookups import Lookups
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from skerry.models.registry import is_preset, model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
 
@@ -32,7 +32,7 @@ def look_up(given: Config, saved: Manifest | None, first_weights: Manifest | Non
         config = config.replace(lora={"train_tokens": saved.settings.lora.train_tokens})
 
     pinned = with_pinned_revision(config, saved)
-    model = Source(pinned.model.name, pinned.model.revision)
+    model = ModelSource(pinned.model.name, pinned.model.revision)
     if not is_preset(model.name) and not model.folder:
         pinned = pinned.replace(model={"revision": model.pinned().revision})
     return with_model(config, pinned, Lookups(saved.provenance.data_commits if saved else None), saved)

@@ -81,7 +81,7 @@ def _train(resolved: ResolvedRun, world: World, watch: Watch, parts: Parts) -> i
         with observer.section("data"):
             rows = sync.rows()
             batches = data.batches(rows, prefetch=sync.rows(ahead=1))
-        scheduled_lr = parts.schedule.rate(sync.progress, sync.steps)
+        scheduled_lr = parts.schedule.lr(sync.progress, sync.steps)
         lr = scheduled_lr * sync.lr_scale
         try:
             result = parts.stepper.step(batches, lr, step, guard.allows(rows))
@@ -128,7 +128,10 @@ def _go_back(reason: Diverged, config: Config, parts: Parts, rollbacks: Rollback
     healthy = f"step {step}, the last healthy checkpoint" if step else "step 0, as no checkpoint is known to be healthy"
     if suspects:
         log.warning(
-            "the run has diverged: %s. It goes back to %s, to skip %d rows.", reason, healthy, ranges.count(suspects)
+            "the run has diverged: %s. It goes back to %s, to skip %d sequences.",
+            reason,
+            healthy,
+            ranges.count(suspects),
         )
         raise StartOver(f"back to step {step or 0}") from None
     if config.compute.precision == "fp16":

@@ -6,7 +6,7 @@ from pathlib import Path
 from skerry.config import Config
 from skerry.data.sources.inputs import listing_once
 from skerry.errors import EXIT_BAD_INPUT, InputError, RunError
-from skerry.launch.island import Island, Outcome, local_commands
+from skerry.launch.island import Outcome, Ranks, local_commands
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.supervise import Policy, Supervisor
 from skerry.launch.watch import Caller, Watch
@@ -38,7 +38,7 @@ def train_island(config: Config, caller: Caller | None = None) -> int:
             return run_rank(config, Placement("", 0, 1, True, ""), None, watch)
     policy = Policy(retries=0, minutes=config.run.time_limit, caller=caller)
 
-    def start(hosts: list[str], failed_at: float | None) -> Island:
-        return Island(config, local_commands(ranks), ranks, direct=True, failed_at=failed_at)
+    def start(hosts: list[str], failed_at: float | None) -> Ranks:
+        return Ranks(config, local_commands(ranks), ranks, direct=True, failed_at=failed_at)
 
     return status_of(Supervisor(start, policy, config.run.dir).run())

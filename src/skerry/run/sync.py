@@ -51,7 +51,7 @@ class Sync(Protocol):
         """The positions of the next step's rows; with `ahead`, the likely ones of a later step."""
 
     def advance(self, targets: int, lr: float) -> None:
-        """Call after each step, with its targets and the schedule's rate. It may change the model's weights."""
+        """Call after each step, with its targets and the scheduled learning rate. It may change the weights."""
 
     def counters(self) -> Counters: ...
 

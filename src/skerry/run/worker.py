@@ -25,14 +25,14 @@ def run_rank(config: Config, place: Placement, note: Path | None, watch: Watch) 
         from skerry.parallel.world import open_world
         from skerry.run.loop import run
 
-        store = None
+        rendezvous = None
         local_rank = 0
         local_size = 1
         if place.size > 1:
-            store, local_rank, local_size = meet(
+            rendezvous, local_rank, local_size = meet(
                 place.rank, place.size, note, place.one_machine, config.parallel.timeout
             )
-        with open_world(config, place.rank, place.size, local_rank, local_size, store) as world:
+        with open_world(config, place.rank, place.size, local_rank, local_size, rendezvous) as world:
             return run(config, world, watch)
 
 

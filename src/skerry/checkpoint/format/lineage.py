@@ -29,7 +29,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """What a job was asked to do, and where."""
 
     resume: str
@@ -48,7 +48,7 @@ class Stretch:
     reason: Reason
     parent: Point | None
     """Where it began. For a branch, that is in another run."""
-    request: Request
+    request: JobRequest
     time: float
     source: str | None = None
     """The parent's path or URL, if that is not among the run's own checkpoints."""
@@ -56,7 +56,7 @@ class Stretch:
     """Rows that are not to be trained on, from here on."""
 
 
-class Source(NamedTuple):
+class OutsideCheckpoint(NamedTuple):
     step: int
     where: str
 
@@ -121,11 +121,11 @@ class Lineage:
                 return bool(Lineage(self.stretches[:number]).reach().keys() & self.reach().keys())
         return False
 
-    def source(self) -> Source | None:
+    def source(self) -> OutsideCheckpoint | None:
         """The newest living checkpoint that is kept somewhere else."""
         for stretch, until in self._ancestry():
             if stretch and stretch.source and stretch.parent and stretch.parent.step <= until:
-                return Source(stretch.parent.step, stretch.source)
+                return OutsideCheckpoint(stretch.parent.step, stretch.source)
         return None
 
     def rollback_point(self) -> int | None:

@@ -48,6 +48,10 @@ def upgrade_header(old: _Json) -> _Json:
     }
 
 
+def upgrade_offer(old: _Json) -> _Json:
+    return old | {"lr_ratio": old.get("rate_ratio")}
+
+
 def _header(text: str | None) -> _Json | None:
     return upgrade_header(json.loads(text)) if text else None
 
@@ -67,7 +71,7 @@ def _island(old: _Json) -> _Json:
     in_flight = []
     flights = []
     for offer, fragment, lands_at, header, round in record["flights"]:
-        in_flight.append({"offer": offer, "fragment": fragment, "lands_at": lands_at})
+        in_flight.append({"offer": upgrade_offer(offer), "fragment": fragment, "lands_at": lands_at})
         flights.append(
             {"settled": {"header": _header(header), "round": round}, "tensors": merged if header else "sent"}
         )
@@ -104,5 +108,5 @@ def _schedule(config: dict[str, _Json], sync: _Json) -> Any:
     if not steps:
         return None
     schedule = Schedule(OptimConfig(**config["optim"]), steps)
-    schedule.rate(sync["step"] - 1, steps)
+    schedule.lr(sync["step"] - 1, steps)
     return schedule.state()

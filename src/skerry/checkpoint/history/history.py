@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from skerry.checkpoint.format.lineage import Lineage, Point, Reason, Request, Stretch
+from skerry.checkpoint.format.lineage import JobRequest, Lineage, Point, Reason, Stretch
 from skerry.checkpoint.format.manifest import MANIFEST, UNFINISHED, Manifest
 from skerry.checkpoint.history import retention
 from skerry.checkpoint.history.catalogue import Catalogue, stored_lineage, survey
@@ -45,7 +45,7 @@ _OF_ONE_RUN = (
 """With the trackers' ids, what a new run in the same folder must not add to."""
 
 
-def new_stretch(reason: Reason, parent: Point | None, request: Request, source: str | None = None) -> Stretch:
+def new_stretch(reason: Reason, parent: Point | None, request: JobRequest, source: str | None = None) -> Stretch:
     return Stretch(secrets.token_hex(6), reason, parent, request, time.time(), redacted(source))
 
 
@@ -69,7 +69,7 @@ class History:
 
     # ---- Starting
 
-    def take_stock(self, request: Request) -> tuple[Catalogue, Catalogue]:
+    def take_stock(self, request: JobRequest) -> tuple[Catalogue, Catalogue]:
         """Finds the lineage. Returns what the run folder holds, and what the remote does."""
         local = survey(self.folder)
         self.lineage = local.lineage
@@ -82,7 +82,7 @@ class History:
             self.lineage = remote.lineage
         return local, remote
 
-    def _check_remote_is_ours(self, local: Catalogue, theirs: Lineage, request: Request) -> None:
+    def _check_remote_is_ours(self, local: Catalogue, theirs: Lineage, request: JobRequest) -> None:
         """The remote knows of stretches that the run folder does not. That is right after a move or a lost disk."""
         assert theirs.head
         writer = theirs.head.request
@@ -130,7 +130,7 @@ class History:
         if resolved:
             self._on_a_full_disk(lambda: write_whole(run_dir / "config.toml", dump_config(resolved).encode()))
 
-    def _is_a_copy(self, request: Request) -> bool:
+    def _is_a_copy(self, request: JobRequest) -> bool:
         """Then the run that it was copied from may go on writing to its trackers."""
         head = self.lineage.head
         return head is not None and head.request.dir != request.dir and Path(head.request.dir).is_dir()

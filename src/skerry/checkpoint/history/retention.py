@@ -23,7 +23,7 @@ def _multiples(steps: Iterable[int], every: int | None) -> set[int]:
 
 
 def _before_decay(living: Mapping[int, Manifest]) -> set[int]:
-    """The last one at the full rate: for the present schedule, and for each that was seen through."""
+    """The last one at the full learning rate: for the present schedule, and for each that was seen through."""
     newest = max(living)
     decay_starts = []
     for step, manifest in living.items():

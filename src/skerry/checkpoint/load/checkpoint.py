@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _DTYPE_NAMED = {name: dtype for dtype, name in DTYPES.items()}
 
 
-class _Piece(NamedTuple):
+class _StoredBox(NamedTuple):
     """One box of a tensor, and where it is stored."""
 
     file: Path
@@ -35,14 +35,14 @@ def _tensor_name(key: str) -> str:
     return key.partition("@")[0]
 
 
-def _pieces_in(path: Path) -> list[_Piece]:
+def _pieces_in(path: Path) -> list[_StoredBox]:
     pieces = []
     with safe_open(path, "pt") as file:
         places = json.loads(file.metadata()[SHARDING])
         for key, place in places.items():
             offset = tuple(place["saved_offsets"])
             view = file.get_slice(key)
-            pieces.append(_Piece(path, key, Box(offset, tuple(view.get_shape())), _DTYPE_NAMED[view.get_dtype()]))
+            pieces.append(_StoredBox(path, key, Box(offset, tuple(view.get_shape())), _DTYPE_NAMED[view.get_dtype()]))
     return pieces
 
 
@@ -53,7 +53,7 @@ class Checkpoint:
         self.path = path
         self.manifest = manifest
         self.step = manifest.step
-        self._pieces: dict[str, list[_Piece]] = {}
+        self._pieces: dict[str, list[_StoredBox]] = {}
         for name in manifest.files:
             if name.endswith(".safetensors"):
                 for piece in _pieces_in(path / name):
@@ -75,7 +75,7 @@ class Checkpoint:
 
     def fill(self, parts: Mapping[str, Part]) -> None:
         """Reads only what overlaps each part, and opens each file once."""
-        reads_by_file: dict[Path, list[tuple[Part, _Piece]]] = {}
+        reads_by_file: dict[Path, list[tuple[Part, _StoredBox]]] = {}
         for key, part in parts.items():
             for piece in self._covering(key, part.box):
                 reads_by_file.setdefault(piece.file, []).append((part, piece))
@@ -87,7 +87,7 @@ class Checkpoint:
                     stored = file.get_slice(piece.key) if piece.box.shape else file.get_tensor(piece.key)
                     part.fill_from(stored, piece.box)
 
-    def _covering(self, key: str, box: Box) -> list[_Piece]:
+    def _covering(self, key: str, box: Box) -> list[_StoredBox]:
         """The pieces that together hold a box of a tensor."""
         pieces = []
         covered = 0
@@ -112,7 +112,7 @@ class Checkpoint:
         return part.tensor
 
 
-class _Standing(NamedTuple):
+class _Recency(NamedTuple):
     """How far on a checkpoint is, among those of several islands."""
 
     rolled_back_at: float
@@ -120,7 +120,7 @@ class _Standing(NamedTuple):
     step: int
 
 
-def _living_in(home: Path) -> dict[Path, _Standing]:
+def _living_in(home: Path) -> dict[Path, _Recency]:
     """One whose manifest is damaged may be living, so it is among them."""
     shelf = folder.Folder(home)
     if not shelf.steps():
@@ -135,7 +135,7 @@ def _living_in(home: Path) -> dict[Path, _Standing]:
         if step in living:
             rolled_back_at = max(rolled_back_at, living[step].sync.rolled_back_at)
             run_tokens = max(run_tokens, living[step].sync.run_tokens)
-        standings[shelf.path(step)] = _Standing(rolled_back_at, run_tokens, step)
+        standings[shelf.path(step)] = _Recency(rolled_back_at, run_tokens, step)
     return standings
 
 

@@ -7,18 +7,18 @@ from skerry.checkpoint.format.manifest import BaseRecord, Manifest, Provenance
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.hashing import digest
-from skerry.models.hub import HUB_ID, Source
+from skerry.models.hub import HUB_ID, ModelSource
 from skerry.models.registry import is_preset
 from skerry.models.spec import ModelSpec
 
 GENERATION = "generation_config.json"
 
 
-def weights_hash(source: Source) -> str:
+def weights_hash(source: ModelSource) -> str:
     return digest([file_hash(path) for path in source.weight_files()])
 
 
-def _record(source: Source, weights: str | None) -> BaseRecord:
+def _record(source: ModelSource, weights: str | None) -> BaseRecord:
     pinned = source.pinned()
     return BaseRecord(pinned.name, pinned.revision, weights, source.config(), source.json(GENERATION))
 
@@ -39,7 +39,7 @@ def first_provenance(config: Config, spec: ModelSpec, first_weights: Manifest | 
     base = inherited.base
     if base is None and not is_preset(config.model.name):
         hashed = weights_hash(spec.weights) if spec.weights and not first_weights else None
-        base = _record(Source(config.model.name, config.model.revision), hashed)
+        base = _record(ModelSource(config.model.name, config.model.revision), hashed)
 
     if first_weights and first_weights.model == spec.describe():
         frozen = inherited.frozen
@@ -58,7 +58,7 @@ def resumed_provenance(config: Config, before: Provenance) -> Provenance:
     """The base may have moved, but where it holds the frozen weights it must be the same."""
     if is_preset(config.model.name):
         return before
-    source = Source(config.model.name, config.model.revision)
+    source = ModelSource(config.model.name, config.model.revision)
     base = before.base
     if base and before.leaves_frozen_to_base and weights_hash(source) != base.weights:
         raise InputError(
@@ -74,14 +74,14 @@ def base_of(saved: Manifest) -> BaseRecord | None:
     if saved.provenance.base or is_preset(model.name):
         return saved.provenance.base
     try:
-        return _record(Source(model.name, model.revision), None)
+        return _record(ModelSource(model.name, model.revision), None)
     except InputError:
         return None
 
 
-def find_base(record: BaseRecord, given: str | None) -> Source:
+def find_base(record: BaseRecord, given: str | None) -> ModelSource:
     """`given` says where it is now. Raises InputError unless it is the very model."""
-    source = Source(given) if given else Source(record.name, record.revision)
+    source = ModelSource(given) if given else ModelSource(record.name, record.revision)
     if not source.folder and not HUB_ID.fullmatch(source.name):
         raise InputError(f"there is no folder {source.name}.")
     is_pinned = not given and source.folder is None

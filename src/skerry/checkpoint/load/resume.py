@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import JsonValue
 
-from skerry.checkpoint.format.lineage import FORMAT_1, Lineage, Point, Reason, Request, Stretch
+from skerry.checkpoint.format.lineage import FORMAT_1, JobRequest, Lineage, Point, Reason, Stretch
 from skerry.checkpoint.format.manifest import UNFINISHED, Manifest
 from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.catalogue import step_of
@@ -82,7 +82,7 @@ class Start:
         return self.stretch.time if self.is_new_run and not self.saved else self.lineage.rolled_back_at()
 
 
-class _Candidate(NamedTuple):
+class _Copy(NamedTuple):
     step: int
     kind: Literal["local", "remote", "source"]
     where: str
@@ -91,9 +91,9 @@ class _Candidate(NamedTuple):
 _PREFERENCE = {"local": 0, "remote": 1, "source": 2}
 
 
-def request_of(config: Config) -> Request:
+def request_of(config: Config) -> JobRequest:
     resume = config.checkpoint.resume
-    return Request(
+    return JobRequest(
         resume=redacted(resume).rstrip("/") if is_url(resume) else os.path.normpath(resume),
         settings=training_digest(config),
         island=config.diloco.island,
@@ -141,24 +141,24 @@ class _Chooser:
         self.request = request_of(config)
         lineage, candidates = on_rank_zero(world.host, world.rank, self._take_stock)
         self.lineage = Lineage.from_json(lineage)
-        self._candidates = [_Candidate(*candidate) for candidate in candidates]
+        self._candidates = [_Copy(*candidate) for candidate in candidates]
 
-    def _take_stock(self) -> tuple[JsonValue, list[_Candidate]]:
+    def _take_stock(self) -> tuple[JsonValue, list[_Copy]]:
         """The living checkpoints, newest first. One whose manifest is damaged may be living, so it is among them."""
         history = self._history
         local, remote = history.take_stock(self.request)
         lineage = history.lineage
         found = []
         for step in [*local.living(lineage), *local.damaged]:
-            found.append(_Candidate(step, "local", str(history.folder.path(step))))
+            found.append(_Copy(step, "local", str(history.folder.path(step))))
         for step in [*remote.living(lineage), *(step for step, why in remote.damaged.items() if why != UNFINISHED)]:
-            found.append(_Candidate(step, "remote", f"{history.remote}/step-{step}"))
+            found.append(_Copy(step, "remote", f"{history.remote}/step-{step}"))
         if source := lineage.source():
-            found.append(_Candidate(source.step, "source", source.where))
+            found.append(_Copy(source.step, "source", source.where))
         found.sort(key=lambda candidate: (-candidate.step, _PREFERENCE[candidate.kind]))
         return lineage.to_json(), found
 
-    def _open(self, candidate: _Candidate) -> Checkpoint:
+    def _open(self, candidate: _Copy) -> Checkpoint:
         world = self._world
         if candidate.kind == "source":
             saved, _ = open_named(candidate.where, self._config, world)

@@ -10,7 +10,7 @@ from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.checkpoint.load.provenance import base_of, find_base
 from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from skerry.models.published import Published
 from skerry.models.registry import spec_from
 from skerry.models.tuning import merged
@@ -42,7 +42,7 @@ class TrainedModel:
         return self.provenance.leaves_frozen_to_base
 
     @cached_property
-    def base(self) -> Source:
+    def base(self) -> ModelSource:
         assert self.record
         try:
             return find_base(self.record, self.moved_base)

@@ -32,7 +32,7 @@ _SECONDS = (3.0, 1e-5)
 _CHARACTERS = (1_000_000, 20)
 
 
-class _Trace:
+class _LoopPosition:
     """Where a template has got to. The template itself calls the methods."""
 
     def __init__(self, messages: Sequence[dict[str, Any]]) -> None:
@@ -131,7 +131,7 @@ def _compiled(source: str, date: str) -> jinja2.Template:
 
 def _rendered(request: dict[str, Any], most_characters: int) -> dict[str, Any]:
     variables = request["variables"]
-    trace = _Trace(variables["messages"])
+    trace = _LoopPosition(variables["messages"])
     texts = []
     pieces: list[list[int]] = []  # The message, the first character, the end, and whether it is marked as generated.
     length = 0

@@ -19,7 +19,7 @@ _IDLE_SECONDS = 1.0
 """After this long without a request the process ends, so that a run does not keep it."""
 
 
-class Piece(NamedTuple):
+class MessageText(NamedTuple):
     """Characters of the text that the template wrote for one message."""
 
     start: int
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 class Rendered(NamedTuple):
     text: str
-    pieces: dict[int, list[Piece]]
+    pieces: dict[int, list[MessageText]]
     """By the message's number."""
 
 
@@ -114,7 +114,7 @@ class Template(NamedTuple):
             raise Runaway(f"the chat template {answer['runaway']}")
         if "refusal" in answer:
             raise Malformed(f"the chat template refuses it ({answer['refusal']})")
-        pieces: dict[int, list[Piece]] = {}
+        pieces: dict[int, list[MessageText]] = {}
         for number, *piece in answer["pieces"]:
-            pieces.setdefault(number, []).append(Piece(*piece))
+            pieces.setdefault(number, []).append(MessageText(*piece))
         return Rendered(answer["text"], pieces)

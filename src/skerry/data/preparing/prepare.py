@@ -26,9 +26,9 @@ from skerry.data.tokens.prepared import (
     MANIFEST,
     Chunk,
     ListedShard,
+    PreparedManifest,
     ShardCounts,
     ShardWriter,
-    StoreManifest,
     Tally,
     Totals,
 )
@@ -49,7 +49,7 @@ _PLACE_KEYS = {"path", "weight", "name", "hf_config", "revision", "split", "limi
 """A source's keys that only choose its files, so that a shard's key can leave them out."""
 
 
-class Progress:
+class ProgressLine:
     """Counts on stderr, once tokenising has taken long enough to wonder about."""
 
     def __init__(self, shards: int, quiet: bool = False, files: int = 0) -> None:
@@ -154,7 +154,7 @@ class Unit:
         template = self.chat.fingerprint if self.chat else None
         return digest(self.key, template, _READERS)
 
-    def build(self, prefix: Path, progress: Progress) -> ShardCounts:
+    def build(self, prefix: Path, progress: ProgressLine) -> ShardCounts:
         """The shard's counts, after writing it unless it is there."""
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with locked(prefix.with_suffix(".lock")):
@@ -172,7 +172,7 @@ class Unit:
     def _bits(self) -> int:
         return 16 if self.tokenizer and self.tokenizer.vocab_size <= 1 << 16 else 32
 
-    def _tokenise(self, prefix: Path, progress: Progress, has_conversations: bool) -> ShardCounts:
+    def _tokenise(self, prefix: Path, progress: ProgressLine, has_conversations: bool) -> ShardCounts:
         assert self.chat
         tokenizer = self.chat.tokenizer
         keeps_specials = bool(self.settings.special_tokens)
@@ -279,13 +279,13 @@ def shard_names(units: list[Unit]) -> list[str]:
 
 
 def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tuple[int, int]) -> Prepared:
-    """Writes one part of a store: `part` is its index, and the number of parts. The last to end finishes the store."""
+    """Writes one part of the shards: `part` is its index, and the number of parts. The last to end lists them all."""
     index, parts = part
     names = shard_names(units)
     _claim_folder(out, names)
 
     own = list(zip(units, names, strict=True))[index::parts]
-    progress = Progress(len(own), files=sum(len(unit.files) for unit, _ in own))
+    progress = ProgressLine(len(own), files=sum(len(unit.files) for unit, _ in own))
     written = []
     for unit, name in own:
         written.append(unit.build(out / name, progress))
@@ -301,7 +301,7 @@ def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tup
 
 
 def _claim_folder(out: Path, names: list[str]) -> None:
-    """`plan.json` marks the folder as a store that is not finished yet."""
+    """`plan.json` marks the folder as one that is still being prepared."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         there = {name for name in os.listdir(out) if not name.startswith(".")}
@@ -312,11 +312,11 @@ def _claim_folder(out: Path, names: list[str]) -> None:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
 
 
-def manifest_of(shards: list[ListedShard], tokenizer: Tokenizer) -> StoreManifest:
+def manifest_of(shards: list[ListedShard], tokenizer: Tokenizer) -> PreparedManifest:
     sums = totals(shards)
     if not sums["tokens"]:
         raise InputError("the sources hold no documents. Check the paths, and --text-column.")
-    manifest: StoreManifest = {
+    manifest: PreparedManifest = {
         "format": prepared.TEXT_FORMAT,
         "tokenizer": tokenizer.fingerprint,
         **sums,

@@ -1,4 +1,4 @@
-"""Preparing a token store in a bucket: each shard is built in the cache, uploaded, and deleted."""
+"""Preparing token files in a bucket: each shard is built in the cache, uploaded, and deleted."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from skerry.cache import cache_dir
-from skerry.data.preparing.prepare import Prepared, Progress, Unit, manifest_of, shard_names
+from skerry.data.preparing.prepare import Prepared, ProgressLine, Unit, manifest_of, shard_names
 from skerry.data.tokens import prepared
 from skerry.data.tokens.prepared import MANIFEST, ListedShard, ShardCounts
 from skerry.data.tokens.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tupl
     own = list(zip(units, names, strict=True))[index::parts]
     staging = cache_dir() / "staging" / digest(url, part)
     staging.mkdir(parents=True, exist_ok=True)
-    progress = Progress(len(own))
+    progress = ProgressLine(len(own))
     written = []
     for unit, name in own:
         counts = counts_of(name)

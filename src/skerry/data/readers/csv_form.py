@@ -9,14 +9,14 @@ from skerry.data.files import suffix
 from skerry.data.readers.columns import ColumnFinder
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     names: list[str]
     delimiter: str
 
 
 def find_header(
     lines: Iterator[str], file_name: str, given_delimiter: str | None, finder: ColumnFinder
-) -> Header | None:
+) -> CsvHeader | None:
     """The first line that names the columns to read. Titles may stand above it. None for an empty file."""
     widest: list[str] = []
     for line in itertools.islice(lines, 50):
@@ -27,18 +27,18 @@ def find_header(
             return header
         else:
             # A lone column shows no delimiter. The commas in its rows are text, so choose one that they lack.
-            return Header(header.names, "\x1f" if suffix(file_name) == ".csv" else "\t")
+            return CsvHeader(header.names, "\x1f" if suffix(file_name) == ".csv" else "\t")
     if widest:
         raise finder.missing(widest)
     return None
 
 
-def _best_split(line: str, given_delimiter: str | None, finder: ColumnFinder) -> Header:
+def _best_split(line: str, given_delimiter: str | None, finder: ColumnFinder) -> CsvHeader:
     """By a delimiter that brings out the columns to read, if one does; then by the one that gives most."""
     splits = []
     for delimiter in given_delimiter or ",\t;|":
         names = next(csv.reader([line], delimiter=delimiter), [])
-        splits.append(Header(names, delimiter))
+        splits.append(CsvHeader(names, delimiter))
     return max(splits, key=lambda split: (bool(finder.among(split.names).names), len(split.names)))
 
 

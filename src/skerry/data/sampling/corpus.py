@@ -8,9 +8,9 @@ from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.data import DataConfig
 from skerry.data.sampling.holdout import held_out
-from skerry.data.sampling.order import Mixture
+from skerry.data.sampling.order import DataMix
 from skerry.data.sampling.packing import Overlong, PackedShard
-from skerry.data.sampling.rows import Block, RandomRows, ShuffledRows, shard_order
+from skerry.data.sampling.rows import RandomRows, RowBuffer, ShuffledRows, shard_order
 from skerry.data.sampling.shards import ShardOpener
 from skerry.data.sampling.sizing import Sizing, census_of
 from skerry.data.sampling.stream import StreamCache, StreamedShard
@@ -126,14 +126,14 @@ class Corpus:
         # Sources with weights are mixed. Without, they are shuffled together as one.
         weighted = bool(inputs.train[0].settings.weight)
         groups = [[own] for own in train] if weighted else [train]
-        self._mixture = Mixture([group[0].source.settings.weight or 1 for group in groups])
+        self._mix = DataMix([group[0].source.settings.weight or 1 for group in groups])
         self.names = _names(groups)
         self._components = [
             self._open_component(self.names[number], group, key_of(config.run.seed, number))
             for number, group in enumerate(groups)
         ]
         contents = [component.content for component in self._components]
-        self.fingerprint = digest(contents, self._mixture.weights, config.run.seed, data.seq_len, data.pack)
+        self.fingerprint = digest(contents, self._mix.weights, config.run.seed, data.seq_len, data.pack)
 
         lengths = [component.rows.rows_per_epoch or 0 for component in self._components]
         self.rows_per_epoch = sum(lengths) if all(lengths) else None
@@ -239,11 +239,11 @@ class Corpus:
             raise InputError(f"data.val holds no documents in {name}. Check the path, and data.text_column.")
         return own
 
-    def fill(self, positions: Sequence[int], block: Block) -> None:
+    def fill(self, positions: Sequence[int], block: RowBuffer) -> None:
         """Puts the rows at these positions into the block's first rows."""
         indices_by_component: dict[int, dict[int, int]] = {}
         for row, position in enumerate(positions):
-            number, index = self._mixture.place(position)
+            number, index = self._mix.place(position)
             indices_by_component.setdefault(number, {})[row] = index
         for number, index_by_row in indices_by_component.items():
             self._components[number].rows.fill(list(index_by_row.values()), block, list(index_by_row))
@@ -251,7 +251,7 @@ class Corpus:
     def epochs(self, position: int) -> dict[str, float]:
         """The passes that the first `position` rows make over each source that has an end."""
         epochs = {}
-        for component, count in zip(self._components, self._mixture.counts(position), strict=True):
+        for component, count in zip(self._components, self._mix.counts(position), strict=True):
             if isinstance(component.rows, ShuffledRows):
                 epochs[component.name] = component.rows.epochs(count)
         return epochs

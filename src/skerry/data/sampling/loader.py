@@ -16,7 +16,7 @@ from skerry.arithmetic import attended_keys, ceil_div, round_up
 from skerry.batch import MASKED, Batch, StepBatches
 from skerry.config import Config
 from skerry.data.sampling.corpus import Corpus
-from skerry.data.sampling.rows import Block
+from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import Sizing
 from skerry.data.sampling.validation import ValidationSet
 from skerry.data.sources.inputs import Inputs
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class _Request(NamedTuple):
+class _Prefetch(NamedTuple):
     """Rows for the prefetch thread to read."""
 
     positions: np.ndarray
@@ -75,8 +75,8 @@ class Data:
         if world.rank == 0 and not meant_to_repeat:
             self._unwarned.update(corpus.names)
 
-        self._ahead: _Request | None = None
-        self._requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._ahead: _Prefetch | None = None
+        self._requests: queue.SimpleQueue[_Prefetch | None] = queue.SimpleQueue()
         """None ends the prefetch thread."""
         self._reading = threading.Lock()
         # A daemon, where an executor would hold up the exit for as long as a download lasts.
@@ -99,7 +99,7 @@ class Data:
             self._warn_of_repeats(int(np.max(positions)) + 1)
         batches = [batch.to(self._world.device) for batch in own.batches]
         if prefetch is not None:
-            self._ahead = _Request(np.array(prefetch), Future())
+            self._ahead = _Prefetch(np.array(prefetch), Future())
             self._requests.put(self._ahead)
         tokens = len(positions) * self._config.seq_len
         return StepBatches(batches, targets, tokens, own.attended)
@@ -125,9 +125,9 @@ class Data:
         ranks = self._world.dp_size
         return slice(rows * rank // ranks, rows * (rank + 1) // ranks)
 
-    def _block_for(self, rows: int) -> Block:
+    def _block_for(self, rows: int) -> RowBuffer:
         """Room for the largest share of some rows. Every rank pads to it, so that all run the same micro-batches."""
-        return Block(ceil_div(rows, self._world.dp_size), self._config.seq_len)
+        return RowBuffer(ceil_div(rows, self._world.dp_size), self._config.seq_len)
 
     def _read(self, positions: np.ndarray) -> StepBatches:
         """This rank's share, on the host and with its own counts. Either thread calls it."""
@@ -137,7 +137,7 @@ class Data:
             self._corpus.fill(own, block)
         return self._cut(block, len(own))
 
-    def _segment_bounds(self, block: Block) -> np.ndarray:
+    def _segment_bounds(self, block: RowBuffer) -> np.ndarray:
         """0, then the end of each segment of the rows laid end to end. No token attends outside its segment."""
         length = self._config.seq_len
         if not self._masks_documents:
@@ -145,7 +145,7 @@ class Data:
         block.ends[:, length - 1] = True  # A row's last input ends a segment, wherever its document does.
         return np.concatenate([[0], np.flatnonzero(block.ends[:, :-1]) + 1])
 
-    def _cut(self, block: Block, real_rows: int) -> StepBatches:
+    def _cut(self, block: RowBuffer, real_rows: int) -> StepBatches:
         """A block as micro-batches on the host, with the counts of its first `real_rows`. The rest are padding."""
         rows = len(block.ids)
         length = self._config.seq_len
@@ -228,7 +228,7 @@ class Data:
         for name, epochs in self.epochs(position).items():
             if epochs > 1 and name in self._unwarned:
                 self._unwarned.remove(name)
-                log.warning("%s has been seen whole: its rows repeat from here, in a new order.", name)
+                log.warning("%s has been seen whole: it repeats from here, in a new order.", name)
 
     def close(self) -> None:
         self._corpus.close()

@@ -1,4 +1,4 @@
-"""Shuffles and mixtures as pure functions of a seed and an index. None holds a table or any state.
+"""Shuffles and data mixes as pure functions of a seed and an index. None holds a table or any state.
 
 Checkpoints rely on these values, so they use no library's random generator: those change between versions.
 """
@@ -40,7 +40,7 @@ def permute(indices: np.ndarray, size: int, key: int) -> np.ndarray:
     return values.astype(np.int64)
 
 
-class Mixture:
+class DataMix:
     """Deals positions to sources in exact proportion.
 
     The sources are halved again and again, and each fork sends its nth position left whenever the left

@@ -21,7 +21,7 @@ from skerry.hashing import key_of
 _OPEN_FILES = 64
 
 
-class Block:
+class RowBuffer:
     """Rows as they are read: `seq_len + 1` ids each, how many are real, which end a document or carry no loss."""
 
     def __init__(self, rows: int, seq_len: int) -> None:
@@ -31,7 +31,7 @@ class Block:
         self.lengths = np.zeros(rows, np.int64)
 
 
-class Place(NamedTuple):
+class ShardOffset(NamedTuple):
     shard: Shard
     offset: int
     """In units, from the shard's start."""
@@ -75,10 +75,10 @@ class ShardChain:
     def has(self, unit: int) -> bool:
         return self.reach(unit + 1) > unit
 
-    def find(self, unit: int) -> Place:
+    def find(self, unit: int) -> ShardOffset:
         self.reach(unit + 1)
         index = bisect.bisect_right(self._starts, unit) - 1
-        return Place(self.shards[index], unit - self._starts[index])
+        return ShardOffset(self.shards[index], unit - self._starts[index])
 
 
 class RowReader:
@@ -117,7 +117,7 @@ class RowReader:
             )
         return ids
 
-    def tokens(self, chain: ShardChain, start: int, count: int, block: Block, row: int) -> None:
+    def tokens(self, chain: ShardChain, start: int, count: int, block: RowBuffer, row: int) -> None:
         """`count` tokens from `start` into a row. Past the end, they go on from the beginning."""
         filled = 0
         while filled < count:
@@ -133,7 +133,7 @@ class RowReader:
             start += len(ids)
         block.lengths[row] = count
 
-    def document(self, chain: ShardChain, index: int, block: Block, row: int) -> None:
+    def document(self, chain: ShardChain, index: int, block: RowBuffer, row: int) -> None:
         """One document into a row, cut if it is longer; or a packed shard's row of them."""
         shard, within = chain.find(index)
         if isinstance(shard, PackedShard):
@@ -144,7 +144,7 @@ class RowReader:
         block.ids[row, : len(ids)] = ids
         block.lengths[row] = len(ids)
 
-    def _examples(self, shard: PackedShard, index: int, block: Block, row: int) -> None:
+    def _examples(self, shard: PackedShard, index: int, block: RowBuffer, row: int) -> None:
         filled = 0
         for start, stop in shard.spans(index):
             marked = self._open(shard).read(start, stop).astype(np.int64)
@@ -243,7 +243,7 @@ class ShuffledRows:
         size = self._rows_up_to(first + self._window_rows) - first
         return _Window(epoch, first, size), place
 
-    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
+    def fill(self, indices: Sequence[int], block: RowBuffer, rows: Sequence[int]) -> None:
         """Put the rows at these indices of the order into those rows of the block."""
         places_by_window: dict[_Window, dict[int, int]] = {}
         for index, row in zip(indices, rows, strict=True):
@@ -309,7 +309,7 @@ class RandomRows:
         self._vocab_size = np.uint64(vocab_size)
         self._key = np.uint64(key)
 
-    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
+    def fill(self, indices: Sequence[int], block: RowBuffer, rows: Sequence[int]) -> None:
         seeds = scramble(np.array(indices, np.uint64) ^ self._key)
         columns = np.arange(block.ids.shape[1], dtype=np.uint64)
         block.ids[rows] = scramble(seeds[:, None] + columns) % self._vocab_size

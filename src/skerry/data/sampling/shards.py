@@ -14,7 +14,7 @@ from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data.chat.marking import Chat
 from skerry.data.files import File
-from skerry.data.preparing.prepare import Progress, Unit, describe, eos_id_of, units_of
+from skerry.data.preparing.prepare import ProgressLine, Unit, describe, eos_id_of, units_of
 from skerry.data.preparing.warnings import tally_of, warn_of_doubts
 from skerry.data.sampling.order import permute
 from skerry.data.sampling.rows import ShardChain
@@ -56,7 +56,7 @@ class ShardOpener:
                 shards += self._converted(source, list(files))
                 continue
             for file in files:
-                if file.format == "store":
+                if file.format == "prepared":
                     shards += self._prepared(file)
                 else:
                     shards.append(self._token_file(source, file))
@@ -112,9 +112,9 @@ class ShardOpener:
         return shards
 
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
-        """Files that must be written in the store's format first: now, or for a stream when rows need them."""
+        """Files that must be written as prepared shards first: now, or for a stream when rows need them."""
         units = units_of(source, files, self._chat, self._data.retries)
-        progress = Progress(len(units), quiet=self._quiet or source.streamed, files=len(files))
+        progress = ProgressLine(len(units), quiet=self._quiet or source.streamed, files=len(files))
         if source.streamed:
             streamed = []
             for unit in units:
@@ -143,7 +143,7 @@ class ShardOpener:
             warn_of_doubts(source.name, source.settings, tally_of(all_counts))
         return shards
 
-    def _build_streamed(self, unit: Unit, progress: Progress, prefix: Path) -> ShardCounts:
+    def _build_streamed(self, unit: Unit, progress: ProgressLine, prefix: Path) -> ShardCounts:
         counts = unit.build(prefix, progress)
         if "doubts" in counts and not self._quiet and not self._has_warned:
             self._has_warned = True
@@ -186,11 +186,11 @@ class ShardOpener:
 
 def _in_place(file: File) -> bool:
     """Whether rows can be read from a file's own format."""
-    return file.format == "store" or (file.format in TOKENISED and not is_url(file.path))
+    return file.format == "prepared" or (file.format in TOKENISED and not is_url(file.path))
 
 
 def _copy_shard(url: str, counts: ShardCounts, retries: int, prefix: Path) -> ShardCounts:
-    """Downloads a shard of a remote store, unless it is there. Its counts go last, as they mark it whole."""
+    """Downloads a shard of remote prepared data, unless it is there. Its counts go last, as they mark it whole."""
     prefix.parent.mkdir(exist_ok=True)
     with locked(prefix.with_suffix(".lock")):
         if not prepared.finished(prefix):
@@ -200,5 +200,5 @@ def _copy_shard(url: str, counts: ShardCounts, retries: int, prefix: Path) -> Sh
             with suppress(FileNotFoundError):  # Another process has finished first, and has tidied up.
                 prepared.adopt(own, prefix, counts)
             if not prepared.finished(prefix):
-                raise InputError(f"{url}.bin is shorter than its store says. Upload it again.")
+                raise InputError(f"{url}.bin is shorter than store.json says. Upload it again.")
     return counts

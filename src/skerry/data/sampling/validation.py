@@ -7,7 +7,7 @@ from typing import NamedTuple
 from skerry.arithmetic import ceil_div
 from skerry.config.data import DataConfig
 from skerry.data.sampling.packing import Overlong, PackedShard
-from skerry.data.sampling.rows import Block, RandomRows, RowReader, ShardChain
+from skerry.data.sampling.rows import RandomRows, RowBuffer, RowReader, ShardChain
 from skerry.data.tokens.prepared import StoredShard
 from skerry.data.tokens.tokenfile import Shard
 from skerry.hashing import key_of
@@ -34,7 +34,7 @@ class TextRows:
             self.targets = int(min(limit, self.rows * seq_len))
             self.whole = False  # A long document is cut.
 
-    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
+    def fill(self, indices: Sequence[int], block: RowBuffer, rows: Sequence[int]) -> None:
         for index, row in zip(indices, rows, strict=True):
             count = min(self._seq_len, self.targets - index * self._seq_len) + 1
             if self._chain.packed:
@@ -64,7 +64,7 @@ class ExampleRows:
             self.overlong.add(own.overlong)
         self._chain = ShardChain(packed, packed=False)
 
-    def fill(self, indices: Sequence[int], block: Block, rows: Sequence[int]) -> None:
+    def fill(self, indices: Sequence[int], block: RowBuffer, rows: Sequence[int]) -> None:
         for index, row in zip(indices, rows, strict=True):
             self._reader.document(self._chain, index, block, row)
 

@@ -21,8 +21,7 @@ from skerry.data.sources.lookups import Lookups
 from skerry.data.tokens.prepared import MANIFEST, tokenizer_folder
 from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
-from skerry.models.hub import HUB_ID, vocabulary_in
-from skerry.models.hub import Source as ModelSource
+from skerry.models.hub import HUB_ID, ModelSource, vocabulary_in
 from skerry.models.registry import is_preset, model_spec, with_adapter_settings
 from skerry.redaction import redacted
 from skerry.storage.bucket import is_url
@@ -31,7 +30,7 @@ from skerry.text import printable
 log = logging.getLogger(__name__)
 _NAMED = 5
 """The most files that a message names."""
-TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "store")
+TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "prepared")
 _STREAM_BYTES = 4e9
 """A source with more remote data than this is streamed, unless `data.stream` says."""
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
@@ -136,9 +135,9 @@ def _listing(path: str, settings: SourceConfig, role: Role, retries: int, lookup
 def _chosen(path: str, listing: Listing, settings: SourceConfig, role: Role) -> tuple[list[File], list[str]]:
     """The files to read, with their formats, and the paths of those that are left out."""
     found = listing.files
-    if stores := [file._replace(format="store") for file in _named(MANIFEST, found)]:
-        homes = tuple(file.path.removesuffix(MANIFEST) for file in stores)
-        return stores, [file.path for file in found if not file.path.startswith(homes)]
+    if manifests := [file._replace(format="prepared") for file in _named(MANIFEST, found)]:
+        homes = tuple(file.path.removesuffix(MANIFEST) for file in manifests)
+        return manifests, [file.path for file in found if not file.path.startswith(homes)]
     if listing.folder:
         if _named("plan.json", found):
             raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
@@ -266,16 +265,16 @@ class Inputs:
         self.vocab_size = tokens_to_hold(config.model, self.tokenizer) if self.tokenizer else None
 
     def _tokenizer(self, config: Config) -> Tokenizer | None:
-        """The one that the config names; else a prepared store's; else the model's, which for a preset is bytes."""
+        """The one that the config names; else the prepared data's; else the model's, which for a preset is bytes."""
         if config.data.tokenizer:
             return load_tokenizer(config.data.tokenizer)
 
         files = [file for source in self.train + self.val for file in source.files]
         if not files:
             return None
-        stores = [file for file in files if file.format == "store"]
-        if stores:
-            return load_tokenizer(tokenizer_folder(stores[0], config.data.retries))
+        manifests = [file for file in files if file.format == "prepared"]
+        if manifests:
+            return load_tokenizer(tokenizer_folder(manifests[0], config.data.retries))
 
         needed = any(file.format not in TOKENISED for file in files)
         if is_preset(config.model.name) or all(file.format == "mnist" for file in files):

@@ -10,7 +10,7 @@ import xxhash
 
 from skerry.config.data import SourceConfig
 from skerry.data.files import readable
-from skerry.data.tokens.tokenfile import Layout, TokenFile
+from skerry.data.tokens.tokenfile import IdFormat, TokenFile
 from skerry.errors import InputError
 from skerry.storage.urls import without_query
 
@@ -54,7 +54,7 @@ class TokenisedShard:
             self.tokens = self.bytes * 8 // self._layout.bits
             self.eos_id = None  # The index says where documents end.
         elif format != "zeroband" and magic in _LLMC_BITS:
-            self._layout = Layout(_LLMC_BITS[magic], "little", _LLMC_HEADER_BYTES)
+            self._layout = IdFormat(_LLMC_BITS[magic], "little", _LLMC_HEADER_BYTES)
             self.tokens = llmc_tokens
         else:
             self._layout = self._headerless(format, settings)
@@ -69,7 +69,7 @@ class TokenisedShard:
         if layout.bits % 8 == 0 and (self.bytes - layout.offset) % (layout.bits // 8):
             raise InputError(f"{self.name} is not a whole number of {layout} tokens. Check data.token_bits.")
 
-    def _headerless(self, format: str, settings: SourceConfig) -> Layout:
+    def _headerless(self, format: str, settings: SourceConfig) -> IdFormat:
         """The layout that the settings give, or that the format implies."""
         bits = settings.token_bits or (16 if format == "nanogpt" else None)
         order = settings.byte_order or {"nanogpt": "little", "zeroband": "big"}.get(format)
@@ -83,9 +83,9 @@ class TokenisedShard:
                 "For zeroband set data.format = 'zeroband' and data.token_bits (16, or 17 for Llama 3). "
                 "For nanoGPT set data.format = 'nanogpt'. Otherwise set data.token_bits and data.byte_order."
             )
-        return Layout(bits, "big" if order == "big" else "little")
+        return IdFormat(bits, "big" if order == "big" else "little")
 
-    def _numpy(self) -> tuple[Layout, int]:
+    def _numpy(self) -> tuple[IdFormat, int]:
         """Its layout, and how many tokens it holds."""
         try:
             array = np.load(self.name, mmap_mode="r", allow_pickle=False)
@@ -93,10 +93,10 @@ class TokenisedShard:
             raise InputError(f"{self.name} is not a NumPy array of ids: {error}") from None
         if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
             raise InputError(f"{self.name} must hold integers in C order, and holds {array.dtype}.")
-        layout = Layout(array.itemsize * 8, "big" if array.dtype.byteorder == ">" else "little", array.offset)
+        layout = IdFormat(array.itemsize * 8, "big" if array.dtype.byteorder == ">" else "little", array.offset)
         return layout, array.size
 
-    def _megatron(self, index: str) -> tuple[Layout, np.ndarray]:
+    def _megatron(self, index: str) -> tuple[IdFormat, np.ndarray]:
         """Its layout, and where its documents end.
 
         After its header, an index has each sequence's length in tokens (int32), each sequence's first byte (int64),
@@ -121,7 +121,7 @@ class TokenisedShard:
                 raise InputError(f"{self.name} is shorter than {index} says. Fetch it again.")
         sequence_bounds = np.append(starts, tokens)
         document_bounds = np.unique(sequence_bounds[np.append(first_sequences, sequences)])
-        return Layout(bits), document_bounds[document_bounds > 0]
+        return IdFormat(bits), document_bounds[document_bounds > 0]
 
     @property
     def knows_documents(self) -> bool:

@@ -1,10 +1,10 @@
-"""The token store's format.
+"""The format of prepared data.
 
 A shard is three files: NAME.bin (little-endian ids of 16 or 32 bits), NAME.idx (where each document ends,
 as int64) and NAME.json (its counts and hash), which is written last. A prepared folder is some shards,
 the tokenizer, and `store.json`, which lists them.
 
-Format 2 is for a shard with conversations, and for a store with such a shard. Its ids have 32 bits, of which the
+Format 2 is for a shard with conversations, and for a folder with such a shard. Its ids have 32 bits, of which the
 highest is set on a token that is no target. It is always set on a conversation's first token, and never in plain text.
 """
 
@@ -22,7 +22,7 @@ import numpy as np
 
 from skerry.cache import cache_dir
 from skerry.data.files import File
-from skerry.data.tokens.tokenfile import Layout, TokenFile
+from skerry.data.tokens.tokenfile import IdFormat, TokenFile
 from skerry.errors import InputError, RunError
 from skerry.hashing import hash_stream
 from skerry.storage.bucket import is_url
@@ -58,7 +58,7 @@ class Chunk(NamedTuple):
     conversations: int = 0
 
 
-class Written(TypedDict):
+class WrittenCounts(TypedDict):
     """How much of a shard has been written. A writer's .progress file holds it until the shard is whole."""
 
     bits: int
@@ -72,7 +72,7 @@ class Written(TypedDict):
     """Of its documents."""
 
 
-class ShardCounts(Written):
+class ShardCounts(WrittenCounts):
     """What NAME.json holds."""
 
     hash: str
@@ -98,7 +98,7 @@ class Totals(TypedDict):
     skipped: dict[str, int]
 
 
-class StoreManifest(Totals):
+class PreparedManifest(Totals):
     """What `store.json` holds."""
 
     format: int
@@ -140,7 +140,7 @@ class ShardWriter:
         self._final = prefix
         self._prefix = private(prefix)
         self._note = self._prefix.with_suffix(".progress")
-        self._start = Written(bits=bits, eos_id=eos_id, tokens=0, documents=0, text_bytes=0)
+        self._start = WrittenCounts(bits=bits, eos_id=eos_id, tokens=0, documents=0, text_bytes=0)
         if resume:
             self._take_over()
 
@@ -148,7 +148,7 @@ class ShardWriter:
         furthest = self._start
         source = None
         for note in self._final.parent.glob(f"{self._final.name}{PRIVATE}*.progress"):
-            noted: Written | None = read_json(note)
+            noted: WrittenCounts | None = read_json(note)
             is_alike = noted and (noted["bits"], noted["eos_id"]) == (furthest["bits"], furthest["eos_id"])
             if noted and is_alike and noted["tokens"] > furthest["tokens"]:
                 furthest = noted
@@ -180,7 +180,7 @@ class ShardWriter:
             raise RunError(f"cannot write {self._final.parent}: {error.strerror}. Make room, and run again.") from None
         return counts
 
-    def _append(self, chunks: Iterable[Chunk]) -> tuple[Written, str]:
+    def _append(self, chunks: Iterable[Chunk]) -> tuple[WrittenCounts, str]:
         """Returns what the files then hold, and the hash of all their ids."""
         written = self._start.copy()
         id_dtype = f"<u{written['bits'] // 8}"
@@ -209,15 +209,15 @@ class ShardWriter:
             return written, hash_stream(ids)
 
 
-def _bin_bytes(written: Written) -> int:
+def _bin_bytes(written: WrittenCounts) -> int:
     return written["tokens"] * written["bits"] // 8
 
 
-def _idx_bytes(written: Written) -> int:
+def _idx_bytes(written: WrittenCounts) -> int:
     return written["documents"] * 8
 
 
-def _files_hold(prefix: Path, written: Written) -> bool:
+def _files_hold(prefix: Path, written: WrittenCounts) -> bool:
     """Whether a shard's files are long enough for its counts."""
     sizes = {".bin": _bin_bytes(written), ".idx": _idx_bytes(written)}
     try:
@@ -254,7 +254,7 @@ class StoredShard:
         try:
             if needs_index and counts["documents"]:  # An empty file cannot be mapped.
                 ends = np.memmap(self._prefix.with_suffix(".idx"), "<i8", "r", shape=counts["documents"])
-            return TokenFile(self.name, Layout(counts["bits"]), counts["tokens"], counts["eos_id"], ends)
+            return TokenFile(self.name, IdFormat(counts["bits"]), counts["tokens"], counts["eos_id"], ends)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the shard {self._prefix}: {error}. Prepare it again.") from None
 
@@ -267,7 +267,7 @@ def _local_copy(manifest: File, names: Iterable[str], retries: int) -> Path:
     base = manifest.path.rpartition("/")[0]
     if not is_url(base):
         return Path(base)
-    folder = cache_dir() / "stores" / manifest.fingerprint()
+    folder = cache_dir() / "prepared" / manifest.fingerprint()
     for name in names:
         target = folder / name
         if not target.exists():
@@ -283,7 +283,7 @@ def tokenizer_folder(manifest: File, retries: int) -> Path:
     return _local_copy(manifest, names, retries) / "tokenizer"
 
 
-def read_manifest(manifest: File, retries: int) -> StoreManifest:
+def read_manifest(manifest: File, retries: int) -> PreparedManifest:
     listed = read_json(_local_copy(manifest, [MANIFEST], retries) / MANIFEST)
     if not isinstance(listed, dict) or "format" not in listed:
         raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
@@ -293,4 +293,4 @@ def read_manifest(manifest: File, retries: int) -> StoreManifest:
         )
     if not {"tokenizer", "shards"} <= listed.keys():
         raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
-    return cast(StoreManifest, listed)
+    return cast(PreparedManifest, listed)

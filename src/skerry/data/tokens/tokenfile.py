@@ -16,7 +16,7 @@ from skerry.errors import InputError
 
 
 @dataclass(frozen=True)
-class Layout:
+class IdFormat:
     """How ids lie in a file. A width that is no integer type is packed, most significant bit first."""
 
     bits: int
@@ -52,7 +52,7 @@ class TokenFile:
     """
 
     def __init__(
-        self, path: str, layout: Layout, tokens: int, eos_id: int | None, ends: np.ndarray | None = None
+        self, path: str, layout: IdFormat, tokens: int, eos_id: int | None, ends: np.ndarray | None = None
     ) -> None:
         self.path = path
         self.layout = layout

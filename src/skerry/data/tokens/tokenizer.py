@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from skerry.data.tokens import tokenizer_files as files
-from skerry.data.tokens.tokenizer_files import Settings, Templates, spelling
+from skerry.data.tokens.tokenizer_files import Templates, TokenizerSettings, spelling
 from skerry.errors import InputError, RunError, first_line
 from skerry.hashing import digest
 from skerry.models.hub import HUB_ID, HfConfig
@@ -134,7 +134,7 @@ class ByteTokenizer(Tokenizer):
 class HubTokenizer(Tokenizer):
     """A `tokenizers` tokenizer, with truncation, padding and dropout off."""
 
-    def __init__(self, backend: Any, eos_id: int, settings: Settings, folder: Path) -> None:
+    def __init__(self, backend: Any, eos_id: int, settings: TokenizerSettings, folder: Path) -> None:
         """`folder` is the one that it is loaded from."""
         backend.no_truncation()
         backend.no_padding()
@@ -219,7 +219,7 @@ def _vocab_size(backend: Any) -> int:
     return size
 
 
-def _added_bos(backend: Any, settings: Settings) -> int | None:
+def _added_bos(backend: Any, settings: TokenizerSettings) -> int | None:
     """The id that the tokenizer puts before a text, by its own template or by its settings."""
     probe = backend.encode("a", add_special_tokens=True)
     if len(probe.ids) > 1 and probe.special_tokens_mask[0]:
@@ -228,7 +228,7 @@ def _added_bos(backend: Any, settings: Settings) -> int | None:
     return backend.token_to_id(spelled) if spelled and settings.get("add_bos_token") else None
 
 
-def _from_json(file: Path, settings: Settings) -> HubTokenizer | None:
+def _from_json(file: Path, settings: TokenizerSettings) -> HubTokenizer | None:
     """From a tokenizer.json. None if the settings do not say which token ends a document."""
     import tokenizers
 

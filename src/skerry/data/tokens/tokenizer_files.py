@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from skerry.config.load import read_text
-from skerry.models.hub import HfConfig, Source, Unreachable
+from skerry.models.hub import HfConfig, ModelSource, Unreachable
 
 Templates = dict[str, str]
 """Jinja, by name. Most tokenizers have none, or only a `default`; some have a `tool_use` too."""
@@ -32,7 +32,7 @@ class Token(TypedDict):
     content: str
 
 
-class Settings(TypedDict, total=False):
+class TokenizerSettings(TypedDict, total=False):
     """The keys that decide how text is encoded."""
 
     bos_token: str | Token
@@ -53,7 +53,7 @@ def hub_folder(name: str, revision: str | None) -> Path:
         path: object = hub.try_to_load_from_cache(name, file, revision=revision)
         if path is None:
             try:
-                path = Source(name, revision).file(file)
+                path = ModelSource(name, revision).file(file)
             except Unreachable:  # The cache has to do.
                 if folder is None:
                     raise
@@ -73,8 +73,8 @@ def _merged(folder: Path, names: tuple[str, ...]) -> HfConfig:
     return settings
 
 
-def read_settings(folder: Path) -> Settings:
-    return cast(Settings, _merged(folder, _SETTINGS))
+def read_settings(folder: Path) -> TokenizerSettings:
+    return cast(TokenizerSettings, _merged(folder, _SETTINGS))
 
 
 def spelling(token: Any) -> Any:

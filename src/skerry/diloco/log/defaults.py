@@ -86,8 +86,8 @@ def outer(given: MergeSettings, islands: int, rounds: float, lateness: float) ->
 
 
 def rescale(given: MergeSettings, offers: Sequence[Offer]) -> float:
-    """Updates shrink as the inner rate decays, and momentum left from larger ones would carry the weights too far."""
-    ratios = sorted(offer.rate_ratio for offer in offers if offer.rate_ratio is not None)
+    """Updates shrink as the learning rate decays, and momentum from larger ones would carry the weights too far."""
+    ratios = sorted(offer.lr_ratio for offer in offers if offer.lr_ratio is not None)
     if not ratios or given.outer != "nesterov" or given.outer_momentum is not None:
         return 1.0
     return min(_MOST_RESCALE, max(0.0, ratios[len(ratios) // 2]))

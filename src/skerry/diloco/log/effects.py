@@ -122,11 +122,15 @@ class FetchUpdates(NamedTuple):
 
 
 class StoreMeans(NamedTuple):
-    """Average some lanes of a record's updates, and create those means. The answer is why any was left out."""
+    """Average some lanes of a record's updates, and create those means.
+
+    The answer is why not, by island, for any further update that cannot be used. Then nothing is created.
+    """
 
     run: Run
     record: Record
     lanes: list[int]
+    left_out: set[str]
 
 
 class FetchMeans(NamedTuple):

@@ -14,7 +14,7 @@ from skerry.diloco.log.leases import Demand, lease_size
 from skerry.diloco.log.records import Join, Member, Merge, Offer, OuterStep, Record, Run, Shares, StoredOffer
 from skerry.diloco.log.settings import MergeSettings, Settings
 from skerry.hashing import digest
-from skerry.optim.schedule import rate
+from skerry.optim.schedule import lr_at
 
 CLIP = 4.0
 """An update may be this many times the size of the others' median."""
@@ -235,7 +235,7 @@ def _choose(header: Header, given: MergeSettings, members: Sequence[Member], siz
 def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> OuterStep:
     given = after.merging
     chosen = after.in_force
-    lr = rate(
+    lr = lr_at(
         chosen.outer_lr,
         given.outer_end_lr,
         before.round_of(before.merges) - 1,

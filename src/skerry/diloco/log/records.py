@@ -166,7 +166,7 @@ class Offer:
     """None if the update is not finite."""
     time: float = 0.0
     """In Unix seconds."""
-    rate_ratio: float | None = None
+    lr_ratio: float | None = None
     """The mean inner learning rate of those steps, over that of the fragment's steps before."""
 
 

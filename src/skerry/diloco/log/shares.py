@@ -67,6 +67,7 @@ def collect_means(reader: Reader, run: Run, record: Record, island: str, grace: 
 
     lacking = list(keys)
     to_sum = [lane for lane in lacking if summers[lane] == island]
+    unusable: dict[str, str] = {}
     now = yield Pause(0)
     deadline = now + grace
     polls = 0
@@ -74,9 +75,14 @@ def collect_means(reader: Reader, run: Run, record: Record, island: str, grace: 
         # A later record shows that all means were stored. Any that has been deleted since must not be made again.
         if (to_sum or polls == 1) and (yield from reader.record(run, record.number + 1)):
             return (yield from reader.insist(FetchMeans(run, record, lacking)))
-        if to_sum:
-            for name, reason in (yield from reader.insist(StoreMeans(run, record, to_sum))).items():
-                yield Warn(f"a part of {name}'s update is left out of the mean: {reason}.")
+        if to_sum and (failures := (yield from reader.insist(StoreMeans(run, record, to_sum, set(unusable))))):
+            # The update is at fault only if the run is still there, and has not moved on.
+            yield from reader.check_run(run)
+            unusable |= failures
+            continue
+        for name, reason in unusable.items():
+            yield Warn(f"a part of {name}'s update is left out of the mean: {reason}.")
+        unusable = {}
 
         stored = yield from reader.insist(List(run.keys.means(record.merge_number)))
         arrived = [lane for lane in lacking if keys[lane] in stored]

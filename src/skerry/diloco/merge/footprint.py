@@ -41,9 +41,9 @@ def _share_in_flight(config: DilocoConfig) -> float:
     fragments = config.fragments or 1
     if config.delay_rule == "zeroband":
         return 1.0
-    # A delay that is left to Skerry hides one turn, and so may reach a little into the next.
-    turns = 2 if config.delay is None else 1 + max(0, config.delay - 1) * fragments // config.inner_steps
-    return min(1.0, turns / fragments)
+    # A delay that is left to Skerry hides one merge, and so may reach a little into the next.
+    merges = 2 if config.delay is None else 1 + max(0, config.delay - 1) * fragments // config.inner_steps
+    return min(1.0, merges / fragments)
 
 
 def host_bytes(config: DilocoConfig, spec: ModelSpec, islands: int, ranks: int) -> float:

@@ -1,6 +1,6 @@
-"""The usual turn through `kernels/merge.cpp`: the entropy codec, Nesterov's step, and the residual in the weights.
+"""The usual merge through `kernels/merge.cpp`: the entropy codec, Nesterov's step, and the residual in the weights.
 
-NumPy needs some forty passes over a lane for that, and this two. Other turns, and hosts with no C++ compiler, take
+NumPy needs some forty passes over a lane for that, and this two. Other merges, and hosts with no C++ compiler, take
 NumPy's way, which decodes and steps to the same bits.
 """
 

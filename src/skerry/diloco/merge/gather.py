@@ -28,7 +28,7 @@ def views_of(lane: Lane, values: np.ndarray | torch.Tensor) -> Iterator[torch.Te
 
 @dataclass(frozen=True)
 class Transit:
-    """The host's end of one turn's copies. The island's weights arrive in it, and the change to land leaves from it."""
+    """A merge's buffer on the host. The island's weights arrive in it, and the change to land leaves from it."""
 
     lanes: dict[int, torch.Tensor]
     arrived: Fence | None = None

@@ -42,7 +42,7 @@ class Lane:
         return self.index % ranks
 
 
-class _Group(NamedTuple):
+class _LaneKind(NamedTuple):
     """Only tensors of one group share a lane."""
 
     layer: int | None
@@ -53,7 +53,7 @@ def lanes_of(spec: ModelSpec) -> list[Lane]:
     """The trained tensors in about 64 lanes: a few whole tensors of one layer each, or a range of one's rows."""
     shapes = spec.trained_shapes()
     most = min(max(sum(map(math.prod, shapes.values())) // 64, 1 << 16), 1 << 24)
-    groups: dict[_Group, list[Piece]] = {}
+    groups: dict[_LaneKind, list[Piece]] = {}
     for name, shape in shapes.items():
         whole = Box.whole(shape)
         cuts = min(shape[0], ceil_div(whole.numel, most)) if shape else 1
@@ -61,7 +61,7 @@ def lanes_of(spec: ModelSpec) -> list[Lane]:
         if spec.sharding.spreads_experts(name):  # One expert alone may be too large for a lane.
             slices = ceil_div(math.prod(shape[1:]), most)
             boxes = [box.chunk(1, number, slices) for box in boxes for number in range(slices)]
-        group = _Group(spec.layer_of(name), embedding=name == spec.embedding and name != spec.head)
+        group = _LaneKind(spec.layer_of(name), embedding=name == spec.embedding and name != spec.head)
         groups.setdefault(group, []).extend(Piece(name, box) for box in boxes if box.numel)
 
     lanes: list[Lane] = []

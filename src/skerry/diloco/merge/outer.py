@@ -83,7 +83,7 @@ class LaneState:
         return squared_norm
 
     def _apply_fused(self, result: Result, landing: Landing | None) -> float | None:
-        """None, with nothing changed, unless it is a turn that the kernel can take."""
+        """None, with nothing changed, unless it is a merge that the kernel can take."""
         length = len(self.weights)
         step, summands = result
         if step.kind != "nesterov" or step.weight_decay:

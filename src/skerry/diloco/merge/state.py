@@ -22,7 +22,7 @@ from skerry.parallel.world import Channel
 
 T = TypeVar("T")
 _CORE_SECONDS_A_VALUE = 1e-8
-"""For a turn, until one has been timed."""
+"""For a merge, until one has been timed."""
 
 
 class Merged(NamedTuple):
@@ -33,7 +33,7 @@ class Merged(NamedTuple):
 
 
 class GlobalState:
-    """The exchange thread changes it. The training thread reads a lane only while no turn for it is under way.
+    """The exchange thread changes it. The training thread reads a lane only while no merge of it is under way.
 
     Lanes are independent, so each is one job for the pool, and no bit depends on the count of cores.
     """

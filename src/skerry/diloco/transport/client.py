@@ -34,7 +34,7 @@ def _reason(error: BaseException) -> str:
     return f"no connection ({getattr(error, 'strerror', None) or error})"
 
 
-class Remote:
+class Client:
     """A `bucket.Objects`, for any thread."""
 
     def __init__(self, address: str, credentials: Credentials | None, timeout: float) -> None:

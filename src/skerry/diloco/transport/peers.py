@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from skerry.config.diloco import DilocoConfig, join_address
 from skerry.diloco.log.records import Link
-from skerry.diloco.transport.client import Remote
+from skerry.diloco.transport.client import Client
 from skerry.diloco.transport.probe import LEAST_BYTES, LEAST_SECONDS, MOST_BYTES, revised
 from skerry.diloco.transport.secret import VARIABLE, read_secret
 from skerry.diloco.transport.store import Store
@@ -90,7 +90,7 @@ class Serving:
         self._server.close()
 
 
-def measure(remote: Remote, most_bytes: int) -> Link:
+def measure(remote: Client, most_bytes: int) -> Link:
     """Fetches ever more, until that takes a quarter of a second. Raises Unavailable."""
 
     def timed(size: int) -> float:
@@ -118,7 +118,7 @@ def _after_reading(link: Link, size: int, started: float) -> Link:
 
 @dataclass
 class _Peer:
-    remote: Remote
+    remote: Client
     link: Link | None = None
     """None until it is measured, and while it cannot be reached."""
     measure_at: float = 0.0
@@ -142,7 +142,7 @@ class Sources:
         """Call with those of all who serve now."""
         timeout = min(_PEER_TIMEOUT, self._config.stall_timeout)
         self._peers = {
-            address: self._peers.get(address) or _Peer(Remote(address, self._store.credentials, timeout))
+            address: self._peers.get(address) or _Peer(Client(address, self._store.credentials, timeout))
             for address in addresses
         }
         for peer in self._peers.values():

@@ -82,7 +82,7 @@ def probe(bucket: Objects, most_bytes: int) -> Link:
 
 
 def revised(rate: float, size: int, seconds: float, round_trip: float) -> float:
-    """A rate after a transfer. It goes half-way, so that one odd turn does not move the delay."""
+    """A rate after a transfer. It goes half-way, so that one odd merge does not move the delay."""
     if size < LEAST_BYTES:
         return rate
     return round(math.sqrt(rate * size / max(seconds - round_trip, LEAST_SECONDS)))

@@ -14,7 +14,7 @@ from skerry.diloco.log import effects
 from skerry.diloco.log.effects import Refused, Request, Steps, Trouble
 from skerry.diloco.log.reading import Reader, RunIsRefused, StoreIsAway, pause_after
 from skerry.diloco.log.records import FORMAT, Invitation, Run
-from skerry.diloco.transport.client import Remote
+from skerry.diloco.transport.client import Client
 from skerry.diloco.transport.sealing import Sealer, compressed, decompressed, format_of
 from skerry.diloco.transport.secret import VARIABLE, credentials_from
 from skerry.diloco.transport.threads import in_parallel
@@ -72,7 +72,7 @@ class Store:
         self.bytes = ByteCounter(config.upload_rate(ranks))
         self.coordinator = None
         if url.startswith(COORDINATOR_SCHEME):
-            self.coordinator = Remote(url.removeprefix(COORDINATOR_SCHEME), self.credentials, config.stall_timeout)
+            self.coordinator = Client(url.removeprefix(COORDINATOR_SCHEME), self.credentials, config.stall_timeout)
         self.bucket: Objects = self.coordinator or Bucket(url, config.stall_timeout)
         self.where = self.bucket.where
         self.pause_scale = _FREE_PAUSES if self.coordinator or folder_of(url) else 1.0

@@ -23,7 +23,7 @@ OBJECT_BYTES = 1 << 23
 _MOST_CONNECTIONS = 32
 
 
-class _Span(NamedTuple):
+class _LaneRange(NamedTuple):
     """Lanes that lie side by side in one object."""
 
     island: str
@@ -121,7 +121,7 @@ class Transfer:
             except ValueError as error:
                 failures[island] = str(error)
 
-        def fetch_one(span: _Span) -> None:
+        def fetch_one(span: _LaneRange) -> None:
             update = updates[span.island]
             hold = partial(self._hold_span, span, self._state.codecs[update.codec], self._held.get(update.offer, {}))
             address = self._address(members, span.island, span.lanes[0].lane)
@@ -135,7 +135,9 @@ class Transfer:
         in_parallel(fetch_one, spans, min(_MOST_CONNECTIONS, self._connections * len(updates)), self._give_up)
         return failures
 
-    def _spans(self, island: str, keys: RunKeys, merge: int, update: StoredUpdate, wanted: set[int]) -> list[_Span]:
+    def _spans(
+        self, island: str, keys: RunKeys, merge: int, update: StoredUpdate, wanted: set[int]
+    ) -> list[_LaneRange]:
         """Of what is not held yet. Raises ValueError, before any request, for sizes that cannot be right."""
         lacking = wanted - self._held.setdefault(update.offer, {}).keys()
         codec = self._state.codecs.get(update.codec)
@@ -152,11 +154,13 @@ class Transfer:
                     if size <= 0 or (is_lacking and size > codec.size(self._lanes[lane].length) + sealing.OVERHEAD):
                         raise ValueError(f"its lane {lane} has {size:,} bytes, which no update has")
                 if is_lacking:
-                    spans.append(_Span(island, keys.update(merge, update.offer, lanes[0].lane), start, side_by_side))
+                    spans.append(
+                        _LaneRange(island, keys.update(merge, update.offer, lanes[0].lane), start, side_by_side)
+                    )
                 start += sum(own.bytes for own in side_by_side)
         return spans
 
-    def _hold_span(self, span: _Span, codec: Codec, held: dict[int, np.ndarray], raw: memoryview) -> None:
+    def _hold_span(self, span: _LaneRange, codec: Codec, held: dict[int, np.ndarray], raw: memoryview) -> None:
         for lane, size in span.lanes:
             held[lane] = self._opened(codec, lane, _lane_binding(span.key, lane), raw[:size])
             raw = raw[size:]
@@ -186,9 +190,11 @@ class Transfer:
 
         return self._state.each(mean_of, lanes), failures
 
-    def store_means(self, keys: RunKeys, record: Record, lanes: list[int]) -> dict[str, str]:
-        """Returns why any island's update is left out of one."""
+    def store_means(self, keys: RunKeys, record: Record, lanes: list[int], left_out: set[str]) -> dict[str, str]:
+        """As `effects.StoreMeans` says."""
         means, failures = self._sum(keys, record, self._lanes.keys() & lanes)
+        if further := {island: reason for island, reason in failures.items() if island not in left_out}:
+            return further
         held = self._means
 
         def store_one(lane: int) -> None:
@@ -202,7 +208,7 @@ class Transfer:
                     self._serving.add(key, sealed)
 
         in_parallel(store_one, list(means), self._connections, self._give_up)
-        return failures
+        return {}
 
     def fetch_means(self, keys: RunKeys, record: Record, lanes: list[int]) -> str | None:
         """Returns why not, if one cannot be had."""

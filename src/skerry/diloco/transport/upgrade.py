@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from skerry.checkpoint.format.upgrade import upgrade_header
+from skerry.checkpoint.format.upgrade import upgrade_header, upgrade_offer
 from skerry.diloco.log.records import Record, Run, Snapshot, StoredOffer
 
 _Json = dict[str, Any]
@@ -16,7 +16,8 @@ def upgrade(kind: type, old: _Json) -> _Json:
         return old | {"header": upgrade_header(old["header"])}
     if kind is StoredOffer:
         status = old["status"]
-        return {"rows": []} | old | {"member": _member(status), "offer": status["offer"], "is_last": status["leaving"]}
+        offer = upgrade_offer(status["offer"])
+        return {"rows": []} | old | {"member": _member(status), "offer": offer, "is_last": status["leaving"]}
     if kind is Record:
         members = [_member(status) for status in old["members"]]
         return old | {"change": _change(old), "after": upgrade_header(old["plan"]["after"]), "members": members}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from skerry.errors import InputError, first_line
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.parallel.mesh import Shape
 
 # The styles of transformers' published plans, and the dimension of the weight that each one cuts.
@@ -88,7 +88,7 @@ def auto_class_of(config: Any) -> Any:
 class Architecture:
     """Learns all this from a copy of the model on the meta device. The spec and the network both build on it."""
 
-    def __init__(self, settings: HfConfig, source: Source | None, trust: bool) -> None:
+    def __init__(self, settings: HfConfig, source: ModelSource | None, trust: bool) -> None:
         from transformers import CONFIG_MAPPING
 
         # A config's choice of "implementation" may name a Hub repository of kernels, whose code would be run.

@@ -3,11 +3,11 @@
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
 from skerry.models.family import Family, overridden_keys, rows_for
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.spec import Description, ModelSpec
 
 
-def _from_hub(settings: HfConfig, source: Source, model: ModelConfig, tokens: int | None) -> ModelSpec:
+def _from_hub(settings: HfConfig, source: ModelSource, model: ModelConfig, tokens: int | None) -> ModelSpec:
     if changed := [key for key in overridden_keys(model) if key != "vocab_size"]:
         raise InputError(f"model.{changed[0]} is for the native model. Edit {model.name}'s config.json instead.")
     from skerry.models.hf.files import with_vocabulary
@@ -24,7 +24,7 @@ def _from_description(description: Description, trust_remote_code: bool) -> Mode
     from skerry.models.hf.spec import TransformersSpec
 
     settings = dict(description)
-    source = Source(settings.pop("code_from")) if "code_from" in settings else None
+    source = ModelSource(settings.pop("code_from")) if "code_from" in settings else None
     return TransformersSpec(settings, source, pretrained=False, trust=trust_remote_code)
 
 

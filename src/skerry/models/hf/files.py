@@ -9,7 +9,7 @@ from typing import Any
 from skerry.models.files import ModelFiles
 from skerry.models.hf import naming
 from skerry.models.hf.architecture import Architecture, parsed_config
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.published import Group
 from skerry.parallel.mesh import Shape
 
@@ -28,7 +28,7 @@ def with_vocabulary(settings: HfConfig, rows: int) -> HfConfig:
 
 class TransformersFiles(ModelFiles):
     def __init__(
-        self, architecture: Architecture, by_token: set[str], weights: Source | None, code_from: Source | None
+        self, architecture: Architecture, by_token: set[str], weights: ModelSource | None, code_from: ModelSource | None
     ) -> None:
         super().__init__(architecture.shapes, by_token, weights)
         self._architecture = architecture

@@ -15,7 +15,7 @@ from skerry.models.published import Group, Tensors
 from skerry.parallel.mesh import Shape
 
 
-class _Conversion:
+class _ConverterUse:
     """One use of a `WeightConverter`, which makes the tensor `name` and perhaps others."""
 
     def __init__(self, model: Any, name: str, rule: Any) -> None:
@@ -59,7 +59,7 @@ def groups(model: Any, keys: Collection[str]) -> list[Group]:
     first_name = {id(tensor): name for name, tensor in reversed(tensors.items())}
 
     found = []
-    conversions: dict[str, _Conversion] = {}
+    conversions: dict[str, _ConverterUse] = {}
     for key in sorted(keys, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
         if name not in tensors and key in tensors:
@@ -69,7 +69,7 @@ def groups(model: Any, keys: Collection[str]) -> list[Group]:
         elif pattern is None:
             found.append(Group([key], [first_name[id(tensors[name])]]))
         else:
-            conversions.setdefault(name, _Conversion(model, name, converter_of[pattern])).patterns[key] = pattern
+            conversions.setdefault(name, _ConverterUse(model, name, converter_of[pattern])).patterns[key] = pattern
     return found + [Group(list(own.patterns), own.names, own) for own in conversions.values()]
 
 

@@ -240,7 +240,7 @@ class TransformersNetwork(Network):
 
     def _cannot_run(self, error: Exception) -> InputError:
         kind = self._architecture.config.model_type
-        return InputError(f"transformers cannot run this {kind} model on rows of text: {first_line(error)}")
+        return InputError(f"transformers cannot run this {kind} model on text: {first_line(error)}")
 
     def _differ(self, one: torch.Tensor, other: torch.Tensor) -> bool:
         """By more than rounding. In 16 bits that may send a token to other experts, and then nothing can be told."""
@@ -267,9 +267,9 @@ class TransformersNetwork(Network):
         first, second, _ = self._tried(halves)
         self._apart = counts_otherwise or not torch.allclose(first[2:], second[2:], rtol=1e-4, atol=1e-6)
         if self._apart:
-            log.info("Positions do not keep this model's documents apart, so each gets its own row.")
+            log.info("Positions do not keep this model's documents apart, so each gets its own sequence.")
         if self._regroups and self._compiled:
-            log.warning("Those rows differ in shape from pass to pass, so the model's blocks are not compiled.")
+            log.warning("Those sequences differ in shape from pass to pass, so the model's blocks are not compiled.")
         if self._architecture.experts and not self._routers:
             has_own_loss = getattr(self._output, "aux_loss", None) is not None
             balanced = "its own loss balances them, in each micro-batch" if has_own_loss else "nothing balances them"

@@ -11,7 +11,7 @@ from skerry.errors import InputError
 from skerry.models.hf.architecture import STYLES, Architecture
 from skerry.models.hf.files import TransformersFiles
 from skerry.models.hf.network import TransformersNetwork
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.network import Network, seed_of
 from skerry.models.sharding import Sharding
 from skerry.models.spec import Description, LinearShape, ModelSpec
@@ -62,7 +62,7 @@ class _PlannedSharding(Sharding):
 
 
 class TransformersSpec(ModelSpec):
-    def __init__(self, settings: HfConfig, source: Source | None, pretrained: bool, trust: bool) -> None:
+    def __init__(self, settings: HfConfig, source: ModelSource | None, pretrained: bool, trust: bool) -> None:
         architecture = Architecture(settings, source, trust)
         self._architecture = architecture
         self.weights = source if pretrained else None

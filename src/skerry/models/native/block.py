@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from skerry.models.attention import Attention
+from skerry.models.native.experts import MixtureOfExperts
 from skerry.models.native.linear import Linear, Projector
-from skerry.models.native.mixture import Mixture
 from skerry.models.native.rope import Turns, rotate
 from skerry.models.native.shape import DecoderShape
 from skerry.parallel.context import attend_across
@@ -41,7 +41,7 @@ class Block(nn.Module):
             self.self_attn.q_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
             self.self_attn.k_norm = nn.RMSNorm(shape.head_dim, shape.norm_eps)
         self.post_attention_layernorm = nn.RMSNorm(dim, shape.norm_eps)
-        self.mlp: Any = Mixture(shape, world) if shape.experts else nn.ModuleDict()
+        self.mlp: Any = MixtureOfExperts(shape, world) if shape.experts else nn.ModuleDict()
         if not shape.experts:
             self.mlp.gate_proj = Linear(dim, ffn)
             self.mlp.up_proj = Linear(dim, ffn)
@@ -66,7 +66,7 @@ class Block(nn.Module):
     def forward(
         self, x: torch.Tensor, turns: Turns, documents: Any, members: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """A mixture takes the balancer's `members`, and gives its tally too."""
+        """With experts, it takes the balancer's `members`, and gives their tally too."""
         x = x + self._attend(self.input_layernorm(x), turns, documents)
         normed = self.post_attention_layernorm(x)
         if members is None:

@@ -7,7 +7,7 @@ from skerry.arithmetic import ceil_div, round_up
 from skerry.config.model import ModelConfig
 from skerry.errors import InputError
 from skerry.models.family import Family, overridden_keys, rows_for
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.native.hf_config import fields_in
 from skerry.models.native.kinds import WITH_EXPERTS
 from skerry.models.native.presets import BALANCE_LOSS, PRESETS, ffn_width, preset_name
@@ -22,7 +22,7 @@ _OVERRIDES = (
 )
 
 
-def _as_mixture(dense: ShapeFields) -> ShapeFields:
+def _with_experts(dense: ShapeFields) -> ShapeFields:
     """The fields that a dense model gains with its experts."""
     model_type = dense.get("model_type", "llama")
     if model_type not in WITH_EXPERTS:
@@ -45,7 +45,7 @@ def _reshaped(old: ShapeFields, model: ModelConfig) -> ShapeFields:
     """Applies the user's overrides. Sizes that the user has left alone follow those that they depend on."""
     gains_experts = bool(model.experts) and not old.get("experts")
     given = {key: getattr(model, key) for key in _OVERRIDES if getattr(model, key) is not None}
-    new = cast(ShapeFields, {**old, **(_as_mixture(old) if gains_experts else {}), **given})
+    new = cast(ShapeFields, {**old, **(_with_experts(old) if gains_experts else {}), **given})
     if model.experts_per_token and not new.get("experts"):
         raise InputError("model.experts_per_token does nothing in a model with no experts. Set model.experts.")
     if model.window and new.get("model_type", "llama") == "llama":
@@ -71,7 +71,7 @@ def _from_preset(preset: ShapeFields, model: ModelConfig, tokens: int | None) ->
     return DecoderSpec(**_reshaped(fields, model))
 
 
-def _from_hub(settings: HfConfig, source: Source, model: ModelConfig, tokens: int | None) -> ModelSpec | None:
+def _from_hub(settings: HfConfig, source: ModelSource, model: ModelConfig, tokens: int | None) -> ModelSpec | None:
     published = fields_in(settings)
     if published is None:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from skerry.models.files import ModelFiles
-from skerry.models.hub import HfConfig, Source
+from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.native import hf_config
 from skerry.models.native.shape import DOWNS, GATES_AND_UPS, ROUTER, DecoderShape
 from skerry.parallel.mesh import Box, Shape
@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 class DecoderFiles(ModelFiles):
     def __init__(
-        self, shape: DecoderShape, shapes: Mapping[str, Shape], head: str, by_token: set[str], weights: Source | None
+        self,
+        shape: DecoderShape,
+        shapes: Mapping[str, Shape],
+        head: str,
+        by_token: set[str],
+        weights: ModelSource | None,
     ) -> None:
         super().__init__(shapes, by_token, weights)
         self._shape = shape

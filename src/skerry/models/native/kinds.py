@@ -28,7 +28,7 @@ class Kind:
     experts: ExpertNames | None = None
 
 
-_MIXTURE_KEYS = {"experts_per_token": "num_experts_per_tok", "balance_loss": "router_aux_loss_coef"}
+_MOE_KEYS = {"experts_per_token": "num_experts_per_tok", "balance_loss": "router_aux_loss_coef"}
 
 # By `model_type`.
 KINDS = {
@@ -37,7 +37,7 @@ KINDS = {
     "mixtral": Kind(
         "MixtralForCausalLM",
         {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
-        _MIXTURE_KEYS | {"experts": "num_local_experts"},
+        _MOE_KEYS | {"experts": "num_local_experts"},
         window="always",
         experts=ExpertNames("block_sparse_moe", gate="w1", up="w3", down="w2"),
     ),
@@ -56,8 +56,7 @@ KINDS = {
     "qwen3_moe": Kind(
         "Qwen3MoeForCausalLM",
         {"num_key_value_heads": 4, "sliding_window": 4096, "num_experts_per_tok": 8, "norm_topk_prob": False},
-        _MIXTURE_KEYS
-        | {"experts": "num_experts", "ffn_dim": "moe_intermediate_size", "renormalises": "norm_topk_prob"},
+        _MOE_KEYS | {"experts": "num_experts", "ffn_dim": "moe_intermediate_size", "renormalises": "norm_topk_prob"},
         qk_norm=True,
         window="switched",
         experts=ExpertNames("mlp", gate="gate_proj", up="up_proj", down="down_proj"),

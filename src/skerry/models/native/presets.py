@@ -38,7 +38,7 @@ _SHAPES = {
 PRESETS = {name: cast(ShapeFields, dict(zip(_COLUMNS, row, strict=True))) for name, row in _SHAPES.items()}
 
 BALANCE_LOSS = 0.01
-"""For a mixture that is trained from scratch. docs/performance.md has the experiment behind it."""
+"""For experts that are trained from scratch. docs/performance.md has the experiment behind it."""
 _QWEN3 = ShapeFields(model_type="qwen3", vocab_size=151936, rope_theta=1e6, norm_eps=1e-6, positions=40960)
 _QWEN3_COLUMNS = ("dim", "layers", "heads", "kv_heads", "head_dim", "ffn_dim", "tie_embeddings")
 _QWEN3_SHAPES = {
@@ -55,9 +55,9 @@ _QWEN3_SHAPES = {
 PRESETS |= {
     name: _QWEN3 | cast(ShapeFields, dict(zip(_QWEN3_COLUMNS, row, strict=True))) for name, row in _QWEN3_SHAPES.items()
 }
-_MIXTURE = ShapeFields(model_type="qwen3_moe", balance_loss=BALANCE_LOSS)
-PRESETS["qwen3-moe-debug"] |= _MIXTURE | ShapeFields(experts=8, experts_per_token=2)
-PRESETS["qwen3-30b-a3b"] |= _MIXTURE | ShapeFields(experts=128, experts_per_token=8)
+_MOE = ShapeFields(model_type="qwen3_moe", balance_loss=BALANCE_LOSS)
+PRESETS["qwen3-moe-debug"] |= _MOE | ShapeFields(experts=8, experts_per_token=2)
+PRESETS["qwen3-30b-a3b"] |= _MOE | ShapeFields(experts=128, experts_per_token=8)
 
 ALIASES = {
     "debugmodel": "llama3-debug",

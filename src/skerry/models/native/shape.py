@@ -48,7 +48,7 @@ class DecoderShape:
     heads: int
     kv_heads: int
     ffn_dim: int
-    """In a mixture, of one expert."""
+    """With experts, of one of them."""
     vocab_size: int
     rope_theta: float = 1e4
     norm_eps: float = 1e-5

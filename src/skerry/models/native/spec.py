@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.hub import Source
+from skerry.models.hub import ModelSource
 from skerry.models.native.files import DecoderFiles
 from skerry.models.native.shape import DOWNS, GATES_AND_UPS, ROUTER, DecoderShape
 from skerry.models.native.sharding import DecoderSharding
@@ -31,7 +31,7 @@ _STD = 0.02
 
 @dataclass
 class DecoderSpec(DecoderShape, ModelSpec):
-    weights: Source | None = field(default=None, compare=False)
+    weights: ModelSource | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

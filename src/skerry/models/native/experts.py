@@ -20,7 +20,7 @@ def _stack(shape: Shape, mesh: Mesh) -> nn.Parameter:
     return nn.Parameter(torch.empty(experts // mesh.ep * slices, rows // slices, columns))
 
 
-class Mixture(nn.Module):
+class MixtureOfExperts(nn.Module):
     def __init__(self, shape: DecoderShape, world: World) -> None:
         super().__init__()
         self.ep = world.ep
