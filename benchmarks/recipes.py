@@ -21,6 +21,7 @@ from skerry.metrics.observer import Observer
 from skerry.models.build import build_model, compilation_for
 from skerry.models.registry import model_spec
 from skerry.optim.newton_schulz import orthogonalise
+from skerry.optim.schedule import lr_at
 from skerry.parallel.world import World
 from skerry.run.step import Stepper
 

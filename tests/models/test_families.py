@@ -130,7 +130,7 @@ def test_a_downloaded_folder_goes_before_the_preset_of_its_name(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     small = model_spec(Config(model={"name": "qwen3-debug"}), None)
     (tmp_path / "Qwen3-8B").mkdir()
-    (tmp_path / "Qwen3-8B/config.json").write_text(json.dumps(small.hf_config()))
+    (tmp_path / "Qwen3-8B/config.json").write_text(json.dumps(small.files.hf_config()))
     spec = model_spec(Config(model={"name": "Qwen3-8B"}), None)
     assert spec == small
     assert spec.weights
