@@ -10,7 +10,7 @@ from skerry.config import Config
 from skerry.models.network import Network
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
-from skerry.parallel.apply import Units, parallelize, shard
+from skerry.parallel.apply import parallelize, shard
 from skerry.parallel.budget import memory_choices, needs_fsdp, needs_room
 from skerry.parallel.compiler import Compilation, choose_compilation
 from skerry.parallel.parts import Part
@@ -153,8 +153,7 @@ def build_model(config: Config, spec: ModelSpec, world: World, compilation: Comp
     sharded = needs_fsdp(config, world.mesh, short_of_memory=reshard and copies)
     parallelize(network.blocks(), config, world, compilation)
     if sharded:
-        units = Units(network, network.blocks(), network.experts(), network.own_head())
-        shard(units, config, world, dtype, reshard)
+        shard(network, config, world, dtype, reshard)
     home = torch.device("cpu") if config.parallel.cpu_offload else world.device
     _allocate(network, home, torch.float32 if sharded else dtype)
 

@@ -54,7 +54,7 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def read_out(self, hidden: torch.Tensor, targets: torch.Tensor, readout: Readout[T]) -> T:
-        """FSDP has the head's weights gathered for this."""
+        """The only method that reads the head's weights. FSDP has them gathered for it."""
         head = self.head()
         if self.token_rows and self.token_rows.head is not None and head.weight is not None:
             head = replace(head, changed=self.token_rows.of_head(head.tp, head.vocab_size))

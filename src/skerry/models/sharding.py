@@ -1,26 +1,34 @@
 """How tensor and expert parallelism cut a model's tensors."""
 
-from abc import ABC, abstractmethod
+import math
+from dataclasses import dataclass, field
 
-from skerry.parallel.mesh import Cut
+from skerry.errors import InputError
+from skerry.parallel.mesh import Cut, divisors, either
 
 
-class Sharding(ABC):
-    @abstractmethod
-    def tp_dim(self, name: str) -> int | None:
-        """The dimension that tensor parallelism cuts, or None if every rank holds it all."""
+@dataclass
+class Sharding:
+    tp_dims: dict[str, int | None] = field(default_factory=dict)
+    """The dimension that tensor parallelism cuts. Every rank holds all of a tensor that has none."""
+    partial: set[str] = field(default_factory=set)
+    """Each tensor-parallel rank holds these whole, but computes part of their gradient."""
+    spread: set[str] = field(default_factory=set)
+    """The stacks of experts that `parallel.ep` can spread over ranks."""
 
-    @abstractmethod
     def tp_partial(self, name: str) -> bool:
-        """Whether each tensor-parallel rank holds the whole tensor, but computes part of its gradient."""
-
-    @abstractmethod
-    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
-        """The sizes that `parallel.tp` has to divide, by the names that users know."""
+        return name in self.partial
 
     def spreads_experts(self, name: str) -> bool:
-        """Whether a tensor is a stack of experts that `parallel.ep` can spread over ranks."""
-        return False
+        return name in self.spread
 
     def cut(self, name: str) -> Cut:
-        return Cut(self.tp_dim(name), self.spreads_experts(name))
+        return Cut(self.tp_dims.get(name), name in self.spread)
+
+
+def check_tp_divides(tp: int, sizes: dict[str, int]) -> None:
+    """`sizes` go by the names that users know."""
+    for name, size in sizes.items():
+        if size % tp:
+            fits = either(divisors(math.gcd(*sizes.values())))
+            raise InputError(f"parallel.tp = {tp} does not divide {name} = {size}. Use {fits}.")

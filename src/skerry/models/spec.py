@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skerry.config import Config
 from skerry.errors import InputError
-from skerry.models.counts import CountedTensor, Counts
+from skerry.models.counts import Counts
 from skerry.models.files import ModelFiles
 from skerry.models.hub import ModelSource
 from skerry.models.sharding import Sharding
-from skerry.parallel.mesh import Box, Shape, divisors, either
+from skerry.parallel.budget import Gathered
+from skerry.parallel.mesh import Box, Shape
 
 if TYPE_CHECKING:
     import torch
@@ -37,9 +38,12 @@ class LinearShape(NamedTuple):
 class ModelSpec(ABC):
     """A model's shape. Canonical tensors carry the names and layout that `transformers` gives them."""
 
+    _shapes: dict[str, Shape]
     vocab_size: int
     dim: int
     layers: int
+    blocks: str
+    """The name of the list of blocks."""
     attention_width: int
     """Heads times their width."""
     embedding: str
@@ -58,14 +62,8 @@ class ModelSpec(ABC):
     """Both are 0 in a dense model."""
     balance_loss: float | None = None
     """The model's own weight for it, if it has one."""
-
-    @abstractmethod
-    def shapes(self) -> dict[str, Shape]:
-        """Every parameter, trained or not."""
-
-    @abstractmethod
-    def layer_of(self, name: str) -> int | None:
-        """The block that a tensor belongs to."""
+    towers: Sequence[str] = ()
+    """The modules that text never passes through."""
 
     @abstractmethod
     def describe(self) -> Description:
@@ -83,6 +81,15 @@ class ModelSpec(ABC):
     def linears(self) -> dict[str, LinearShape]:
         """The blocks' linear layers, which can take an adapter."""
 
+    def shapes(self) -> dict[str, Shape]:
+        """Every parameter, trained or not."""
+        return self._shapes
+
+    def layer_of(self, name: str) -> int | None:
+        """The block that a tensor belongs to."""
+        inside = name.removeprefix(self.blocks + ".")
+        return int(inside.partition(".")[0]) if inside != name else None
+
     def is_of_experts(self, name: str) -> bool:
         """Whether a tensor belongs to the experts that a router chooses among."""
         return ".experts." in name
@@ -90,10 +97,6 @@ class ModelSpec(ABC):
     def bypassed(self) -> set[str]:
         """Those of `linears` that an adapter would not serve, as when a fused kernel takes the layer's weight."""
         return set()
-
-    def towers(self) -> list[str]:
-        """The modules that text never passes through."""
-        return []
 
     def is_fine_tuned(self, config: Config) -> bool:
         """Whether a run gets the defaults of a fine-tune."""
@@ -130,28 +133,36 @@ class ModelSpec(ABC):
     def _is_hidden_matrix(self, name: str, shape: Shape) -> bool:
         return len(shape) in (2, 3) and min(shape[-2:]) > 1 and self.layer_of(name) is not None
 
+    def _active(self, name: str) -> int:
+        """How many of a tensor's weights one token meets."""
+        size = math.prod(self._shapes[name])
+        return size * self.experts_per_token // self.experts if self.experts and self.is_of_experts(name) else size
+
+    def _flops_a_token(self, name: str) -> int:
+        """Two for each product: the forward one, its input's gradient, and the weight's own unless it is frozen."""
+        return (6 if self.trains(name) else 4) * self._active(name)
+
     @cached_property
     def counts(self) -> Counts:
-        tensors = {}
-        for name, shape in self.shapes().items():
-            size = math.prod(shape)
-            active = (
-                size * self.experts_per_token // self.experts if self.experts and self.is_of_experts(name) else size
-            )
-            is_spread = self.sharding.spreads_experts(name)
-            tensors[name] = CountedTensor(
-                size, active, self.trains(name), is_spread, self._is_hidden_matrix(name, shape)
-            )
-        return Counts(list(tensors.values()), tensors[self.head], self.layers * self.attention_width)
+        sizes = {name: math.prod(shape) for name, shape in self._shapes.items()}
+        experts = self.sharding.spread
+        hidden = [name for name, shape in self._shapes.items() if self._is_hidden_matrix(name, shape)]
+        return Counts(
+            parameters=sum(sizes.values()),
+            trained=sum(sizes[name] for name in sizes if self.trains(name)),
+            active=sum(map(self._active, sizes)),
+            experts=Gathered(
+                parameters=sum(sizes[name] for name in experts),
+                trained=sum(sizes[name] for name in experts if self.trains(name)),
+            ),
+            matrix_flops=sum(map(self._flops_a_token, hidden)),
+            head_flops=self._flops_a_token(self.head),
+            attention_widths=self.layers * self.attention_width,
+        )
 
     def check(self, config: Config) -> None:
         """Refuses settings that cannot work with this model."""
         tp = config.parallel.tp
-        sizes = self.sharding.tp_must_divide(config.data.seq_len) if tp > 1 else {}
-        for name, size in sizes.items():
-            if size % tp:
-                fits = either(divisors(math.gcd(*sizes.values())))
-                raise InputError(f"parallel.tp = {tp} does not divide {name} = {size}. Use {fits}.")
         last_slice = Box.whole((self.vocab_size,)).chunk(0, tp - 1, tp)
         if not last_slice.numel:
             raise InputError(f"a vocabulary of {self.vocab_size} is too small for parallel.tp = {tp}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -58,36 +59,17 @@ def _rows_of(name: str) -> str:
     return name.removesuffix(".weight") + ROWS
 
 
-class _TunedSharding(Sharding):
+def _with_adapters(plain: Sharding, modules: Iterable[str]) -> Sharding:
     """An adapter's matrix is cut where it shares the dimension that TP cuts in its layer."""
-
-    def __init__(self, plain: Sharding) -> None:
-        self._plain = plain
-
-    def _dims_of(self, name: str) -> tuple[int | None, int] | None:
-        """For an adapter's matrix: the dimension that TP cuts in its layer, and the one that it shares with that."""
+    sharding = copy.deepcopy(plain)
+    for module in modules:
+        cut = plain.tp_dims.get(f"{module}.weight")
         for ending, shared in ((DOWN, 1), (UP, 0)):
-            if name.endswith(ending):
-                return self._plain.tp_dim(name.removesuffix(ending) + ".weight"), shared
-        return None
-
-    def tp_dim(self, name: str) -> int | None:
-        if dims := self._dims_of(name):
-            cut, shared = dims
-            return cut if cut == shared else None
-        return None if name.endswith(ROWS) else self._plain.tp_dim(name)
-
-    def tp_partial(self, name: str) -> bool:
-        if dims := self._dims_of(name):
-            cut, shared = dims
-            return cut not in (None, shared)  # It meets only this rank's slice of the other matrix.
-        return not name.endswith(ROWS) and self._plain.tp_partial(name)
-
-    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
-        return self._plain.tp_must_divide(seq_len)
-
-    def spreads_experts(self, name: str) -> bool:
-        return self._plain.spreads_experts(name)
+            if cut == shared:
+                sharding.tp_dims[module + ending] = cut
+            elif cut is not None:  # It meets only this rank's slice of the other matrix.
+                sharding.partial.add(module + ending)
+    return sharding
 
 
 class TunedSpec(ModelSpec):
@@ -104,10 +86,10 @@ class TunedSpec(ModelSpec):
         self.vocab_size = plain.vocab_size
         self.dim = plain.dim
         self.layers = plain.layers
+        self.blocks = plain.blocks
         self.attention_width = plain.attention_width
         self.embedding = plain.embedding
         self.head = plain.head
-        self.sharding = _TunedSharding(plain.sharding)
         self.files = plain.files
         self.weights = plain.weights
         self.context = plain.context
@@ -134,13 +116,11 @@ class TunedSpec(ModelSpec):
                 if name not in without_adapter:
                     self._shapes[_rows_of(name)] = (len(lora.train_tokens), self._shapes[name][1])
                     self._trained.add(_rows_of(name))
+        self.sharding = _with_adapters(plain.sharding, self.adapted)
 
     @property
     def untuned(self) -> ModelSpec:
         return self._plain
-
-    def shapes(self) -> dict[str, Shape]:
-        return self._shapes
 
     def trains(self, name: str) -> bool:
         return name in self._trained
@@ -206,9 +186,6 @@ class TunedSpec(ModelSpec):
                 part.tensor.zero_()
 
     # The rest is the plain model's.
-
-    def layer_of(self, name: str) -> int | None:
-        return self._plain.layer_of(name)
 
     def matrices(self, name: str, shape: Shape) -> list[Box]:
         return super().matrices(name, shape) if name.endswith((DOWN, UP)) else self._plain.matrices(name, shape)
@@ -305,7 +282,7 @@ def tuned(spec: ModelSpec, config: Config) -> ModelSpec:
     """`spec` with what `model.freeze` and the `lora` section ask for."""
     freeze = config.model.freeze or []
     _require_matches("model.freeze", freeze, spec.shapes(), "tensors")
-    freeze = sorted({*freeze, *spec.towers()})
+    freeze = sorted({*freeze, *spec.towers})
     lora = _lora_of(spec, config)
     if not freeze and not lora:
         return spec

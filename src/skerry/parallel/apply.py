@@ -2,7 +2,7 @@
 
 import logging
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -35,20 +35,12 @@ def _call_around(block: nn.Module, inner: nn.Module) -> None:
     block.forward = inner.__call__
 
 
-class Units(NamedTuple):
-    """The modules whose weights FSDP gathers together."""
+def shard(root: Any, config: Config, world: World, dtype: torch.dtype, reshard: bool) -> None:
+    """Applies FSDP in place to a `Network`, after `parallelize`.
 
-    root: Any
-    """All that is in no other. Its `score` is the only method that reads the head's weights."""
-    blocks: list[nn.Module]
-    experts: list[nn.Module]
-    """A module for each block, or none at all."""
-    head: Any
-    """None if it is tied to the embedding."""
-
-
-def shard(units: Units, config: Config, world: World, dtype: torch.dtype, reshard: bool) -> None:
-    """Applies FSDP in place, after `parallelize`. With `reshard`, a block frees its weights until backward."""
+    Its units are each block, each block's experts, an untied head, and the root with all that is in no other.
+    With `reshard`, a block frees its weights until backward.
+    """
     from torch.distributed.fsdp import (
         CPUOffloadPolicy,
         MixedPrecisionPolicy,
@@ -57,7 +49,8 @@ def shard(units: Units, config: Config, world: World, dtype: torch.dtype, reshar
         register_fsdp_forward_method,
     )
 
-    root, blocks, experts, head = units
+    blocks: list[nn.Module] = root.blocks()
+    experts: list[nn.Module] = root.experts()
     reduce = torch.bfloat16 if config.parallel.reduce_dtype == "bf16" else torch.float32
     offload = OffloadPolicy()
     if config.parallel.cpu_offload:
@@ -89,6 +82,7 @@ def shard(units: Units, config: Config, world: World, dtype: torch.dtype, reshar
             log.warning("parallel.reshard_after_forward is off, since CUDA graphs need the weights to stay in place.")
         for unit in chain(*layers):
             _keep_addresses(unit)
+    head = root.own_head()
     if head is not None:
         # Its gradient, the largest of all, is then summed while the blocks' are formed, and not after them.
         # Some models cast its input to the dtype of its weight, which until it is gathered is fp32.

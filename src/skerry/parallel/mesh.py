@@ -113,16 +113,6 @@ class Mesh:
         replicate, shard = divmod(data_rank, self.shard)
         return Place(replicate, shard, cp, tp)
 
-    def data_rank(self, rank: int) -> int:
-        """Which share of the rows a rank has."""
-        place = self.place(rank)
-        return place.replicate * self.shard + place.shard
-
-    def speaks_for_its_rows(self, rank: int) -> bool:
-        """True for just one of the ranks that have the same rows, so that a sum over ranks counts each row once."""
-        place = self.place(rank)
-        return place.cp == place.tp == 0
-
     def groups(self, *axes: str) -> list[list[int]]:
         """The sets of ranks that differ only along some axes."""
         groups: dict[Place, list[int]] = {}

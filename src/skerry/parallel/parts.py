@@ -164,10 +164,7 @@ class Route:
     def _buffer(self, by_rank: list[list[_Move]], dtype: torch.dtype) -> _Buffer:
         counts = [sum(math.prod(move.shape) for move in moves) for moves in by_rank]
         flat = torch.empty(sum(counts), dtype=dtype, device=self._world.device)
-        slots = []
-        start = 0
-        for move in chain(*by_rank):
-            stop = start + math.prod(move.shape)
-            slots.append(flat[start:stop].view(move.shape))
-            start = stop
+        shapes = [move.shape for move in chain(*by_rank)]
+        pieces = flat.split([math.prod(shape) for shape in shapes])
+        slots = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
         return _Buffer(flat, slots, counts)

@@ -101,7 +101,8 @@ class World:
 
     @property
     def dp_rank(self) -> int:
-        return self.mesh.data_rank(self.rank)
+        """Which share of the rows this rank has."""
+        return self.rank // (self.mesh.cp * self.mesh.tp)
 
     @property
     def dp_size(self) -> int:
@@ -109,7 +110,9 @@ class World:
 
     @property
     def speaks_for_its_rows(self) -> bool:
-        return self.mesh.speaks_for_its_rows(self.rank)
+        """True for just one of the ranks that have the same rows, so that a sum over ranks counts each row once."""
+        place = self.mesh.place(self.rank)
+        return place.cp == place.tp == 0
 
 
 def arrange(mesh: Mesh, device: torch.device, local_rank: int, host: Channel, timeout: timedelta) -> World:

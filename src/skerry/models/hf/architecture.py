@@ -4,6 +4,7 @@ import copy
 import fnmatch
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -95,28 +96,27 @@ class Architecture:
         self.settings = {
             key: value for key, value in settings.items() if key not in _NOT_THE_MODEL and "implementation" not in key
         }
-        self.source = source
         self.trust = trust
         built_in = self.settings["model_type"] in CONFIG_MAPPING
         self.own_code = "auto_map" in self.settings and (trust or not built_in)
+        self.code_from = source if self.own_code else None
         self.config = self._read_config()
         self.model = model = self.instantiate()
         self.text = self.config.get_text_config()
-        self.base_prefix: str = model.base_model_prefix
 
         if not all(hasattr(own, "weight") for own in _ends_of(model)):
             raise InputError(
                 f"a {self.config.model_type} model does not predict tokens from tokens. Name a causal model."
             )
-        self.shapes: dict[str, Shape] = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        self._shapes: dict[str, Shape] = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.embedding: str = names[id(model.get_input_embeddings().weight)]
         self.head: str = names[id(model.get_output_embeddings().weight)]
         self._head_bias = names.get(id(getattr(model.get_output_embeddings(), "bias", None)))
-        self.vocab_size, self.dim = self.shapes[self.head]
+        self.vocab_size, self.dim = self._shapes[self.head]
 
         has_other_senses = any(map(_OTHER_SENSES.search, self.config.sub_configs))
-        self.towers = _towers(model) if self.text is not self.config or has_other_senses else []
+        self.towers: Sequence[str] = _towers(model) if self.text is not self.config or has_other_senses else []
 
         # Each model has its own name for its blocks. They are the list with the most weights.
         lists = {
@@ -139,11 +139,11 @@ class Architecture:
         self.experts = _first_of(self.text, _EXPERTS) or 0
         self.experts_per_token = _first_of(self.text, _EXPERTS_PER_TOKEN) or 0
         self.balance_loss = _first_of(self.text, ("router_aux_loss_coef", "aux_loss_alpha", "moe_loss_weight"))
-        if self.experts < 2 or not self.experts_per_token or not any(map(self.is_of_experts, self.shapes)):
+        if self.experts < 2 or not self.experts_per_token or not any(map(self.is_of_experts, self._shapes)):
             self.experts = self.experts_per_token = 0
 
         plan = getattr(self.text, "base_model_tp_plan", None) or {}
-        self.plan: dict[str, str] = {f"{self.base_prefix}.{pattern}": style for pattern, style in plan.items()}
+        self.plan: dict[str, str] = {f"{model.base_model_prefix}.{pattern}": style for pattern, style in plan.items()}
 
     def _read_config(self) -> Any:
         from transformers import CONFIG_MAPPING, AutoConfig
@@ -156,8 +156,8 @@ class Architecture:
                 f"this {kind} model comes with Python code of its own, which Skerry runs only when told to. "
                 "If you trust it, set --model.trust_remote_code true."
             )
-        if self.own_code and self.source:
-            config = AutoConfig.from_pretrained(self.source.name, revision=self.source.revision, trust_remote_code=True)
+        if source := self.code_from:
+            config = AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=True)
             config.update({key: self.settings[key] for key in self.settings.keys() & {"vocab_size"}})
             return config
         if kind not in CONFIG_MAPPING:
@@ -193,7 +193,7 @@ class Architecture:
         return None
 
     def is_of_experts(self, name: str) -> bool:
-        shape = self.shapes.get(name, ())
+        shape = self._shapes.get(name, ())
         return ".experts." in name or (len(shape) == 3 and shape[0] == self.experts and min(shape) > 1)
 
     def style(self, module: str) -> str | None:

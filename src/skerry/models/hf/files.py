@@ -28,16 +28,15 @@ def with_vocabulary(settings: HfConfig, rows: int) -> HfConfig:
 
 class TransformersFiles(ModelFiles):
     def __init__(
-        self, architecture: Architecture, by_token: set[str], weights: ModelSource | None, code_from: ModelSource | None
+        self, architecture: Architecture, shapes: Mapping[str, Shape], by_token: set[str], weights: ModelSource | None
     ) -> None:
-        super().__init__(architecture.shapes, by_token, weights)
+        super().__init__(shapes, by_token, weights)
         self._architecture = architecture
-        self._code_from = code_from
 
     def hf_config(self) -> HfConfig:
         settings = copy.deepcopy(self._architecture.settings)
-        if self._code_from:  # "REPOSITORY--module.Class" says where the code is.
-            repository = self._code_from.name
+        if source := self._architecture.code_from:  # "REPOSITORY--module.Class" says where the code is.
+            repository = source.name
             places = settings["auto_map"].items()
             settings["auto_map"] = {
                 auto: place if "--" in place else f"{repository}--{place}" for auto, place in places
@@ -49,7 +48,7 @@ class TransformersFiles(ModelFiles):
         if model.config.model_type != self._architecture.config.model_type and not is_whole:
             # transformers builds only the text model of this one, so that is all there is to export.
             return json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
-        if published is None or (self._code_from and not is_whole):
+        if published is None or (self._architecture.code_from and not is_whole):
             return self.hf_config()
         has_grown = any(published.get(key) != self._architecture.settings.get(key) for key in _VOCABULARY_KEYS)
         settings = with_vocabulary(published, self._architecture.vocab_size) if has_grown else dict(published)

@@ -13,7 +13,7 @@ from skerry.models.hf.files import TransformersFiles
 from skerry.models.hf.network import TransformersNetwork
 from skerry.models.hub import HfConfig, ModelSource
 from skerry.models.network import Network, seed_of
-from skerry.models.sharding import Sharding
+from skerry.models.sharding import Sharding, check_tp_divides
 from skerry.models.spec import Description, LinearShape, ModelSpec
 from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
@@ -33,64 +33,32 @@ def _is_plain(layer: Any, linear: LinearShape) -> bool:
         return False
 
 
-class _PlannedSharding(Sharding):
-    """By the tensor-parallel plan that the model publishes."""
-
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
-
-    def tp_dim(self, name: str) -> int | None:
-        return self._architecture.tp_dim(name)
-
-    def tp_partial(self, name: str) -> bool:
-        module, _, _ = name.rpartition(".")
-        return self._architecture.style(module) == "replicated_with_grad_allreduce"
-
-    def tp_must_divide(self, seq_len: int) -> dict[str, int]:
-        plan = self._architecture.plan
-        unknown = sorted(set(plan.values()) - STYLES.keys())
-        if unknown or not plan:
-            why = f"a plan with {unknown[0]}, which Skerry lacks" if unknown else "no tensor-parallel plan"
-            raise InputError(f"{self._architecture.config.model_type} publishes {why}. Set parallel.tp = 1.")
-        sizes = {"the model's key and value heads": self._architecture.kv_heads}
-        for name, shape in self._architecture.shapes.items():
-            dim = self.tp_dim(name)
-            # Outside the blocks lies only the vocabulary, which may be cut unevenly.
-            if name.startswith(self._architecture.blocks + ".") and dim is not None:
-                sizes[f"the width of {name}"] = shape[dim]
-        return sizes
-
-
-class TransformersSpec(ModelSpec):
+class TransformersSpec(Architecture, ModelSpec):
     def __init__(self, settings: HfConfig, source: ModelSource | None, pretrained: bool, trust: bool) -> None:
-        architecture = Architecture(settings, source, trust)
-        self._architecture = architecture
+        super().__init__(settings, source, trust)
         self.weights = source if pretrained else None
-        self._code_from = source if architecture.own_code else None
-        self.vocab_size = architecture.vocab_size
-        self.dim = architecture.dim
-        self.layers = architecture.layers
-        self.attention_width = architecture.attention_width
-        self.embedding = architecture.embedding
-        self.head = architecture.head
-        self.context = architecture.context
-        self.experts = architecture.experts
-        self.experts_per_token = architecture.experts_per_token
-        self.balance_loss = architecture.balance_loss
-        self.sharding = _PlannedSharding(architecture)
-        self.files = TransformersFiles(architecture, self.by_token, self.weights, self._code_from)
+        self.files = TransformersFiles(self, self._shapes, self.by_token, self.weights)
+        self.sharding = Sharding()
+        for name in self._shapes:
+            self.sharding.tp_dims[name] = self.tp_dim(name)
+            if self.style(name.rpartition(".")[0]) == "replicated_with_grad_allreduce":
+                self.sharding.partial.add(name)
 
-    def shapes(self) -> dict[str, Shape]:
-        return self._architecture.shapes
-
-    def layer_of(self, name: str) -> int | None:
-        inside = name.removeprefix(self._architecture.blocks + ".")
-        return int(inside.partition(".")[0]) if inside != name else None
-
-    def is_of_experts(self, name: str) -> bool:
-        return self._architecture.is_of_experts(name)
+    def _check_tp(self, tp: int) -> None:
+        unknown = sorted(set(self.plan.values()) - STYLES.keys())
+        if unknown or not self.plan:
+            why = f"a plan with {unknown[0]}, which Skerry lacks" if unknown else "no tensor-parallel plan"
+            raise InputError(f"{self.config.model_type} publishes {why}. Set parallel.tp = 1.")
+        sizes = {"the model's key and value heads": self.kv_heads}
+        for name, dim in self.sharding.tp_dims.items():
+            # Outside the blocks lies only the vocabulary, which may be cut unevenly.
+            if self.layer_of(name) is not None and dim is not None:
+                sizes[f"the width of {name}"] = self._shapes[name][dim]
+        check_tp_divides(tp, sizes)
 
     def check(self, config: Config) -> None:
+        if config.parallel.tp > 1:
+            self._check_tp(config.parallel.tp)
         super().check(config)
         seq_len = config.data.seq_len
         learns_positions = any(name.endswith(("wpe.weight", "embed_positions.weight")) for name in self.shapes())
@@ -113,7 +81,7 @@ class TransformersSpec(ModelSpec):
             return [whole.chunk(1, index, 3) for index in range(3)]
         if name.endswith("gate_up_proj.weight"):
             return [whole.chunk(0, index, 2) for index in range(2)]
-        if self._architecture.config.model_type == "phi3" and ".qkv_proj." in name:
+        if self.config.model_type == "phi3" and ".qkv_proj." in name:
             q = self.attention_width
             kv = (shape[0] - q) // 2
             return [whole.narrow(0, 0, q), whole.narrow(0, q, kv), whole.narrow(0, q + kv, kv)]
@@ -121,16 +89,16 @@ class TransformersSpec(ModelSpec):
 
     def describe(self) -> Description:
         # Through JSON and back, so that it equals what a checkpoint gives.
-        description = {"kind": "transformers", **json.loads(json.dumps(self._architecture.settings))}
-        if self._code_from:
-            description["code_from"] = self._code_from.name
+        description = {"kind": "transformers", **json.loads(json.dumps(self.settings))}
+        if self.code_from:
+            description["code_from"] = self.code_from.name
         return description
 
     def linears(self) -> dict[str, LinearShape]:
         from transformers.pytorch_utils import Conv1D
 
         linears = {}
-        for name, module in self._architecture.model.named_modules():
+        for name, module in self.model.named_modules():
             if self.layer_of(name) is None or f"{name}.weight" not in self.shapes():
                 continue
             if isinstance(module, Conv1D):
@@ -141,15 +109,12 @@ class TransformersSpec(ModelSpec):
 
     def bypassed(self) -> set[str]:
         mixers = [name.removesuffix(".D") for name in self.shapes() if name.endswith(".D")]  # Only Mamba's have a D.
-        model = self._architecture.model
+        model = self.model
         unusual = [name for name, linear in self.linears().items() if not _is_plain(model.get_submodule(name), linear)]
         return {*unusual, *(f"{mixer}.out_proj" for mixer in mixers)}
 
-    def towers(self) -> list[str]:
-        return self._architecture.towers
-
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
-        return TransformersNetwork(self._architecture, config, world, dtype, compiled)
+        return TransformersNetwork(self, config, world, dtype, compiled)
 
     def draw(self, parts: Mapping[str, Part], seed: int) -> None:
         for name, tensor in self._drawn(seed):
@@ -158,9 +123,9 @@ class TransformersSpec(ModelSpec):
 
     def _drawn(self, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
         """The model's own initial values, one block at a time."""
-        model = self._architecture.instantiate()
-        blocks = model.get_submodule(self._architecture.blocks)
-        units = {f"{self._architecture.blocks}.{number}.": block for number, block in enumerate(blocks)}
+        model = self.instantiate()
+        blocks = model.get_submodule(self.blocks)
+        units = {f"{self.blocks}.{number}.": block for number, block in enumerate(blocks)}
         del blocks[:]  # What remains of the model is the last unit.
         units[""] = model
         for prefix, unit in units.items():

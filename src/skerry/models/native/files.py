@@ -17,16 +17,10 @@ if TYPE_CHECKING:
 
 class DecoderFiles(ModelFiles):
     def __init__(
-        self,
-        shape: DecoderShape,
-        shapes: Mapping[str, Shape],
-        head: str,
-        by_token: set[str],
-        weights: ModelSource | None,
+        self, shape: DecoderShape, shapes: Mapping[str, Shape], by_token: set[str], weights: ModelSource | None
     ) -> None:
         super().__init__(shapes, by_token, weights)
         self._shape = shape
-        self._head = head
 
     def hf_config(self) -> HfConfig:
         return hf_config.config_of(self._shape)
@@ -56,7 +50,7 @@ class DecoderFiles(ModelFiles):
     def groups(self, keys: Collection[str]) -> list[Group]:
         from skerry.models.published import Group, Stack
 
-        names = {name: name for name in self._shapes} | {"lm_head.weight": self._head}
+        names = {name: name for name in self._shapes} | {"lm_head.weight": self._shape.head}
         boxes = {}
         for name in self._shapes:
             for key, box in self._published_boxes(name).items():

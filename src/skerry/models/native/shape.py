@@ -89,6 +89,8 @@ class DecoderShape:
         self.kind = KINDS[self.model_type]
         self.head_dim = self.head_dim or self.dim // self.heads
         self.attention_width = self.heads * self.head_dim
+        self.embedding = "model.embed_tokens.weight"
+        self.head = self.embedding if self.tie_embeddings else "lm_head.weight"
 
     def stored(self) -> dict[str, object]:
         """A Llama has none of the other kinds' fields, so that it equals what every release has stored of one."""

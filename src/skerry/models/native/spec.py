@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from skerry.config import Config
@@ -13,7 +12,7 @@ from skerry.errors import InputError
 from skerry.models.hub import ModelSource
 from skerry.models.native.files import DecoderFiles
 from skerry.models.native.shape import DOWNS, GATES_AND_UPS, ROUTER, DecoderShape
-from skerry.models.native.sharding import DecoderSharding
+from skerry.models.sharding import Sharding, check_tp_divides
 from skerry.models.spec import Description, LinearShape, ModelSpec
 from skerry.parallel.mesh import Box, Shape, divisors, either
 
@@ -27,6 +26,17 @@ if TYPE_CHECKING:
 KIND = "llama"
 """Checkpoints have always called the native decoder so."""
 _STD = 0.02
+_TP_DIMS = {
+    "embed_tokens": 0,
+    "lm_head": 0,
+    "q_proj": 0,
+    "k_proj": 0,
+    "v_proj": 0,
+    "o_proj": 1,
+    "gate_proj": 0,
+    "up_proj": 0,
+    "down_proj": 1,
+}
 
 
 @dataclass
@@ -36,10 +46,23 @@ class DecoderSpec(DecoderShape, ModelSpec):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.context = self.positions
-        self.embedding = "model.embed_tokens.weight"
-        self.head = self.embedding if self.tie_embeddings else "lm_head.weight"
-        self.sharding = DecoderSharding(self)
-        self.files = DecoderFiles(self, self.shapes(), self.head, self.by_token, self.weights)
+        self.blocks = "model.layers"
+        self._shapes = {self.embedding: (self.vocab_size, self.dim)}
+        for layer in range(self.layers):
+            self._shapes |= {f"{self.blocks}.{layer}.{name}": shape for name, shape in self._block().items()}
+        self._shapes["model.norm.weight"] = (self.dim,)
+        self._shapes[self.head] = (self.vocab_size, self.dim)
+        self.files = DecoderFiles(self, self._shapes, self.by_token, self.weights)
+
+        self.sharding = Sharding()
+        for name in self._shapes:
+            module = name.split(".")[-2]
+            if module in _TP_DIMS:
+                self.sharding.tp_dims[name] = _TP_DIMS[module]
+            elif module == "experts":
+                self.sharding.spread.add(name)
+            else:  # The norms and the router see only their rank's tokens, or its heads.
+                self.sharding.partial.add(name)
 
     def _block(self) -> dict[str, Shape]:
         dim = self.dim
@@ -65,25 +88,12 @@ class DecoderSpec(DecoderShape, ModelSpec):
             block["mlp.down_proj.weight"] = (dim, ffn)
         return block
 
-    @cached_property
-    def _shapes(self) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {self.embedding: (self.vocab_size, self.dim)}
-        for layer in range(self.layers):
-            shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in self._block().items()}
-        shapes["model.norm.weight"] = (self.dim,)
-        shapes[self.head] = (self.vocab_size, self.dim)
-        return shapes
-
-    def shapes(self) -> dict[str, Shape]:
-        return self._shapes
-
-    def layer_of(self, name: str) -> int | None:
-        return int(name.split(".")[2]) if name.startswith("model.layers.") else None
-
     def check(self, config: Config) -> None:
-        super().check(config)
         parallel = config.parallel
         seq_len = config.data.seq_len
+        ffn = {} if self.experts else {"model.ffn_dim": self.ffn_dim}
+        check_tp_divides(parallel.tp, {"model.kv_heads": self.kv_heads, **ffn, "data.seq_len": seq_len})
+        super().check(config)
         if seq_len % (parallel.cp * parallel.tp):
             ranks = f"parallel.cp{' x tp' if parallel.tp > 1 else ''} = {parallel.cp * parallel.tp}"
             raise InputError(f"{ranks} does not divide data.seq_len = {seq_len}. Change either.")
