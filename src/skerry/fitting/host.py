@@ -9,14 +9,15 @@ from typing import Literal, NamedTuple
 from pydantic import JsonValue
 
 from skerry.config import Config
+from skerry.config.changes import by_section
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
 from skerry.parallel.mesh import Mesh
 
 HostUse = Literal["outer state", "offloaded", "checkpoint copy"]
-_FP32 = 4
-_BF16 = 2
+FP32 = 4
+BF16 = 2
 _PROCESS_BYTES = 3e8
 """Python and torch, at their least."""
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -24,22 +25,22 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def _saved_bytes(config: Config, spec: ModelSpec, element: int) -> int:
     is_left_to_base = spec.weights and not config.checkpoint.init_from
-    weights = _FP32 * spec.counts.trained if is_left_to_base else weight_bytes(spec, element)
-    return weights + _FP32 * state_values(config.optim, spec)
+    weights = FP32 * spec.counts.trained if is_left_to_base else weight_bytes(spec, element)
+    return weights + FP32 * state_values(config.optim, spec)
 
 
 def weight_bytes(spec: ModelSpec, element: int) -> int:
     """Trained weights are in fp32, and frozen ones in the precision that a step computes in."""
-    return _FP32 * spec.counts.trained + element * (spec.counts.parameters - spec.counts.trained)
+    return FP32 * spec.counts.trained + element * (spec.counts.parameters - spec.counts.trained)
 
 
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
     """The tensors of one checkpoint, at their most."""
-    count: float = _saved_bytes(config, spec, _FP32)
+    count: float = _saved_bytes(config, spec, FP32)
     if config.diloco.has_islands:
         from skerry.diloco.merge.footprint import stored_copies  # A plain run does without the whole package.
 
-        count += _FP32 * spec.counts.trained * stored_copies(config.diloco)
+        count += FP32 * spec.counts.trained * stored_copies(config.diloco)
     return round(count)
 
 
@@ -52,8 +53,8 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
         outer_state = host_bytes(config.diloco, spec, islands, mesh.size)
 
     # Unlike the outer state, these are not split over replicas.
-    element = _FP32 if config.compute.precision == "fp32" else _BF16
-    offloaded = weight_bytes(spec, element) + _FP32 * (spec.counts.trained + state_values(config.optim, spec))
+    element = FP32 if config.compute.precision == "fp32" else BF16
+    offloaded = weight_bytes(spec, element) + FP32 * (spec.counts.trained + state_values(config.optim, spec))
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous
     return {
         "outer state": outer_state,
@@ -85,24 +86,22 @@ class Saving(NamedTuple):
     """What the machine then needs."""
 
 
-def _savings(config: Config, spec: ModelSpec, islands: int | None) -> Iterator[tuple[str, str, JsonValue]]:
-    """Section, key and value of ever more costly settings, each on top of those before."""
+def _savings(config: Config, spec: ModelSpec, islands: int | None) -> Iterator[tuple[str, JsonValue]]:
+    """Dotted key and value of ever more costly settings, each on top of those before."""
     if config.checkpoint.enabled and config.checkpoint.asynchronous:
-        yield "checkpoint", "asynchronous", False
+        yield "checkpoint.asynchronous", False
     diloco = config.diloco
     fragments = min(4, spec.layers, diloco.inner_steps)
     if islands and diloco.delay_rule == "carried" and (diloco.fragments or 1) < fragments:
-        yield "diloco", "fragments", fragments
-        yield "diloco", "delay", diloco.inner_steps // fragments
+        yield "diloco.fragments", fragments
+        yield "diloco.delay", diloco.inner_steps // fragments
 
 
 def what_would_fit(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None, machine: Machine) -> Saving | None:
     settings: dict[str, JsonValue] = {}
-    smaller = config
-    for section, key, value in _savings(config, spec, islands):
-        settings[f"{section}.{key}"] = value
-        smaller = smaller.replace(**{section: {key: value}})
-        needed = needed_bytes(smaller, spec, mesh, islands, machine)
+    for key, value in _savings(config, spec, islands):
+        settings[key] = value
+        needed = needed_bytes(config.replace(**by_section(settings)), spec, mesh, islands, machine)
         if needed <= machine.bytes:
             return Saving(settings, needed)
     return None

@@ -8,14 +8,12 @@ from typing import Any, Literal, NamedTuple
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.compute import Precision
-from skerry.fitting.host import weight_bytes
+from skerry.fitting.host import BF16, FP32, weight_bytes
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
 from skerry.parallel.budget import MemoryChoices, chunk_tokens, memory_choices, needs_fsdp, needs_room
 from skerry.parallel.mesh import Mesh
 
-FP32 = 4
-BF16 = 2
 # Unfused cross-entropy holds three fp32 values a logit: itself, its log-softmax and its gradient.
 _BYTES_PER_PLAIN_LOGIT = 3 * FP32
 # The rest of a device's memory goes to the driver, the collectives and fragmentation.

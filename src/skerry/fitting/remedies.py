@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import product
 from typing import TypedDict
 
 from pydantic import JsonValue
 
 from skerry.config import Config
-from skerry.config.changes import dotted
+from skerry.config.changes import by_section
 from skerry.errors import InputError
 from skerry.fitting.choice import options_of, smallest, with_fit_unset
 from skerry.fitting.host import as_flags
@@ -32,60 +32,44 @@ class Alternative(TypedDict):
     peak: float
 
 
-@dataclass(frozen=True)
-class _Remedy:
-    """A count of ranks, and the keys to change in three sections of the config. None unsets a key."""
+def _remedies(config: Config, ranks: int) -> Iterator[tuple[int, dict[str, JsonValue]]]:
+    """Ever stronger remedies: a count of ranks, and settings by dotted key, of which None unsets one.
 
-    ranks: int
-    data: dict[str, JsonValue] = field(default_factory=dict)
-    compute: dict[str, JsonValue] = field(default_factory=dict)
-    parallel: dict[str, JsonValue] = field(default_factory=dict)
-
-    def applied_to(self, config: Config) -> Config:
-        return config.replace(data=self.data, compute=self.compute, parallel=self.parallel)
-
-    def settings(self) -> dict[str, JsonValue]:
-        """By dotted key, without the keys that are unset."""
-        sections = {"data": self.data, "compute": self.compute, "parallel": self.parallel}
-        return {key: value for key, value in dotted(sections).items() if value is not None}
-
-
-def _remedies(config: Config, ranks: int) -> Iterator[_Remedy]:
-    """Ever stronger remedies. Each setting is on top of those before, and more ranks come last."""
-    remedy = _Remedy(ranks)
+    Each setting is on top of those before, and more ranks come last.
+    """
+    settings: dict[str, JsonValue] = {}
     if config.compute.loss != "auto":
-        remedy = replace(remedy, compute={"loss": "auto"})
-        yield remedy
+        settings["compute.loss"] = "auto"
+        yield ranks, settings
     if config.data.micro_batch_size not in (None, 1):
-        remedy = replace(remedy, data={"micro_batch_size": 1})
-        yield remedy
+        settings["data.micro_batch_size"] = 1
+        yield ranks, settings
     if config.parallel.replicate != 1:
-        remedy = replace(remedy, parallel={"replicate": 1, "shard": None})
-        yield remedy
+        settings |= {"parallel.replicate": 1, "parallel.shard": None}
+        yield ranks, settings
     if config.compute.activation_checkpoint == "none":
-        remedy = replace(remedy, compute=remedy.compute | {"activation_checkpoint": "selective"})
-        yield remedy
+        settings["compute.activation_checkpoint"] = "selective"
+        yield ranks, settings
     if config.compute.activation_checkpoint not in (None, "block"):
-        remedy = replace(remedy, compute=remedy.compute | {"activation_checkpoint": "block"})
-        yield remedy
+        settings["compute.activation_checkpoint"] = "block"
+        yield ranks, settings
 
     for doublings in range(_MOST_DOUBLINGS + 1):
         more_ranks = ranks * 2**doublings
         for cp, tp in product(divisors(more_ranks), range(config.parallel.tp, _MOST_TP + 1)):
             if cp < config.parallel.cp or more_ranks % (cp * tp):
                 continue
-            parallel = dict(remedy.parallel)
-            if more_ranks != ranks:
-                parallel |= {"shard": None}
+            layout: dict[str, JsonValue] = {}
             if tp != config.parallel.tp:
-                parallel |= {"tp": tp, "shard": None}
+                layout["parallel.tp"] = tp
             if cp != config.parallel.cp:
-                parallel |= {"cp": cp, "shard": None}
-            data = dict(remedy.data)
+                layout["parallel.cp"] = cp
+            if layout or more_ranks != ranks:
+                layout["parallel.shard"] = None
             data_ranks = more_ranks // (cp * tp)
             if data_ranks > config.data.batch_size:
-                data["batch_size"] = data_ranks  # Each needs a row.
-            yield replace(remedy, ranks=more_ranks, data=data, parallel=parallel)
+                layout["data.batch_size"] = data_ranks  # Each needs a row.
+            yield more_ranks, settings | layout
 
 
 def _least_peak(config: Config, footprint: Footprint, ranks: int) -> float:
@@ -97,11 +81,12 @@ def _least_peak(config: Config, footprint: Footprint, ranks: int) -> float:
 def mildest_alternative(config: Config, footprint: Footprint, ranks: int) -> Alternative | None:
     """It trains the same model on the same sequences, if need be on more ranks."""
     footprint = footprint.with_device(may_offload=False)
-    for remedy in _remedies(config, ranks):
+    for own_ranks, settings in _remedies(config, ranks):
         with suppress(InputError):
-            peak = _least_peak(remedy.applied_to(config), footprint, remedy.ranks)
+            peak = _least_peak(config.replace(**by_section(settings)), footprint, own_ranks)
             if peak <= footprint.device.usable:
-                return Alternative(ranks=remedy.ranks, settings=remedy.settings(), peak=peak)
+                given: dict[str, JsonValue] = {key: value for key, value in settings.items() if value is not None}
+                return Alternative(ranks=own_ranks, settings=given, peak=peak)
     return None
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from skerry.arithmetic import attended_keys, ceil_div
 from skerry.config import Config
-from skerry.fitting.memory import FP32, Footprint, work_of
+from skerry.fitting.host import FP32
+from skerry.fitting.memory import Footprint, work_of
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import Mesh
 

@@ -12,15 +12,9 @@ from torch.optim.sgd import sgd
 from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
 from skerry.optim.muon import Muon
+from skerry.optim.size import moment_kinds
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
-
-
-def _moment_kinds(config: OptimConfig) -> list[str]:
-    """What is kept for each weight, by the names that torch and checkpoints use."""
-    if config.name != "sgd":
-        return ["exp_avg", "exp_avg_sq"]
-    return ["momentum"] if config.momentum else []
 
 
 class Optimizer:
@@ -33,7 +27,7 @@ class Optimizer:
         self._rest = [name for name in self._parts if not (self._muon and name in self._muon.momenta)]
         self._moments = {
             kind: {name: torch.zeros_like(self._parts[name].tensor) for name in self._rest}
-            for kind in _moment_kinds(config)
+            for kind in moment_kinds(config)
         }
         device = next(iter(model.parts.values())).tensor.device
         # The steps that were not skipped. Adam's kernel wants a copy for each tensor, which it advances itself.
