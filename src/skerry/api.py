@@ -59,26 +59,27 @@ def _checked(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _flags(settings: Settings) -> dict[str, object]:
+def _by_key(settings: Settings) -> dict[str, object]:
     """By dotted key. What is no section stays as it is, for the config to name."""
     sections = sections_from(settings)
     tables = {name: keys for name, keys in sections.items() if isinstance(keys, dict)}
     return {name: value for name, value in sections.items() if name not in tables} | dotted(tables)
 
 
+def _flags(values: Mapping[str, object]) -> list[Flag]:
+    return [(key, Exactly(value)) for key, value in values.items()]
+
+
 def _config_of(where: str | None, settings: Mapping[str, object]) -> Config:
     from skerry.cli.arguments import config_at
     from skerry.data.sources.given import GIVEN_DATA, as_sources, is_in_memory
 
-    def flags(values: Mapping[str, object]) -> list[Flag]:
-        return [(key, Exactly(value)) for key, value in values.items()]
-
     in_memory = [key for key in _DATA_KEYS if is_in_memory(settings.get(key))]
     if not in_memory:
-        return config_at(where, flags(settings))
+        return config_at(where, _flags(settings))
     # Its copy goes in the run folder, which is known only once the rest has been found valid.
-    folder = Path(config_at(where, flags({**settings, **dict.fromkeys(in_memory, "builtin")})).run.dir) / GIVEN_DATA
-    return config_at(where, flags({**settings, **{key: as_sources(settings[key], folder) for key in in_memory}}))
+    folder = Path(config_at(where, _flags({**settings, **dict.fromkeys(in_memory, "builtin")})).run.dir) / GIVEN_DATA
+    return config_at(where, _flags({**settings, **{key: as_sources(settings[key], folder) for key in in_memory}}))
 
 
 @_checked
@@ -95,21 +96,20 @@ def train(
     `trackers` are fed beside those that it names.
     `tune_allocator` gives this process the command's allocator for good, which is faster on a CPU.
     """
-    from skerry.cli.train import train_as_stored
+    from skerry.cli.train import train
     from skerry.launch.watch import Caller
     from skerry.metrics.following import following
     from skerry.parallel.device import as_a_guest
-    from skerry.run.start import train_island
 
     for tracker in trackers:
         if isinstance(tracker, type) or not callable(getattr(tracker, "log", None)):
             raise InputError(f"{tracker!r} is no tracker. Pass an object with a method log(step, values).")
     where = None
-    settings = _flags(overrides or {})
+    settings = _by_key(overrides or {})
     if isinstance(config, Config):
-        settings = _flags(config.model_dump(exclude_unset=True)) | settings
+        settings = _by_key(config.model_dump(exclude_unset=True)) | settings
     elif isinstance(config, Mapping):
-        settings = _flags(config) | settings
+        settings = _by_key(config) | settings
     else:
         where = os.fspath(config)
     config = _config_of(where, settings)
@@ -117,8 +117,7 @@ def train(
     caller = Caller()
     first_island = _islands_of(config.run.dir)[0]
     with following(first_island, trackers, config.log.tracker_timeout, caller.asks_to_stop), as_a_guest(tune_allocator):
-        status = train_as_stored(where, config, caller)
-        return train_island(config, caller) if status is None else status
+        return train(where, config, caller)
 
 
 def _islands_of(run: Where) -> list[Path]:
@@ -164,7 +163,7 @@ def evaluate(
     with _placed(model, step, best, base, trust_remote_code) as place, tempfile.TemporaryDirectory() as folder:
         if "val" in section:
             section["val"] = as_sources(section["val"], Path(folder))
-        return inference.evaluate(place, [], {"data": section, "compute": compute or {}})
+        return inference.evaluate(place, _flags(dotted({"data": section, "compute": compute or {}})))
 
 
 @_checked

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from skerry.config import Config
 from skerry.errors import InputError, RunError
-from skerry.launch.hosts import allocation
+from skerry.launch.hosts import SCHEDULERS_LAUNCHER, allocation
 from skerry.launch.island import end_children, start_child
 from skerry.launch.placement import find_placement, without_placement
 from skerry.text import size_of
@@ -83,7 +83,7 @@ def _compiler(config: Config) -> Finding:
 def _scheduler(config: Config) -> Finding:
     scheduler, hosts = allocation(os.environ)
     place = find_placement()
-    needed = {"slurm": "srun", "pbs": "mpiexec"}.get(scheduler or "")
+    needed = SCHEDULERS_LAUNCHER.get(scheduler or "")
     if needed and not shutil.which(needed):
         return Finding("fail", f"This is a {scheduler} job, but {needed} is not on the PATH.", "Load its module.")
     tools = ", ".join(filter(shutil.which, ("sbatch", "srun", "qsub", "mpiexec", "ssh"))) or "none"
@@ -109,23 +109,17 @@ def _disk(config: Config) -> Finding:
     return Finding("ok", detail)
 
 
-def _tried_store(config: Config) -> Finding:
+def _store(config: Config) -> Finding:
     from skerry.diloco.transport.probe import MOST_BYTES, probe
     from skerry.diloco.transport.store import Store
 
+    if not config.diloco.has_islands:
+        return Finding("skip", "Neither diloco.store nor diloco.coordinator is set.")
     store = Store(config.diloco)
     holds = "holds a run" if store.find_run() else "holds no run yet"
     link = store.retried(lambda: probe(store.bucket, MOST_BYTES))
     speeds = f"{link.up * 8e-6:,.1f} Mbit/s up, {link.down * 8e-6:,.1f} down, {link.round_trip * 1e3:.0f} ms a request"
     return Finding("ok", f"{store.where} settles races, and {holds}: {speeds}.")
-
-
-def _store(config: Config) -> Finding:
-    return _tried_store(config) if config.diloco.store else Finding("skip", "diloco.store is not set.")
-
-
-def _coordinator(config: Config) -> Finding:
-    return _tried_store(config) if config.diloco.coordinator else Finding("skip", "diloco.coordinator is not set.")
 
 
 def _reach(config: Config) -> Finding:
@@ -156,11 +150,9 @@ def _reach(config: Config) -> Finding:
         except Unavailable as error:
             fix = "Let connections in there, or set that island's diloco.advertise. The run works without."
             return Finding("warn", f"{name} is read through the store, as {address} gives {error}.", fix)
-    return (
-        Finding("ok", f"This machine reaches {', '.join(reached)}.")
-        if reached
-        else Finding("skip", "No island serves.")
-    )
+    if not reached:
+        return Finding("skip", "No island serves.")
+    return Finding("ok", f"This machine reaches {', '.join(reached)}.")
 
 
 def _collective(config: Config) -> Finding:
@@ -189,7 +181,6 @@ _CHECKS = {
     "scheduler": _scheduler,
     "disk": _disk,
     "store": _store,
-    "coordinator": _coordinator,
     "reach": _reach,
     "collective": _collective,
 }

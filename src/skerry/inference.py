@@ -18,8 +18,9 @@ from skerry.checkpoint.load.checkpoint import Checkpoint, open_checkpoint
 from skerry.checkpoint.load.provenance import GENERATION
 from skerry.checkpoint.load.trained import TrainedModel
 from skerry.config import Config, load_config
-from skerry.config.changes import ORDER, dotted
+from skerry.config.changes import ORDER
 from skerry.config.data import Reading
+from skerry.config.load import Flag
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Message
 from skerry.data.sampling.loader import open_data
@@ -91,12 +92,9 @@ def _in_memory() -> Iterator[None]:
         raise RunError("the GPU has too little memory for this model. Free it, or use the CPU as the device.") from None
 
 
-def evaluate(
-    place: ModelLocation, flags: Sequence[tuple[str, str]], given: Mapping[str, Mapping[str, object]]
-) -> EvalFields:
-    """`given` has keys by section, as `flags` have them as text."""
+def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
     trained = place.trained()
-    named = {*dotted(given), *(key.replace("-", "_") for key, _ in flags)}
+    named = {key.replace("-", "_") for key, _ in flags}
     if trained:
         defaults = {"data": _data_defaults(trained.saved, own_data="data.val" in named)}
         defaults["run"] = {"seed": trained.saved.manifest.settings.run.seed}  # It draws a `data.limit`.
@@ -104,8 +102,6 @@ def evaluate(
             defaults["compute"] = {"precision": "fp32"}
     else:
         defaults = place.settings()
-    for section, keys in given.items():
-        defaults[section] = {**defaults.get(section, {}), **keys}
     config = load_config(None, flags, defaults)
     holds_out = bool(trained and config.data.val_fraction)  # Its validation data is a share of its training data.
     if not holds_out:

@@ -177,6 +177,6 @@ def test_torchrun_and_a_real_mpiexec_need_no_wrapper(tmp_path):
 def test_doctor_gives_a_fix_for_each_failure(tmp_path):
     done = command.skerry("doctor", "--json", "--run.dir", tmp_path, "--diloco.coordinator", free_address(), status=1)
     checks = {check["check"]: check for check in json.loads(done.stdout)["checks"]}
-    assert [name for name, check in checks.items() if check["status"] == "fail"] == ["coordinator"]
-    assert "skerry coordinator" in checks["coordinator"]["fix"]
+    assert [name for name, check in checks.items() if check["status"] == "fail"] == ["store"]
+    assert "skerry coordinator" in checks["store"]["fix"]
     assert checks["collective"]["status"] == "ok"

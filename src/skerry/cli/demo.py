@@ -5,6 +5,7 @@ The text is the source of Python's standard library, so nothing is downloaded.
 
 from pathlib import Path
 
+from skerry.cli import generate
 from skerry.cli.arguments import Parser
 from skerry.cli.local import run_local
 
@@ -28,12 +29,7 @@ def main(argv: list[str]) -> int:
         return status
     print(f"\nThe report is {Path(config.run.dir) / 'report.html'}.", flush=True)
     if config.checkpoint.enabled and config.data.train != "random":
-        from skerry.inference import ModelLocation, Sampling, Speaker, load
-        from skerry.text import printable
-
-        trained = load(ModelLocation(config.run.dir), config.compute.device)
-        sample = Speaker(trained, Sampling(tokens=100, temperature=0.7)).continued(_PROMPT)
         print("A sample from the model:\n")
-        for line in sample.split("\n"):
-            print(printable(line))
+        sampling = ["--prompt", _PROMPT, "--tokens", "100", "--temperature", "0.7"]
+        generate.main([*sampling, "--device", config.compute.device, "--", config.run.dir])
     return 0

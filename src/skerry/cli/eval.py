@@ -25,6 +25,6 @@ def main(argv: list[str]) -> int:
     if args.data:
         flags.append(("data.val", args.data))
     with weights_in(chosen_checkpoint(args.dir, args.step, args.best), args.trust_remote_code) as where:
-        scores = evaluate(ModelLocation(where, args.trust_remote_code, args.base), flags, {})
+        scores = evaluate(ModelLocation(where, args.trust_remote_code, args.base), flags)
     print(json.dumps(scores) if args.json else eval_status(scores))
     return 0

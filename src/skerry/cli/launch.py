@@ -17,15 +17,15 @@ from skerry.config import Config
 from skerry.errors import InputError, RunError
 from skerry.launch import batch
 from skerry.launch.commands import LAUNCHERS, commands_for, gpus_on
-from skerry.launch.hosts import allocation, read_hostfile
+from skerry.launch.hosts import SCHEDULERS_LAUNCHER, allocation, read_hostfile
 from skerry.launch.island import Commands, Ranks, local_commands
 from skerry.launch.supervise import Policy, Supervisor, say
 from skerry.redaction import redacted
+from skerry.run.preflight import check, gpus, ranks_here
 from skerry.storage.bucket import is_url
 
 _JOB_OPTIONS = ("scheduler", "time", "account", "queue", "job_name", "gpus", "script", "directive")
 _PASSED_TO_JOB = ("launcher", "spares", "retries", "patience", "backoff", "watchdog")
-_SCHEDULERS_LAUNCHER = {"slurm": "srun", "pbs": "mpiexec"}
 
 
 def _parser() -> Parser:
@@ -128,15 +128,13 @@ def _launcher_and_hosts(args: argparse.Namespace) -> tuple[str, list[str]]:
             raise InputError("--launcher local starts ranks only here. Remove it, or --hostfile.")
         return args.launcher or "ssh", hosts
     scheduler, hosts = allocation(os.environ)
-    launcher = args.launcher or (_SCHEDULERS_LAUNCHER[scheduler] if scheduler else "local")
+    launcher = args.launcher or (SCHEDULERS_LAUNCHER[scheduler] if scheduler else "local")
     if launcher == "local" or not hosts:
         hosts = ["localhost"]
     return launcher, hosts
 
 
 def _gpus_a_host(config: Config, launcher: str, host: str) -> int:
-    from skerry.run.preflight import gpus
-
     kind, _, named = config.compute.device.partition(":")
     if named or kind == "cpu":
         return len(named.split(",")) if named else 0
@@ -152,7 +150,6 @@ def main(argv: list[str]) -> int:
         return _batch_job(args, config.run.dir, flags)
     if unused := [key for key in _JOB_OPTIONS if getattr(args, key)]:
         raise InputError(f"--{unused[0].replace('_', '-')} is for a batch job. Add --script FILE or --submit.")
-    from skerry.run.preflight import check, ranks_here
 
     launcher, hosts = _launcher_and_hosts(args)
     nodes = args.nodes or max(1, len(hosts) - args.spares)

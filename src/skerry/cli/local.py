@@ -10,19 +10,24 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from skerry.checkpoint.history.catalogue import survey
+from skerry.checkpoint.history.folder import HOME, Folder, lock
 from skerry.cli.arguments import Parser, positive
 from skerry.config import Config
 from skerry.config.diloco import LOCAL_STORE, DilocoConfig
 from skerry.errors import EXIT_BAD_INPUT, InputError
+from skerry.fitting.host import check_memory
+from skerry.launch.local import run_islands
 from skerry.launch.watch import Caller
+from skerry.parallel.mesh import mesh_of
+from skerry.report.page import write_report_quietly
+from skerry.run.preflight import check, gpus, ranks_here
 
 
 def _island_config(shared: Config, number: int, ranks: Sequence[int], kind: str, devices: Sequence[int]) -> Config:
     """`shared` with one island's own name, folders, ports and devices. `ranks` has every island's count."""
     name = f"island-{number}"
     ranks_before = sum(ranks[:number])
-    run_dir = Path(shared.run.dir)
-    run_name = shared.log.name or run_dir.resolve().name
 
     # Each rank takes a port of its own. With 0 it takes any free one.
     port = shared.diloco.port + ranks_before if shared.diloco.port else 0
@@ -37,20 +42,17 @@ def _island_config(shared: Config, number: int, ranks: Sequence[int], kind: str,
         checkpoint["resume"] = str(namesake)
 
     return shared.replace(
-        run={"dir": str(run_dir / name)},
+        run={"dir": str(Path(shared.run.dir) / name)},
         diloco={"island": name, "port": port},
         parallel={"nproc": ranks[number]},
         compute=compute,
         checkpoint=checkpoint,
-        log={"name": f"{run_name}-{name}"},
+        log={"name": f"{shared.run_name}-{name}"},
     )
 
 
 def _founding(config: Config) -> Config:
     """Has the islands start from a plain run in the same folder, until they have a history of their own."""
-    from skerry.checkpoint.history.catalogue import survey
-    from skerry.checkpoint.history.folder import HOME, Folder
-
     run_dir = Path(config.run.dir)
     first_island = survey(Folder(run_dir / "island-0" / HOME))
     if config.checkpoint.resume != "auto" or first_island.lineage.head or first_island.manifests:
@@ -63,12 +65,6 @@ def _founding(config: Config) -> Config:
 
 def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, caller: Caller | None = None) -> int:
     """Runs `count` islands, with `nprocs` ranks each if that is given, and returns the exit status."""
-    from skerry.checkpoint.history.folder import lock
-    from skerry.fitting.host import check_memory
-    from skerry.launch.local import run_islands
-    from skerry.parallel.mesh import mesh_of
-    from skerry.run.preflight import check, gpus, ranks_here
-
     diloco = config.diloco
     for key in ("coordinator", "island"):
         if getattr(diloco, key):
@@ -105,8 +101,6 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, c
         stack.callback(shutil.rmtree, own_store, ignore_errors=True)
         status = run_islands(configs, ranks, len(devices) or 1, caller)
     if status != EXIT_BAD_INPUT:
-        from skerry.report.page import write_report_quietly
-
         write_report_quietly(Path(config.run.dir))
     return status
 

@@ -3,16 +3,20 @@
 import json
 import re
 from dataclasses import asdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from skerry.cli.arguments import Parser, amount, positive
 from skerry.config import Config
+from skerry.config.changes import by_section
 from skerry.errors import InputError
+from skerry.fitting.host import Machine, as_flags, holds_offloaded
+from skerry.fitting.speed import USUAL_HARDWARE, Hardware
+from skerry.metrics.lines import fit_settings
+from skerry.parallel.mesh import Mesh
+from skerry.run.preflight import gpus, ranks_here
 from skerry.text import duration, size, size_of, table
 
 if TYPE_CHECKING:
-    import torch
-
     from skerry.plan import HostVerdict, Plan
 
 _USUAL_BYTES = 80 * 2**30
@@ -51,9 +55,6 @@ def _rows(found: "Plan") -> list[list[str]]:
 
 
 def _verdict(found: "Plan") -> str:
-    from skerry.fitting.host import as_flags
-    from skerry.metrics.lines import fit_settings
-
     device = size(found["fit"]["free_mib"])
     device += f", on this machine's {found['device']}" if "device" in found else " of a device (--memory changes that)"
     if found["fits"]:
@@ -67,8 +68,6 @@ def _verdict(found: "Plan") -> str:
 
 
 def _best(found: "Plan", ranks: int) -> str:
-    from skerry.fitting.host import as_flags
-
     if not found["layouts"]:
         verdict = f"No layout of this batch fits on {ranks} ranks"
         if not found["fits"]:
@@ -84,8 +83,6 @@ def _best(found: "Plan", ranks: int) -> str:
 
 
 def _host_verdict(host: "HostVerdict") -> str:
-    from skerry.fitting.host import as_flags
-
     need = f"A machine with {host['ranks']} of the ranks needs {size_of(host['needed'])} of host memory"
     if host["fits"]:
         return f"{need}, which fits in {size_of(host['bytes'])}."
@@ -103,31 +100,16 @@ def _bytes(flag: str, text: str) -> int:
     return int(float(size["number"]) * _UNITS[size["unit"]])
 
 
-class _Here(NamedTuple):
-    """The devices that a run would take on this machine."""
-
-    first: "torch.device"
-    gpus: int
-
-
-def _devices_here(config: Config) -> _Here | None:
-    """None if the run is for another machine."""
-    from skerry.run.preflight import gpus
-
+def _devices_here(config: Config) -> tuple[str, list[int]] | None:
+    """The kind and the indices of those that a run would take. None if the run is for another machine."""
     try:
         kind, indices = gpus(config)
     except InputError:  # A login node has none of the devices that a config names.
         return None
-    if not indices and config.compute.device != "cpu":
-        return None
-    from skerry.parallel.device import first_of
-
-    return _Here(first_of(kind, indices), len(indices))
+    return (kind, indices) if indices or config.compute.device == "cpu" else None
 
 
 def main(argv: list[str]) -> int:
-    from skerry.fitting.speed import USUAL_HARDWARE, Hardware
-
     parser = Parser("plan", __doc__, takes_config=True)
     parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device [the GPU here, or 80GiB]")
     parser.add_argument("--host-memory", metavar="SIZE", help="of one machine, with parallel.nproc ranks or up to 8")
@@ -154,15 +136,12 @@ def main(argv: list[str]) -> int:
     for flag in ("--bandwidth", *rates):
         if not getattr(args, flag.removeprefix("--")):
             raise InputError(f"{flag} takes a number above 0.")
-    from skerry.config.changes import by_section
-    from skerry.fitting.host import Machine, holds_offloaded
-    from skerry.fitting.planned import planned_model
-    from skerry.parallel.mesh import Mesh
-    from skerry.plan import device_with, host_verdict, layouts, plan
-    from skerry.run.preflight import ranks_here
+    from skerry.fitting.planned import footprint_of, planned_model
+    from skerry.plan import device_with, host_verdict, plan
+    from skerry.plan.search import best_layouts
 
     here = _devices_here(config) if device_bytes is None else None
-    gpus_here = here.gpus if here else 0
+    gpus_here = len(here[1]) if here else 0
     ranks = args.ranks or ranks_here(config, gpus_here)
     config, spec = planned_model(config, ranks)
     machine_ranks = min(ranks, config.parallel.nproc or gpus_here or 8)
@@ -173,9 +152,11 @@ def main(argv: list[str]) -> int:
     if here:
         from skerry.fitting.machine import device_here
         from skerry.metrics.startup import device_name
+        from skerry.parallel.device import first_of
 
-        device = device_here(here.first, config, spec, sharded, machine_ranks)
-        name = device_name(here.first)
+        first = first_of(*here)
+        device = device_here(first, config, spec, sharded, machine_ranks)
+        name = device_name(first)
     else:
         given = config.compute.device_memory_gb
         device = device_with(config, device_bytes or int(given * 1e9 if given else _USUAL_BYTES))
@@ -183,7 +164,7 @@ def main(argv: list[str]) -> int:
         device = device._replace(may_offload=holds_offloaded(config, spec, sharded, machine))
 
     hardware = Hardware(machine_ranks, args.tflops * 1e12, args.link * 1e9, args.network * 1e9)
-    best = layouts(config, spec, ranks, device, hardware)
+    best = best_layouts(config, footprint_of(config, spec, device, ranks), ranks, hardware)
     # The default layout needs a row for each rank. Without, the figures are those of the best one.
     has_default_layout = asdict(Mesh()).keys().isdisjoint(config.parallel.changed())
     if best and has_default_layout and config.data.batch_size < ranks:

@@ -17,7 +17,7 @@ def _facts(where: str) -> Mapping[str, Any]:
         from skerry.diloco.overview import status_of
 
         return status_of(open_store(where))
-    return status.from_ledger([Path(where)])
+    return status.from_ledger(Path(where))
 
 
 def _shown(name: str, value: Any) -> str:
@@ -26,14 +26,12 @@ def _shown(name: str, value: Any) -> str:
 
 def main(argv: list[str]) -> int:
     parser = Parser("status", __doc__)
-    parser.add_argument("where", nargs="?", metavar="URL | DIR | HOST:PORT", help=f"default: {DEFAULT_ADDRESS}")
-    parser.add_argument("--coordinator", metavar="HOST:PORT", help="the same as giving HOST:PORT")
+    parser.add_argument(
+        "where", nargs="?", default=DEFAULT_ADDRESS, metavar="URL | DIR | HOST:PORT", help="default: %(default)s"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args(argv)
-    if args.where and args.coordinator:
-        parser.error("give a folder or a coordinator, not both")
-    where = args.where or args.coordinator or DEFAULT_ADDRESS
-    facts = _facts(where)
+    facts = _facts(args.where)
     if args.json:
         print(json.dumps(facts, indent=2))
         return 0

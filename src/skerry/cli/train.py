@@ -4,27 +4,24 @@ Exit status: 0 done, 1 failed, 2 bad input, 75 stopped early and saved.
 """
 
 from skerry.cli.arguments import Parser, run_folder_at
+from skerry.cli.run_folder import islands_in, ranks_of
 from skerry.config import Config
 from skerry.launch.watch import Caller
+from skerry.run.start import train_island
 
 
-def train_as_stored(where: str | None, config: Config, caller: Caller | None = None) -> int | None:
-    """Goes on with all the islands in a folder that `skerry local` has made. None if `where` is no such folder."""
-    if run_dir := run_folder_at(where):
-        from skerry.cli.local import run_local
-        from skerry.cli.run_folder import islands_in, ranks_of
+def train(where: str | None, config: Config, caller: Caller | None = None) -> int:
+    """One island, or all of them if `where` is a folder that `skerry local` has made. Returns the exit status."""
+    run_dir = run_folder_at(where)
+    islands = islands_in(run_dir) if run_dir else []
+    if not islands:
+        return train_island(config, caller)
+    from skerry.cli.local import run_local
 
-        if islands := islands_in(run_dir):
-            is_laid_out = config.parallel.nproc is not None
-            return run_local(config, len(islands), None if is_laid_out else [ranks_of(own) for own in islands], caller)
-    return None
+    ranks = None if config.parallel.nproc else [ranks_of(island) for island in islands]
+    return run_local(config, len(islands), ranks, caller)
 
 
 def main(argv: list[str]) -> int:
     args, config = Parser("train", __doc__, takes_config=True).parse_with_config(argv)
-    if (status := train_as_stored(args.file, config)) is not None:
-        return status
-
-    from skerry.run.start import train_island
-
-    return train_island(config)
+    return train(args.file, config)

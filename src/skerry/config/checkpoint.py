@@ -1,8 +1,8 @@
 """The `checkpoint` section."""
 
-from typing import Self
+from collections.abc import Iterator
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from skerry.config.section import LocalPath, Section
 
@@ -37,9 +37,7 @@ class CheckpointConfig(Section):
     patience: NonNegativeFloat = 1.0
     """If the final save fails, or three in a row do, keep trying for this many minutes before the run stops."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         unused = [key for key in self.changed() if key not in ("enabled", "resume", "init_from")]
         if unused and not self.enabled:
-            raise ValueError(f"checkpoint.{unused[0]} does nothing with checkpoint.enabled = false. Remove one.")
-        return self
+            yield f"checkpoint.{unused[0]} does nothing with checkpoint.enabled = false. Remove one."

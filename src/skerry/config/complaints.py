@@ -2,7 +2,6 @@
 
 import difflib
 import functools
-from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import ValidationError
@@ -18,18 +17,14 @@ _LIKENESS = 0.75
 """Below this a key is no misspelling of another, and a hint would mislead."""
 
 
-def _walk(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _walk(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
 @functools.cache
 def keys_of(schema: type[Section]) -> Keys:
     """Every dotted key, in the schema's order."""
-    return dict(_walk(schema, ""))
+    keys = {}
+    for name, section in schema():
+        for key, field in type(section).model_fields.items():
+            keys[f"{name}.{key}"] = field
+    return keys
 
 
 def types_of(key: str, keys: Keys) -> list[Any]:
@@ -42,10 +37,11 @@ def complaint(error: ValidationError, keys: Keys) -> InputError:
     reasons: dict[str, list[str]] = {}  # A union type fails once for each of its members.
     for problem in error.errors():
         place = [str(part) for part in problem["loc"]]
+        key = ".".join(place[:2])  # Pydantic's place goes on past the key, into union members and list items.
         reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             lines += _unknown(place, problem["input"], keys)
-        elif key := _key_at(place, keys):
+        elif key in keys:
             reasons.setdefault(f"{key} = {shown(problem['input'])}", []).append(reason)
         elif problem["type"] == "model_type":
             lines.append(f"{'.'.join(place)} is a section, not a key. Set one of its keys instead.")
@@ -56,11 +52,6 @@ def complaint(error: ValidationError, keys: Keys) -> InputError:
         should = "it should be " if found[0].startswith("Input should be ") else ""
         lines.append(f"{setting} is not valid: {should}{', or '.join(wanted).rstrip('.')}.")
     return InputError("\nerror: ".join(lines))
-
-
-def _key_at(place: list[str], keys: Keys) -> str | None:
-    """The dotted key that an error lies in. Pydantic's place goes on past it, into union members and list items."""
-    return next((key for length in (3, 2) if (key := ".".join(place[:length])) in keys), None)
 
 
 def shown(value: object) -> str:

@@ -1,9 +1,10 @@
 """The `parallel` and `compute` sections."""
 
 import re
-from typing import Literal, Self
+from collections.abc import Iterator
+from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from skerry.config.section import Section
 
@@ -44,11 +45,9 @@ class ParallelConfig(Section):
     timeout: PositiveFloat = 1800.0
     """A rank waits this many seconds for the others, at start-up and in each collective of a step."""
 
-    @model_validator(mode="after")
-    def _async_needs_tp(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.async_tp and self.tp == 1:
-            raise ValueError("parallel.async_tp does nothing with parallel.tp = 1. Remove it, or raise tp.")
-        return self
+            yield "parallel.async_tp does nothing with parallel.tp = 1. Remove it, or raise tp."
 
 
 class ComputeConfig(Section):
@@ -120,28 +119,22 @@ class ComputeConfig(Section):
         dashed = value.replace("_", "-")
         return _LOSS_ALIASES.get(dashed, dashed)
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         changed = self.changed()
-        problems = [
-            f"compute.{key} needs the compiler. Remove it, or set compute.compile = true."
-            for key in ("compile_mode", "memory_budget")
-            if key in changed and self.compile is False
-        ]
+        for key in ("compile_mode", "memory_budget"):
+            if key in changed and self.compile is False:
+                yield f"compute.{key} needs the compiler. Remove it, or set compute.compile = true."
         if self.activation_checkpoint_every > 1 and not self.recomputes:
-            problems.append(
+            yield (
                 "compute.activation_checkpoint_every does nothing on its own. "
                 "Set compute.activation_checkpoint to block or selective."
             )
         if self.loss_chunk and self.loss in ("plain", "compiled", "vocab-parallel"):
-            problems.append(
+            yield (
                 f"compute.loss_chunk does nothing with compute.loss = {self.loss!r}, which holds "
                 "all the logits. Remove it, or use chunked or fused-linear."
             )
         if "float8_scaling" in changed and not self.float8:
-            problems.append("compute.float8_scaling does nothing on its own. Set compute.float8 = true.")
+            yield "compute.float8_scaling does nothing on its own. Set compute.float8 = true."
         if self.float8 and self.precision not in ("auto", "bf16"):
-            problems.append(f"compute.float8 computes the rest in bf16. Remove compute.precision = {self.precision!r}.")
-        if problems:
-            raise ValueError("\nerror: ".join(problems))
-        return self
+            yield f"compute.float8 computes the rest in bf16. Remove compute.precision = {self.precision!r}."

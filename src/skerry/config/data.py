@@ -2,9 +2,10 @@
 
 import codecs
 import datetime
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from skerry.config.section import Section, Text
 
@@ -175,23 +176,21 @@ class DataConfig(Reading, _Rows):
             tables.append(SourceConfig(**(shared | own)))
         return tables
 
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.batch_size * self.seq_len >= 2**31:  # Attention kernels count a batch's tokens in int32.
-            raise ValueError(
+            yield (
                 f"data.batch_size = {self.batch_size} sequences of {self.seq_len} make a step of 2^31 tokens or more. "
                 "It counts sequences, not tokens: lower it."
             )
         weighted = [source.weight is not None for source in self.sources("train")]
         if any(weighted) and not all(weighted):
-            raise ValueError("data.train gives only some sources a weight. Give one to all, or to none.")
+            yield "data.train gives only some sources a weight. Give one to all, or to none."
         if any(source.weight is not None for source in self.sources("val")):
-            raise ValueError("data.val takes no weights: every token counts once. Remove them.")
+            yield "data.val takes no weights: every token counts once. Remove them."
         if self.val is None and self.val_split:
-            raise ValueError("data.val_split has no effect without data.val. Set data.val, or remove it.")
+            yield "data.val_split has no effect without data.val. Set data.val, or remove it."
         if self.val is None and self.val_tokens and not self.val_fraction:
-            raise ValueError("data.val_tokens has no effect without data.val or val_fraction. Set one, or remove it.")
-        return self
+            yield "data.val_tokens has no effect without data.val or val_fraction. Set one, or remove it."
 
 
 def _listed(sources: str | list[str | SourceConfig] | None) -> list[str | SourceConfig]:

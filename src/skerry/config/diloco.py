@@ -1,8 +1,9 @@
 """The `diloco` section."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import (
     Field,
@@ -167,13 +168,11 @@ class DilocoConfig(Section):
             split_address(value)
         return value
 
-    @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         steps = self.inner_steps
-        problems = []
         for key, value in {"delay": self.delay, "fragments": self.fragments}.items():
             if value is not None and value > steps:
-                problems.append(f"diloco.{key} = {value} is more than a round's {steps} steps. Use {steps} or less.")
+                yield f"diloco.{key} = {value} is more than a round's {steps} steps. Use {steps} or less."
 
         # The keys that nothing would read, each with the setting that it lacks.
         lacking = {}
@@ -189,16 +188,13 @@ class DilocoConfig(Section):
         if self.store:
             lacking["coordinator_timeout"] = "diloco.coordinator"
             if self.coordinator:
-                problems.append("diloco.coordinator does nothing with diloco.store. Remove one of them.")
+                yield "diloco.coordinator does nothing with diloco.store. Remove one of them."
         changed = self.changed()
         for key, wanted in lacking.items():
             if key in changed:
-                problems.append(f"diloco.{key} does nothing without {wanted}. Set that, or remove it.")
+                yield f"diloco.{key} does nothing without {wanted}. Set that, or remove it."
 
         if self.delay_rule == "zeroband" and self.delay not in (None, steps):
-            problems.append(f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {steps}, or remove it.")
+            yield f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {steps}, or remove it."
         if self.outer.startswith("adam") and self.outer_lr is None:
-            problems.append("diloco.outer = 'adam' has no default learning rate. Set diloco.outer_lr, as in 0.01.")
-        if problems:
-            raise ValueError("\nerror: ".join(problems))
-        return self
+            yield "diloco.outer = 'adam' has no default learning rate. Set diloco.outer_lr, as in 0.01."

@@ -1,8 +1,9 @@
 """The `log` and `profile` sections."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from skerry.config.section import AT_COMMAS, LocalPath, Section, Text
 
@@ -52,19 +53,17 @@ class LogConfig(Section):
     def _one_prompt(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         for key in ("sample_every", "sample_tokens"):
             if key in self.changed() and not self.prompts:
-                raise ValueError(f"log.{key} has nothing to sample from. Set log.prompts, or remove it.")
+                yield f"log.{key} has nothing to sample from. Set log.prompts, or remove it."
         if self.diagnostics_every and not set(self.diagnostics) - {"ranks", "nonfinite", "experts"}:
-            raise ValueError(
+            yield (
                 "log.diagnostics_every has nothing to pace. "
                 "Add hash, batch, stats, layers or histograms to log.diagnostics, or remove it."
             )
         if "tracker_timeout" in self.changed() and not set(self.trackers) - {"jsonl"}:
-            raise ValueError("log.tracker_timeout needs a tracker. Set log.trackers, or remove it.")
-        return self
+            yield "log.tracker_timeout needs a tracker. Set log.trackers, or remove it."
 
 
 _TORCH_OPTIONS = (
@@ -114,13 +113,11 @@ class ProfileConfig(Section):
     with_modules: bool = False
     """Have the torch profiler record the module that each operator belongs to."""
 
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         unused = [f"profile.{key}" for key in self.changed() if key in _TORCH_OPTIONS]
         if unused and not self.torch:
-            raise ValueError(f"{', '.join(unused)} needs the torch profiler. Set profile.torch = true.")
+            yield f"{', '.join(unused)} needs the torch profiler. Set profile.torch = true."
         if self.snapshot_dir and not self.snapshot_every:
-            raise ValueError("profile.snapshot_dir needs an interval. Set profile.snapshot_every.")
+            yield "profile.snapshot_dir needs an interval. Set profile.snapshot_every."
         if self.all_ranks and not (self.sections or self.pyinstrument or self.snapshot_every or self.torch):
-            raise ValueError("profile.all_ranks needs a profiler. Set one, such as profile.torch = true.")
-        return self
+            yield "profile.all_ranks needs a profiler. Set one, such as profile.torch = true."

@@ -1,8 +1,8 @@
 """The `lora` section."""
 
-from typing import Self
+from collections.abc import Iterator
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from skerry.config.section import Patterns, Section
 
@@ -26,11 +26,9 @@ class LoraConfig(Section):
     adapter: str | None = Field(None, min_length=1)
     """The folder or Hub id of a PEFT adapter to train further. It supplies any of the keys above that are unset."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         changed = self.changed()
         if changed and not self.rank and not self.adapter:
-            raise ValueError(f"lora.{changed[0]} does nothing without lora.rank. Set that, as in 16, or remove it.")
+            yield f"lora.{changed[0]} does nothing without lora.rank. Set that, as in 16, or remove it."
         if self.targets == []:
-            raise ValueError("lora.targets is empty, so nothing would be adapted. Name some layers, or remove it.")
-        return self
+            yield "lora.targets is empty, so nothing would be adapted. Name some layers, or remove it."

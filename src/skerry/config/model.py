@@ -1,8 +1,9 @@
 """The `model` section."""
 
-from typing import Literal, Self
+from collections.abc import Iterator
+from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from skerry.config.section import Patterns, Section
 
@@ -59,13 +60,11 @@ class ModelConfig(Section):
     """Freeze the tensors that match these patterns. Each is a glob for whole parts of a name, such as `embed_tokens`,
     `layers.[0-3]` or `*_proj`. A multimodal model's vision and audio towers are always frozen."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         if self.ffn_dim and (self.ffn_multiplier or self.ffn_multiple_of):
-            raise ValueError(
+            yield (
                 "model.ffn_dim gives the width outright, so model.ffn_multiplier and "
                 "model.ffn_multiple_of would do nothing. Remove one or the other."
             )
         if self.yarn_positions and not self.yarn_factor:
-            raise ValueError("model.yarn_positions does nothing on its own. Set model.yarn_factor, or remove it.")
-        return self
+            yield "model.yarn_positions does nothing on its own. Set model.yarn_factor, or remove it."

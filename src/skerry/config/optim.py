@@ -1,8 +1,9 @@
 """The `optim` section."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from skerry.config.section import Section
 
@@ -65,21 +66,16 @@ class OptimConfig(Section):
     """`stop` ends a run that diverges. `rollback` resumes from the last healthy checkpoint, and skips the batches that
     led to the spike. With `warn`, a high loss never stops the run."""
 
-    @model_validator(mode="after")
-    def _nothing_ignored(self) -> Self:
+    def _problems(self) -> Iterator[str]:
         changed = self.changed()
-        problems = [
-            f"optim.{key} does nothing with optim.name = {self.name!r}. Remove it, or use {' or '.join(names)}."
-            for key, names in _READERS.items()
-            if key in changed and self.name not in names
-        ]
+        for key, names in _READERS.items():
+            if key in changed and self.name not in names:
+                readers = " or ".join(names)
+                yield f"optim.{key} does nothing with optim.name = {self.name!r}. Remove it, or use {readers}."
         if self.name == "sgd" and self.nesterov and not self.momentum:
-            problems.append("optim.nesterov needs momentum. Set optim.momentum, as in 0.9.")
+            yield "optim.nesterov needs momentum. Set optim.momentum, as in 0.9."
         if self.end_lr > self.lr:
-            problems.append(f"optim.end_lr = {self.end_lr} is above optim.lr = {self.lr}. Lower it.")
+            yield f"optim.end_lr = {self.end_lr} is above optim.lr = {self.lr}. Lower it."
         if self.decay == "none" and (self.end_lr or self.decay_steps):
             key = "end_lr" if self.end_lr else "decay_steps"
-            problems.append(f"optim.{key} does nothing with optim.decay = 'none'. Remove one of them.")
-        if problems:
-            raise ValueError("\nerror: ".join(problems))
-        return self
+            yield f"optim.{key} does nothing with optim.decay = 'none'. Remove one of them."

@@ -1,6 +1,7 @@
-"""The whole config: its sections, and the rules that span two of them."""
+"""The whole config: its sections."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, ValidationError
@@ -41,6 +42,10 @@ class Config(Section):
                 super().__init__(**sections)
             except ValidationError as error:
                 raise complaint(error, keys_of(Config)) from None
+
+    @property
+    def run_name(self) -> str:
+        return self.log.name or Path(self.run.dir).resolve().name
 
     def replace(self, **sections: Mapping[str, object]) -> Self:
         """A validated copy with some keys changed: `config.replace(run={"seed": 1})`."""

@@ -3,9 +3,18 @@
 import os
 from collections.abc import Iterator
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from skerry.storage.bucket import is_url
 
@@ -60,6 +69,16 @@ class Section(BaseModel):
         if isinstance(value, list):
             return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    def _problems(self) -> Iterator[str]:
+        """A message for each key that disagrees with another, or that would do nothing."""
+        yield from ()
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if problems := list(self._problems()):
+            raise ValueError("\nerror: ".join(problems))
+        return self
 
     def changed(self) -> list[str]:
         """The keys that differ from their defaults.

@@ -37,7 +37,7 @@ def gpus_on(host: str) -> int:
     return int(done.stdout.strip() or 0)
 
 
-def mpi_kind() -> str:
+def _mpi_version() -> str:
     try:
         done = subprocess.run(["mpiexec", "--version"], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
@@ -46,12 +46,7 @@ def mpi_kind() -> str:
                 "mpiexec is not on the PATH. Load your site's MPI module, or use --launcher ssh."
             ) from None
         raise InputError("mpiexec is not on the PATH. Install MPI, or use --launcher ssh.") from None
-    text = done.stdout + done.stderr
-    if "Open" in text:
-        return "openmpi"
-    if "HYDRA" in text or "Intel" in text:
-        return "hydra"
-    return "pals"
+    return done.stdout + done.stderr
 
 
 # In the functions below, `cores` is each rank's share of a host, and 0 leaves the ranks unbound.
@@ -78,21 +73,15 @@ def _openmpi_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
     return options
 
 
-def _hydra_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
-    binding = f"core:{cores}" if cores else "none"
-    return ["-ppn", str(per_host), "-hosts", ",".join(hosts), "-bind-to", binding]
-
-
-def _pals_options(hosts: list[str], per_host: int, cores: int) -> list[str]:
-    binding = ["--depth", str(cores), "--cpu-bind", "depth"] if cores else ["--cpu-bind", "none"]
-    return ["--ppn", str(per_host), "--hosts", ",".join(hosts), *binding, "--envall"]
-
-
-_MPI_OPTIONS = {"openmpi": _openmpi_options, "hydra": _hydra_options, "pals": _pals_options}
-
-
-def _mpiexec(kind: str, hosts: list[str], per_host: int, cores: int) -> list[str]:
-    options = _MPI_OPTIONS[kind](hosts, per_host, cores)
+def _mpiexec(hosts: list[str], per_host: int, cores: int) -> list[str]:
+    version = _mpi_version()
+    if "Open" in version:
+        options = _openmpi_options(hosts, per_host, cores)
+    elif "HYDRA" in version or "Intel" in version:
+        options = ["-ppn", str(per_host), "-hosts", ",".join(hosts), "-bind-to", f"core:{cores}" if cores else "none"]
+    else:  # PALS
+        binding = ["--depth", str(cores), "--cpu-bind", "depth"] if cores else ["--cpu-bind", "none"]
+        options = ["--ppn", str(per_host), "--hosts", ",".join(hosts), *binding, "--envall"]
     return ["mpiexec", "-n", str(len(hosts) * per_host), *options]
 
 
@@ -113,5 +102,5 @@ def commands_for(launcher: str, hosts: list[str], per_host: int, bind: bool) -> 
         cores = (allocated_cores(os.environ) or cores_here()) // per_host
     if launcher == "ssh":
         return lambda control: _ssh(hosts, per_host, control)
-    start = _srun(hosts, per_host, cores) if launcher == "srun" else _mpiexec(mpi_kind(), hosts, per_host, cores)
+    start = _srun(hosts, per_host, cores) if launcher == "srun" else _mpiexec(hosts, per_host, cores)
     return lambda control: [[*start, *rank_command(control)]]

@@ -6,20 +6,17 @@ from pathlib import Path
 from typing import TypedDict
 
 
-class RankOptions(TypedDict, total=False):
-    failed_at: float | None
-    """When the try before this one failed, in Unix seconds."""
-    bind: bool
-    """Whether a rank that is told its place takes its own cores. srun and mpiexec bind the others."""
-
-
-class Notes(RankOptions):
+class Notes(TypedDict):
     """What a launcher tells its ranks besides the config."""
 
     direct: bool
     """Whether the ranks are the launcher's own children."""
     cwd: str
     size: int
+    failed_at: float | None
+    """When the try before this one failed, in Unix seconds."""
+    bind: bool
+    """Whether a rank that is told its place takes its own cores. srun and mpiexec bind the others."""
 
 
 class RankRecord(TypedDict, total=False):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from skerry.config.load import read_text
 from skerry.errors import InputError
 
+SCHEDULERS_LAUNCHER = {"slurm": "srun", "pbs": "mpiexec"}
 _HOST = re.compile(r"\w[\w.-]*")
 _NODELIST_ITEM = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 """Up to the next comma that is not in brackets."""

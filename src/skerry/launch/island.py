@@ -14,11 +14,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
 from skerry.config import Config, dump_config
 from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED, InputError
-from skerry.launch.control import ControlFolder, Notes, RankOptions, RankRecord
+from skerry.launch.control import ControlFolder, Notes, RankRecord
 from skerry.launch.placement import without_placement
 
 Commands = Callable[[Path], list[list[str]]]
@@ -115,7 +115,8 @@ class Ranks:
         size: int,
         direct: bool,
         env: Mapping[str, str] | None = None,
-        **options: Unpack[RankOptions],
+        failed_at: float | None = None,
+        bind: bool = False,
     ) -> None:
         self._size = size
         self._direct = direct
@@ -127,7 +128,7 @@ class Ranks:
             self._control.path.mkdir(0o700, parents=True)
             # Some defaults depend on the checkpoint that the ranks will find.
             self._control.config.write_text(dump_config(config, only_given=True, with_passwords=True), encoding="utf-8")
-            notes: Notes = {"direct": direct, "cwd": os.getcwd(), "size": size, **options}
+            notes = Notes(direct=direct, cwd=os.getcwd(), size=size, failed_at=failed_at, bind=bind)
             self._control.notes.write_text(json.dumps(notes))
         except OSError as error:
             raise InputError(f"cannot write to {home}: {error.strerror}. Choose another run.dir.") from None
@@ -145,22 +146,15 @@ class Ranks:
             self.close()
             raise InputError(f"cannot run {command[0]}: {error.strerror}. Choose another --launcher.") from None
 
-    @property
-    def stopping(self) -> bool:
-        return self._stopping
-
     def stop(self) -> None:
         """Asks the ranks to save and exit."""
-        self._stopping = True
-        with suppress(OSError):
-            self._control.stop.touch()
+        if not self._stopping:
+            self._stopping = True
+            with suppress(OSError):
+                self._control.stop.touch()
 
     def _records(self) -> list[RankRecord]:
         return [self._control.read_record(rank) for rank in range(self._size)]
-
-    @property
-    def step(self) -> int:
-        return self._control.read_record(0).get("step", 0)
 
     def idle_seconds(self) -> float:
         """Since the ranks last made progress."""

@@ -11,10 +11,11 @@ from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED
 from skerry.launch.commands import cores_here
 from skerry.launch.island import Outcome, Ranks, local_commands
 from skerry.launch.supervise import STARTING_OVER, say
-from skerry.launch.watch import EXIT_INTERRUPTED, Caller, is_asked_to_stop, stop_signals
+from skerry.launch.watch import EXIT_INTERRUPTED, Caller, Watch, stop_signals
 
 RANKS_A_DEVICE = "SKERRY_RANKS_A_DEVICE"
 """The variable that tells a rank how many, of all the islands here, share its GPU or the CPU."""
+_WORST_FIRST = (EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED, 0)
 
 
 def _island_env(number: int, all_ranks: int, devices: int) -> dict[str, str]:
@@ -37,22 +38,13 @@ def _say_error(name: str, outcome: Outcome, earlier: list[Outcome]) -> None:
         say(f"error: {name}: {outcome.error}")
 
 
-def _worst_status(outcomes: list[Outcome]) -> int:
-    statuses = {outcome.status for outcome in outcomes}
-    for status in (EXIT_BAD_INPUT, EXIT_FAILED, EXIT_PREEMPTED):
-        if status in statuses:
-            return status
-    return 0
-
-
 def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, caller: Caller | None = None) -> int:
     """Returns the exit status. An island that fails after the start is reported, and the others go on.
 
     A CPU counts as one of the `devices`.
     """
     diloco = configs[0].diloco
-    minutes = configs[0].run.time_limit
-    started = time.monotonic()
+    watch = Watch(configs[0].run.time_limit, caller=caller)
     running: dict[int, Ranks] = {}
     outcomes: list[Outcome] = []
 
@@ -63,23 +55,19 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, c
         running[number] = island
         stack.callback(island.close)
 
-    def stop() -> None:
-        for island in running.values():
-            island.stop()
-
     def quit() -> None:
         stack.close()
         os._exit(EXIT_INTERRUPTED)
 
-    with ExitStack() as stack, stop_signals(stop, quit):
+    with ExitStack() as stack, stop_signals(watch.stop, quit):
         for number in range(len(configs)):
             start(number)
 
         while running:
             time.sleep(0.05)
-            if is_asked_to_stop(caller) or (minutes and time.monotonic() - started > 60 * minutes):
-                stop()
             for number, island in list(running.items()):
+                if watch.should_stop():
+                    island.stop()
                 outcome = island.poll()
                 if outcome is None:
                     continue
@@ -91,6 +79,6 @@ def run_islands(configs: Sequence[Config], ranks: Sequence[int], devices: int, c
                 if outcome.error:
                     _say_error(str(configs[number].diloco.island), outcome, outcomes)
                     if not outcome.step or not diloco.carry_on:
-                        stop()  # The others would wait for it for ever.
+                        watch.stop()  # The others would wait for it for ever.
                 outcomes.append(outcome)
-    return _worst_status(outcomes)
+    return min((outcome.status for outcome in outcomes), key=_WORST_FIRST.index)

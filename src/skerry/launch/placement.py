@@ -80,12 +80,6 @@ def _in_slurm_step(env: Mapping[str, str]) -> bool:
     return step.isdecimal() and int(step) < _SPECIAL_STEPS
 
 
-def _on_one_machine(env: Mapping[str, str], size: _Figure, local_size: _Figure | None) -> bool:
-    if local_size is None:
-        return env.get("SLURM_STEP_NUM_NODES") == "1"
-    return local_size.value == size.value
-
-
 def find_placement(env: Mapping[str, str] = os.environ) -> Placement | None:
     """None if no launcher started this process as a rank."""
     for launcher, variables in _LAUNCHERS.items():
@@ -105,7 +99,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement | None:
             )
         if launcher == "torchrun" and "TORCHELASTIC_RUN_ID" not in env:
             _check_not_stale(env, rank.value, size.value)
-        one_machine = _on_one_machine(env, size, local_size)
+        one_machine = local_size.value == size.value if local_size else env.get("SLURM_STEP_NUM_NODES") == "1"
         job = re.sub(r"\W", "_", "-".join(env[name] for name in _JOB if name in env))
         return Placement(launcher, rank.value, size.value, one_machine, job[:100])
     return None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skerry.errors import EXIT_BAD_INPUT, EXIT_PREEMPTED
 from skerry.launch.island import Outcome, Ranks
-from skerry.launch.watch import EXIT_INTERRUPTED, Caller, is_asked_to_stop, stop_signals
+from skerry.launch.watch import EXIT_INTERRUPTED, Caller, Watch, stop_signals
 
 STARTING_OVER = "warning: a device ran out of memory, so the ranks start again with smaller settings."
 _LONGEST_PAUSE = 300.0
@@ -41,7 +41,7 @@ def say(message: str) -> None:
 
 
 class Supervisor:
-    """Lives on one thread. `_stop` and `_quit` are signal handlers, so they may run between any two of its lines."""
+    """Lives on one thread. `_quit` is a signal handler, so it may run between any two of its lines."""
 
     def __init__(self, start: Callable[[list[str], float | None], Ranks], policy: Policy, run_dir: str) -> None:
         """`start` takes the hosts, and the time at which the try before failed."""
@@ -49,25 +49,18 @@ class Supervisor:
         self._policy = policy
         self._run_dir = Path(run_dir)
         self._island: Ranks | None = None
-        self._stopping = False
-        self._deadline = time.monotonic() + 60 * policy.minutes if policy.minutes else math.inf
-
-    def _stop(self) -> None:
-        self._stopping = True
+        self._watch = Watch(policy.minutes, caller=policy.caller)
 
     def _quit(self) -> None:
         if self._island:
             self._island.close()
         os._exit(EXIT_INTERRUPTED)
 
-    def _told_to_stop(self) -> bool:
-        return self._stopping or is_asked_to_stop(self._policy.caller) or time.monotonic() > self._deadline
-
     def _attempt(self, hosts: list[str], failed_at: float | None) -> Outcome:
         island = self._island = self._start(hosts, failed_at)
         try:
             while (outcome := island.poll()) is None:
-                if self._told_to_stop() and not island.stopping:
+                if self._watch.should_stop():
                     island.stop()
                 if self._policy.watchdog < math.inf and island.idle_seconds() > self._policy.watchdog:
                     return self._end_hung(island)
@@ -92,7 +85,7 @@ class Supervisor:
         fruitless = 0  # Failures in a row that got no further than `furthest_step`.
         furthest_step = 0
         failed_at = None
-        with stop_signals(self._stop, self._quit):
+        with stop_signals(self._watch.stop, self._quit):
             while True:
                 outcome = self._attempt(hosts, failed_at)
                 if outcome.starts_over:
@@ -118,13 +111,13 @@ class Supervisor:
                     hosts[culprit] = spares.pop(0)
                 pause = min(_LONGEST_PAUSE, policy.backoff * 2 ** min(fruitless, 16))
                 say(f"Restarting from the last checkpoint in {pause:g} s (retry {failures}).")
-                while time.time() < failed_at + pause and not self._told_to_stop():
+                while time.time() < failed_at + pause and not self._watch.should_stop():
                     time.sleep(_POLL_SECONDS)
-                if self._told_to_stop():
+                if self._watch.should_stop():
                     return Outcome(EXIT_PREEMPTED)
 
     def _reason_to_give_up(self, failures: int, fruitless: int, lacks_spare: bool) -> str | None:
-        if self._told_to_stop():
+        if self._watch.should_stop():
             return "it was told to stop"
         if fruitless >= self._policy.patience:
             return f"{fruitless} tries in a row made no progress"

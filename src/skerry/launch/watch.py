@@ -1,4 +1,4 @@
-"""Inside a rank: the reasons to stop early, and the signs of life that a launcher watches."""
+"""The reasons for a rank or a launcher to stop early, and a rank's signs of life, which its launcher watches."""
 
 import faulthandler
 import json
@@ -54,10 +54,6 @@ class Caller:
     asks_to_stop: threading.Event = field(default_factory=threading.Event)
 
 
-def is_asked_to_stop(caller: Caller | None) -> bool:
-    return caller is not None and caller.asks_to_stop.is_set()
-
-
 class Watch:
     """The training thread counts its progress in the record, and a thread of this object's own writes it out.
 
@@ -87,7 +83,8 @@ class Watch:
         self._record["ticks"] += 1
         if step is not None:
             self._record["step"] = step
-        return self._stop or is_asked_to_stop(self._caller) or time.monotonic() > self._deadline
+        is_asked = self._caller is not None and self._caller.asks_to_stop.is_set()
+        return self._stop or is_asked or time.monotonic() > self._deadline
 
     def report_to(self, control: ControlFolder, rank: int, interval: float, remote: bool) -> None:
         """A `remote` rank is not the launcher's child, so it ends when the launcher's pulse does."""

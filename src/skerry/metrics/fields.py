@@ -120,18 +120,14 @@ class RankMeasures(TimeSplit, Memory):
     """What one rank measures about itself."""
 
 
-class Spread(TypedDict, total=False):
-    """How the ranks differ, where there are several."""
+class IslandMeasures(RankMeasures, total=False):
+    """The mean of each time over the ranks, the largest of each memory figure, and how several ranks differ."""
 
     spread: dict[str, list[float]]
     """For each measure, its least, mean, most and standard deviation."""
     slowest_rank: int
     slowest_host: str
     slowest_lag_s: float
-
-
-class IslandMeasures(RankMeasures, Spread):
-    """The mean of each time over the ranks, and the largest of each memory figure."""
 
 
 class Training(Progress, Utilisation, Counters):

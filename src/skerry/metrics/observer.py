@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -26,10 +25,9 @@ from skerry.metrics.fields import EvalFields, FitFields, RankMeasures, ReadyFiel
 from skerry.metrics.lines import eval_status, sample_status, startup_summary
 from skerry.metrics.meter import Meter, scores
 from skerry.metrics.profilers import Profilers
-from skerry.metrics.sections import Sections, marker
+from skerry.metrics.sections import Sections
 from skerry.metrics.trackers import Trackers, named_in
 from skerry.models.build import Model
-from skerry.parallel.device import synchronize
 from skerry.parallel.world import World
 from skerry.redaction import redacted
 
@@ -67,8 +65,7 @@ class Observer:
         self._summarise = conclude
         self._dir = Path(config.run.dir)
         keeps_spans = config.profile.sections and (world.rank == 0 or config.profile.all_ranks)
-        settle = partial(synchronize, world.device) if keeps_spans else None
-        self._sections = Sections(marker(world.device), settle, annotate=config.profile.torch)
+        self._sections = Sections(world.device, keeps_spans, annotate=config.profile.torch)
         process_age = max(0.0, time.time() - psutil.Process().create_time())
         self._phases = {"import": round(process_age, 3)}
         self._metrics: EventFile | None = None  # On rank 0 only, as are the trackers.

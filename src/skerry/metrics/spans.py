@@ -2,17 +2,15 @@
 
 import bisect
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
-from skerry.arithmetic import ceil_div
+from skerry.metrics.events import Event
 from skerry.text import duration
 
-MAX_FRAMES = 200
 _MAX_BARS = 2000
 """In one frame."""
 
@@ -43,27 +41,22 @@ def read(run_dir: Path) -> dict[str, list[TimeSpan]]:
     return ranks
 
 
-@dataclass
-class _Total:
-    seconds: float = 0.0
-    calls: int = 0
-
-
 class Tree:
     """Each section's total time and count."""
 
     def __init__(self) -> None:
         # A key is the thread, then the sections from the outermost inwards.
-        self._totals: defaultdict[tuple[str, ...], _Total] = defaultdict(_Total)
+        self._seconds: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        self._calls: Counter[tuple[str, ...]] = Counter()
 
     def add(self, spans: Iterable[TimeSpan]) -> None:
         for span in spans:
-            total = self._totals[(span.thread, *span.path.split("/"))]
-            total.seconds += span.seconds
-            total.calls += 1
+            key = (span.thread, *span.path.split("/"))
+            self._seconds[key] += span.seconds
+            self._calls[key] += 1
 
     def text(self) -> str:
-        threads = {thread for thread, *_ in self._totals}
+        threads = {thread for thread, *_ in self._seconds}
         lines = []
         for thread in sorted(threads, key=lambda thread: thread != "training"):
             lines.append(thread)
@@ -72,18 +65,13 @@ class Tree:
 
     def _lines_under(self, parent: tuple[str, ...]) -> list[str]:
         """Longest first, each with its share of the parent."""
-        children = [key for key in self._totals if key[:-1] == parent]
-        children.sort(key=lambda key: -self._totals[key].seconds)
-        if parent in self._totals:
-            whole = self._totals[parent].seconds
-        else:
-            whole = sum(self._totals[key].seconds for key in children)
+        children = {key: seconds for key, seconds in self._seconds.items() if key[:-1] == parent}
+        whole = self._seconds.get(parent, sum(children.values()))
         lines = []
-        for key in children:
-            total = self._totals[key]
+        for key, seconds in sorted(children.items(), key=lambda child: -child[1]):
             name = "  " * len(parent) + key[-1]
-            share = total.seconds / (whole or 1)
-            lines.append(f"{name:<28}{duration(total.seconds):>12}{share:>6.0%}{total.calls:>8} calls")
+            share = seconds / (whole or 1)
+            lines.append(f"{name:<28}{duration(seconds):>12}{share:>6.0%}{self._calls[key]:>8} calls")
             lines += self._lines_under(key)
         return lines
 
@@ -130,11 +118,6 @@ def trace(processes: Mapping[str, list[TimeSpan]]) -> Trace:
     return Trace(traceEvents=events, displayTimeUnit="ms", otherData={"origin_unix_s": origin})
 
 
-class RoundEnd(NamedTuple):
-    round: int
-    time: float
-
-
 class AnimationFrame(TypedDict):
     """One round of the report's animation."""
 
@@ -143,9 +126,9 @@ class AnimationFrame(TypedDict):
     """As `page.js` reads them: track, name, seconds into the round, and length in seconds."""
 
 
-def frames(processes: Mapping[str, list[TimeSpan]], ends: list[RoundEnd]) -> list[AnimationFrame]:
-    """The outermost spans of each round that has any, for at most MAX_FRAMES evenly spaced rounds."""
-    times = [end.time for end in ends]
+def frames(processes: Mapping[str, list[TimeSpan]], rounds: list[Event]) -> list[AnimationFrame]:
+    """The outermost spans of each round that has any. A `round` event marks its end."""
+    times = [event["time"] for event in rounds]
     by_round: defaultdict[int, list[tuple[str, TimeSpan]]] = defaultdict(list)
     for process, spans in processes.items():
         for span in spans:
@@ -153,9 +136,7 @@ def frames(processes: Mapping[str, list[TimeSpan]], ends: list[RoundEnd]) -> lis
                 continue
             index = bisect.bisect_left(times, span.start)
             by_round[index].append((f"{process} {span.thread}", span))
-    recorded = [index for index in range(len(ends)) if by_round[index]]
-    stride = max(1, ceil_div(len(recorded), MAX_FRAMES))
-    return [_frame(ends[index].round, by_round[index]) for index in recorded[::stride]]
+    return [_frame(event["round"], by_round[index]) for index, event in enumerate(rounds) if by_round[index]]
 
 
 def _frame(number: int, tracked: list[tuple[str, TimeSpan]]) -> AnimationFrame:

@@ -2,7 +2,6 @@
 
 import platform
 import socket
-from pathlib import Path
 
 import psutil
 import torch
@@ -29,7 +28,7 @@ def start_fields(config: Config, world: World) -> StartFields:
     return {
         "format": FORMAT,
         "project": config.log.project,
-        "name": config.log.name or Path(config.run.dir).resolve().name,
+        "name": config.run_name,
         "island": config.diloco.island,
         "config": sections_of(config),
         "environment": {

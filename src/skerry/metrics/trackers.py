@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from skerry.config import Config, dump_config
 from skerry.config.changes import sections_of
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _BACKLOG = 10_000
 """The most events that wait for one tracker. Later ones are dropped."""
 _PREFIXES = {"step": "", "eval": "", "round": "round/", "diagnostics": "", "save": "checkpoint/"}
-"""The events that trackers get, and what goes before the names of their fields."""
+"""The events whose numbers trackers get, and what goes before the names of their fields."""
 
 
 class Tracker(Protocol):
@@ -46,10 +46,6 @@ def _flat(values: Mapping[str, object], prefix: str = "", joint: str = "/") -> I
             yield from _flat(value, f"{prefix}{key}{joint}", joint)
         else:
             yield prefix + key, value
-
-
-def _name(config: Config) -> str:
-    return config.log.name or Path(config.run.dir).resolve().name
 
 
 def _indented(text: str) -> str:
@@ -108,7 +104,7 @@ class TensorBoard:
 
         self._event = event_pb2.Event
         self._summary = summary_pb2.Summary
-        names = [part.replace(os.sep, "_").strip(".") or "_" for part in (config.log.project, _name(config))]
+        names = [part.replace(os.sep, "_").strip(".") or "_" for part in (config.log.project, config.run_name)]
         self._writer = EventFileWriter(str(Path(config.run.dir, "tensorboard", *names)), flush_secs=10)
         self._text = text_pb
         self._add_text("config", 0, dump_config(config))
@@ -144,7 +140,7 @@ class Wandb:
 
         self._run = wandb.init(
             project=config.log.project,
-            name=_name(config),
+            name=config.run_name,
             id=_remembered(config, "wandb", lambda: secrets.token_hex(6)),
             resume="allow",
             dir=config.run.dir,
@@ -189,7 +185,7 @@ class Mlflow:
             known = client.get_experiment_by_name(config.log.project)
             artifacts = None if given_uri else (folder / "mlflow").as_uri()
             experiment = known.experiment_id if known else client.create_experiment(config.log.project, artifacts)
-            run_id = client.create_run(experiment, run_name=_name(config)).info.run_id
+            run_id = client.create_run(experiment, run_name=config.run_name).info.run_id
             settings = _flat(sections_of(config), joint=".")
             params = [entities.Param(key, json.dumps(value)[:500]) for key, value in settings]
             client.log_batch(run_id, params=params)
@@ -235,15 +231,13 @@ def _require(module: str, why: str) -> None:
         raise InputError(f"{why}, but {module} is not installed. Run `pip install {module}`.")
 
 
-class _Logged(NamedTuple):
-    step: int
-    values: dict[str, float] | list[Sample]
-
-    def give_to(self, tracker: Tracker) -> None:
-        if isinstance(self.values, dict):
-            tracker.log(self.step, dict(self.values))
-        elif hasattr(tracker, "log_samples"):
-            tracker.log_samples(self.step, self.values)
+def _give(tracker: Tracker, event: Event) -> None:
+    if event["event"] in _PREFIXES:
+        fields = {key: value for key, value in event.items() if key not in ("step", "time")}
+        flat = _flat(fields, _PREFIXES[event["event"]])
+        tracker.log(event["step"], {key: value for key, value in flat if type(value) in (int, float)})
+    elif hasattr(tracker, "log_samples"):
+        tracker.log_samples(event["step"], event["samples"])
 
 
 class _Worker:
@@ -252,7 +246,7 @@ class _Worker:
     def __init__(self, name: str, make: Callable[[], Tracker], timeout: float) -> None:
         self._name = name
         self._timeout = timeout
-        self._queue: queue.Queue[_Logged | None] = queue.Queue()  # None asks the thread to close the tracker.
+        self._queue: queue.Queue[Event | None] = queue.Queue()  # None asks the thread to close the tracker.
         self._busy_since: float | None = time.monotonic()  # Set by the thread; None while it waits for work.
         self._warned = False
         self._thread = threading.Thread(target=self._run, args=(make,), daemon=True, name=f"skerry-{name}")
@@ -267,10 +261,10 @@ class _Worker:
         try:
             tracker = make()
             self._busy_since = None
-            while (entry := self._queue.get()) is not None:
+            while (event := self._queue.get()) is not None:
                 self._busy_since = time.monotonic()
                 try:
-                    entry.give_to(tracker)
+                    _give(tracker, event)
                 except Exception as error:  # It may recover, as a server does.
                     self._warn(f"failed: {error}")
                 self._busy_since = None
@@ -279,28 +273,18 @@ class _Worker:
         except Exception as error:
             self._warn(f"failed: {error}")
 
-    def send(self, entry: _Logged) -> None:
+    def send(self, event: Event) -> None:
         since = self._busy_since
         if since and time.monotonic() - since > self._timeout:
             self._warn(f"has been stalled for {self._timeout:g} s")
         if self._queue.qsize() < _BACKLOG and self._thread.is_alive():
-            self._queue.put(entry)
+            self._queue.put(event)
 
     def close(self, deadline: float) -> None:
         self._queue.put(None)
         self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
             self._warn(f"did not finish within {self._timeout:g} s")
-
-
-def _entry(event: Event) -> _Logged | None:
-    if event["event"] == "sample":
-        return _Logged(event["step"], event["samples"])
-    prefix = _PREFIXES.get(event["event"])
-    if prefix is None:
-        return None
-    fields = {key: value for key, value in event.items() if key not in ("step", "time")}
-    return _Logged(event["step"], {key: value for key, value in _flat(fields, prefix) if type(value) in (int, float)})
 
 
 class Trackers:
@@ -310,9 +294,9 @@ class Trackers:
 
     def send(self, event: Event) -> None:
         """Never waits."""
-        if self._workers and (entry := _entry(event)):
+        if event["event"] in _PREFIXES or event["event"] == "sample":
             for worker in self._workers:
-                worker.send(entry)
+                worker.send(event)
 
     def close(self) -> None:
         deadline = time.monotonic() + self._timeout

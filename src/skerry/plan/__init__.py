@@ -11,11 +11,11 @@ from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, wha
 from skerry.fitting.memory import Device, DeviceUse
 from skerry.fitting.planned import footprint_of, likely_choice, steps_by_config
 from skerry.fitting.remedies import Alternative, mildest_alternative
-from skerry.fitting.speed import Hardware, attended_in_a_row
+from skerry.fitting.speed import attended_in_a_row
 from skerry.metrics.fields import FitFields
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import mesh_of
-from skerry.plan.search import Layout, best_layouts
+from skerry.plan.search import Layout
 
 
 class Traffic(TypedDict):
@@ -89,10 +89,6 @@ def device_with(config: Config, device_bytes: int) -> Device:
     on_cpu = compute.device == "cpu"
     usual: Precision = "fp32" if on_cpu else "bf16"
     return Device(device_bytes, device_bytes, usual if compute.precision == "auto" else compute.precision, on_cpu)
-
-
-def layouts(config: Config, spec: ModelSpec, ranks: int, device: Device, hardware: Hardware) -> list[Layout]:
-    return best_layouts(config, footprint_of(config, spec, device, ranks), ranks, hardware)
 
 
 def plan(config: Config, spec: ModelSpec, ranks: int, device: Device, islands: int, mbit: float) -> Plan:

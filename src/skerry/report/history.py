@@ -1,5 +1,6 @@
 """A run's metrics as one history, without abandoned or replayed steps, and with long series thinned for drawing."""
 
+import math
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -30,8 +31,8 @@ COLUMNS = [
 ]
 _STEP = COLUMNS.index("step")
 _NAN = float("nan")
-_REPLAYED = {"eval": "step", "sample": "step", "round": "round", "diagnostics": "step", "histograms": "step"}
-"""The other events that a resumed run writes again, and the field that orders each."""
+_REPLAYED = ("step", "eval", "sample", "round", "diagnostics", "histograms")
+"""The events that a resumed run writes again."""
 
 
 @dataclass(slots=True)
@@ -95,28 +96,6 @@ def _number(value: Any) -> float:
     return value if type(value) in (int, float) else _NAN
 
 
-def _latest(events: list[Event], key: str) -> list[Event]:
-    """Without those that a later one went back before."""
-    kept: list[Event] = []
-    for event in events:
-        while kept and not _number(kept[-1].get(key)) < _number(event.get(key)):
-            kept.pop()
-        kept.append(event)
-    return kept
-
-
-def _latest_rows(table: np.ndarray) -> np.ndarray:
-    """As `_latest`, for steps: a row stays if every later row has a higher step."""
-    unnumbered = np.isnan(table[:, _STEP])
-    if unnumbered.any():
-        table = table[~unnumbered]
-    steps = table[:, _STEP]
-    lowest_from_here = np.minimum.accumulate(steps[::-1])[::-1]
-    lowest_later = np.full(len(steps), np.inf)
-    lowest_later[:-1] = lowest_from_here[1:]
-    return table[steps < lowest_later]
-
-
 def _abandons_after(event: Event) -> float:
     """The step beyond which all that was logged before an event is no part of the run. NaN for most events."""
     if event["event"] == "ready":
@@ -126,63 +105,62 @@ def _abandons_after(event: Event) -> float:
     return _NAN
 
 
-def _drop_after(step: float, events: list[Event]) -> None:
-    events[:] = [event for event in events if not _number(event.get("step")) > step]
-
-
 def living(events: Iterable[Event]) -> list[Event]:
-    """Without the measurements of steps that were taken again."""
-    measures = {"step", *_REPLAYED}
-    kept: list[Event] = []
-    for event in events:
+    """Without the measurements of steps that were abandoned, or taken again."""
+    kept = []
+    # Going backwards: the step that the run later went back to, and where the next event of each kind stands.
+    last_step = math.inf
+    next_place: dict[str, tuple[float, float]] = {}
+    for event in reversed(list(events)):
+        kind = event["event"]
         if (step := _abandons_after(event)) >= 0:
-            kept = [own for own in kept if own["event"] not in measures or not _number(own.get("step")) > step]
+            last_step = min(last_step, step)
+        elif kind in _REPLAYED:
+            step = _number(event.get("step"))
+            place = (step, _number(event.get("round", 0)))
+            if step > last_step or (kind in next_place and place >= next_place[kind]):
+                continue
+            next_place[kind] = place
         kept.append(event)
-    # A validation at the very step that a run resumes from may be there twice.
-    latest = {(own["event"], own.get("step"), own.get("round")): own for own in kept}
-    return [
-        own
-        for own in kept
-        if own["event"] not in measures or latest[own["event"], own.get("step"), own.get("round")] is own
-    ]
+    return kept[::-1]
+
+
+def _drop_rows_after(step: float, values: "array[float]") -> None:
+    while values and values[_STEP - len(COLUMNS)] > step:
+        del values[-len(COLUMNS) :]
 
 
 def read_history(run_dir: Path, label: str) -> RunMetrics:
     values = array("d")  # The table's rows, end to end: a million steps would be too large as dicts.
-    events: dict[str, list[Event]] = {}
+    others: list[Event] = []
     stretches: list[ProcessLife] = []
     blanks = (_NAN,) * len(COLUMNS)
     for event in read_events(run_dir):
         kind = event["event"]
+        step = _number(event.get("step"))
         if kind == "start" or not stretches:
             stretches.append(ProcessLife(start=_number(event.get("time"))))
         stretches[-1].end = event.get("time")
-        if kind == "step":
-            if stretches[-1].ready is None:
-                stretches[-1].ready = event.get("time")
+        if kind == "ready" or (kind == "step" and stretches[-1].ready is None):
+            stretches[-1].ready = event.get("time")
+        if kind == "end":
+            stretches[-1].ending = event.get("error") or "ended"
+        if kind == "lineage" and event.get("reason") == "diverged":  # Its losses stay, to show what went wrong.
+            others = [own for own in others if own["event"] != "round" or not _number(own.get("step")) > step]
+        if kind != "step":
+            _drop_rows_after(_abandons_after(event), values)
+            others.append(event)
+        elif not math.isnan(step):
+            _drop_rows_after(step - 1, values)
             row = list(map(event.get, COLUMNS, blanks))
             try:
                 values.fromlist(row)
             except TypeError:  # A null is rare, so only a row that has one is checked value by value.
                 values.fromlist(list(map(_number, row)))
-            continue
-        if (step := _abandons_after(event)) >= 0:
-            while values and values[_STEP - len(COLUMNS)] > step:
-                del values[-len(COLUMNS) :]
-            for replayed in _REPLAYED.keys() & events.keys():
-                _drop_after(step, events[replayed])
-        elif kind == "lineage" and event.get("reason") == "diverged":  # Its losses stay, to show what went wrong.
-            _drop_after(_number(event.get("step")), events.get("round", []))
-        events.setdefault(kind, []).append(event)
-        if kind == "ready":
-            stretches[-1].ready = event.get("time")
-        if kind == "end":
-            stretches[-1].ending = event.get("error") or "ended"
-    for kind, key in _REPLAYED.items():
-        if kept := _latest(events.pop(kind, []), key):
-            events[kind] = kept
-    table = np.frombuffer(values).reshape(-1, len(COLUMNS))
-    return RunMetrics(run_dir, label, _latest_rows(table), events, stretches)
+    events: dict[str, list[Event]] = {}
+    for event in living(others):
+        events.setdefault(event["event"], []).append(event)
+    return RunMetrics(run_dir, label, np.frombuffer(values).reshape(-1, len(COLUMNS)), events, stretches)
 
 
 def run_folders(folders: Iterable[Path]) -> dict[Path, str]:

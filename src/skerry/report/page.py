@@ -15,6 +15,7 @@ import orjson
 
 from skerry.errors import InputError
 from skerry.metrics import spans
+from skerry.metrics.events import plain
 from skerry.report import plots, terminal
 from skerry.report.history import RunMetrics, read_history, run_folders
 
@@ -27,9 +28,7 @@ def page_data(runs: list[RunMetrics]) -> bytes:
     try:
         return orjson.dumps(data, option=orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError:  # A name with a lone surrogate, as a path may have.
-        text = json.dumps(data, default=lambda values: values.tolist())
-        strict = json.loads(text, parse_constant=lambda _: None)  # A browser refuses NaN.
-        return json.dumps(strict).encode()
+        return json.dumps(plain(data)).encode()
 
 
 def _packed(raw: bytes) -> str:

@@ -151,8 +151,7 @@ def _title(runs: list[RunMetrics], together: bool) -> str:
 
 def _frames(runs: list[RunMetrics]) -> list[spans.AnimationFrame]:
     rounds = max((run.events.get("round", []) for run in runs), key=len)
-    ends = [spans.RoundEnd(event["round"], event["time"]) for event in rounds]
-    return _few(spans.frames(recorded_spans(runs), ends), _MOST_FRAMES)
+    return _few(spans.frames(recorded_spans(runs), rounds), _MOST_FRAMES)
 
 
 def plot_data(runs: list[RunMetrics]) -> PlotData:

@@ -1,11 +1,11 @@
 """Keeping a report live, on loopback."""
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from socketserver import ThreadingMixIn
-from typing import Any, NamedTuple
+from typing import Any
 
 from skerry.errors import InputError, RunError
 from skerry.metrics.events import METRICS
@@ -13,20 +13,12 @@ from skerry.report import page
 from skerry.report.history import RunMetrics, run_folders
 
 
-class _LoadedRuns(NamedTuple):
-    sizes: list[tuple[Path, int]] | None
-    """Of each folder's metrics, just before they were read."""
-    runs: list[RunMetrics]
-
-
-class ReportServer(ThreadingMixIn, HTTPServer):
-    daemon_threads = True
-
+class ReportServer(ThreadingHTTPServer):
     def __init__(self, folders: list[Path], port: int, refresh: Callable[[], None] = lambda: None) -> None:
         """`refresh` brings the folders up to date, if something must."""
         self._refresh = refresh
         self._folders = folders
-        self._reading = _LoadedRuns(None, [])  # Each request has a thread, so this is only ever replaced whole.
+        self._read = functools.lru_cache(maxsize=1)(lambda sizes: page.read_runs(folders))
         self.runs()  # Refuses a wrong folder before the port is taken.
         try:
             super().__init__(("127.0.0.1", port), _Handler)
@@ -37,10 +29,8 @@ class ReportServer(ThreadingMixIn, HTTPServer):
         """Read again only when a file has changed in size."""
         with suppress(RunError):  # While a store is down, the page keeps what it has.
             self._refresh()
-        sizes = [(folder, (folder / METRICS).stat().st_size) for folder in run_folders(self._folders)]
-        if sizes != self._reading.sizes:
-            self._reading = _LoadedRuns(sizes, page.read_runs(self._folders))
-        return self._reading.runs
+        sizes = tuple((folder, (folder / METRICS).stat().st_size) for folder in run_folders(self._folders))
+        return self._read(sizes)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -30,9 +30,9 @@ class LedgerStatus(TypedDict):
     members: list[LedgerMember]
 
 
-def _rounds(folders: list[Path]) -> list[Event]:
+def _rounds(folder: Path) -> list[Event]:
     """Of the history that would win, in order. Where its island was away, the others' records fill the gaps."""
-    ledgers = [run.events["round"] for run in read_runs(folders) if "round" in run.events]
+    ledgers = [run.events["round"] for run in read_runs([folder]) if "round" in run.events]
     if not ledgers:
         return []
     ledgers.sort(key=lambda rounds: (rounds[-1].get("rolled_back_at", 0), rounds[-1]["run_tokens"]), reverse=True)
@@ -45,10 +45,10 @@ def _rounds(folders: list[Path]) -> list[Event]:
     return [by_number[number] for number in sorted(by_number)]
 
 
-def from_ledger(folders: list[Path]) -> LedgerStatus:
-    rounds = _rounds(folders)
+def from_ledger(folder: Path) -> LedgerStatus:
+    rounds = _rounds(folder)
     if not rounds:
-        raise InputError(f"{folders[0]} has no rounds yet. For a plain island's progress, use `skerry report`.")
+        raise InputError(f"{folder} has no rounds yet. For a plain island's progress, use `skerry report`.")
     last = rounds[-1]
     members: dict[str, LedgerMember] = {}
     for event in rounds:
