@@ -69,7 +69,7 @@ def test_held_out_conversations_are_never_trained_on_and_are_the_same_for_any_se
         (tmp_path / "chats.jsonl").write_text("".join(reversed(lines)))
         corpus = corpus_of(data | {"data.seq_len": 64, "data.val_fraction": 0.2, "run.seed": seed})
         (val,) = corpus.val.values()
-        held.append(numbers_in(lambda rows, block, val=val: val.reader.fill(rows, block, rows), val.rows))
+        held.append(numbers_in(lambda rows, block, val=val: val.fill(rows, block, rows), val.rows))
         assert sorted(held[-1] + numbers_in(corpus.fill, corpus.rows_per_epoch)) == list(range(100))
     assert held[0] == held[1]
     assert len(held[0]) == 20

@@ -50,9 +50,6 @@ class Conversion:
             if value is not None:
                 keys[key] = value
 
-    def unset(self, section: str, key: str) -> None:
-        self._new[section].pop(key, None)
-
     def note(self, text: str) -> None:
         self._notes.append(text)
 

@@ -1,7 +1,6 @@
 """The flags of ezpz's `fsdp_tp` example."""
 
 import itertools
-from typing import NamedTuple
 
 from skerry.convert.conversion import Conversion
 from skerry.errors import InputError
@@ -95,25 +94,17 @@ _DEFAULTS: dict[str, bool | int | float | None] = {
     **dict.fromkeys(_SWITCHES, False),
     **dict.fromkeys([*_TEXTS, *_WHOLE, *_REAL]),
 }
-
-
-class _BatchShape(NamedTuple):
-    """One rank's batch."""
-
-    seq_len: int
-    rows: int
-
-
+# One rank's batch, where a preset changes those defaults.
 _PRESET_BATCHES = {
-    "debug": _BatchShape(seq_len=256, rows=1),
-    "small": _BatchShape(seq_len=2048, rows=4),
-    "medium": _BatchShape(seq_len=2048, rows=4),
-    "large": _BatchShape(seq_len=2048, rows=2),
-    "xl": _BatchShape(seq_len=2048, rows=1),
-    "xxl": _BatchShape(seq_len=4096, rows=1),
-    "xxxl": _BatchShape(seq_len=4096, rows=1),
-    "agpt-2b": _BatchShape(seq_len=8192, rows=1),
-    "agpt-20b": _BatchShape(seq_len=2048, rows=1),
+    "debug": {"seq-len": 256, "batch-size": 1},
+    "small": {"seq-len": 2048, "batch-size": 4},
+    "medium": {"seq-len": 2048, "batch-size": 4},
+    "large": {"seq-len": 2048, "batch-size": 2},
+    "xl": {"seq-len": 2048, "batch-size": 1},
+    "xxl": {"seq-len": 4096, "batch-size": 1},
+    "xxxl": {"seq-len": 4096, "batch-size": 1},
+    "agpt-2b": {"seq-len": 8192, "batch-size": 1},
+    "agpt-20b": {"seq-len": 2048, "batch-size": 1},
 }
 
 
@@ -163,15 +154,13 @@ def _read(words: list[str]) -> dict[str, bool | int | float | str]:
 def _native_model(old: Conversion, preset: str | None) -> None:
     """A preset takes only the flags that were given. With no preset, ezpz's defaults apply too."""
     shape = {new: old[key] for key, new in _SHAPE.items() if key in old.given or not preset}
-    old.set("model", name=preset or "debug", **shape)
-
     if "vocab-size" not in old.given:
-        if old["dataset"] not in ("random", "mnist") and old["tokenizer-name"]:
-            old.unset("model", "vocab_size")  # It follows the tokenizer.
-        elif old["dataset"] not in ("random", "mnist"):
-            old.set("model", vocab_size=_DEFAULTS["vocab-size"])  # That of ezpz's own tokenizer.
+        if old["dataset"] not in ("random", "mnist"):
+            # It follows the tokenizer, and the default is that of ezpz's own.
+            shape["vocab_size"] = None if old["tokenizer-name"] else old["vocab-size"]
         elif preset:
-            old.set("model", vocab_size=PRESETS[preset]["vocab_size"])
+            shape["vocab_size"] = PRESETS[preset]["vocab_size"]
+    old.set("model", name=preset or "debug", **shape)
 
     if old["hidden-dim"]:
         old.without_effect("--hidden-dim gives the width outright", "multiple-of", "ffn-dim-multiplier")
@@ -189,16 +178,6 @@ def _model(old: Conversion, preset: str | None) -> None:
         old.without_effect("a Hub model has its own shape, in ezpz too", *_SHAPE, "multiple-of", "ffn-dim-multiplier")
     else:
         _native_model(old, preset)
-
-
-def _batch(old: Conversion, preset: str | None) -> _BatchShape:
-    """A flag overrides the preset, and the preset overrides ezpz's default."""
-    flags = _BatchShape(seq_len=old["seq-len"], rows=old["batch-size"])
-    usual = _PRESET_BATCHES.get(preset or "", flags)
-    return _BatchShape(
-        seq_len=flags.seq_len if "seq-len" in old.given else usual.seq_len,
-        rows=flags.rows if "batch-size" in old.given else usual.rows,
-    )
 
 
 def _data_ranks(old: Conversion, ranks: int | None) -> int:
@@ -221,11 +200,11 @@ def _data_ranks(old: Conversion, ranks: int | None) -> int:
     return ranks // tp if ranks else replicate * max(shard, 1)
 
 
-def _layout(old: Conversion, batch: _BatchShape, data_ranks: int) -> None:
+def _layout(old: Conversion, data_ranks: int) -> None:
     old.set("parallel", tp=old["tp"], replicate=old["dp-replicate"])
     if old["dp-shard"] > 0:
         old.set("parallel", shard=old["dp-shard"])
-    old.set("data", seq_len=batch.seq_len, batch_size=batch.rows * data_ranks)
+    old.set("data", seq_len=old["seq-len"], batch_size=old["batch-size"] * data_ranks)
 
 
 def _data(old: Conversion, is_native: bool) -> None:
@@ -303,11 +282,12 @@ def _saving_and_profiling(old: Conversion) -> None:
 
 def convert(words: list[str], ranks: int | None) -> str:
     """The run file for ezpz's command line. `ranks` is the size of its job, if that is known."""
-    old = Conversion("ezpz", _read(words), _DEFAULTS)
+    given = _read(words)
+    preset = preset_name(str(given["model"])) if given.get("model") else None
+    old = Conversion("ezpz", given, {**_DEFAULTS, **_PRESET_BATCHES.get(preset or "", {})})
     data_ranks = _data_ranks(old, ranks)
-    preset = preset_name(old["model"]) if old["model"] else None
     _model(old, preset)
-    _layout(old, _batch(old, preset), data_ranks)
+    _layout(old, data_ranks)
     if not ranks and old["dp-shard"] < 1:
         old.note(
             f"data.batch_size counts the whole island, taken to be {data_ranks * old['tp']} ranks. "

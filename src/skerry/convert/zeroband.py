@@ -10,7 +10,7 @@ from skerry.arithmetic import ceil_div
 from skerry.config.load import read_toml
 from skerry.convert import zeroband_main
 from skerry.convert.conversion import Conversion
-from skerry.convert.zeroband_shared import CODECS, DATA, HARDWARE, YES, data, hardware, log_level, model
+from skerry.convert.zeroband_shared import CODECS, DATA, HARDWARE, YES, data, hardware, model, saving_and_logging
 
 _OPTIMIZER: dict[str, JsonValue] = {
     "betas1": 0.9,
@@ -32,6 +32,7 @@ _SCHEDULE: dict[str, JsonValue] = {
     "num_stable_steps": 0,
     "num_decay_steps": 0,
 }
+_UNUSED = ("run_id", "run_name", "wandb_resume", "metric_logger_type")
 # Every setting of zeroband's, under the prefix of its table.
 _DEFAULTS: dict[str, dict[str, JsonValue]] = {
     "": {
@@ -41,10 +42,7 @@ _DEFAULTS: dict[str, dict[str, JsonValue]] = {
         "wandb": True,
         "log_level": "INFO",
         "log_all_ranks": False,
-        "run_id": None,
-        "run_name": None,
-        "wandb_resume": None,
-        "metric_logger_type": None,
+        **dict.fromkeys(_UNUSED),
     },
     "data.": DATA | {"token_bit_size": 16, "num_workers": 1},
     "train.": {"batch_size": 512},
@@ -201,24 +199,6 @@ def _diloco(old: Conversion, steps: int) -> None:
         old.note("Run this with `skerry local N`, or set diloco.store or diloco.coordinator.")
 
 
-def _saving_and_logging(old: Conversion) -> None:
-    old.set("run", dir=old["ckpt.path"])
-    old.set("checkpoint", every=old["ckpt.interval"])
-    old.without_effect("zeroband's checkpoints do not load. Export one, and give it as model.name", "ckpt.resume")
-
-    old.set("log", project=old["project"], level=log_level(old), all_ranks=old["log_all_ranks"], every=1)
-    if old.choice("wandb", YES):
-        old.set("log", trackers=["wandb"])
-    old.without_effect(
-        "zeroband does not use it either",
-        "run_id",
-        "run_name",
-        "wandb_resume",
-        "metric_logger_type",
-        "monitor.",
-    )
-
-
 def convert(words: list[str]) -> str:
     """The run file for zeroband's files and flags."""
     given = _read(words)
@@ -239,5 +219,6 @@ def convert(words: list[str]) -> str:
     steps = _inner_schedule(old)
     _diloco(old, steps)
     hardware(old, "hardware", "act_ckpt")
-    _saving_and_logging(old)
+    saving_and_logging(old, "log_all_ranks", uses_wandb=old.choice("wandb", YES))
+    old.without_effect("zeroband does not use it either", *_UNUSED, "monitor.")
     return old.text()

@@ -3,7 +3,7 @@
 from pydantic import JsonValue
 
 from skerry.convert.conversion import Conversion
-from skerry.convert.zeroband_shared import CODECS, DATA, HARDWARE, YES, data, hardware, log_level, model
+from skerry.convert.zeroband_shared import CODECS, DATA, HARDWARE, YES, data, hardware, model, saving_and_logging
 from skerry.errors import InputError
 
 OWN_KEYS = ("name_model", "type_model", "optim.", "train.micro_bs", "train.ac_ckpt")
@@ -22,7 +22,6 @@ _UNUSED = {
         *("ckpt.skip_dataloader", "ckpt.token_count"),
     ),
     "a joiner catches up from all members": ("ckpt.live_recovery_rank_src",),
-    "zeroband's checkpoints do not load. Export one, and give it as model.name": ("ckpt.resume",),
 }
 DEFAULTS: dict[str, dict[str, JsonValue]] = {
     "": {
@@ -47,7 +46,7 @@ DEFAULTS: dict[str, dict[str, JsonValue]] = {
     "optim.optim.": {"type": "adam", "lr": 4e-4, "weight_decay": 0.1, "betas1": 0.9, "betas2": 0.95},
     "train.": HARDWARE | {"micro_bs": 1, "ac_ckpt": False},
     "diloco.": {"inner_steps": None, "outer_lr": 0.7, "compression": "no"},
-    "ckpt.": {"path": None, "interval": None, "topk": None, "remote.path": None},
+    "ckpt.": {"path": None, "interval": None, "resume": None, "topk": None, "remote.path": None},
 }
 _TOKENIZERS = {"llama2": "mistralai/Mistral-7B-v0.1", "llama3": "meta-llama/Meta-Llama-3-8B"}
 
@@ -99,11 +98,9 @@ def convert(old: Conversion) -> None:
     _schedule(old)
     _diloco(old)
     hardware(old, "train", "ac_ckpt")
-    old.set("run", dir=old["ckpt.path"])
-    old.set("checkpoint", every=old["ckpt.interval"], keep=old["ckpt.topk"], remote=old["ckpt.remote.path"])
-    old.set("log", project=old["project"], level=log_level(old), all_ranks=old["log_all_rank"], every=1)
-    if old.choice("metric_logger_type", {"wandb": True, "dummy": False}):
-        old.set("log", trackers=["wandb"])
+    uses_wandb = old.choice("metric_logger_type", {"wandb": True, "dummy": False})
+    saving_and_logging(old, "log_all_rank", uses_wandb)
+    old.set("checkpoint", keep=old["ckpt.topk"], remote=old["ckpt.remote.path"])
     for reason, keys in _UNUSED.items():
         old.without_effect(reason, *keys)
     old.without_effect("Skerry reports to no such monitor", "monitor.")

@@ -125,6 +125,13 @@ def hardware(old: Conversion, table: str, checkpointing: str) -> None:
         old.set("log", diagnostics=["hash"])
 
 
-def log_level(old: Conversion) -> str:
+def saving_and_logging(old: Conversion, all_ranks_key: str, uses_wandb: bool) -> None:
+    old.set("run", dir=old["ckpt.path"])
+    old.set("checkpoint", every=old["ckpt.interval"])
+    old.without_effect("zeroband's checkpoints do not load. Export one, and give it as model.name", "ckpt.resume")
+
     level = str(old["log_level"]).lower()
-    return {"notset": "debug", "critical": "error"}.get(level, level)
+    level = {"notset": "debug", "critical": "error"}.get(level, level)
+    old.set("log", project=old["project"], level=level, all_ranks=old[all_ranks_key], every=1)
+    if uses_wandb:
+        old.set("log", trackers=["wandb"])

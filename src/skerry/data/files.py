@@ -126,7 +126,7 @@ class _Zstd(io.RawIOBase):
     def __init__(self, raw: IO[bytes], decompressor: Any) -> None:
         self._raw = raw
         self._decompressor = decompressor
-        self._frame: Any = None
+        self._frame = decompressor.decompressobj()
         self._left = memoryview(b"")
         """Decompressed, and not yet read."""
 
@@ -135,18 +135,13 @@ class _Zstd(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._left:
-            between_frames = self._frame is None or self._frame.eof
-            data = b""
-            if between_frames and self._frame is not None:
-                data = self._frame.unused_data
-            if not data:
-                data = self._raw.read(1 << 13)
-            if not data:
-                if between_frames:
+            data = self._frame.unused_data or self._raw.read(1 << 13)  # Only an ended frame leaves data unused.
+            if self._frame.eof:
+                if not data:
                     return 0
-                raise EOFError("it ends inside a frame")
-            if between_frames:
                 self._frame = self._decompressor.decompressobj()
+            elif not data:
+                raise EOFError("it ends inside a frame")
             self._left = memoryview(self._frame.decompress(data))
         count = min(len(buffer), len(self._left))
         buffer[:count] = self._left[:count]

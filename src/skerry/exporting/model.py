@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from skerry.checkpoint.load.provenance import GENERATION
 from skerry.checkpoint.load.trained import TrainedModel
@@ -25,25 +26,17 @@ log = logging.getLogger(__name__)
 
 def _write_weights(folder: Path, entries: Entries, shard_bytes: float) -> None:
     """A tensor of more than `shard_bytes` gets a file to itself."""
-    shards: list[Entries] = []
-    sizes = {key: math.prod(entry.shape) * entry.dtype.itemsize for key, entry in entries.items()}
-    room = -1.0
-    for key, size in sizes.items():
-        if size > room:
-            shards.append({})
-            room = shard_bytes
-        shards[-1][key] = entries[key]
-        room -= size
-    if len(shards) == 1:
-        write_entries(folder / "model.safetensors", entries)
-        return
-    where: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_entries(folder / file, shard)
-        where |= dict.fromkeys(shard, file)
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
-    write_json(folder / "model.safetensors.index.json", index)
+    split = split_state_dict_into_shards_factory(
+        entries,
+        get_storage_size=lambda entry: math.prod(entry.shape) * entry.dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=int(shard_bytes),
+    )
+    for file, keys in split.filename_to_tensors.items():
+        write_entries(folder / file, {key: entries[key] for key in keys})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def _tokenizer_of(base: ModelSource) -> Tokenizer | None:

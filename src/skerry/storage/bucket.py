@@ -285,7 +285,7 @@ class Bucket:
                 return memoryview(b"")
             raise
 
-    def _put(self, key: str, body: bytes, mode: str) -> None:
+    def _put(self, key: str, body: bytes, mode: str) -> bool:
         def write() -> None:
             if self._folder:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -296,22 +296,19 @@ class Bucket:
 
         try:
             _request(write)
+        except FileExistsError:
+            return False
         except FileNotFoundError:
             raise Unavailable("there is no such bucket or folder", denied=True) from None
+        return True
 
     def put(self, key: str, body: bytes) -> None:
-        try:
-            self._put(key, body, "overwrite")
-        except FileExistsError:
-            raise Unavailable("another request is writing the same key") from None
+        if not self._put(key, body, "overwrite"):
+            raise Unavailable("another request is writing the same key")
 
     def create(self, key: str, body: bytes) -> bool:
         """False if the key is taken. S3 also says so while a rival's request is under way, and that may yet fail."""
-        try:
-            self._put(key, body, "create")
-        except FileExistsError:
-            return False
-        return True
+        return self._put(key, body, "create")
 
     def upload(self, key: str, file: Path) -> None:
         """Of any size, in parts."""

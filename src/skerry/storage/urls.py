@@ -116,12 +116,12 @@ def _matches_elsewhere(url: str) -> Matches:
     return Matches(files, folder)
 
 
-def exists(url: str) -> bool:
+def exists(url: str, retries: int) -> bool:
     if is_bucket(url):
         bucket, key = _bucket_of(url)
-        return bucket.facts(key) is not None
+        return retried(lambda: bucket.facts(key), url, retries) is not None
     filesystem, path = filesystem_of(url)
-    return filesystem.exists(path)
+    return retried(lambda: filesystem.exists(path), url, retries)
 
 
 # ---- Downloading

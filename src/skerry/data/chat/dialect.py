@@ -143,7 +143,7 @@ class Dialect:
 
     def prompt(self, messages: Sequence[Message], tools: list[Any] | None) -> str:
         """The text after which a model gives its reply."""
-        cue = self._cue_after(messages[-1]) if messages else self._cue_after_question
+        cue = self.cue(messages, len(messages))
         return self.render(messages, tools, add_generation_prompt=True).text + ("" if cue.is_written else cue.text)
 
     # ---- Trying it out
@@ -254,12 +254,10 @@ class Dialect:
     def _cue_after_result(self) -> _Cue:
         return self._find_cue([QUESTION, calling("Wick"), _RESULT], TOOLS)
 
-    def _cue_after(self, message: Message) -> _Cue:
-        return self._cue_after_result if message["role"] == "tool" else self._cue_after_question
-
-    def cue(self, messages: Sequence[Message], number: int) -> str:
+    def cue(self, messages: Sequence[Message], number: int) -> _Cue:
         """What a prompt ends with, before that reply."""
-        return self._cue_after(messages[number - 1] if number else QUESTION).text
+        follows_a_result = number > 0 and messages[number - 1]["role"] == "tool"
+        return self._cue_after_result if follows_a_result else self._cue_after_question
 
     def special_at_end(self, text: str) -> str | None:
         tail = text.rstrip()[-200:]

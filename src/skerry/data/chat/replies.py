@@ -72,7 +72,7 @@ class Replies:
         if not spans:
             return None
         start, stop = spans[0]
-        cue = self._dialect.cue(self._messages, number)
+        cue = self._dialect.cue(self._messages, number).text
         cued_at = text.find(cue, max(0, start - len(cue)), start + len(cue))
         start = cued_at + len(cue) if cued_at >= 0 else start + shared_start(cue, text[start:stop])
 

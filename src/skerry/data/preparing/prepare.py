@@ -4,7 +4,6 @@ import itertools
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -18,26 +17,26 @@ from skerry.data.chat.marking import Chat
 from skerry.data.chat.replies import Marked
 from skerry.data.files import File, fetched, suffix
 from skerry.data.preparing.tokenize import encoded
+from skerry.data.preparing.warnings import tally_of
 from skerry.data.readers.documents import Document, DocumentReader
 from skerry.data.sources.inputs import TOKENISED, Source
 from skerry.data.tokens import prepared
 from skerry.data.tokens.foreign import TokenisedShard, index_of
 from skerry.data.tokens.prepared import (
     MANIFEST,
+    PLAN,
     Chunk,
     ListedShard,
     PreparedManifest,
     ShardCounts,
     ShardWriter,
     Tally,
-    Totals,
 )
 from skerry.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
 from skerry.storage.bucket import is_url
 from skerry.storage.locks import locked, private
-from skerry.storage.retrying import retried
 from skerry.storage.urls import download, exists
 
 _UNIT_BYTES = 1 << 24
@@ -52,10 +51,11 @@ _PLACE_KEYS = {"path", "weight", "name", "hf_config", "revision", "split", "limi
 class ProgressLine:
     """Counts on stderr, once tokenising has taken long enough to wonder about."""
 
-    def __init__(self, shards: int, quiet: bool = False, files: int = 0) -> None:
+    def __init__(self, units: Sequence["Unit"], quiet: bool = False) -> None:
+        files = sum(len(unit.files) for unit in units)
         if files >= _MANY_FILES and not quiet:
             print(f"reading {files:,} files", file=sys.stderr, flush=True)
-        self._shards = shards
+        self._units = units
         self._quiet = quiet
         self._shards_done = 0
         self._documents = 0
@@ -72,8 +72,13 @@ class ProgressLine:
             self._show_if_due()
         return chunk
 
-    def finish_shard(self) -> None:
-        self._shards_done += 1
+    def each_unit(self) -> Iterator["Unit"]:
+        """Counts each as done when the next is asked for, and ends the line after the last."""
+        for unit in self._units:
+            yield unit
+            self._shards_done += 1
+        if self._line_is_open:
+            print(file=sys.stderr)
 
     def _show_if_due(self) -> None:
         now = time.monotonic()
@@ -85,24 +90,13 @@ class ProgressLine:
         self._line_is_open = terminal
         rate = self._tokens / (now - self._started_at)
         line = (
-            f"tokenising shard {self._shards_done + 1} of {self._shards}: {self._documents:,} documents, "
+            f"tokenising shard {self._shards_done + 1} of {len(self._units)}: {self._documents:,} documents, "
             f"{self._tokens:,} tokens, {rate:,.0f} tokens/s"
         )
         if terminal:
             print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
         else:
             print(line, file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._line_is_open:
-            print(file=sys.stderr)
-
-
-def eos_id_of(settings: SourceConfig, tokenizer: Tokenizer | None) -> int | None:
-    """The id that ends a document in a source's token files, if anything says."""
-    if settings.eos_id is None and tokenizer:
-        return tokenizer.eos_id
-    return settings.eos_id
 
 
 class _HasConversations(Exception):
@@ -197,7 +191,7 @@ class Unit:
             yield file.path
             return
         with fetched(file, prefix.parent, self.retries) as path:
-            if file.format in ("bin", "megatron") and _exists(index_of(file.path), self.retries):
+            if file.format in ("bin", "megatron") and exists(index_of(file.path), self.retries):
                 download(index_of(file.path), path.with_suffix(".idx"), self.retries)
             yield str(path)
 
@@ -211,10 +205,9 @@ class Unit:
                 yield from DocumentReader(path, file.path, self.settings, self.chat, tally).documents(file.format)
 
     def _ids(self, prefix: Path) -> Iterator[Chunk]:
-        eos_id = eos_id_of(self.settings, self.tokenizer)
         for file in self.files:
             with self._local_path(file, prefix) as path:
-                shard = TokenisedShard(path, file.format, self.settings, eos_id)
+                shard = TokenisedShard(path, file.format, self.settings, self.tokenizer)
                 for ids, ends in shard.chunks():
                     if self.tokenizer and ids.max() >= self.tokenizer.vocab_size:
                         raise InputError(
@@ -222,10 +215,6 @@ class Unit:
                             "tokens. Check data.tokenizer, data.token_bits and data.byte_order."
                         )
                     yield Chunk(ids, ends)
-
-
-def _exists(url: str, retries: int) -> bool:
-    return retried(lambda: exists(url), url, retries)
 
 
 def units_of(source: Source, files: list[File], chat: Chat | None, retries: int) -> list[Unit]:
@@ -242,24 +231,12 @@ def units_of(source: Source, files: list[File], chat: Chat | None, retries: int)
     return [Unit(group, source.settings, chat, retries) for group in groups]
 
 
-def totals(shards: Sequence[ShardCounts]) -> Totals:
-    skipped: Counter[str] = Counter()
-    for shard in shards:
-        skipped += Counter(shard["skipped"])
-    return Totals(
-        documents=sum(shard["documents"] for shard in shards),
-        tokens=sum(shard["tokens"] for shard in shards),
-        text_bytes=sum(shard["text_bytes"] for shard in shards),
-        skipped=dict(skipped),
-    )
-
-
 def describe(shards: Sequence[ShardCounts]) -> str:
-    counts = totals(shards)
-    documents = f"{counts['documents']:,} documents"
+    documents = f"{sum(shard['documents'] for shard in shards):,} documents"
     if conversations := sum(shard.get("conversations", 0) for shard in shards):
         documents += f" ({conversations:,} conversations)"
-    return f"{documents}, {counts['tokens']:,} tokens; {describe_skipped(counts['skipped'])}"
+    tokens = sum(shard["tokens"] for shard in shards)
+    return f"{documents}, {tokens:,} tokens; {describe_skipped(tally_of(shards).skipped)}"
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:
@@ -284,13 +261,10 @@ def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tup
     names = shard_names(units)
     _claim_folder(out, names)
 
-    own = list(zip(units, names, strict=True))[index::parts]
-    progress = ProgressLine(len(own), files=sum(len(unit.files) for unit, _ in own))
+    progress = ProgressLine(units[index::parts])
     written = []
-    for unit, name in own:
+    for unit, name in zip(progress.each_unit(), names[index::parts], strict=True):
         written.append(unit.build(out / name, progress))
-        progress.finish_shard()
-    progress.close()
 
     shards: list[ListedShard] = [
         {**counts, "name": name} for name in names if (counts := prepared.finished(out / name))
@@ -301,27 +275,28 @@ def prepare_folder(units: list[Unit], tokenizer: Tokenizer, out: Path, part: tup
 
 
 def _claim_folder(out: Path, names: list[str]) -> None:
-    """`plan.json` marks the folder as one that is still being prepared."""
     try:
         out.mkdir(parents=True, exist_ok=True)
         there = {name for name in os.listdir(out) if not name.startswith(".")}
-        if there and not there & {MANIFEST, "plan.json"}:
+        if there and not there & {MANIFEST, PLAN}:
             raise InputError(f"{out} holds other files. Choose an empty folder for --out.")
-        prepared.write_json(out / "plan.json", names)
+        prepared.write_json(out / PLAN, names)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
 
 
 def manifest_of(shards: list[ListedShard], tokenizer: Tokenizer) -> PreparedManifest:
-    sums = totals(shards)
-    if not sums["tokens"]:
+    manifest = PreparedManifest(
+        format=prepared.TEXT_FORMAT,
+        tokenizer=tokenizer.fingerprint,
+        documents=sum(shard["documents"] for shard in shards),
+        tokens=sum(shard["tokens"] for shard in shards),
+        text_bytes=sum(shard["text_bytes"] for shard in shards),
+        skipped=dict(tally_of(shards).skipped),
+        shards=shards,
+    )
+    if not manifest["tokens"]:
         raise InputError("the sources hold no documents. Check the paths, and --text-column.")
-    manifest: PreparedManifest = {
-        "format": prepared.TEXT_FORMAT,
-        "tokenizer": tokenizer.fingerprint,
-        **sums,
-        "shards": shards,
-    }
     if any("conversations" in shard for shard in shards):
         manifest |= {"format": prepared.FORMAT, "templates": digest(tokenizer.templates)}
     return manifest
@@ -336,7 +311,7 @@ def _finish_folder(out: Path, shards: list[ListedShard], tokenizer: Tokenizer) -
         path.replace(out / "tokenizer" / path.name)
     own.rmdir()
     prepared.write_json(out / MANIFEST, manifest)
-    (out / "plan.json").unlink(missing_ok=True)
+    (out / PLAN).unlink(missing_ok=True)
 
     names = {shard["name"] for shard in shards}
     for path in out.glob("shard-*"):  # What an earlier source or tokenizer left.

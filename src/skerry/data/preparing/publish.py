@@ -9,7 +9,7 @@ from typing import TypeVar
 from skerry.cache import cache_dir
 from skerry.data.preparing.prepare import Prepared, ProgressLine, Unit, manifest_of, shard_names
 from skerry.data.tokens import prepared
-from skerry.data.tokens.prepared import MANIFEST, ListedShard, ShardCounts
+from skerry.data.tokens.prepared import MANIFEST, PLAN, ListedShard, ShardCounts
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
@@ -18,7 +18,6 @@ from skerry.storage.retrying import retried
 from skerry.storage.urls import TIMEOUT
 
 T = TypeVar("T")
-_PLAN = "plan.json"
 
 
 def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tuple[int, int], retries: int) -> Prepared:
@@ -33,18 +32,17 @@ def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tupl
         return json.loads(bytes(raw)) if raw else None
 
     there = request(bucket.sizes)
-    if there and MANIFEST not in there and _PLAN not in there:
+    if there and MANIFEST not in there and PLAN not in there:
         raise InputError(f"{url} holds other objects. Choose an empty prefix for --out.")
     names = shard_names(units)
-    request(partial(bucket.put, _PLAN, json.dumps(names).encode()))
+    request(partial(bucket.put, PLAN, json.dumps(names).encode()))
 
     index, parts = part
-    own = list(zip(units, names, strict=True))[index::parts]
     staging = cache_dir() / "staging" / digest(url, part)
     staging.mkdir(parents=True, exist_ok=True)
-    progress = ProgressLine(len(own))
+    progress = ProgressLine(units[index::parts])
     written = []
-    for unit, name in own:
+    for unit, name in zip(progress.each_unit(), names[index::parts], strict=True):
         counts = counts_of(name)
         if counts is None:
             counts = unit.build(staging / name, progress)
@@ -53,8 +51,6 @@ def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tupl
             for path in staging.glob(f"{name}.*"):
                 path.unlink()
         written.append(counts)
-        progress.finish_shard()
-    progress.close()
 
     shards: list[ListedShard] = [{**counts, "name": name} for name in names if (counts := counts_of(name))]
     if len(shards) == len(names):
@@ -63,6 +59,6 @@ def prepare_bucket(units: list[Unit], tokenizer: Tokenizer, url: str, part: tupl
         for path in [*staging.glob("tokenizer/*"), staging / MANIFEST]:
             request(partial(bucket.upload, path.relative_to(staging).as_posix(), path))
         earlier = [key for key in there if key.startswith("shard-") and key.partition(".")[0] not in names]
-        request(partial(bucket.delete, [_PLAN, *earlier]))
+        request(partial(bucket.delete, [PLAN, *earlier]))
     shutil.rmtree(staging)
     return Prepared(written, lacking=len(names) - len(shards))

@@ -38,6 +38,7 @@ _MOST_NAMES = 12
 def tally_of(shards: Iterable[ShardCounts]) -> Tally:
     tally = Tally()
     for shard in shards:
+        tally.skipped.update(shard["skipped"])
         tally.doubts.update(shard.get("doubts", {}))
     return tally
 

@@ -46,9 +46,8 @@ class ColumnFinder:
         self._given = settings.columns.model_dump(exclude_none=True) if settings.columns else {}
         self.text_name = settings.text_column or "text"
 
-    def _text_column(self, names: Iterable[Any]) -> Any:
+    def _text_column(self, names: list[Any]) -> Any:
         """The name that means the text column, whatever its letter case. None if there is none."""
-        names = list(names)
         if self.text_name in names:
             return self.text_name
         wanted = self.text_name.strip().lower()

@@ -14,7 +14,7 @@ from skerry.data.sampling.rows import RandomRows, RowBuffer, ShuffledRows, shard
 from skerry.data.sampling.shards import ShardOpener
 from skerry.data.sampling.sizing import Sizing, census_of
 from skerry.data.sampling.stream import StreamCache, StreamedShard
-from skerry.data.sampling.validation import ExampleRows, ValidationSet, random_set, text_set
+from skerry.data.sampling.validation import ExampleRows, RandomSet, TextRows, ValidationSet
 from skerry.data.sources.inputs import Inputs, Source
 from skerry.data.tokens.tokenfile import Shard
 from skerry.errors import InputError
@@ -143,13 +143,13 @@ class Corpus:
             raise InputError("run.epochs needs data of a known length, not random or streamed. Set run.tokens.")
 
         self.val = self._open_validation(val)
-        text_bytes = [own.text_bytes for own in self.val.values()]
+        text_bytes = [own.text_bytes if isinstance(own, TextRows) else 0 for own in self.val.values()]
         self.val_bytes = sum(text_bytes) if all(text_bytes) else 0
         if inputs.for_training:
             self._check_chat_keys(inputs.train + inputs.val)
 
     def _check_chat_keys(self, sources: list[Source]) -> None:
-        if self.has_conversations or any(isinstance(own.reader, ExampleRows) for own in self.val.values()):
+        if self.has_conversations or any(isinstance(own, ExampleRows) for own in self.val.values()):
             return
         given = [key for key in self._data.changed() if key in ("overlong", "chat_date")]
         given += ["loss_on" for source in sources if source.settings.loss_on]
@@ -229,15 +229,15 @@ class Corpus:
     def _open_set(self, name: str, opened: _Opened, cap: int | None) -> ValidationSet:
         source, shards = opened
         if source.is_random:
-            return random_set(self._data.seq_len, cap, self._vocab_size)
+            return RandomSet(self._data.seq_len, cap, self._vocab_size)
         if _has_conversations(shards, first=0):
             examples = ExampleRows(shards, self._data, cap, self._vocab_size)
             self._report(name, examples.overlong, is_empty=not examples.rows)
-            return ValidationSet(examples, examples.rows, examples.targets)
-        own = text_set(shards, self._data, cap, self._vocab_size)
-        if not own.rows:
+            return examples
+        text = TextRows(shards, self._data, cap, self._vocab_size)
+        if text.targets < 1:
             raise InputError(f"data.val holds no documents in {name}. Check the path, and data.text_column.")
-        return own
+        return text
 
     def fill(self, positions: Sequence[int], block: RowBuffer) -> None:
         """Puts the rows at these positions into the block's first rows."""

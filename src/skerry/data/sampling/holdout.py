@@ -3,7 +3,6 @@
 So copies of a document go the same way, and sorting or editing a file does not put what was trained on among them.
 """
 
-import io
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,14 +13,7 @@ import xxhash
 from skerry.config.data import USUAL_SEQ_LEN
 from skerry.data.tokens.prepared import StoredShard
 from skerry.data.tokens.tokenfile import Shard, TokenFile
-from skerry.hashing import digest, hash_stream
-
-
-class _Spans(NamedTuple):
-    """Runs of a shard's tokens, in order."""
-
-    starts: np.ndarray
-    stops: np.ndarray
+from skerry.hashing import digest
 
 
 class _ExcerptFile(TokenFile):
@@ -44,10 +36,11 @@ class _ExcerptFile(TokenFile):
 class Excerpt:
     """Some spans of a shard, as the documents of another."""
 
-    def __init__(self, shard: Shard, spans: _Spans) -> None:
+    def __init__(self, shard: Shard, starts: np.ndarray, stops: np.ndarray) -> None:
+        """The spans are in order."""
         self._shard = shard
-        self._starts = spans.starts
-        self._ends = np.cumsum(spans.stops - spans.starts)
+        self._starts = starts
+        self._ends = np.cumsum(stops - starts)
         self.name = shard.name
         self.bytes = shard.bytes
 
@@ -61,7 +54,7 @@ class Excerpt:
         return _ExcerptFile(self._shard.open(packed=True), self._starts, self._ends)
 
     def fingerprint(self) -> str:
-        return digest(self._shard.fingerprint(), hash_stream(io.BytesIO(np.stack([self._starts, self._ends]).data)))
+        return digest(self._shard.fingerprint(), xxhash.xxh3_128_hexdigest(np.stack([self._starts, self._ends]).data))
 
 
 def _document_ends(shard: Shard, is_packed: bool) -> np.ndarray:
@@ -84,12 +77,12 @@ def _hashes(shard: Shard, ends: np.ndarray) -> np.ndarray:
     return np.fromiter((xxhash.xxh3_64_intdigest(piece.data) for piece in pieces), np.uint64, len(ends))
 
 
-def _spans_of(is_chosen: np.ndarray, piece_ends: np.ndarray, document_ends: np.ndarray) -> _Spans:
+def _excerpt(shard: Shard, is_chosen: np.ndarray, piece_ends: np.ndarray, document_ends: np.ndarray) -> Excerpt:
     """Neighbouring pieces of one document are joined again."""
     is_last = np.isin(piece_ends, document_ends) | np.append(is_chosen[1:] != is_chosen[:-1], True)
     stops = piece_ends[is_last]
     starts = np.concatenate([[0], stops[:-1]])
-    return _Spans(starts[is_chosen[is_last]], stops[is_chosen[is_last]])
+    return Excerpt(shard, starts[is_chosen[is_last]], stops[is_chosen[is_last]])
 
 
 class Split(NamedTuple):
@@ -118,5 +111,5 @@ def held_out(shards: Sequence[Shard], fraction: float, is_packed: bool) -> Split
     for shard, held, piece_ends, document_ends in zip(shards, by_shard, pieces, documents, strict=True):
         for side, is_chosen in ((split.train, ~held), (split.val, held)):
             if is_chosen.any():
-                side.append(Excerpt(shard, _spans_of(is_chosen, piece_ends, document_ends)))
+                side.append(_excerpt(shard, is_chosen, piece_ends, document_ends))
     return split

@@ -1,13 +1,12 @@
 """Batches by position: a rank's micro-batches for any rows of the order, read one step ahead."""
 
-from __future__ import annotations
-
+import functools
 import logging
 import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +17,11 @@ from skerry.config import Config
 from skerry.data.sampling.corpus import Corpus
 from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import Sizing
-from skerry.data.sampling.validation import ValidationSet
 from skerry.data.sources.inputs import Inputs
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError
+from skerry.parallel.all_ranks import on_all_ranks
 from skerry.parallel.matmul import ROWS_MULTIPLE
-
-if TYPE_CHECKING:
-    from skerry.parallel.world import World
+from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
 
@@ -203,22 +200,19 @@ class Data:
 
     def val_batches(self, name: str | None = None) -> Iterator[Batch]:
         """This rank's share of one of `val_sets`, or of all. Every rank gets the same number of batches."""
-        for own in self.val_sets if name is None else [name]:
-            yield from self._set_batches(self._corpus.val[own])
-
-    def _set_batches(self, validation: ValidationSet) -> Iterator[Batch]:
         ranks = self._world.dp_size
-        total = validation.rows
         rank_rows = ceil_div(self._config.batch_size, ranks)
         micro_batch_rows = min(self.micro_batch_size or rank_rows, rank_rows)
         stride = micro_batch_rows * ranks
-        for first in range(0, total, stride):
-            indices = range(first, min(first + stride, total))
-            own = indices[self._share(len(indices))]
-            block = self._block_for(len(indices))
-            validation.reader.fill(own, block, range(len(own)))
-            for batch in self._cut(block, len(own)):
-                yield batch.to(self._world.device)
+        for set_name in self.val_sets if name is None else [name]:
+            validation = self._corpus.val[set_name]
+            for first in range(0, validation.rows, stride):
+                indices = range(first, min(first + stride, validation.rows))
+                own = indices[self._share(len(indices))]
+                block = self._block_for(len(indices))
+                validation.fill(own, block, range(len(own)))
+                for batch in self._cut(block, len(own)):
+                    yield batch.to(self._world.device)
 
     def epochs(self, position: int) -> dict[str, float]:
         """The passes that the first `position` rows make over each source."""
@@ -236,14 +230,6 @@ class Data:
         self._thread.join(timeout=2)
 
 
-class _Report(TypedDict, total=False):
-    """What a rank tells the others of opening its corpus. It is empty before that rank's turn."""
-
-    fingerprint: str
-    error: str
-    is_input_error: bool
-
-
 def open_data(
     config: Config,
     world: World,
@@ -258,25 +244,14 @@ def open_data(
     One rank on each machine goes first, since machines may not share the cache. The model's `window` serves
     only to count the keys that are attended.
     """
-    corpus = None
-    goes_first = world.local_rank == 0
-    for own_turn in (goes_first, not goes_first):
-        own = _Report()
-        if own_turn:
-            try:
-                corpus = Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0, sizing=sizing)
-            except (InputError, RunError) as error:
-                own = _Report(error=str(error), is_input_error=isinstance(error, InputError))
-        if corpus:
-            own["fingerprint"] = corpus.fingerprint
-        reports: list[_Report] = world.host.gather(own)
-        for report in reports:
-            if "error" in report:
-                kind = InputError if report["is_input_error"] else RunError
-                raise kind(report["error"])
 
-    assert corpus
-    for rank, report in enumerate(reports):
-        if report["fingerprint"] != reports[0]["fingerprint"]:
+    @functools.cache
+    def corpus() -> Corpus:
+        return Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0, sizing=sizing)
+
+    on_all_ranks(world.host, lambda: corpus().fingerprint if world.local_rank == 0 else None)
+    fingerprints = on_all_ranks(world.host, lambda: corpus().fingerprint)
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint != fingerprints[0]:
             raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")
-    return Data(world, inputs, corpus, window)
+    return Data(world, inputs, corpus(), window)

@@ -1,9 +1,9 @@
 """A source's endless shuffled order of rows, as a pure function of the seed and an index."""
 
 import bisect
+import functools
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from skerry.arithmetic import ceil_div
 from skerry.data.sampling.order import permute, scramble
 from skerry.data.sampling.packing import PackedShard
 from skerry.data.tokens.prepared import NO_TARGET
-from skerry.data.tokens.tokenfile import Shard, TokenFile
+from skerry.data.tokens.tokenfile import Shard
 from skerry.errors import InputError
 from skerry.hashing import key_of
 
@@ -50,11 +50,6 @@ class ShardChain:
         """The first unit of each shard whose size is known, and the end of the last of them."""
         self._lock = threading.Lock()
 
-    @property
-    def known_units(self) -> int:
-        """The units in the shards that have been reached."""
-        return self._starts[-1]
-
     def known(self) -> tuple[int, int]:
         """How many shards have been reached, and the units in just those, whatever other threads add meanwhile."""
         shards = len(self._starts) - 1
@@ -84,29 +79,19 @@ class ShardChain:
 class RowReader:
     """Copies rows out of shards, keeping the latest files open. For one thread at a time."""
 
-    def __init__(self, packed: bool, vocab_size: int | None) -> None:
-        self._packed = packed
+    def __init__(self, packed: bool, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._files: OrderedDict[int, TokenFile] = OrderedDict()
-        """By the `id` of a shard, with the least recently used first."""
-
-    def _open(self, shard: Shard) -> TokenFile:
-        if id(shard) not in self._files:
-            self._files[id(shard)] = shard.open(self._packed)
-            if len(self._files) > _OPEN_FILES:
-                self._files.popitem(last=False)
-        self._files.move_to_end(id(shard))
-        return self._files[id(shard)]
+        self._open = functools.lru_cache(_OPEN_FILES)(lambda shard: shard.open(packed))
 
     def release(self) -> None:
         """Close every file: an evicted shard takes up disk for as long as it is open."""
-        self._files.clear()
+        self._open.cache_clear()
 
     def _read(self, shard: Shard, start: int, stop: int) -> np.ndarray:
         return self._checked(shard, start, self._open(shard).read(start, stop))
 
     def _checked(self, shard: Shard, start: int, ids: np.ndarray) -> np.ndarray:
-        if self._vocab_size is not None and len(ids) and ids.max() >= self._vocab_size:
+        if len(ids) and ids.max() >= self._vocab_size:
             if ids.max() >= NO_TARGET and shard.has_conversations():
                 raise InputError(
                     f"{shard.name} has conversations, but its stream began with plain text. Make them two sources."
@@ -187,20 +172,25 @@ class ShuffledRows:
         seq_len: int,
         packed: bool,
         key: int,
-        window: int | None = None,
-        streamed: bool = False,
-        vocab_size: int | None = None,
+        window: int | None,
+        streamed: bool,
+        vocab_size: int,
     ) -> None:
-        """`window` is in tokens."""
-        self._shards = shards
+        """`window` is in tokens. A stream always has one."""
+
+        @functools.lru_cache(maxsize=3)  # An epoch and its neighbours. Another can be made again.
+        def chain_of(epoch: int) -> ShardChain:
+            """An epoch's order of shards. With no window they are not shuffled."""
+            order = shard_order(len(shards), key, epoch) if window else range(len(shards))
+            return ShardChain([shards[index] for index in order], packed)
+
         self._packed = packed
         self._key = key
         self._streamed = streamed
         self._row_units = seq_len if packed else 1
         self._window_rows = max(1, window // seq_len) if window else None
         self._reader = RowReader(packed, vocab_size)
-        self._chains: dict[int, ShardChain] = {}
-        """By epoch."""
+        self._chain = chain_of
         self._first_chain = self._chain(0)
         """Epochs are all of one length, so this one measures them."""
         self._current: _Window | None = None
@@ -209,22 +199,6 @@ class ShuffledRows:
         if not self._first_chain.has(0):
             raise InputError(f"{name} holds no documents. Check the path, and data.text_column.")
         self.rows_per_epoch = None if streamed else self._rows_up_to(math.inf)
-
-    def _chain(self, epoch: int) -> ShardChain:
-        """An epoch's order of shards. With no window they are not shuffled, so one order serves all epochs."""
-        if not self._window_rows:
-            epoch = 0
-        chain = self._chains.get(epoch)
-        if chain is None:
-            count = len(self._shards)
-            order = shard_order(count, self._key, epoch) if self._window_rows else range(count)
-            chain = ShardChain([self._shards[index] for index in order], self._packed)
-            # Only the first and the neighbours are kept. Another can be made again.
-            self._chains = {
-                other: kept for other, kept in self._chains.items() if other == 0 or abs(other - epoch) == 1
-            }
-            self._chains[epoch] = chain
-        return chain
 
     def _rows_up_to(self, limit: float) -> int:
         """`limit`, or the rows in an epoch if they are fewer."""
@@ -236,11 +210,10 @@ class ShuffledRows:
         # A stream is measured only as far as the index: if it reaches that far, this is its first epoch.
         epoch_rows = self.rows_per_epoch or self._rows_up_to(index + 1)
         epoch, row = divmod(index, epoch_rows)
-        if not self._window_rows:
-            return _Window(epoch, 0, self.rows_per_epoch or self._rows_up_to(math.inf)), row
-        place = row % self._window_rows
+        window_rows = self._window_rows or epoch_rows
+        place = row % window_rows
         first = row - place
-        size = self._rows_up_to(first + self._window_rows) - first
+        size = self._rows_up_to(first + window_rows) - first
         return _Window(epoch, first, size), place
 
     def fill(self, indices: Sequence[int], block: RowBuffer, rows: Sequence[int]) -> None:
@@ -290,7 +263,7 @@ class ShuffledRows:
     def epochs(self, rows: int) -> float:
         """How many passes `rows` rows make. Until a stream has been seen whole, its bytes give the length."""
         shards_seen, units_seen = self._first_chain.known()
-        if shards_seen == len(self._shards):
+        if shards_seen == len(self._first_chain.shards):
             return rows / self._rows_up_to(math.inf)
         sizes = [shard.bytes for shard in self._first_chain.shards]
         passes_over_seen = rows * self._row_units / units_seen
@@ -314,9 +287,6 @@ class RandomRows:
         columns = np.arange(block.ids.shape[1], dtype=np.uint64)
         block.ids[rows] = scramble(seeds[:, None] + columns) % self._vocab_size
         block.lengths[rows] = len(columns)
-
-    def epochs(self, rows: int) -> float:
-        return 0.0
 
     def close(self) -> None:
         pass

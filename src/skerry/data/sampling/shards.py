@@ -14,12 +14,12 @@ from skerry.cache import cache_dir
 from skerry.config import Config
 from skerry.data.chat.marking import Chat
 from skerry.data.files import File
-from skerry.data.preparing.prepare import ProgressLine, Unit, describe, eos_id_of, units_of
+from skerry.data.preparing.prepare import ProgressLine, Unit, describe, units_of
 from skerry.data.preparing.warnings import tally_of, warn_of_doubts
 from skerry.data.sampling.order import permute
 from skerry.data.sampling.rows import ShardChain
 from skerry.data.sampling.stream import StreamCache, StreamedShard
-from skerry.data.sources.inputs import TOKENISED, Source, say_files
+from skerry.data.sources.inputs import TOKENISED, Source, files_used
 from skerry.data.tokens import prepared
 from skerry.data.tokens.foreign import TokenisedShard
 from skerry.data.tokens.prepared import Chunk, ShardCounts, ShardWriter, StoredShard, Tally
@@ -48,8 +48,8 @@ class ShardOpener:
 
     def open(self, source: Source) -> list[Shard]:
         """A source's shards, in the order of its files."""
-        if not self._quiet:
-            say_files(source)
+        if not self._quiet and (words := files_used(source)):
+            log.info("%s: %s", source.name, words)
         shards: list[Shard] = []
         for in_place, files in itertools.groupby(source.files, _in_place):
             if not in_place:
@@ -65,8 +65,7 @@ class ShardOpener:
         return shards
 
     def _token_file(self, source: Source, file: File) -> TokenisedShard:
-        eos_id = eos_id_of(source.settings, self._tokenizer)
-        shard = TokenisedShard(file.path, file.format, source.settings, eos_id)
+        shard = TokenisedShard(file.path, file.format, source.settings, self._tokenizer)
         needs_documents = self._data.doc_mask or not self._data.pack
         if needs_documents and not shard.knows_documents:
             raise InputError(
@@ -114,7 +113,7 @@ class ShardOpener:
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
         """Files that must be written as prepared shards first: now, or for a stream when rows need them."""
         units = units_of(source, files, self._chat, self._data.retries)
-        progress = ProgressLine(len(units), quiet=self._quiet or source.streamed, files=len(files))
+        progress = ProgressLine(units, quiet=self._quiet or source.streamed)
         if source.streamed:
             streamed = []
             for unit in units:
@@ -126,15 +125,13 @@ class ShardOpener:
         shards = []
         built_any = False
         folder = cache_dir() / "tokens"
-        for unit in units:
+        for unit in progress.each_unit():
             prefix = folder / unit.stem
             counts = prepared.finished(prefix)
             if counts is None:
                 counts = unit.build(prefix, progress)
                 built_any = True
             shards.append(StoredShard(prefix, counts))
-            progress.finish_shard()
-        progress.close()
 
         if not self._quiet:
             all_counts = [shard.counts for shard in shards]
@@ -163,7 +160,7 @@ class ShardOpener:
 
         def chunks() -> Iterator[Chunk]:
             chain.reach(limit if streamed else math.inf)
-            pool = chain.known_units
+            _, pool = chain.known()
             if not pool:
                 return
             # Sorted, so that each shard is opened once.
@@ -177,11 +174,8 @@ class ShardOpener:
                     yield Chunk(ids, ends=np.array([len(ids)]), conversations=int(ids[0] >= prepared.NO_TARGET))
 
         with locked(prefix.with_suffix(".lock")):
-            counts = prepared.finished(prefix)
-            if counts is None:
-                writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)
-                counts = writer.write(chunks(), Tally())
-        return StoredShard(prefix, counts)
+            writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)
+            return StoredShard(prefix, prepared.finished(prefix) or writer.write(chunks(), Tally()))
 
 
 def _in_place(file: File) -> bool:

@@ -20,14 +20,6 @@ class ShardSize(NamedTuple):
     conversations: int = 0
 
 
-class _Cached(NamedTuple):
-    """A shard in the cache. They sort with the least recently used first."""
-
-    used_at_ns: int
-    bytes: int
-    path: Path
-
-
 class StreamCache:
     """The folder of streamed shards, and the sizes of all that were ever in it.
 
@@ -40,31 +32,27 @@ class StreamCache:
         self.sizes = sizes
         self._room = gigabytes * 1e9
 
-    def size_of(self, key: str) -> ShardSize | None:
-        return ShardSize(*self.sizes[key]) if key in self.sizes else None
-
-    def record_size(self, key: str, counts: ShardCounts) -> ShardSize:
-        size = ShardSize(counts["tokens"], counts["documents"], counts.get("conversations", 0))
-        self.sizes[key] = list(size)
-        return size
+    def record_size(self, key: str, counts: ShardCounts) -> None:
+        self.sizes[key] = list(ShardSize(counts["tokens"], counts["documents"], counts.get("conversations", 0)))
 
     def evict(self, keep: Path) -> None:
         """Drops the least recently used shards until the rest fit. Their counts stay."""
-        shards = []
+        used_at = {}
+        sizes = {}
         for path in self.folder.glob("*.bin"):
             if PRIVATE in path.name:
                 continue
             with suppress(FileNotFoundError):  # Another process is evicting too.
                 ids = path.stat()
-                ends = path.with_suffix(".idx").stat()
-                shards.append(_Cached(ids.st_mtime_ns, ids.st_size + ends.st_size, path))
+                sizes[path] = ids.st_size + path.with_suffix(".idx").stat().st_size
+                used_at[path] = ids.st_mtime_ns
 
-        used = sum(shard.bytes for shard in shards)
-        for shard in sorted(shards):
-            if used > self._room and shard.path.stem != keep.stem:
-                shard.path.unlink(missing_ok=True)
-                shard.path.with_suffix(".idx").unlink(missing_ok=True)
-                used -= shard.bytes
+        used = sum(sizes.values())
+        for path in sorted(sizes, key=lambda path: used_at[path]):
+            if used > self._room and path.stem != keep.stem:
+                path.unlink(missing_ok=True)
+                path.with_suffix(".idx").unlink(missing_ok=True)
+                used -= sizes[path]
 
 
 class StreamedShard:
@@ -82,11 +70,10 @@ class StreamedShard:
         self._prefix = cache.folder / stem
 
     def _size(self) -> ShardSize:
-        size = self._cache.size_of(self._key)
-        if size is None:
+        if self._key not in self._cache.sizes:
             counts = prepared.read_json(self._prefix.with_suffix(".json")) or self._fetch()
-            size = self._cache.record_size(self._key, counts)
-        return size
+            self._cache.record_size(self._key, counts)
+        return ShardSize(*self._cache.sizes[self._key])
 
     def size(self, packed: bool) -> int:
         return self._size().tokens if packed else self._size().documents

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div
 from skerry.config.data import DataConfig
@@ -18,21 +17,23 @@ _RANDOM_ROWS = 16
 class TextRows:
     """With every token but the first a target exactly once."""
 
-    def __init__(self, shards: Sequence[Shard], seq_len: int, packed: bool, cap: int | None, vocab_size: int) -> None:
-        """`cap` is the most targets to take. `whole` says that every token of the shards is taken."""
-        self._chain = ShardChain(shards, packed)
-        self._seq_len = seq_len
-        self._reader = RowReader(packed, vocab_size)
+    def __init__(self, shards: Sequence[Shard], data: DataConfig, cap: int | None, vocab_size: int) -> None:
+        self._chain = ShardChain(shards, data.pack)
+        self._seq_len = data.seq_len
+        self._reader = RowReader(data.pack, vocab_size)
         limit = math.inf if cap is None else cap
-        if packed:
+        if data.pack:
             self.targets = self._chain.reach(limit + 1) - 1
-            self.rows = ceil_div(self.targets, seq_len)
-            self.whole = self._chain.reach(limit + 2) - 1 == self.targets
+            self.rows = ceil_div(self.targets, data.seq_len)
+            is_whole = self._chain.reach(limit + 2) - 1 == self.targets
         else:
-            most_rows = math.inf if cap is None else max(1, cap // seq_len)
+            most_rows = math.inf if cap is None else max(1, cap // data.seq_len)
             self.rows = self._chain.reach(most_rows)
-            self.targets = int(min(limit, self.rows * seq_len))
-            self.whole = False  # A long document is cut.
+            self.targets = int(min(limit, self.rows * data.seq_len))
+            is_whole = False  # A long document is cut.
+        sizes = [shard.counts["text_bytes"] if isinstance(shard, StoredShard) else 0 for shard in shards]
+        self.text_bytes = sum(sizes) if is_whole and all(sizes) else 0
+        """0 unless the rows cover all of a text whose size is known."""
 
     def fill(self, indices: Sequence[int], block: RowBuffer, rows: Sequence[int]) -> None:
         for index, row in zip(indices, rows, strict=True):
@@ -69,23 +70,12 @@ class ExampleRows:
             self._reader.document(self._chain, index, block, row)
 
 
-class ValidationSet(NamedTuple):
-    reader: RandomRows | TextRows | ExampleRows
-    rows: int
-    targets: int
-    """What it takes of `data.val_tokens`."""
-    text_bytes: int = 0
-    """0 unless the rows cover all of a text whose size is known."""
+class RandomSet(RandomRows):
+    def __init__(self, seq_len: int, cap: int | None, vocab_size: int) -> None:
+        super().__init__(vocab_size, key_of("val"))
+        self.rows = max(1, cap // seq_len) if cap else _RANDOM_ROWS
+        self.targets = self.rows * seq_len
 
 
-def random_set(seq_len: int, cap: int | None, vocab_size: int) -> ValidationSet:
-    rows = max(1, cap // seq_len) if cap else _RANDOM_ROWS
-    return ValidationSet(RandomRows(vocab_size, key_of("val")), rows, rows * seq_len)
-
-
-def text_set(shards: Sequence[Shard], data: DataConfig, cap: int | None, vocab_size: int) -> ValidationSet:
-    text = TextRows(shards, data.seq_len, data.pack, cap, vocab_size)
-    sizes = [shard.counts["text_bytes"] if isinstance(shard, StoredShard) else 0 for shard in shards]
-    return ValidationSet(
-        text, text.rows if text.targets > 0 else 0, text.targets, sum(sizes) if text.whole and all(sizes) else 0
-    )
+ValidationSet = TextRows | ExampleRows | RandomSet
+"""Each has its count of `rows`, and the `targets` that it takes of `data.val_tokens`: at most its `cap`."""

@@ -1,6 +1,5 @@
 """From what `data.train` and `data.val` say to lists of files, and to the tokenizer that goes with them."""
 
-import logging
 import os
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -18,7 +17,7 @@ from skerry.data.files import File, format_of
 from skerry.data.sources.folders import Role, data_in
 from skerry.data.sources.listing import Listing, data_set, has_configs, listing_of
 from skerry.data.sources.lookups import Lookups
-from skerry.data.tokens.prepared import MANIFEST, tokenizer_folder
+from skerry.data.tokens.prepared import MANIFEST, PLAN, tokenizer_folder
 from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
 from skerry.models.hub import HUB_ID, ModelSource, vocabulary_in
@@ -27,7 +26,6 @@ from skerry.redaction import redacted
 from skerry.storage.bucket import is_url
 from skerry.text import printable
 
-log = logging.getLogger(__name__)
 _NAMED = 5
 """The most files that a message names."""
 TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "prepared")
@@ -90,11 +88,6 @@ def files_used(source: Source) -> str | None:
     return f"{words}; left out: {_some(source.left_out, root)}" if source.left_out else words
 
 
-def say_files(source: Source) -> None:
-    if words := files_used(source):
-        log.info("%s: %s", source.name, words)
-
-
 def _builtin(role: Role) -> list[File]:
     """The modules at the top of Python's standard library, with every twentieth held out."""
     paths = sorted(Path(sysconfig.get_paths()["stdlib"]).glob("[a-z]*.py"))
@@ -139,7 +132,7 @@ def _chosen(path: str, listing: Listing, settings: SourceConfig, role: Role) -> 
         homes = tuple(file.path.removesuffix(MANIFEST) for file in manifests)
         return manifests, [file.path for file in found if not file.path.startswith(homes)]
     if listing.folder:
-        if _named("plan.json", found):
+        if _named(PLAN, found):
             raise InputError(f"{path} is not prepared to the end. Run its `skerry prepare` command again.")
         found = data_in(found, listing.folder, settings, role)
     found = [file for file in found if not file.path.endswith(".idx")]

@@ -11,6 +11,7 @@ import xxhash
 from skerry.config.data import SourceConfig
 from skerry.data.files import readable
 from skerry.data.tokens.tokenfile import IdFormat, TokenFile
+from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.storage.urls import without_query
 
@@ -34,10 +35,11 @@ def index_of(path: str) -> str:
 class TokenisedShard:
     """One such file, as a `tokenfile.Shard`. Opening it reads only its header and index."""
 
-    def __init__(self, path: str, format: str, settings: SourceConfig, eos_id: int | None) -> None:
+    def __init__(self, path: str, format: str, settings: SourceConfig, tokenizer: Tokenizer | None) -> None:
         self.name = path
         self.bytes = os.path.getsize(path)
-        self.eos_id = eos_id
+        self.eos_id = tokenizer.eos_id if tokenizer and settings.eos_id is None else settings.eos_id
+        """The id that ends a document, if anything says."""
         self._ends: np.ndarray | None = None
         """Where its documents end: from an index, or else from a scan when first needed."""
 

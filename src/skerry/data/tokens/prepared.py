@@ -33,11 +33,13 @@ TEXT_FORMAT = 1
 FORMAT = 2
 NO_TARGET = 1 << 31
 MANIFEST = "store.json"
+PLAN = "plan.json"
+"""Marks a folder as one that is still being prepared."""
 _NOTE_SECONDS = 2.0
 
 
 Doubt = str
-"""What may be amiss with a document that was kept: one of the kinds in `doubts.py`, or `column NAME` or `key NAME`."""
+"""What may be amiss with a document that was kept: one of the kinds in `warnings.py`, `column NAME` or `key NAME`."""
 
 
 @dataclass
@@ -89,23 +91,18 @@ class ListedShard(ShardCounts):
     name: str
 
 
-class Totals(TypedDict):
-    """Sums over some shards."""
-
-    documents: int
-    tokens: int
-    text_bytes: int
-    skipped: dict[str, int]
-
-
-class PreparedManifest(Totals):
-    """What `store.json` holds."""
+class PreparedManifest(TypedDict):
+    """What `store.json` holds. Its counts are sums over the shards."""
 
     format: int
     tokenizer: str
     """The tokenizer's fingerprint."""
     templates: NotRequired[str]
     """The digest of its chat templates, if there are conversations."""
+    documents: int
+    tokens: int
+    text_bytes: int
+    skipped: dict[str, int]
     shards: list[ListedShard]
 
 
@@ -285,12 +282,10 @@ def tokenizer_folder(manifest: File, retries: int) -> Path:
 
 def read_manifest(manifest: File, retries: int) -> PreparedManifest:
     listed = read_json(_local_copy(manifest, [MANIFEST], retries) / MANIFEST)
-    if not isinstance(listed, dict) or "format" not in listed:
-        raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
-    if listed["format"] not in (TEXT_FORMAT, FORMAT):
+    if isinstance(listed, dict) and listed.get("format", FORMAT) not in (TEXT_FORMAT, FORMAT):
         raise InputError(
             f"{manifest.path} has format {listed['format']}; this Skerry reads up to {FORMAT}. Upgrade it."
         )
-    if not {"tokenizer", "shards"} <= listed.keys():
+    if not isinstance(listed, dict) or not {"format", "tokenizer", "shards"} <= listed.keys():
         raise InputError(f"{manifest.path} is damaged. Run `skerry prepare` again.")
     return cast(PreparedManifest, listed)

@@ -6,6 +6,7 @@ as the process's memory until it was as large as the data.
 
 import os
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -86,7 +87,7 @@ class TokenFile:
             marks[-1] = True
 
 
-class Shard(Protocol):
+class Shard(Hashable, Protocol):
     """Consecutive documents of a source. A streamed one may have to be fetched to answer."""
 
     name: str

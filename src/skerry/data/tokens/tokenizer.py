@@ -35,11 +35,8 @@ class Tokenizer(ABC):
     settings: HfConfig
     """Its `tokenizer_config.json`, without the templates."""
     templates: Templates
-
-    @property
-    @abstractmethod
-    def backend(self) -> Any:
-        """The same tokenizer as a `tokenizers.Tokenizer`."""
+    backend: Any
+    """The same tokenizer as a `tokenizers.Tokenizer`."""
 
     @abstractmethod
     def encode_documents(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +114,7 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(int(i) for i in ids if i < 256).decode(errors="replace")
 
-    @property
+    @functools.cached_property
     def backend(self) -> Any:
         import tokenizers
 
@@ -140,7 +137,7 @@ class HubTokenizer(Tokenizer):
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
-        self._backend = backend
+        self.backend = backend
         self.eos_id = eos_id
         self.bos_id = _added_bos(backend, settings)
         self.vocab_size = _vocab_size(backend)
@@ -166,12 +163,8 @@ class HubTokenizer(Tokenizer):
         self._is_special = np.zeros(self.vocab_size, bool)
         self._is_special[list(self._spellings)] = True
 
-    @property
-    def backend(self) -> Any:
-        return self._backend
-
     def encode_documents(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         ids, ends = self._join(encoding.ids for encoding in encodings)
         specials_added = 2 if self.bos_id in self._spellings else 1
         if np.count_nonzero(self._is_special[ids]) > len(texts) * specials_added:  # Some text spells one.
@@ -197,11 +190,11 @@ class HubTokenizer(Tokenizer):
         if not cuts:
             return ids
         parts = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        encodings = self._backend.encode_batch_fast(parts, add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(parts, add_special_tokens=False)
         return [token_id for encoding in encodings for token_id in encoding.ids]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._backend.decode([int(i) for i in ids], skip_special_tokens=True)
+        return self.backend.decode([int(i) for i in ids], skip_special_tokens=True)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         super().save(folder)
