@@ -12,7 +12,7 @@ from pathlib import Path
 from harness import LOSS_WORKLOAD, MIXTURE, SKERRY, corpus_settings, events, finish, flags, show, start, train
 
 from skerry.cli.stores import open_store
-from skerry.config.defaults import ISLANDS_WITH_MUON
+from skerry.config.defaults import _ISLANDS_WITH_MUON
 from skerry.diloco.log.reading import Reader
 
 FOUR = {"data.batch_size": 8, "diloco.inner_steps": 20, "diloco.delay": 2}
@@ -24,7 +24,7 @@ IMITATED = {"compute.compile": False, "compute.attention": "math"}
 RUNS = {
     "adamw": {"optim.name": "adamw", "optim.lr": 3e-3},
     "muon": {},
-    "tuned": {f"optim.{key}": value for key, value in ISLANDS_WITH_MUON.items()},
+    "tuned": {f"optim.{key}": value for key, value in _ISLANDS_WITH_MUON.items()},
     "fp16": IMITATED | {"compute.precision": "fp16"},
     "bf16": IMITATED | {"compute.precision": "bf16"},
     "default": FOUR,

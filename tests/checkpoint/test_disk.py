@@ -12,7 +12,6 @@ from skerry.checkpoint.save import thread
 from skerry.checkpoint.save.saver import Saver
 from skerry.fitting.host import checkpoint_bytes
 from skerry.models.registry import model_spec
-from skerry.parallel.all_ranks import on_all_ranks
 from tests.command import events, hashes
 from tests.ranks import configure, on_ranks
 
@@ -76,7 +75,7 @@ def test_the_estimate_is_a_checkpoints_size(train, optim):
 
 def fail_on_one_rank(world_for):
     with world_for(configure()) as world, pytest.raises(skerry.RunError) as error:
-        on_all_ranks(world.host, lambda: {0: "fine"}[world.rank])
+        world.host.on_all_ranks(lambda: {0: "fine"}[world.rank])
     return str(error.value)
 
 

@@ -24,13 +24,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import skerry
+from skerry.checkpoint.format.lineage import Abandoned
 from skerry.checkpoint.format.manifest import SyncRecord
 from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.history import History
 from skerry.checkpoint.load import resume
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.checkpoint.save import thread
-from skerry.checkpoint.save.state import Abandoned
 from skerry.errors import Diverged
 from skerry.parallel.world import World
 from skerry.run import loop

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from skerry import InputError, RunError, ranges
-from skerry.checkpoint.save.state import Abandoned
+from skerry.checkpoint.format.lineage import Abandoned
 from skerry.diloco.resume import as_plain
 from skerry.run.sync import Solo
 from tests.command import wait_for

@@ -10,7 +10,7 @@ from skerry.cli import main
 from skerry.models.hf.apart import in_own_rows
 from skerry.models.native.spec import DecoderSpec
 from skerry.models.registry import model_spec
-from skerry.parallel.world import Channel
+from skerry.parallel.channel import Channel
 from tests.command import events
 from tests.models.tiny import KINDS, OTHERS, document_by_document, saved_model, settings_for, without_noise
 from tests.ranks import assembled, assert_close, configure, joined, on_ranks

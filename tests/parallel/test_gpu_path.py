@@ -21,10 +21,11 @@ from skerry.models.native.block import Block
 from skerry.models.native.linear import Projector
 from skerry.models.native.rope import Turns
 from skerry.models.registry import model_spec
+from skerry.parallel.channel import Channel
 from skerry.parallel.compiler import Compilation, compiler
 from skerry.parallel.device import LaterValue, has_float8
 from skerry.parallel.mesh import mesh_of
-from skerry.parallel.world import Channel, arrange
+from skerry.parallel.world import arrange
 from skerry.run.loop import run as run_loop
 from skerry.run.step import Stepper
 from tests.command import events

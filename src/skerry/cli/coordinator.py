@@ -10,6 +10,7 @@ from pathlib import Path
 from skerry.cli.arguments import Parser, amount, local_path
 from skerry.config.diloco import join_address, split_address
 from skerry.errors import InputError
+from skerry.storage.locks import claim
 
 DEFAULT_ADDRESS = "127.0.0.1:29510"
 _DISK_TIMEOUT = 30.0
@@ -29,18 +30,6 @@ def _parser() -> Parser:
     )
     add("--insecure", action="store_true", help="listen beyond loopback for a run without a secret")
     return parser
-
-
-def _claim(folder: Path, stack: ExitStack) -> None:
-    from skerry.storage.locks import locked
-
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(folder / ".lock", seconds=2))
-    except TimeoutError:
-        raise InputError(f"another process is using {folder}. Stop it, or choose another --dir.") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --dir.") from None
 
 
 def main(argv: list[str]) -> int:
@@ -68,7 +57,7 @@ def main(argv: list[str]) -> int:
         listener = stack.enter_context(listen(host, port, "Choose another --bind."))
         port = listener.getsockname()[1]
         folder = (args.dir or Path(f"runs/coordinator-{port}")).expanduser()
-        _claim(folder, stack)
+        claim(folder, "--dir", stack)
         signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # Before any thread starts, so that none takes them.
         routes = store_routes(Bucket(str(folder), _DISK_TIMEOUT), args.heartbeat_timeout)
         stack.enter_context(closing(Server(listener, routes, credentials)))

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from skerry.checkpoint.history.catalogue import survey
-from skerry.checkpoint.history.folder import HOME, Folder, lock
+from skerry.checkpoint.history.folder import HOME, Folder
 from skerry.cli.arguments import Parser, positive
 from skerry.config import Config
 from skerry.config.diloco import LOCAL_STORE, DilocoConfig
@@ -22,6 +22,7 @@ from skerry.launch.watch import Caller
 from skerry.parallel.mesh import mesh_of
 from skerry.report.page import write_report_quietly
 from skerry.run.preflight import check, gpus, ranks_here
+from skerry.storage.locks import claim
 
 
 def _island_config(shared: Config, number: int, ranks: Sequence[int], kind: str, devices: Sequence[int]) -> Config:
@@ -96,7 +97,7 @@ def run_local(config: Config, count: int, nprocs: Sequence[int] | None = None, c
     check_memory(by_size[largest], spec, mesh_of(by_size[largest], largest), largest * count, on_cpu=not devices)
 
     with ExitStack() as stack:
-        lock(Path(config.run.dir), stack)
+        claim(Path(config.run.dir), "run.dir", stack)
         shutil.rmtree(own_store, ignore_errors=True)
         stack.callback(shutil.rmtree, own_store, ignore_errors=True)
         status = run_islands(configs, ranks, len(devices) or 1, caller)

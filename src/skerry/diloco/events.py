@@ -14,7 +14,7 @@ from skerry.diloco.log.records import Merge
 from skerry.diloco.log.settings import Settings
 from skerry.diloco.transport.store import ByteCounter
 from skerry.metrics.observer import Observer
-from skerry.parallel.world import Channel
+from skerry.parallel.channel import Channel
 
 log = logging.getLogger(__name__)
 _SHOWN_SETTINGS = ("codec", "fragments", "delay", "outer_lr", "outer_momentum", "outer_embedding_scale")

@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from skerry.diloco.events import RoundEvent, RoundLog
 from skerry.diloco.invitation import without_credentials
 from skerry.diloco.island import Island
 from skerry.diloco.log import effects
-from skerry.diloco.log.effects import Effect, Probed, Steps, Trouble
+from skerry.diloco.log.effects import Effect, Steps
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.protocol import Membership, Patience
 from skerry.diloco.log.records import IslandState, News, Offer, Record, Run, StartEvent, StoredUpdate
@@ -24,8 +25,9 @@ from skerry.diloco.merge.updates import Update
 from skerry.diloco.transport.heartbeats import Activity, Heartbeats
 from skerry.diloco.transport.peers import Serving
 from skerry.diloco.transport.snapshot_thread import SnapshotThread
-from skerry.diloco.transport.store import Store
+from skerry.diloco.transport.store import Store, drive
 from skerry.errors import InputError, RunError
+from skerry.storage.bucket import Unavailable
 from skerry.typed_json import from_json, to_json
 
 log = logging.getLogger(__name__)
@@ -49,14 +51,11 @@ _SECTIONS: dict[type, str] = {
 }
 
 
-class Cancelled(Exception):
-    """The island was told to stop while it was waiting."""
-
-
 class Exchange:
     """Its methods are collective, and block. They are for the exchange thread, but for `close`.
 
-    They raise Cancelled, InputError if the run turns this island away, and RunError if it cannot go on.
+    They raise CancelledError if the island is told to stop while it waits, InputError if the run turns it away, and
+    RunError if it cannot go on.
     """
 
     def __init__(self, island: Island, header: Header, is_healthy: Callable[[], bool]) -> None:
@@ -160,17 +159,16 @@ class Exchange:
         self._began = time.monotonic()
         self._seconds_to_stop = seconds_to_stop
         self._cancelled_at = None
-        answer = None
-        try:
-            with self.store.explaining_failures(), suppress(StopIteration):
-                while True:
-                    effect = steps.send(answer)
-                    with self._island.observer.section(_SECTIONS.get(type(effect), "meet")):
-                        answer = self._carry_out(effect)
-                    if isinstance(answer, Trouble):
-                        self.heartbeats.note_trouble()
-        finally:
-            steps.close()
+        with self.store.explaining_failures():
+            drive(steps, self._timed)
+
+    def _timed(self, effect: Effect) -> Any:
+        with self._island.observer.section(_SECTIONS.get(type(effect), "meet")):
+            try:
+                return self._carry_out(effect)
+            except Unavailable:
+                self.heartbeats.note_trouble()
+                raise
 
     def _gives_up(self) -> bool:
         if not self._island.cancelled.is_set():
@@ -180,14 +178,16 @@ class Exchange:
 
     def _stop_if_told(self) -> None:
         if self._island.channel.any(self._gives_up())[0]:
-            raise Cancelled
+            raise CancelledError
 
     def _carry_out(self, effect: Effect) -> Any:
         carrier = self._carrier
         fragments = self.membership.header.fragments
         match effect:
             case effects.Probe():
-                return self._probe()
+                probed = carrier.probe()
+                self.heartbeats.set_timeout(probed.heartbeat_timeout)
+                return probed
             case effects.Look(run, members):
                 return carrier.look(self.heartbeats, run.keys, members)
             case effects.SaveOrigin(keys, header):
@@ -224,12 +224,6 @@ class Exchange:
         assert isinstance(effect, effects.Request)
         return carrier.request(effect)
 
-    def _probe(self) -> Probed | Trouble:
-        probed = self._carrier.probe()
-        if isinstance(probed, Probed):
-            self.heartbeats.set_timeout(probed.heartbeat_timeout)
-        return probed
-
     def _appear(self, run: Run, is_founder: bool) -> None:
         island = self._island
         if island.rank:
@@ -246,15 +240,16 @@ class Exchange:
         self.heartbeats.start(run.keys)
         for event in island.observer.latest(["start"]):
             start = from_json(StartEvent, without_credentials(to_json(StartEvent(event))))
-            self.store.carry_out(effects.Write(run.keys.start(island.name), start), self._gives_up)
+            with suppress(Unavailable):  # Only the report needs it.
+                self.store.carry_out(effects.Write(run.keys.start(island.name), start), self._gives_up)
 
-    def _upload(self, run: Run, merge: int) -> tuple[StoredUpdate, News] | Trouble:
+    def _upload(self, run: Run, merge: int) -> tuple[StoredUpdate, News]:
         assert self._update
         self._snapshots.uplink_is_free.clear()
-        objects = self._carrier.upload(run.keys, merge)
-        self._snapshots.uplink_is_free.set()
-        if isinstance(objects, Trouble):
-            return objects
+        try:
+            objects = self._carrier.upload(run.keys, merge)
+        finally:
+            self._snapshots.uplink_is_free.set()
         return replace(self._update, objects=objects), self._island.channel.broadcast(self._news())
 
     def _apply(self, record: Record) -> Header:

@@ -6,12 +6,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from skerry.diloco.events import RoundEvent
-from skerry.diloco.exchange import Cancelled, Exchange
+from skerry.diloco.exchange import Exchange
 from skerry.diloco.island import Island
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.records import Offer
@@ -97,7 +97,7 @@ class ExchangeThread:
                 self._exchange.hand_over()
             while not self.standing.done and self._settle_next():
                 pass
-        except Cancelled:
+        except CancelledError:
             pass
         except BaseException as error:
             self.failure = error

@@ -24,8 +24,9 @@ from skerry.hashing import digest
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
 from skerry.models.spec import ModelSpec
+from skerry.parallel.channel import Channel
 from skerry.parallel.device import core_share
-from skerry.parallel.world import Channel, World
+from skerry.parallel.world import World
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import accumulate, count, groupby
 from typing import NamedTuple
 
-from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log.effects import Read, Refused
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.reading import Reader
 from skerry.diloco.log.records import Record, Run
+from skerry.diloco.log.settings import merging_of
 from skerry.diloco.merge.lanes import Lane
 from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.state import GlobalState
@@ -59,9 +59,7 @@ def replay(
     later = {own.header.records: own.header for own in snapshots if own.header.records > start.records}
     records = list(records_from(store, run, start.records))
     digests = [list(start.lanes) for _ in records]  # After each record.
-    config = DilocoConfig.model_validate(
-        {key.partition(".")[2]: value for key, value in run.settings.items() if key.startswith("diloco.")}
-    )
+    config = merging_of(run.settings)
 
     for group in _groups(lanes):
         state = GlobalState(group, config, cores)

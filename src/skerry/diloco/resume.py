@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from skerry.checkpoint.format.lineage import Abandoned
 from skerry.checkpoint.format.manifest import SyncRecord
 from skerry.checkpoint.load.checkpoint import Checkpoint
-from skerry.checkpoint.save.state import Abandoned, SyncState
+from skerry.checkpoint.save.state import SyncState
 from skerry.diloco.exchange_thread import Settled
 from skerry.diloco.island import Island
 from skerry.diloco.log.header import Header
@@ -19,8 +20,8 @@ from skerry.diloco.merge.gather import LaneValues, LocalWeights, Transit, views_
 from skerry.diloco.merge.outer import version_of
 from skerry.diloco.schedule import MergeSchedule
 from skerry.hashing import digest
+from skerry.parallel.channel import Channel
 from skerry.parallel.parts import Part
-from skerry.parallel.world import Channel
 from skerry.typed_json import from_plain, to_plain
 
 log = logging.getLogger(__name__)
@@ -114,8 +115,7 @@ class Checkpointing:
     def abandon(self, now: Abandoned) -> None:
         """A checkpoint of a later step than the island goes on from would pass for the newest."""
         if now.after < self._newest_step:
-            earlier = self.abandoned or now
-            self.abandoned = Abandoned(min(earlier.after, now.after), earlier.is_set_aside or now.is_set_aside)
+            self.abandoned = now.together_with(self.abandoned)
 
     def state(self, schedule: MergeSchedule, flights: list[Flight], latest: Header, done: bool) -> SyncState:
         parts = self._state_parts()

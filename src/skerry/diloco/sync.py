@@ -9,8 +9,9 @@ from contextlib import ExitStack, closing, contextmanager
 import numpy as np
 
 from skerry import ranges
+from skerry.checkpoint.format.lineage import Abandoned
 from skerry.checkpoint.load.checkpoint import Checkpoint
-from skerry.checkpoint.save.state import Abandoned, SyncState
+from skerry.checkpoint.save.state import SyncState
 from skerry.diloco.events import RoundWriter
 from skerry.diloco.exchange import Exchange
 from skerry.diloco.exchange_thread import ExchangeThread, Submission
@@ -51,7 +52,7 @@ class _StepTimer:
 
 
 class DilocoSync:
-    """A `run.sync.Sync`."""
+    """`run.sync.Solo` says what each member means."""
 
     def __init__(self, island: Island, model: Model, world: World, saved: Checkpoint | None, hooks: LoopHooks) -> None:
         """Waits until the island is part of the run, or is told to stop."""
@@ -76,6 +77,7 @@ class DilocoSync:
 
     @property
     def progress(self) -> float:
+        """Steps done. With pacing, one step can count for more than one."""
         return self._schedule.step
 
     @property

@@ -1,6 +1,5 @@
 """Joining an island's ranks into one `torch.distributed` world."""
 
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -15,64 +14,11 @@ import torch.distributed as dist
 from skerry import kernels
 from skerry.config import Config
 from skerry.parallel import device as devices
+from skerry.parallel.channel import Channel
 from skerry.parallel.matmul import use_onednn
 from skerry.parallel.mesh import Mesh, mesh_of
 from skerry.parallel.peers import Peers
 from skerry.parallel.tensor import TensorParallel
-
-# Ranks wait here for tokenising, for storage and for other islands. A dead rank ends the wait at once by
-# closing its sockets, and a hung one is the watchdog's job.
-_PATIENT = timedelta(days=30)
-
-
-class Channel:
-    """Small JSON values between an island's hosts, never through a device. Every method is collective.
-
-    Each thread that talks to the other ranks needs a channel of its own.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENT) if size > 1 else None
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
-        if self._group is None:
-            return [value]
-        raw = bytearray(json.dumps(value).encode())
-        longest = torch.tensor(len(raw))
-        dist.all_reduce(longest, dist.ReduceOp.MAX, self._group)
-        # The padding is spaces, which JSON ignores.
-        own = torch.frombuffer(raw.ljust(int(longest)), dtype=torch.uint8)
-        everyone = [torch.empty_like(own) for _ in range(self._size)]
-        dist.all_gather(everyone, own, self._group)
-        return [json.loads(text.numpy().tobytes()) for text in everyone]
-
-    def broadcast(self, value: Any) -> Any:
-        """Rank 0's value."""
-        if self._group is None:
-            return value
-        raw = bytearray(json.dumps(value).encode())
-        length = torch.tensor(len(raw))
-        dist.broadcast(length, 0, self._group)
-        text = torch.frombuffer(raw.ljust(int(length))[: int(length)], dtype=torch.uint8)
-        dist.broadcast(text, 0, self._group)
-        return json.loads(text.numpy().tobytes())
-
-    def sum(self, count: int) -> int:
-        if self._group is None:
-            return count
-        total = torch.tensor(count)
-        dist.all_reduce(total, dist.ReduceOp.SUM, self._group)
-        return int(total)
-
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raised it."""
-        if self._group is None:
-            return list(flags)
-        raised = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(raised, dist.ReduceOp.MAX, self._group)
-        return [bool(flag) for flag in raised.tolist()]
 
 
 @dataclass

@@ -12,7 +12,6 @@ from skerry.data.sampling.sizing import Census
 from skerry.errors import InputError
 from skerry.fitting.host import check_memory, checkpoint_bytes
 from skerry.metrics.observer import Observer
-from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
 from skerry.parallel.world import World
 from skerry.run.resolve import ResolvedRun
 from skerry.run.sync import planned_steps
@@ -65,7 +64,7 @@ def begin(run: ResolvedRun, world: World, history: History, observer: Observer) 
     is_idle = not steps_left and start.stretch.reason == "resumed"
 
     on_cpu = world.device.type == "cpu"
-    on_all_ranks(world.host, lambda: check_memory(config, run.spec, world.mesh, world.local_size, on_cpu))
+    world.host.on_all_ranks(lambda: check_memory(config, run.spec, world.mesh, world.local_size, on_cpu))
 
     def commit() -> bool:
         has_room = True
@@ -81,7 +80,7 @@ def begin(run: ResolvedRun, world: World, history: History, observer: Observer) 
             ) from None
         return has_room
 
-    has_room = on_rank_zero(world.host, world.rank, commit)
+    has_room = world.host.on_rank_zero(commit)
     observer.open(config)
     stretch = start.stretch
     observer.event("lineage", reason=stretch.reason, step=saved.step if saved else 0, source=stretch.source)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skerry.checkpoint.format.manifest import Manifest
 from skerry.checkpoint.history.history import History
 from skerry.checkpoint.save.saver import Saver
 from skerry.checkpoint.save.state import TrainingState
+from skerry.config.changes import sections_of
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
-from skerry.models.build import Model, build_model
+from skerry.models.build import build_model
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
 from skerry.run.begin import begin, say_size
@@ -24,6 +26,7 @@ from skerry.run.validation import Validator
 
 @dataclass(frozen=True)
 class Parts:
+    run: ResolvedRun
     stepper: Stepper
     schedule: Schedule
     sync: Sync
@@ -36,15 +39,21 @@ class Parts:
 
     def state(self) -> TrainingState:
         sync = self.sync.state()  # First, since waiting for a merge may replace the weights.
-        return TrainingState(
-            parts=self.stepper.state(),
-            sync=sync,
+        run = self.run
+        manifest = Manifest(
+            model=run.spec.describe(),
+            data=run.data.fingerprint,
+            tokenizer=run.data.tokenizer.fingerprint if run.data.tokenizer else None,
+            config=sections_of(run.config),
+            provenance=run.provenance,
+            sync=sync.record,
+            shard_sizes=dict(run.data.shard_sizes),  # A copy, as the loader's threads add to it.
             schedule=self.schedule.state(),
             health=self.guard.state(),
-            sound_until=self.guard.sound_until,
             first_validation=self.validator.first_validation,
             best=self.validator.best,
         )
+        return TrainingState(self.stepper.state(), sync, manifest, self.guard.sound_until)
 
 
 def build(
@@ -54,7 +63,7 @@ def build(
     config = run.config
     data = run.data
     saved = run.saved
-    saver = Saver(config, world, history, run.spec, run.provenance, data, observer)
+    saver = Saver(config, world, history, data.tokenizer, observer)
     stack.callback(saver.wait)
     has_room_to_save = begin(run, world, history, observer)
 
@@ -65,9 +74,23 @@ def build(
         stepper.begin(saved, not config.diloco.has_islands, run.first_weights, run.provenance.leaves_frozen_to_base)
     guard = Guard(config, data, run.spec.vocab_size, stepper, observer, saved, run.start.lineage.skipped())
 
+    def weights_replaced() -> None:
+        stepper.reset()
+        guard.forget()
+
     sync: Sync = Solo(config, data.rows_per_epoch, run.alone)
     if config.diloco.has_islands:
-        sync = _join(run, world, model, stepper, guard, saver, observer, watch)
+        # A plain run does without the whole package.
+        from skerry.diloco.island import LoopHooks, island_of
+        from skerry.diloco.sync import DilocoSync
+
+        if model.compiled:  # Compiling after joining would hold up the other islands.
+            with observer.phase("compile"):
+                stepper.gradients(data.batches(np.arange(config.data.batch_size)))
+        with observer.phase("join"):
+            island = island_of(config, model, world, data, observer, run.provenance, run.start.went_back_at)
+            hooks = LoopHooks(watch.should_stop, weights_replaced, saver.await_written)
+            sync = DilocoSync(island, model, world, saved, hooks)
     stack.callback(sync.close)
 
     if gc.isenabled():  # The stepper collects instead, at the same step on all ranks.
@@ -79,32 +102,5 @@ def build(
         say_size(config, data, sync.steps)
     observer.start(model, run.fitted.fields, data, int(sync.progress), sync.steps, watch.failed_at)
     schedule = Schedule(config.optim, sync.steps, saved.manifest.schedule if saved else None)
-    validator = Validator(config, world, model, stepper, sync, data, observer, run.provenance, saved)
-    return Parts(stepper, schedule, sync, guard, validator, saver, observer, has_room_to_save)
-
-
-def _join(
-    run: ResolvedRun,
-    world: World,
-    model: Model,
-    stepper: Stepper,
-    guard: Guard,
-    saver: Saver,
-    observer: Observer,
-    watch: Watch,
-) -> Sync:
-    # A plain run does without the whole package.
-    from skerry.diloco.island import LoopHooks, island_of
-    from skerry.diloco.sync import DilocoSync
-
-    def weights_replaced() -> None:
-        stepper.reset()
-        guard.forget()
-
-    if model.compiled:  # Compiling after joining would hold up the other islands.
-        with observer.phase("compile"):
-            stepper.gradients(run.data.batches(np.arange(run.config.data.batch_size)))
-    with observer.phase("join"):
-        island = island_of(run.config, model, world, run.data, observer, run.provenance, run.start.went_back_at)
-        hooks = LoopHooks(watch.should_stop, weights_replaced, saver.await_written)
-        return DilocoSync(island, model, world, run.saved, hooks)
+    validator = Validator(run, world, model, stepper, sync, observer)
+    return Parts(run, stepper, schedule, sync, guard, validator, saver, observer, has_room_to_save)

@@ -6,7 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
-from pydantic import JsonValue, TypeAdapter
+from pydantic import JsonValue
 
 from skerry import ranges
 from skerry.checkpoint.load.checkpoint import Checkpoint
@@ -18,9 +18,9 @@ from skerry.parallel.device import LaterValue
 from skerry.ranges import Ranges
 from skerry.run.health import Health
 from skerry.run.step import Stepper, StepResult
+from skerry.typed_json import from_plain, to_plain
 
 log = logging.getLogger(__name__)
-_HEALTH = TypeAdapter(Health)
 _BLOWN_STEPS = 20
 _EMPTY_MERGES = 3
 _SUSPECTS = ((2, 0), (4, 4), (16, 16))
@@ -57,7 +57,7 @@ class _Unread(NamedTuple):
 def _saved_health(config: Config, data: Data, vocab_size: int, saved: Checkpoint | None) -> Health:
     if saved is None or saved.manifest.health is None:
         return Health(untrained=math.log(vocab_size), sound_until=saved.step - 1 if saved else 0)
-    health = _HEALTH.validate_python(saved.manifest.health)
+    health = from_plain(Health, saved.manifest.health)
     same_batch = saved.manifest.settings.data.batch_size == config.data.batch_size
     if saved.manifest.data != data.fingerprint or not same_batch:  # The anchor means other rows, or may not fit.
         health.baseline = None
@@ -99,7 +99,7 @@ class Guard:
         return self._health.sound_until
 
     def state(self) -> JsonValue:
-        return _HEALTH.dump_python(self._health, mode="json")
+        return to_plain(self._health)
 
     def allows(self, rows: np.ndarray) -> bool:
         """False for a batch that a rollback has set down to be skipped."""

@@ -18,7 +18,7 @@ from skerry.parallel.world import World
 from skerry.run.build import Parts, build
 from skerry.run.fitter import Fitter
 from skerry.run.guard import Rollbacks
-from skerry.run.resolve import ResolvedRun, resolve
+from skerry.run.resolve import resolve
 from skerry.run.step import Unchanged
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def _try(config: Config, world: World, watch: Watch, restarted: bool, rollbacks:
         resolved = resolve(config, world, history, fitter, observer, restarted, stack)
         parts = build(resolved, world, history, observer, watch, stack)
         try:
-            return _train(resolved, world, watch, parts)
+            return _train(parts, world, watch)
         except Diverged as reason:
             _go_back(reason, resolved.config, parts, rollbacks)
 
@@ -60,9 +60,9 @@ def _conclude(folder: Path) -> str:
     return conclude(folder)
 
 
-def _train(resolved: ResolvedRun, world: World, watch: Watch, parts: Parts) -> int:
-    config = resolved.config
-    data = resolved.data
+def _train(parts: Parts, world: World, watch: Watch) -> int:
+    config = parts.run.config
+    data = parts.run.data
     sync = parts.sync
     guard = parts.guard
     validator = parts.validator
@@ -74,7 +74,7 @@ def _train(resolved: ResolvedRun, world: World, watch: Watch, parts: Parts) -> i
     stop_after = config.run.stop_after or float("inf")
     (stopped,) = world.host.any(watch.should_stop())
     last = stopped or sync.done or step >= stop_after or validator.is_out_of_patience
-    is_stored = last and resolved.start.is_stored_at(step, sync.done)
+    is_stored = last and parts.run.start.is_stored_at(step, sync.done)
     if step == 0 and not last:
         validator.at_start()
     while not last:

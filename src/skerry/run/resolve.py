@@ -16,6 +16,7 @@ from skerry.checkpoint.load.provenance import first_provenance, resumed_provenan
 from skerry.checkpoint.load.resume import Start, choose_start, open_named
 from skerry.checkpoint.load.trained import TrainedModel
 from skerry.config import Config
+from skerry.config.data import USUAL_SEQ_LEN
 from skerry.config.defaults import chosen_keys, with_defaults_of_its_run
 from skerry.data.sampling.loader import Data, open_data
 from skerry.data.sampling.sizing import sizing_of
@@ -27,7 +28,6 @@ from skerry.models.spec import ModelSpec
 from skerry.models.tuning import tuned
 from skerry.models.unread import check_all_is_read
 from skerry.models.untrained import has_untrained
-from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
 from skerry.parallel.compiler import Compilation
 from skerry.parallel.mesh import check_rows
 from skerry.parallel.world import World
@@ -35,7 +35,6 @@ from skerry.run.fitter import Fitted, Fitter
 from skerry.run.lookup import LookedUp, look_up, with_model
 from skerry.run.preflight import check_model_settings, check_validation
 from skerry.run.sync import planned_steps
-from skerry.run.validation import prompts_of
 from skerry.text import printable
 
 log = logging.getLogger(__name__)
@@ -50,6 +49,8 @@ class ResolvedRun:
     """What `checkpoint.init_from` names, for a run with no checkpoint."""
     spec: ModelSpec
     data: Data
+    prompts: list[list[int]]
+    """The ids of `log.prompts`."""
     provenance: Provenance
     alone: SyncRecord
     """Where it stands, as a plain island would take it on."""
@@ -82,7 +83,8 @@ def resolve(
         found = _look_up_once(given, world, saved, first)
         _check_weights(found, world, start.saved, first_weights)
         data = stack.enter_context(closing(_open_data(found, world, saved)))
-        _check_data(data, world, found.spec, start.saved)
+        _check_data(data, world, start.saved)
+        prompts = _prompts(data.config, data, found.spec)
 
     with observer.phase("model"):
         tokens = [] if saved or first else _untrained_tokens(data, world, found.spec)
@@ -96,7 +98,7 @@ def resolve(
         is_compiled = compilation is not Compilation.EAGER
         fitted = stack.enter_context(fitter.fitting(config, spec, is_compiled, start.is_new_run))
     provenance = replace(provenance, chosen=chosen)
-    return ResolvedRun(config, start, first_weights, spec, data, provenance, alone, compilation, fitted)
+    return ResolvedRun(config, start, first_weights, spec, data, prompts, provenance, alone, compilation, fitted)
 
 
 def _first_weights(config: Config, world: World, saved: Checkpoint | None) -> TrainedModel | None:
@@ -124,7 +126,7 @@ def _look_up_once(given: Config, world: World, saved: Manifest | None, first: Ma
         sections = found.config.model_dump(include={"model", "lora"}, exclude_unset=True)
         return [sections, found.pinned.model.revision, found.inputs.lookups.commits, found.inputs.lookups.answers]
 
-    sections, revision, commits, answers = on_rank_zero(world.host, world.rank, ask)
+    sections, revision, commits, answers = world.host.on_rank_zero(ask)
     config = given.replace(**sections)
     if own:
         return own[0]
@@ -140,7 +142,7 @@ def _check_weights(found: LookedUp, world: World, saved: Checkpoint | None, firs
     elif first:
         checks.check_first_weights(first.saved, spec, tokenizer)
     elif spec.weights:
-        on_rank_zero(world.host, world.rank, lambda: check_all_is_read(spec))
+        world.host.on_rank_zero(lambda: check_all_is_read(spec))
     elif config.lora.rank and not config.diloco.store:
         log.warning(
             "%s has no pretrained weights here, so LoRA adapts random ones. To fine-tune, name a model on the Hub or "
@@ -166,14 +168,35 @@ def _open_data(found: LookedUp, world: World, saved: Manifest | None) -> Data:
     return open_data(config, world, inputs, spec.vocab_size, saved.shard_sizes if saved else {}, spec.window, sizing)
 
 
-def _check_data(data: Data, world: World, spec: ModelSpec, saved: Checkpoint | None) -> None:
+def _check_data(data: Data, world: World, saved: Checkpoint | None) -> None:
     config = data.config
     check_rows(config, world.mesh)
     check_validation(config, data.has_val)
-    prompts_of(config, data, spec)
     if saved:
         checks.check_optimizer(saved, config)
         checks.check_data(saved, config, data.fingerprint)
+
+
+def sample_room(config: Config, spec: ModelSpec) -> int:
+    """For a prompt and its sample. A fine-tune's rows may be far shorter than its model's context."""
+    return max(config.data.seq_len, min(USUAL_SEQ_LEN, spec.context or 0))
+
+
+def _prompts(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
+    prompts = []
+    for text in config.log.prompts:
+        if data.tokenizer is None:
+            raise InputError("log.prompts needs a tokenizer, and this run has none. Set data.tokenizer, or remove it.")
+        if data.chat:
+            prompts.append(data.chat.question(text))
+        else:
+            prompts.append(data.tokenizer.prompt(text))
+        if len(prompts[-1]) > sample_room(config, spec):
+            raise InputError(
+                f"a prompt in log.prompts has {len(prompts[-1])} tokens, and data.seq_len is {config.data.seq_len}. "
+                "Shorten the one, or raise the other."
+            )
+    return prompts
 
 
 def _untrained_tokens(data: Data, world: World, spec: ModelSpec) -> list[int]:
@@ -191,7 +214,7 @@ def _untrained_tokens(data: Data, world: World, spec: ModelSpec) -> list[int]:
         log.info("The model's chat tokens are untrained, so their rows are trained beside the adapters: %s", spelt)
         return sorted(written)
 
-    return on_rank_zero(world.host, world.rank, find)
+    return world.host.on_rank_zero(find)
 
 
 def _provenance(
@@ -207,8 +230,8 @@ def _provenance(
         return own[-1].frozen
 
     if world.size > 1:  # Its downloads then serve the others.
-        on_rank_zero(world.host, world.rank, find)
-    if len(set(on_all_ranks(world.host, find))) > 1:
+        world.host.on_rank_zero(find)
+    if len(set(world.host.on_all_ranks(find))) > 1:
         raise InputError(f"{pinned.model.name} has other weights on some ranks. Give every machine the same files.")
     found = replace(own[-1], data_commits=data.commits)
     return replace(found, end_of_turn=data.chat.end_of_turn) if data.chat else found

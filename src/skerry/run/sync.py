@@ -1,8 +1,8 @@
 """The sync interface: which rows come next, how far the run is, and what follows a step."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -13,58 +13,10 @@ from skerry.checkpoint.save.state import SyncState
 from skerry.config import Config
 from skerry.metrics.events import Counters
 
+if TYPE_CHECKING:
+    from skerry.diloco.sync import DilocoSync
 
-class Sync(Protocol):
-    """`Solo`, or `diloco.sync.DilocoSync`. Its methods are collective, but for `rows`."""
-
-    @property
-    def progress(self) -> float:
-        """Steps done. With pacing, one step can count for more than one."""
-
-    @property
-    def failure(self) -> BaseException | None:
-        """Why the run has to save and end, if it has."""
-
-    @property
-    def steps(self) -> int: ...
-
-    @property
-    def done(self) -> bool: ...
-
-    @property
-    def empty_merges(self) -> int:
-        """The latest merges in a row to which no island contributed."""
-
-    @property
-    def global_version(self) -> int:
-        """Changes when the global weights do. Ask while `global_weights` is open."""
-
-    @property
-    def must_save(self) -> bool:
-        """Whether the newest checkpoint is of a history that the run has left."""
-
-    @property
-    def lr_scale(self) -> float:
-        """What the next step's learning rate is multiplied by."""
-
-    def rows(self, ahead: int = 0) -> np.ndarray:
-        """The positions of the next step's rows; with `ahead`, the likely ones of a later step."""
-
-    def advance(self, targets: int, lr: float) -> None:
-        """Call after each step, with its targets and the scheduled learning rate. It may change the weights."""
-
-    def counters(self) -> Counters: ...
-
-    def global_weights(self) -> AbstractContextManager[None]:
-        """While this is open, the model has the global weights."""
-
-    def state(self) -> SyncState:
-        """What a checkpoint needs beside the model and the optimizer. Its tensors need no copy to be written."""
-
-    def leave(self) -> None:
-        """Call after the last save. It hands on work that would be lost if this island never came back."""
-
-    def close(self) -> None: ...
+Sync: TypeAlias = "Solo | DilocoSync"
 
 
 def planned_steps(config: Config, rows_per_epoch: int | None, saved: SyncRecord) -> int:
@@ -77,14 +29,19 @@ def planned_steps(config: Config, rows_per_epoch: int | None, saved: SyncRecord)
 
 
 class Solo:
-    """One plain island. `saved` is what its own `state` gave, or `diloco.resume.as_plain`."""
+    """One plain island. `DilocoSync` has the same members, and there all methods but `rows` are collective."""
 
-    failure = None
+    failure: BaseException | None = None
+    """Why the run has to save and end, if it has."""
     empty_merges = 0
+    """The latest merges in a row to which no island contributed."""
     must_save = False
+    """Whether the newest checkpoint is of a history that the run has left."""
     lr_scale = 1.0
+    """What the next step's learning rate is multiplied by."""
 
     def __init__(self, config: Config, rows_per_epoch: int | None, saved: SyncRecord) -> None:
+        """`saved` is what its own `state` gave, or `diloco.resume.as_plain`."""
         self._batch = config.data.batch_size
         self._tokens_a_step = config.data.batch_size * config.data.seq_len
         self.progress = saved.step
@@ -100,14 +57,17 @@ class Solo:
 
     @property
     def global_version(self) -> int:
+        """Changes when the global weights do. Ask while `global_weights` is open."""
         return self.progress
 
     def rows(self, ahead: int = 0) -> np.ndarray:
+        """The positions of the next step's rows; with `ahead`, the likely ones of a later step."""
         coming = [*self._owed, (self._position, self._position + (ahead + 1) * self._batch)]
         own = ranges.first(ranges.after(coming, ahead * self._batch), self._batch)
         return np.array(ranges.rows_in(own), np.int64)
 
     def advance(self, targets: int, lr: float) -> None:
+        """Call after each step, with its targets and the scheduled learning rate. It may change the weights."""
         repaid, self._owed = ranges.split(self._owed, self._batch)
         self.progress += 1
         self._position += self._batch - ranges.count(repaid)
@@ -119,9 +79,11 @@ class Solo:
 
     @contextmanager
     def global_weights(self) -> Iterator[None]:
+        """While this is open, the model has the global weights."""
         yield
 
     def state(self) -> SyncState:
+        """What a checkpoint needs beside the model and the optimizer. Its tensors need no copy to be written."""
         record = SyncRecord(
             step=self.progress,
             tokens=self._tokens,
@@ -134,7 +96,7 @@ class Solo:
         return SyncState(record)
 
     def leave(self) -> None:
-        pass
+        """Call after the last save. It hands on work that would be lost if this island never came back."""
 
     def close(self) -> None:
         pass

@@ -5,19 +5,14 @@ import math
 from dataclasses import replace
 
 from skerry.arithmetic import ceil_div, round_up
-from skerry.checkpoint.format.manifest import Best, Provenance, Validation
-from skerry.checkpoint.load.checkpoint import Checkpoint
-from skerry.config import Config
-from skerry.config.data import USUAL_SEQ_LEN
-from skerry.data.sampling.loader import Data
-from skerry.errors import InputError
+from skerry.checkpoint.format.manifest import Best, Validation
 from skerry.exporting.settings import stop_ids
 from skerry.metrics.fields import Sample
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
-from skerry.models.spec import ModelSpec
 from skerry.objectives.sampling import continuations
 from skerry.parallel.world import World
+from skerry.run.resolve import ResolvedRun, sample_room
 from skerry.run.step import Stepper
 from skerry.run.sync import Sync
 
@@ -29,29 +24,6 @@ _VALIDATED_ROWS_A_TRAINED_ONE = 3
 """They take about the same time."""
 
 
-def _sample_room(config: Config, spec: ModelSpec) -> int:
-    """For a prompt and its sample. A fine-tune's rows may be far shorter than its model's context."""
-    return max(config.data.seq_len, min(USUAL_SEQ_LEN, spec.context or 0))
-
-
-def prompts_of(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
-    """The ids of `log.prompts`."""
-    prompts = []
-    for text in config.log.prompts:
-        if data.tokenizer is None:
-            raise InputError("log.prompts needs a tokenizer, and this run has none. Set data.tokenizer, or remove it.")
-        if data.chat:
-            prompts.append(data.chat.question(text))
-        else:
-            prompts.append(data.tokenizer.prompt(text))
-        if len(prompts[-1]) > _sample_room(config, spec):
-            raise InputError(
-                f"a prompt in log.prompts has {len(prompts[-1])} tokens, and data.seq_len is {config.data.seq_len}. "
-                "Shorten the one, or raise the other."
-            )
-    return prompts
-
-
 def _is_due(every: int, before: int, step: int) -> bool:
     return every > 0 and before // every < step // every
 
@@ -60,25 +32,18 @@ class Validator:
     """Its methods are collective, and look at the global weights."""
 
     def __init__(
-        self,
-        config: Config,
-        world: World,
-        model: Model,
-        stepper: Stepper,
-        sync: Sync,
-        data: Data,
-        observer: Observer,
-        provenance: Provenance,
-        saved: Checkpoint | None,
+        self, run: ResolvedRun, world: World, model: Model, stepper: Stepper, sync: Sync, observer: Observer
     ) -> None:
-        self._config = config
+        provenance = run.provenance
+        saved = run.saved
+        self._config = run.config
         self._world = world
         self._model = model
         self._stepper = stepper
         self._sync = sync
-        self._data = data
+        self._data = run.data
         self._observer = observer
-        self._prompts = prompts_of(config, data, model.spec)
+        self._prompts = run.prompts
         self._stops = set() if provenance.end_of_turn is None else {provenance.end_of_turn}
         if base := provenance.base:
             self._stops.update(stop_ids(base.generation))
@@ -144,18 +109,15 @@ class Validator:
                 self._world,
                 self._prompts,
                 config.log.sample_tokens,
-                _sample_room(config, self._model.spec),
+                sample_room(config, self._model.spec),
                 stops,
                 tokenizer.vocab_size,
             )
         samples = []
         for prompt, ids, reply in zip(config.log.prompts, self._prompts, replies, strict=True):
             stopped = reply[-1] in stops
-            samples.append(
-                Sample(
-                    prompt=prompt, text=tokenizer.decode_after(ids, reply[:-1] if stopped else reply), stopped=stopped
-                )
-            )
+            text = tokenizer.decode_after(ids, reply[:-1] if stopped else reply)
+            samples.append(Sample(prompt=prompt, text=text, stopped=stopped))
         self._observer.sampled(step, samples)
         self._sampled_at = step
 

@@ -7,8 +7,10 @@ import math
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from skerry.errors import InputError
 
 log = logging.getLogger(__name__)
 PRIVATE = "~"
@@ -36,6 +38,17 @@ def locked(path: Path, seconds: float = math.inf) -> Iterator[None]:
                 _warn_once(path.parent, error.strerror)
                 break
         yield
+
+
+def claim(folder: Path, key: str, stack: ExitStack) -> None:
+    """Keeps other jobs out of the folder that a setting names, until `stack` closes."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(folder / ".lock", seconds=2))
+    except TimeoutError:
+        raise InputError(f"another job is writing to {folder}. Stop it, or choose another {key}.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {key} = {str(folder)!r}: {error.strerror}. Choose another.") from None
 
 
 def private(path: Path) -> Path:

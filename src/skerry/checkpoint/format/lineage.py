@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pydantic import JsonValue, TypeAdapter
-
 from skerry.ranges import Ranges
 
 Reason = Literal["started", "branched", "resumed", "rolled back", "diverged", "skipped", "healed", "parted"]
@@ -56,12 +54,21 @@ class Stretch:
     """Rows that are not to be trained on, from here on."""
 
 
+class Abandoned(NamedTuple):
+    """An island's earlier checkpoints beyond a step are no part of the history that it goes on with."""
+
+    after: int
+    is_set_aside: bool
+    """They hold merges that the run does not. Otherwise they hold only steps that were never merged."""
+
+    def together_with(self, earlier: "Abandoned | None") -> "Abandoned":
+        earlier = earlier or self
+        return Abandoned(min(self.after, earlier.after), self.is_set_aside or earlier.is_set_aside)
+
+
 class OutsideCheckpoint(NamedTuple):
     step: int
     where: str
-
-
-_LOG = TypeAdapter(tuple[Stretch, ...])
 
 
 @dataclass(frozen=True)
@@ -69,14 +76,6 @@ class Lineage:
     """The last stretch is the living one. With none, all checkpoints of format 1 live."""
 
     stretches: tuple[Stretch, ...] = ()
-
-    @classmethod
-    def from_json(cls, value: JsonValue) -> "Lineage":
-        """Raises ValueError for anything else."""
-        return cls(_LOG.validate_python(value))
-
-    def to_json(self) -> JsonValue:
-        return _LOG.dump_python(self.stretches, mode="json")
 
     @property
     def head(self) -> Stretch | None:

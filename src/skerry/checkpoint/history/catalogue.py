@@ -3,12 +3,13 @@
 import json
 import logging
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
 from skerry.checkpoint.format.lineage import Lineage
 from skerry.checkpoint.format.manifest import FORMAT, Manifest
 from skerry.errors import Damaged, InputError
+from skerry.typed_json import from_plain
 
 log = logging.getLogger(__name__)
 LINEAGE = "lineage.json"
@@ -47,7 +48,7 @@ class Catalogue:
 
 
 def encode_lineage(lineage: Lineage) -> bytes:
-    return json.dumps({"format": FORMAT, "stretches": lineage.to_json()}, indent=1).encode()
+    return json.dumps({"format": FORMAT, **asdict(lineage)}, indent=1).encode()
 
 
 def stored_lineage(shelf: Shelf) -> Lineage:
@@ -58,7 +59,7 @@ def stored_lineage(shelf: Shelf) -> Lineage:
     try:
         stored = json.loads(raw)
         if stored["format"] <= FORMAT:
-            return Lineage.from_json(stored["stretches"])
+            return from_plain(Lineage, {"stretches": stored["stretches"]})
     except (ValueError, KeyError, TypeError, RecursionError):
         log.warning("the %s of %s cannot be read, so the checkpoints' own copies of it count.", LINEAGE, shelf)
         return Lineage()

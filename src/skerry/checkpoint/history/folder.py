@@ -3,29 +3,16 @@
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 from skerry.checkpoint.format.lineage import Lineage
 from skerry.checkpoint.format.manifest import MANIFEST, FileFacts, Manifest, decode, encode
 from skerry.checkpoint.history.catalogue import LINEAGE, encode_lineage, step_of
-from skerry.errors import Damaged, InputError
+from skerry.errors import Damaged
 from skerry.hashing import hash_stream
-from skerry.storage.locks import locked
 
 HOME = "checkpoints"
 ASIDE = "set-aside"
-
-
-def lock(run_dir: Path, stack: ExitStack) -> None:
-    """Keeps other jobs out of a run folder until `stack` closes. Where that fails, the history finds them out."""
-    try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(run_dir / ".lock", seconds=2))
-    except TimeoutError:
-        raise InputError(f"another job is writing to {run_dir}. Stop it, or choose another run.dir.") from None
-    except OSError as error:
-        raise InputError(f"cannot write to run.dir = {str(run_dir)!r}: {error.strerror}. Choose another.") from None
 
 
 def steps_in(folder: Path) -> list[int]:

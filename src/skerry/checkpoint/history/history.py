@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from skerry.checkpoint.format.lineage import JobRequest, Lineage, Point, Reason, Stretch
+from skerry.checkpoint.format.lineage import Abandoned, JobRequest, Lineage, Point, Reason, Stretch
 from skerry.checkpoint.format.manifest import MANIFEST, UNFINISHED, Manifest
 from skerry.checkpoint.history import retention
 from skerry.checkpoint.history.catalogue import Catalogue, stored_lineage, survey
@@ -63,8 +63,8 @@ class History:
         url = config.checkpoint.remote
         self.remote = Remote(url, config.data.retries) if url else None
         self.lineage = Lineage()
-        self._abandoned_after: int | None = None  # By a heal, until a checkpoint of the new history is published.
-        self._sets_aside = False  # What is abandoned.
+        self.abandoned: Abandoned | None = None
+        """It takes effect with the next checkpoint, so that the run is never without one."""
         self._has_lost_remote = False
 
     # ---- Starting
@@ -234,24 +234,18 @@ class History:
         assert head, "begin() comes first"
         return new_stretch(reason, self.lineage.at(step), head.request)
 
-    def abandon_after(self, step: int, sets_aside: bool) -> None:
-        """It takes effect with the next checkpoint, so that the run is never without one."""
-        self._abandoned_after = min(step, self._abandoned_after if self._abandoned_after is not None else step)
-        self._sets_aside |= sets_aside
-
     def publish(self, manifest: Manifest, sound_until: int) -> None:
         """Makes a checkpoint of the partial folder, and prunes."""
         if not self.lineage.extends(stored_lineage(self.folder)):
             raise RunError(f"another job has taken over {self.folder.run_dir}. Give each job a run.dir of its own")
         lineage = self.lineage
-        if self._abandoned_after is not None:
-            lineage = lineage.followed_by(self._fork("healed", self._abandoned_after))
-        if self._sets_aside:
-            self._set_aside_dead(lineage)
+        if self.abandoned:
+            lineage = lineage.followed_by(self._fork("healed", self.abandoned.after))
+            if self.abandoned.is_set_aside:
+                self._set_aside_dead(lineage)
         self.folder.publish(replace(manifest, lineage=lineage))
         self.lineage = lineage
-        self._abandoned_after = None
-        self._sets_aside = False
+        self.abandoned = None
         self._prune(self.folder, sound_until)
 
     def _set_aside_dead(self, lineage: Lineage) -> None:
@@ -294,8 +288,8 @@ class History:
 
     def go_back(self, sound_until: int, skipped: Ranges) -> int | None:
         """After a divergence, makes the last healthy checkpoint the newest. Returns its step, if there is one."""
-        if self._abandoned_after is not None:
-            sound_until = min(sound_until, self._abandoned_after)
+        if self.abandoned:
+            sound_until = min(sound_until, self.abandoned.after)
         step = retention.last_healthy(self._living(), sound_until)
         source = self.lineage.source()
         if source and source.step > (step or 0):

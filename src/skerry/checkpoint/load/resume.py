@@ -22,11 +22,11 @@ from skerry.checkpoint.load.checkpoint import Checkpoint, checkpoints_in
 from skerry.config import Config
 from skerry.config.changes import training_digest
 from skerry.errors import Damaged, InputError
-from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
 from skerry.parallel.world import World
 from skerry.redaction import redacted
+from skerry.storage import locks
 from skerry.storage.bucket import is_url
-from skerry.typed_json import from_plain
+from skerry.typed_json import from_plain, to_plain
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def claim_folder(config: Config, world: World, stack: ExitStack) -> None:
                 f"{run_dir} holds a run of islands, which `skerry train {run_dir}` goes on with. For one island, "
                 f"choose another run.dir, and add `--checkpoint.resume {run_dir}` to start from theirs."
             )
-        folder.lock(run_dir, stack)
+        locks.claim(run_dir, "run.dir", stack)
         home.mkdir(exist_ok=True)
         Folder(home).tidy()
 
@@ -50,8 +50,8 @@ def claim_folder(config: Config, world: World, stack: ExitStack) -> None:
         if config.checkpoint.enabled and not os.access(home, os.W_OK):
             raise InputError(f"rank {world.rank} cannot write to {run_dir}. Put run.dir where all ranks share it.")
 
-    on_rank_zero(world.host, world.rank, claim)
-    on_all_ranks(world.host, check_shared)
+    world.host.on_rank_zero(claim)
+    world.host.on_all_ranks(check_shared)
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,9 @@ def request_of(config: Config) -> JobRequest:
 
 def _open(path: Path, world: World) -> Checkpoint:
     """The ranks share the hashing of its files. Collective."""
-    plain = on_rank_zero(world.host, world.rank, lambda: asdict(folder.read_manifest(path)))
+    plain = world.host.on_rank_zero(lambda: asdict(folder.read_manifest(path)))
     manifest = from_plain(Manifest, plain)
-    on_all_ranks(world.host, lambda: folder.verify(path, manifest, world.rank, world.size))
+    world.host.on_all_ranks(lambda: folder.verify(path, manifest, world.rank, world.size))
     return Checkpoint(path, manifest)
 
 
@@ -116,7 +116,7 @@ def open_named(name: str, config: Config, world: World) -> tuple[Checkpoint, str
         url = name.rstrip("/")
         base, _, last = url.rpartition("/")
         path = Path(config.run.dir) / HOME / ".step-fetched"
-        on_rank_zero(world.host, world.rank, lambda: Remote(base, config.data.retries).download(last, path))
+        world.host.on_rank_zero(lambda: Remote(base, config.data.retries).download(last, path))
         return _open(path, world), url
     where = Path(name).expanduser()
 
@@ -127,7 +127,7 @@ def open_named(name: str, config: Config, world: World) -> tuple[Checkpoint, str
             raise Damaged("there is no checkpoint in it")
         return str(paths[0])
 
-    path = Path(on_rank_zero(world.host, world.rank, newest))
+    path = Path(world.host.on_rank_zero(newest))
     return _open(path, world), str(path.resolve())
 
 
@@ -139,8 +139,8 @@ class _Chooser:
         self._world = world
         self._history = history
         self.request = request_of(config)
-        lineage, candidates = on_rank_zero(world.host, world.rank, self._take_stock)
-        self.lineage = Lineage.from_json(lineage)
+        lineage, candidates = world.host.on_rank_zero(self._take_stock)
+        self.lineage = from_plain(Lineage, lineage)
         self._candidates = [_Copy(*candidate) for candidate in candidates]
 
     def _take_stock(self) -> tuple[JsonValue, list[_Copy]]:
@@ -156,7 +156,7 @@ class _Chooser:
         if source := lineage.source():
             found.append(_Copy(source.step, "source", source.where))
         found.sort(key=lambda candidate: (-candidate.step, _PREFERENCE[candidate.kind]))
-        return lineage.to_json(), found
+        return to_plain(lineage), found
 
     def _open(self, candidate: _Copy) -> Checkpoint:
         world = self._world
@@ -164,7 +164,7 @@ class _Chooser:
             saved, _ = open_named(candidate.where, self._config, world)
             return saved
         if candidate.kind == "remote":
-            on_rank_zero(world.host, world.rank, partial(self._fetch, candidate.step))
+            world.host.on_rank_zero(partial(self._fetch, candidate.step))
         return _open(self._history.folder.path(candidate.step), world)
 
     def _fetch(self, step: int) -> None:

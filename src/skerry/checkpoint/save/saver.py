@@ -10,17 +10,13 @@ from pathlib import Path
 
 import torch
 
-from skerry.checkpoint.format.manifest import Manifest, Provenance
 from skerry.checkpoint.history.history import History
 from skerry.checkpoint.save.state import TrainingState
 from skerry.checkpoint.save.thread import SaveFailure, SaveJob, SaveThread
 from skerry.config import Config
-from skerry.config.changes import sections_of
-from skerry.data.sampling.loader import Data
+from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
 from skerry.metrics.observer import Observer
-from skerry.models.spec import ModelSpec
-from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
 from skerry.parallel.device import host_buffers, synchronize
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
@@ -41,34 +37,19 @@ class Saver:
     """
 
     def __init__(
-        self,
-        config: Config,
-        world: World,
-        history: History,
-        spec: ModelSpec,
-        provenance: Provenance,
-        data: Data,
-        observer: Observer,
+        self, config: Config, world: World, history: History, tokenizer: Tokenizer | None, observer: Observer
     ) -> None:
         self._config = config.checkpoint
         self._world = world
         self._history = history
-        self._data = data
         self._observer = observer
-        self._manifest = Manifest(  # With what is the same in every checkpoint.
-            model=spec.describe(),
-            data=data.fingerprint,
-            tokenizer=data.tokenizer.fingerprint if data.tokenizer else None,
-            config=sections_of(config),
-            provenance=provenance,
-        )
-        self._thread = SaveThread(history, world, config.checkpoint.stage_dir, data.tokenizer, observer)
+        self._thread = SaveThread(history, world, config.checkpoint.stage_dir, tokenizer, observer)
         self._buffers: dict[str, torch.Tensor] = {}
         self._released: threading.Event | None = None  # Of the latest save.
         self._has_warned_of_waiting = False
         self._saved_at = time.monotonic()
         self._failures = 0  # In a row, before the latest save.
-        on_all_ranks(world.host, self._check_stage_dir)
+        world.host.on_all_ranks(self._check_stage_dir)
 
     def _check_stage_dir(self) -> None:
         stage = self._config.stage_dir
@@ -108,7 +89,7 @@ class Saver:
             background = self._config.asynchronous and not must_succeed
             if background:
                 parts = self._copy_to_host(parts)
-            manifest = self._manifest_of(state, only_for_best)
+            manifest = replace(state.manifest, is_only_for_best=only_for_best)
             job = SaveJob(
                 parts | state.sync.lent, manifest, state.sync.abandoned, state.sound_until, started, background
             )
@@ -128,18 +109,6 @@ class Saver:
                 f"saves keep failing, so the run stops at step {step} rather than train on unsaved: {failure.message}. "
                 "Earlier checkpoints are whole. Mend that, and run the same command to go on from the newest."
             )
-
-    def _manifest_of(self, state: TrainingState, only_for_best: bool) -> Manifest:
-        return replace(
-            self._manifest,
-            sync=state.sync.record,
-            shard_sizes=dict(self._data.shard_sizes),  # A copy, as the loader's threads add to it.
-            schedule=state.schedule,
-            health=state.health,
-            first_validation=state.first_validation,
-            best=state.best,
-            is_only_for_best=only_for_best,
-        )
 
     def _insist(self, job: SaveJob) -> SaveFailure | None:
         """Tries a job that has been started again and again, until it is on the disk or the patience is used up."""
@@ -179,4 +148,4 @@ class Saver:
     def go_back(self, sound_until: int, skipped: Ranges) -> int | None:
         """Makes the last healthy checkpoint the one to go on from, and returns its step."""
         self.wait()
-        return on_rank_zero(self._world.host, self._world.rank, lambda: self._history.go_back(sound_until, skipped))
+        return self._world.host.on_rank_zero(lambda: self._history.go_back(sound_until, skipped))

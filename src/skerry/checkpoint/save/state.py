@@ -3,19 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pydantic import JsonValue
-
-from skerry.checkpoint.format.manifest import Best, SyncRecord, Validation
-from skerry.optim.schedule import ScheduleRecord
+from skerry.checkpoint.format.lineage import Abandoned
+from skerry.checkpoint.format.manifest import Manifest, SyncRecord
 from skerry.parallel.parts import Part
-
-
-class Abandoned(NamedTuple):
-    """An island's earlier checkpoints beyond a step are no part of the history that it goes on with."""
-
-    after: int
-    is_set_aside: bool
-    """They hold merges that the run does not. Otherwise they hold only steps that were never merged."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +19,7 @@ class SyncState:
 class TrainingState(NamedTuple):
     parts: dict[str, Part]
     sync: SyncState
-    schedule: ScheduleRecord
-    health: JsonValue
+    manifest: Manifest
+    """But for its files and its lineage."""
     sound_until: int
     """The last step whose weights are known to be healthy."""
-    first_validation: Validation | None
-    best: Best | None

@@ -5,25 +5,23 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from skerry.checkpoint.format.lineage import Abandoned
 from skerry.checkpoint.format.manifest import FileFacts, Manifest
 from skerry.checkpoint.format.tensors import write_parts
 from skerry.checkpoint.history import folder
 from skerry.checkpoint.history.history import DISK_FULL, History
-from skerry.checkpoint.save.state import Abandoned
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError, RunError
 from skerry.metrics.observer import Observer
-from skerry.parallel.all_ranks import on_all_ranks, on_rank_zero
+from skerry.parallel.channel import Channel
 from skerry.parallel.parts import Part
-from skerry.parallel.world import Channel, World
+from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -90,9 +88,6 @@ class SaveThread:
             self._thread.join()
         return self._failure
 
-    def _on_rank_zero(self, action: Callable[[], T]) -> T:
-        return on_rank_zero(self._channel, self._rank, action)
-
     def _run(self, job: SaveJob) -> None:
         step = job.manifest.step
         is_on_disk = False
@@ -119,10 +114,10 @@ class SaveThread:
         step = job.manifest.step
         tensor_bytes = self._channel.sum(sum(part.tensor.nbytes for part in job.parts.values()))
         if job.abandoned:
-            history.abandon_after(*job.abandoned)
+            history.abandoned = job.abandoned.together_with(history.abandoned)
 
         if staged := self._staged:
-            staged_facts = on_all_ranks(self._channel, lambda: write_parts(staged, job.parts))[self._rank]
+            staged_facts = self._channel.on_all_ranks(lambda: write_parts(staged, job.parts))[self._rank]
             job.release()
 
         def write_own() -> dict[str, FileFacts]:
@@ -135,17 +130,17 @@ class SaveThread:
             folder.flush(target)
             return {target.name: staged_facts} | self._write_tokenizer(partial)
 
-        self._on_rank_zero(lambda: history.make_room(tensor_bytes + self._other_bytes, job.sound_until))
+        self._channel.on_rank_zero(lambda: history.make_room(tensor_bytes + self._other_bytes, job.sound_until))
         while True:
             try:
-                files_by_rank = on_all_ranks(self._channel, write_own)
+                files_by_rank = self._channel.on_all_ranks(write_own)
                 files = {file: facts for own in files_by_rank for file, facts in own.items()}
-                self._on_rank_zero(lambda: history.publish(replace(job.manifest, files=files), job.sound_until))  # noqa: B023
+                self._channel.on_rank_zero(lambda: history.publish(replace(job.manifest, files=files), job.sound_until))  # noqa: B023
                 break
             except Exception as error:
-                self._on_rank_zero(lambda: shutil.rmtree(history.folder.partial(step), ignore_errors=True))
+                self._channel.on_rank_zero(lambda: shutil.rmtree(history.folder.partial(step), ignore_errors=True))
                 is_full = isinstance(error, OSError) and error.errno in DISK_FULL
-                if not is_full or not self._on_rank_zero(lambda: history.drop_one(job.sound_until)):
+                if not is_full or not self._channel.on_rank_zero(lambda: history.drop_one(job.sound_until)):
                     raise
         job.release()
 
@@ -171,8 +166,8 @@ class SaveThread:
         step = job.manifest.step
         path = history.folder.path(step)
         try:
-            self._on_rank_zero(lambda: history.begin_upload(step))
-            on_all_ranks(self._channel, lambda: remote.upload(path, own_files))
-            self._on_rank_zero(lambda: history.finish_upload(step, job.sound_until))
+            self._channel.on_rank_zero(lambda: history.begin_upload(step))
+            self._channel.on_all_ranks(lambda: remote.upload(path, own_files))
+            self._channel.on_rank_zero(lambda: history.finish_upload(step, job.sound_until))
         except (InputError, RunError, OSError) as error:
             raise RunError(f"it is in {path}, but its copy to checkpoint.remote failed: {error}") from None

@@ -19,7 +19,6 @@ from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import Sizing
 from skerry.data.sources.inputs import Inputs
 from skerry.errors import InputError
-from skerry.parallel.all_ranks import on_all_ranks
 from skerry.parallel.matmul import ROWS_MULTIPLE
 from skerry.parallel.world import World
 
@@ -249,8 +248,8 @@ def open_data(
     def corpus() -> Corpus:
         return Corpus(config, inputs, vocab_size, shard_sizes, quiet=world.rank != 0, sizing=sizing)
 
-    on_all_ranks(world.host, lambda: corpus().fingerprint if world.local_rank == 0 else None)
-    fingerprints = on_all_ranks(world.host, lambda: corpus().fingerprint)
+    world.host.on_all_ranks(lambda: corpus().fingerprint if world.local_rank == 0 else None)
+    fingerprints = world.host.on_all_ranks(lambda: corpus().fingerprint)
     for rank, fingerprint in enumerate(fingerprints):
         if fingerprint != fingerprints[0]:
             raise InputError(f"data.train differs between ranks 0 and {rank}. Give every machine the same files.")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div
+from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log.header import Chosen
 from skerry.diloco.log.records import Offer
-from skerry.diloco.log.settings import MergeSettings
 
 # In rounds. Short runs were tuned here; long ones get the papers' settings; those between, a blend.
 _SHORT_RUN = 50
@@ -28,7 +28,7 @@ def codec(given: str | None, coarseness: float | None, delay_rule: str) -> str:
     return given or ("int4" if delay_rule == "zeroband" and not coarseness else "entropy")
 
 
-def fragments(given: MergeSettings, layers: int, busy_seconds: float, latency: float) -> int:
+def fragments(given: DilocoConfig, layers: int, busy_seconds: float, latency: float) -> int:
     """Several only when bytes and arithmetic, not round trips, take the time: each fragment pays those again."""
     if given.fragments is not None:
         return given.fragments
@@ -37,7 +37,7 @@ def fragments(given: MergeSettings, layers: int, busy_seconds: float, latency: f
 
 
 def delay(
-    given: MergeSettings, fragments: int, merge_seconds: float, step_seconds: float | None, islands: int, before: int
+    given: DilocoConfig, fragments: int, merge_seconds: float, step_seconds: float | None, islands: int, before: int
 ) -> int:
     """Steps enough to hide a merge. It rises at once, and falls only when well above the need."""
     # Even equal islands end a round at different times, and without this slack all wait for the last.
@@ -56,7 +56,7 @@ def delay(
     return before if needed <= before <= min(needed * 1.5, given.inner_steps) else needed
 
 
-def outer(given: MergeSettings, islands: int, rounds: float, lateness: float) -> Outer:
+def outer(given: DilocoConfig, islands: int, rounds: float, lateness: float) -> Outer:
     """The outer optimizer's settings. `lateness` is the delay as a part of a round."""
     # From 0 for a short run to 1 for a long one.
     length = math.log(max(rounds, 1) / _SHORT_RUN) / math.log(_LONG_RUN / _SHORT_RUN)
@@ -85,7 +85,7 @@ def outer(given: MergeSettings, islands: int, rounds: float, lateness: float) ->
     )
 
 
-def rescale(given: MergeSettings, offers: Sequence[Offer]) -> float:
+def rescale(given: DilocoConfig, offers: Sequence[Offer]) -> float:
     """Updates shrink as the learning rate decays, and momentum from larger ones would carry the weights too far."""
     ratios = sorted(offer.lr_ratio for offer in offers if offer.lr_ratio is not None)
     if not ratios or given.outer != "nesterov" or given.outer_momentum is not None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from pydantic import ConfigDict, with_config
 
 from skerry.arithmetic import ceil_div
+from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log.leases import Leases
-from skerry.diloco.log.settings import MergeSettings, Settings
+from skerry.diloco.log.settings import Settings, merging_of
 from skerry.hashing import digest
 from skerry.ranges import Ranges
 
@@ -121,8 +122,8 @@ class Header:
         return self.chosen
 
     @functools.cached_property
-    def merging(self) -> MergeSettings:
-        return MergeSettings.of(self.settings)
+    def merging(self) -> DilocoConfig:
+        return merging_of(self.settings)
 
     @property
     def members(self) -> set[str]:

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from skerry import ranges
 from skerry.arithmetic import ceil_div
 from skerry.config.changes import LENGTH
+from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log import defaults, shares, snapshots
 from skerry.diloco.log.header import Chosen, Contribution, Header, Ledger, LedgerLine, Participant
 from skerry.diloco.log.leases import Demand, lease_size
 from skerry.diloco.log.records import Join, Member, Merge, Offer, OuterStep, Record, Run, Shares, StoredOffer
-from skerry.diloco.log.settings import MergeSettings, Settings
+from skerry.diloco.log.settings import Settings, merging_of
 from skerry.hashing import digest
 from skerry.optim.schedule import lr_at
 
@@ -103,7 +104,7 @@ def _next_header(
 ) -> Header:
     """With what every record changes."""
     steps = _length(header, settings, members, step, new_tokens)
-    chosen = _choose(header, MergeSettings.of(settings), members, size, steps)
+    chosen = _choose(header, merging_of(settings), members, size, steps)
     return replace(
         header,
         tokens=header.tokens + new_tokens,
@@ -173,16 +174,15 @@ def _clip(offer: Offer, others: list[Offer]) -> float:
 
 def _length(header: Header, settings: Settings, members: Sequence[Member], step: int, new_tokens: int) -> int:
     """The run's length in steps. One set in tokens follows the members, until two rounds before its end."""
-    given = MergeSettings.of(settings)
     workloads = [member.workload for member in members]
-    most_steps = given.steps or math.inf
+    most_steps = cast(int, settings["run.steps"]) or math.inf
     token_limit = min((own.token_limit for own in workloads if own.token_limit), default=None)
     if token_limit is None:
         return max(step, int(most_steps))
 
     going_on = header.founded and all(header.settings.get(key) == settings[key] for key in LENGTH)
     # Islands may already have sent the fragments up to here, so the end cannot come sooner.
-    soonest = step + 2 * given.inner_steps
+    soonest = step + 2 * merging_of(settings).inner_steps
     if going_on and header.steps <= soonest:
         return header.steps
 
@@ -197,7 +197,7 @@ def _length(header: Header, settings: Settings, members: Sequence[Member], step:
     return int(max(step, min(most_steps, steps)))
 
 
-def _choose(header: Header, given: MergeSettings, members: Sequence[Member], size: ModelSize, steps: int) -> Chosen:
+def _choose(header: Header, given: DilocoConfig, members: Sequence[Member], size: ModelSize, steps: int) -> Chosen:
     """The fragments are fixed when the first island joins. The rest follows the members."""
     before = header.chosen
     speeds = [member.speed for member in members]

@@ -1,14 +1,13 @@
 """The settings that islands must agree on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
 from typing import Any
 
 from pydantic import JsonValue
 
 from skerry.config import Config
-from skerry.config.changes import MERGING, model_settings
-from skerry.config.optim import Decay
+from skerry.config.changes import MERGING, by_section, model_settings
+from skerry.config.diloco import DilocoConfig
 
 Settings = dict[str, JsonValue]
 """By their config keys, so that a difference can be named. A `diloco` key that was left unset is absent."""
@@ -40,30 +39,6 @@ def recipe_of(config: Config, data: str) -> Settings:
     return {"the data's fingerprint": data[:8], **rows, **{f"optim.{key}": value for key, value in optim.items()}}
 
 
-@dataclass(frozen=True)
-class MergeSettings:
-    """Those of the agreed settings that planning reads. `config.diloco` says what each means."""
-
-    steps: int | None
-    inner_steps: int
-    delay_rule: str
-    outer: str
-    outer_beta2: float
-    outer_weight_decay: float
-    outer_end_lr: float
-    outer_warmup_rounds: int
-    outer_decay_rounds: int
-    outer_decay: Decay
-    # None leaves these to `defaults`.
-    codec: str | None
-    coarseness: float | None
-    fragments: int | None
-    delay: int | None
-    outer_lr: float | None
-    outer_momentum: float | None
-    outer_embedding_scale: float | None
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "MergeSettings":
-        given = {field.name: settings.get(f"diloco.{field.name}") for field in fields(cls)}
-        return cls(**given | {"steps": settings["run.steps"]})  # type: ignore[arg-type]
+def merging_of(settings: Mapping[str, Any]) -> DilocoConfig:
+    """The agreed keys of the `diloco` section. Those that each island sets for itself have their defaults."""
+    return DilocoConfig.model_construct(**by_section(settings)["diloco"])

@@ -18,7 +18,7 @@ from skerry.diloco.merge.lanes import Lane
 from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.scratch import Scratch
 from skerry.diloco.merge.updates import Result, Update, encode_update
-from skerry.parallel.world import Channel
+from skerry.parallel.channel import Channel
 
 T = TypeVar("T")
 _CORE_SECONDS_A_VALUE = 1e-8
@@ -82,9 +82,8 @@ class GlobalState:
     def codec_after(self, header: Header) -> Codec:
         """For the update to a state with this header. What the island was given comes before what is in force."""
         config = self._config
-        return make_codecs(config.topk, config.coarseness or header.merging.coarseness)[
-            config.codec or header.in_force.codec
-        ]
+        codecs = make_codecs(config.topk, config.coarseness or header.merging.coarseness)
+        return codecs[config.codec or header.in_force.codec]
 
     def use_error_buffer(self) -> dict[int, np.ndarray]:
         """From now on."""

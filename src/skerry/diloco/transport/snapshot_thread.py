@@ -3,15 +3,16 @@
 import logging
 import threading
 import time
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any
 
 from skerry.diloco.log import effects, snapshots
-from skerry.diloco.log.effects import Effect, KeepSnapshot, Trouble
+from skerry.diloco.log.effects import KeepSnapshot
 from skerry.diloco.merge.scratch import Scratch
 from skerry.diloco.merge.state import GlobalState
 from skerry.diloco.transport.lane_files import save_lane
-from skerry.diloco.transport.store import Store
-from skerry.storage.bucket import Unavailable
+from skerry.diloco.transport.store import Store, drive
 
 log = logging.getLogger(__name__)
 _PARTING_SECONDS = 2.0
@@ -53,30 +54,21 @@ class SnapshotThread:
     def _drive(
         self, steps: effects.Steps[None], order: KeepSnapshot, copy: Scratch, superseded: threading.Event
     ) -> None:
-        answer = None
+        def carry_out(effect: Any) -> Any:
+            is_pause = isinstance(effect, effects.Pause)
+            if self._closed.is_set() or (is_pause and effect.seconds and superseded.wait(effect.seconds)):
+                raise CancelledError
+            if isinstance(effect, effects.SaveLane):
+                self.uplink_is_free.wait()
+                key = order.run.keys.lane(order.snapshot.header, effect.lane)
+                return save_lane(self._store, key, copy.get(effect.lane))
+            return time.monotonic() if is_pause else self._store.carry_out(effect)
+
         try:
-            while not self._closed.is_set():
-                effect = steps.send(answer)
-                if isinstance(effect, effects.Pause) and effect.seconds and superseded.wait(effect.seconds):
-                    return
-                answer = self._carry_out(effect, order, copy)
-        except StopIteration:
-            pass
+            with suppress(CancelledError):
+                drive(steps, carry_out)
         except OSError as error:
             log.warning("this island cannot store its part of a snapshot: %s. The others will.", error)
-
-    def _carry_out(self, effect: Effect, order: KeepSnapshot, copy: Scratch) -> Any:
-        match effect:
-            case effects.Pause():
-                return time.monotonic()
-            case effects.SaveLane(lane):
-                self.uplink_is_free.wait()
-                try:
-                    return save_lane(self._store, order.run.keys.lane(order.snapshot.header, lane), copy.get(lane))
-                except Unavailable as error:
-                    return Trouble(str(error))
-        assert isinstance(effect, effects.Request)
-        return self._store.carry_out(effect)
 
     def close(self) -> None:
         """A snapshot that is nearly done gets a moment. Any other is left to the next island to pass its record."""

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from skerry.config.diloco import COORDINATOR_SCHEME, DilocoConfig
@@ -31,6 +31,21 @@ _SMALL_REQUESTS = 16
 """At a time."""
 _FREE_PAUSES = 0.1
 """The part of a pause that is kept where requests cost nothing."""
+
+
+def drive(steps: Steps[T], carry_out: Callable[[Any], Any]) -> T:
+    """Runs one of the protocol's generators to its end. An effect that raises Unavailable is answered with Trouble."""
+    answer = None
+    with closing(steps):
+        while True:
+            try:
+                effect = steps.send(answer)
+            except StopIteration as end:
+                return end.value
+            try:
+                answer = carry_out(effect)
+            except Unavailable as error:
+                answer = Trouble(str(error), error.denied)
 
 
 class ByteCounter:
@@ -63,7 +78,7 @@ class ByteCounter:
 
 
 class Store:
-    """For any thread. Its methods raise Unavailable, but for `carry_out` and those that try again."""
+    """For any thread. Its methods raise Unavailable, but for those that try again."""
 
     def __init__(self, config: DilocoConfig, ranks: int = 1) -> None:
         url = config.store_url
@@ -116,20 +131,17 @@ class Store:
         def each(job: Callable[[str], T], keys: list[str]) -> list[T]:
             return in_parallel(job, keys, _SMALL_REQUESTS, give_up)
 
-        try:
-            match request:
-                case effects.Read(keys, kind):
-                    return each(lambda key: self.read(key, kind), keys)
-                case effects.Write(key, value):
-                    each(lambda key: self.write(key, value), [key])
-                case effects.Create(key, value):
-                    return each(lambda key: self.create(key, value), [key])[0]
-                case effects.List(prefix):
-                    return list(each(self.bucket.sizes, [prefix])[0])
-                case effects.Delete(keys):
-                    each(lambda key: self.bucket.delete([key]), keys)
-        except Unavailable as error:
-            return Trouble(str(error), error.denied)
+        match request:
+            case effects.Read(keys, kind):
+                return each(lambda key: self.read(key, kind), keys)
+            case effects.Write(key, value):
+                each(lambda key: self.write(key, value), [key])
+            case effects.Create(key, value):
+                return each(lambda key: self.create(key, value), [key])[0]
+            case effects.List(prefix):
+                return list(each(self.bucket.sizes, [prefix])[0])
+            case effects.Delete(keys):
+                each(lambda key: self.bucket.delete([key]), keys)
         return None
 
     @contextmanager
@@ -174,20 +186,8 @@ class Store:
 
     def run_steps(self, steps: Steps[T]) -> T:
         """Of a generator that only makes requests."""
-
-        def answer_to(request: Any) -> Any:
-            if isinstance(answer := self.carry_out(request), Trouble):
-                raise Unavailable(answer.reason, answer.denied)
-            return answer
-
-        answer = None
         with self.explaining_failures():
-            while True:
-                try:
-                    request = steps.send(answer)
-                except StopIteration as end:
-                    return end.value
-                answer = self.retried(lambda: answer_to(request))  # noqa: B023
+            return drive(steps, lambda request: self.retried(lambda: self.carry_out(request)))
 
     def find_run(self) -> Run | None:
         return self.run_steps(Reader().run())

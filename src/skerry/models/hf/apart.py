@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from skerry.batch import MASKED, Batch
-from skerry.parallel.world import Channel
+from skerry.parallel.channel import Channel
 
 _MOST_PADDING = 1 / 8
 """In one pass, as a share of the micro-batch's tokens. Less would take more passes."""
