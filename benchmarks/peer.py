@@ -38,7 +38,7 @@ for step in range(config.run.steps):
         apart = {"position_ids": batch.positions} if config.data.doc_mask else {}
         with torch.autocast(device.type, torch.bfloat16, enabled=config.compute.precision == "bf16"):
             loss = forward(batch.inputs, labels=batch.inputs, shift_labels=batch.targets, use_cache=False, **apart).loss
-        (loss / len(batches)).backward()
+        (loss / len(batches.batches)).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()

@@ -49,6 +49,3 @@ class StepBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)
-
-    def __len__(self) -> int:
-        return len(self.batches)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from skerry.config import Config
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError, RunError, Unavailable
 from skerry.launch.hosts import SCHEDULERS_LAUNCHER, allocation
 from skerry.launch.island import end_children, start_child
 from skerry.launch.placement import find_placement, without_placement
@@ -128,7 +128,6 @@ def _reach(config: Config) -> Finding:
     from skerry.diloco.transport.client import Client
     from skerry.diloco.transport.peers import endpoint, measure
     from skerry.diloco.transport.store import Store
-    from skerry.storage.bucket import Unavailable
 
     if not config.diloco.has_islands:
         return Finding("skip", "The run has no other islands.")

@@ -42,3 +42,12 @@ class Diverged(RunError):
 
 class Damaged(Exception):
     """A checkpoint that is cut or altered. The message says how."""
+
+
+class Unavailable(Exception):
+    """A request to a store has failed, and may or may not have taken effect. The message holds no credential."""
+
+    def __init__(self, reason: str, denied: bool = False) -> None:
+        super().__init__(reason)
+        self.denied = denied
+        """The store has answered, with a refusal that another try will not change."""

@@ -24,13 +24,11 @@ def split(ranges: Ranges, rows: int) -> tuple[Ranges, Ranges]:
 
 
 def first(ranges: Ranges, rows: int) -> Ranges:
-    head, _ = split(ranges, rows)
-    return head
+    return split(ranges, rows)[0]
 
 
 def after(ranges: Ranges, rows: int) -> Ranges:
-    _, tail = split(ranges, rows)
-    return tail
+    return split(ranges, rows)[1]
 
 
 def joined(ranges: Ranges) -> Ranges:

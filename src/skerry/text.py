@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any
 
+MIB = 2**20
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
 
 
@@ -29,7 +30,9 @@ def count(value: float) -> str:
     return f"{rounded:g}"
 
 
-def size(mib: float) -> str:
+def size_of(count: float) -> str:
+    """Of a count of bytes."""
+    mib = count / MIB
     if mib >= 1024:
         return f"{mib / 1024:.1f} GiB"
     if mib >= 10:
@@ -37,11 +40,6 @@ def size(mib: float) -> str:
     if mib >= 1:
         return f"{mib:.1f} MiB"
     return f"{mib * 1024:.0f} KiB"
-
-
-def size_of(count: float) -> str:
-    """Of a count of bytes."""
-    return size(count / 2**20)
 
 
 def duration(seconds: float) -> str:

@@ -14,8 +14,9 @@ from skerry.cache import cache_dir
 from skerry.cli import main
 from skerry.cli.arguments import Parser
 from skerry.data.preparing.prepare import ProgressLine
+from skerry.errors import Unavailable
 from skerry.run.step import Stepper
-from skerry.storage.bucket import Bucket, Unavailable
+from skerry.storage.bucket import Bucket
 from tests.command import SKERRY, events, wait_for
 from tests.data.stores import corpus_of, rows_of, stream_of, tokens_of
 from tests.ranks import configure

@@ -14,7 +14,7 @@ from skerry import ranges
 from skerry.config import Config
 from skerry.diloco.log import effects, snapshots
 from skerry.diloco.log.admission import Wish
-from skerry.diloco.log.effects import Probed, Refused, Trouble
+from skerry.diloco.log.effects import Refused
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.liveness import Liveness
 from skerry.diloco.log.planner import ModelSize
@@ -33,7 +33,7 @@ from skerry.diloco.log.records import (
 )
 from skerry.diloco.log.settings import settings_of
 from skerry.diloco.log.shares import LaneSize
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError, RunError, Unavailable
 from skerry.hashing import digest
 
 LANES = 4
@@ -154,7 +154,7 @@ class Process:
             case effects.Delete(keys):
                 world.seen["deletions"] += sum(stored.pop(key, None) is not None for key in keys)
             case effects.Probe():
-                return Probed(Link(1e6, 1e6, 0.02), TIMEOUT)
+                return Link(1e6, 1e6, 0.02), TIMEOUT
             case effects.Look(run, members):
                 for member in members:
                     world.current[member.name].heartbeat()
@@ -179,10 +179,8 @@ class Process:
             case effects.Upload(run, merge):
                 stored[run.keys.update(merge, self.offer.id, 0)] = True
                 return StoredUpdate(self.offer.id, "entropy", [[StoredLane(0, 100)]]), []
-            case effects.CheckUpdates(run, merge, offers):
-                return self.fetch(run, merge, {name: own.update for name, own in offers.items()})
-            case effects.FetchUpdates(run, record):
-                return self.fetch(run, record.merge_number, record.merge.updates)
+            case effects.FetchUpdates(run, merge, updates):
+                return self.fetch(run, merge, updates)
             case effects.StoreMeans(run, record, lanes, left_out):
                 assert not left_out, "a sound update is left out of a mean"
                 return self.store_means(run, record, lanes)
@@ -307,7 +305,7 @@ class World:
             return
         if self.now < process.frozen_until:
             return self.at(process.frozen_until, self.resume, process, steps, kept, answer)
-        if isinstance(answer, Trouble):
+        if isinstance(answer, Unavailable):
             process.liveness.forget()
         try:
             effect = steps.send(self.now if answer is effects.Pause else answer)
@@ -336,7 +334,7 @@ class World:
         draw = self.random
         is_flaky = self.is_faulty and draw.random() < self.flakiness
         fault = draw.choice(["throttled", "lost reply", "409", "held up"]) if is_flaky else None
-        answer = Trouble("simulated")
+        answer = Unavailable("simulated")
         if self.now < self.down_until or fault == "throttled":
             pass
         elif fault == "409" and isinstance(effect, effects.Create):

@@ -11,7 +11,8 @@ import pytest
 from skerry import InputError
 from skerry.cli import main
 from skerry.diloco.transport import lane_files
-from skerry.storage.bucket import Bucket, Unavailable
+from skerry.errors import Unavailable
+from skerry.storage.bucket import Bucket
 from tests.command import TINY, flags, wait_for
 from tests.diloco.test_reference import digests
 from tests.diloco.threads import Hub, Sites

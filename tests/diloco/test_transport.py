@@ -14,7 +14,8 @@ from skerry.diloco.transport.probe import probe
 from skerry.diloco.transport.secret import Credentials
 from skerry.diloco.transport.server import Server, listen, store_routes
 from skerry.diloco.transport.store import Store
-from skerry.storage.bucket import Bucket, Oversized, Unavailable
+from skerry.errors import Unavailable
+from skerry.storage.bucket import Bucket, Oversized
 from tests.command import wait_for
 
 OURS = Credentials("a secret that is long enough")

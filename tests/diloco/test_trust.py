@@ -17,7 +17,8 @@ from skerry.diloco.transport import sealing
 from skerry.diloco.transport.probe import probe
 from skerry.diloco.transport.sealing import Sealer
 from skerry.diloco.transport.secret import Credentials
-from skerry.storage.bucket import Bucket, Unavailable
+from skerry.errors import Unavailable
+from skerry.storage.bucket import Bucket
 from tests.command import TINY, flags
 from tests.diloco.test_meeting import assert_same_weights
 from tests.diloco.threads import Sites

@@ -7,8 +7,9 @@ import pytest
 from obstore.exceptions import PermissionDeniedError
 
 from skerry import InputError
+from skerry.errors import Unavailable
 from skerry.storage import urls
-from skerry.storage.bucket import Bucket, Oversized, Unavailable
+from skerry.storage.bucket import Bucket, Oversized
 
 
 @pytest.mark.parametrize("kind", ["folder", pytest.param("s3", marks=pytest.mark.slow)])

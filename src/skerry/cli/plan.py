@@ -14,7 +14,7 @@ from skerry.fitting.speed import USUAL_HARDWARE, Hardware
 from skerry.metrics.lines import fit_settings
 from skerry.parallel.mesh import Mesh
 from skerry.run.preflight import gpus, ranks_here
-from skerry.text import duration, size, size_of, table
+from skerry.text import MIB, duration, size_of, table
 
 if TYPE_CHECKING:
     from skerry.plan import HostVerdict, Plan
@@ -55,7 +55,7 @@ def _rows(found: "Plan") -> list[list[str]]:
 
 
 def _verdict(found: "Plan") -> str:
-    device = size(found["fit"]["free_mib"])
+    device = size_of(found["fit"]["free_mib"] * MIB)
     device += f", on this machine's {found['device']}" if "device" in found else " of a device (--memory changes that)"
     if found["fits"]:
         return f"It fits in {device}, with {fit_settings(found['fit'])}."

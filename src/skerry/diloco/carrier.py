@@ -6,17 +6,16 @@ each rank moves its own lanes.
 
 import time
 from collections.abc import Callable
-from dataclasses import astuple
 from typing import Any
 
 from skerry.diloco.invitation import invitation_to
 from skerry.diloco.island import Island
 from skerry.diloco.log import effects
-from skerry.diloco.log.effects import Probed, Refused
+from skerry.diloco.log.effects import Refused
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.keys import RunKeys
 from skerry.diloco.log.liveness import Sighting
-from skerry.diloco.log.records import Link, Member, Record, StoredLane, StoredUpdate
+from skerry.diloco.log.records import Link, Member, Record, StoredLane
 from skerry.diloco.transport.heartbeats import Heartbeats
 from skerry.diloco.transport.lane_files import SnapshotTransfer
 from skerry.diloco.transport.peers import Serving, Sources
@@ -63,12 +62,10 @@ class Carrier:
         return answer
 
     def look(self, heartbeats: Heartbeats, keys: RunKeys, members: list[Member]) -> list[Sighting]:
-        seen = self._channel.on_rank_zero(
-            lambda: [astuple(own) for own in heartbeats.look(keys, members, self._gives_up)]
-        )
+        seen = self._channel.on_rank_zero(lambda: heartbeats.look(keys, members, self._gives_up))
         return [Sighting(*own) for own in seen]
 
-    def probe(self) -> Probed:
+    def probe(self) -> tuple[Link, float]:
         coordinator = self._store.coordinator
 
         def try_store() -> tuple[Link, float]:
@@ -77,7 +74,7 @@ class Carrier:
 
         link, heartbeat_timeout = self._channel.on_rank_zero(try_store)
         self.link = self.sources.store_link = Link(*link)
-        return Probed(self.link, heartbeat_timeout)
+        return self.link, heartbeat_timeout
 
     # ---- Snapshots
 
@@ -119,11 +116,10 @@ class Carrier:
         self.link = self.link._replace(down=down)
         return by_rank
 
-    def fetch_updates(
-        self, keys: RunKeys, merge: int, fragments: int, updates: dict[str, StoredUpdate], members: list[Member]
-    ) -> dict[str, str]:
+    def fetch_updates(self, order: effects.FetchUpdates, fragments: int, members: list[Member]) -> dict[str, str]:
+        run, merge, updates = order
         lanes = self.transfer.lanes_of(merge, fragments)
-        return _joined(self._download(lambda: self.transfer.fetch_updates(keys, merge, updates, members, lanes)))
+        return _joined(self._download(lambda: self.transfer.fetch_updates(run.keys, merge, updates, members, lanes)))
 
     def store_means(self, order: effects.StoreMeans) -> dict[str, str]:
         run, record, lanes, left_out = order

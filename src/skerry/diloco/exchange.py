@@ -26,8 +26,7 @@ from skerry.diloco.transport.heartbeats import Activity, Heartbeats
 from skerry.diloco.transport.peers import Serving
 from skerry.diloco.transport.snapshot_thread import SnapshotThread
 from skerry.diloco.transport.store import Store, drive
-from skerry.errors import InputError, RunError
-from skerry.storage.bucket import Unavailable
+from skerry.errors import InputError, RunError, Unavailable
 from skerry.typed_json import from_json, to_json
 
 log = logging.getLogger(__name__)
@@ -41,7 +40,6 @@ _NEWS = ("step", "eval", "round", "checkpoint", "warning")
 _BULKY = ("members", "islands", "spread", "epochs")
 _SECTIONS: dict[type, str] = {
     effects.Upload: "upload",
-    effects.CheckUpdates: "fetch",
     effects.FetchUpdates: "fetch",
     effects.FetchMeans: "fetch",
     effects.StoreMeans: "sum",
@@ -182,12 +180,11 @@ class Exchange:
 
     def _carry_out(self, effect: Effect) -> Any:
         carrier = self._carrier
-        fragments = self.membership.header.fragments
         match effect:
             case effects.Probe():
-                probed = carrier.probe()
-                self.heartbeats.set_timeout(probed.heartbeat_timeout)
-                return probed
+                link, heartbeat_timeout = carrier.probe()
+                self.heartbeats.set_timeout(heartbeat_timeout)
+                return link, heartbeat_timeout
             case effects.Look(run, members):
                 return carrier.look(self.heartbeats, run.keys, members)
             case effects.SaveOrigin(keys, header):
@@ -199,13 +196,9 @@ class Exchange:
                 return carrier.load_snapshot(run.keys, header)
             case effects.Upload(run, merge):
                 return self._upload(run, merge)
-            case effects.CheckUpdates(run, merge, offers):
-                updates = {name: own.update for name, own in offers.items()}
-                return carrier.fetch_updates(run.keys, merge, fragments, updates, self.membership.others)
-            case effects.FetchUpdates(run, record):
-                assert record.merge
+            case effects.FetchUpdates():
                 self._stop_if_told()  # A long replay never pauses.
-                return carrier.fetch_updates(run.keys, record.merge_number, fragments, record.merge.updates, [])
+                return carrier.fetch_updates(effect, self.membership.header.fragments, self.membership.others)
             case effects.StoreMeans():
                 return carrier.store_means(effect)
             case effects.FetchMeans(run, record, lanes):

@@ -2,7 +2,7 @@
 
 from skerry.metrics.events import Event
 from skerry.metrics.fields import EvalFields, FitFields, ReadyFields, Sample, StepFields
-from skerry.text import count, duration, fixed, printable, size
+from skerry.text import MIB, count, duration, fixed, printable, size_of
 
 # The slowest rank is named only when its lag exceeds both of these, since ranks always differ a little.
 _NOTABLE_LAG_SECONDS = 0.01
@@ -19,7 +19,7 @@ def step_status(line: StepFields, brief: bool) -> str:
     if "mfu" in line:
         parts.append(f"MFU {line['mfu']:.0%}")
     if not brief:
-        parts.append(size(line["peak_mib"]))
+        parts.append(size_of(line["peak_mib"] * MIB))
     if "expert_load_max" in line and not brief:
         parts.append(f"expert load {line['expert_load_min']:.2f} to {line['expert_load_max']:.2f}")
     if line.get("skipped"):
@@ -59,7 +59,8 @@ def fit_settings(fit: FitFields) -> str:
 
 
 def fit_summary(fit: FitFields) -> str:
-    return f"{fit_settings(fit)}; tensors take about {size(fit['planned_mib'])} of {size(fit['free_mib'])}"
+    planned, free = size_of(fit["planned_mib"] * MIB), size_of(fit["free_mib"] * MIB)
+    return f"{fit_settings(fit)}; tensors take about {planned} of {free}"
 
 
 def startup_summary(ready: ReadyFields) -> str:

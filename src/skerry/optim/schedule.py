@@ -2,9 +2,8 @@
 
 import logging
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
-
-from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
 from skerry.config.optim import Decay, OptimConfig
 
@@ -39,15 +38,18 @@ class _Ramp(NamedTuple):
     steps: int
 
 
-class ScheduleRecord(TypedDict):
-    """A `Schedule` in a checkpoint."""
+@dataclass
+class ScheduleRecord:
+    """What a `Schedule` remembers, as a checkpoint has it."""
 
     steps: int
     warmup: int
-    earliest_decay: int
-    ramp: _Ramp | None
-    rate: float | None
-    decay_start: int | None
+    """The default one."""
+    earliest_decay: int = 0
+    ramp: _Ramp | None = None
+    rate: float | None = None
+    """The latest."""
+    decay_start: int | None = None
     """Only for those who choose among checkpoints. None if the learning rate never falls."""
 
 
@@ -57,28 +59,24 @@ class Schedule:
     def __init__(self, optim: OptimConfig, steps: int, saved: ScheduleRecord | None = None) -> None:
         """`saved` has its own length, which holds until `lr` is given another."""
         self._optim = optim
-        self._steps = saved["steps"] if saved else steps
-        self._default_warmup = saved["warmup"] if saved else _default_warmup(steps)
-        self._earliest_decay = saved["earliest_decay"] if saved else 0
-        self._ramp = _Ramp(*saved["ramp"]) if saved and saved["ramp"] else None
-        self._last_lr = saved["rate"] if saved else None
+        self._own = replace(saved) if saved else ScheduleRecord(steps, _default_warmup(steps))
         self._says_change = saved is not None  # Among islands, a length in tokens goes on changing by a little.
 
     @property
     def _warmup(self) -> int:
-        return self._default_warmup if self._optim.warmup_steps is None else self._optim.warmup_steps
+        return self._own.warmup if self._optim.warmup_steps is None else self._optim.warmup_steps
 
     @property
     def _decay_start(self) -> int:
         if self._optim.decay_steps is not None:
-            return self._steps - self._optim.decay_steps
-        return max(self._steps - self._steps * 2 // 5, self._earliest_decay)
+            return self._own.steps - self._optim.decay_steps
+        return max(self._own.steps - self._own.steps * 2 // 5, self._own.earliest_decay)
 
     def _planned(self, progress: float) -> float:
         optim = self._optim
-        decay = self._steps - self._decay_start
-        planned = lr_at(optim.lr, optim.end_lr, progress, self._steps, self._warmup, decay, optim.decay)
-        if ramp := self._ramp:
+        decay = self._own.steps - self._decay_start
+        planned = lr_at(optim.lr, optim.end_lr, progress, self._own.steps, self._warmup, decay, optim.decay)
+        if ramp := self._own.ramp:
             through = (progress + 1 - ramp.start) / ramp.steps
             if 0 < through < 1:
                 return min(planned, ramp.rate + (optim.lr - ramp.rate) * through)
@@ -86,30 +84,30 @@ class Schedule:
 
     def lr(self, progress: float, steps: int) -> float:
         """For the update that follows `progress`, in a run of `steps`."""
-        if steps != self._steps:
+        if steps != self._own.steps:
             self._change_length(progress, steps)
-        self._last_lr = self._planned(progress)
-        return self._last_lr
+        self._own.rate = self._planned(progress)
+        return self._own.rate
 
     def _change_length(self, progress: float, steps: int) -> None:
-        old_steps = self._steps
+        old_steps = self._own.steps
         old_decay_start = self._decay_start
         has_fallen = self.decay_start is not None and progress > old_decay_start
         # A shorter run decays from here, and does not drop into the middle of a decay that never began.
-        self._earliest_decay = min(old_decay_start, int(progress))
-        self._steps = steps
-        reached = self._last_lr
+        self._own.earliest_decay = min(old_decay_start, int(progress))
+        self._own.steps = steps
+        reached = self._own.rate
         rises = reached is not None and has_fallen and self._planned(progress) > reached
         if reached is not None and rises:
-            self._ramp = _Ramp(progress, reached, max(self._warmup, _default_warmup(steps), 1))
+            self._own.ramp = _Ramp(progress, reached, max(self._warmup, _default_warmup(steps), 1))
         if self._says_change:
             self._says_change = False
             log.info("The run now lasts %d steps, not %d. %s", steps, old_steps, self._outlook(progress, rises))
 
     def _outlook(self, progress: float, rises: bool) -> str:
         clauses = []
-        if self._ramp and rises:
-            clauses.append(f"climbs back from {self._ramp.rate:.3g} over {self._ramp.steps} steps")
+        if self._own.ramp and rises:
+            clauses.append(f"climbs back from {self._own.ramp.rate:.3g} over {self._own.ramp.steps} steps")
         elif progress < self._warmup:
             clauses.append(f"warms up until step {self._warmup}")
         else:
@@ -120,15 +118,8 @@ class Schedule:
 
     @property
     def decay_start(self) -> int | None:
-        decays = self._optim.decay != "none" and self._decay_start < self._steps
+        decays = self._optim.decay != "none" and self._decay_start < self._own.steps
         return self._decay_start if decays else None
 
     def state(self) -> ScheduleRecord:
-        return ScheduleRecord(
-            steps=self._steps,
-            warmup=self._default_warmup,
-            earliest_decay=self._earliest_decay,
-            ramp=self._ramp,
-            rate=self._last_lr,
-            decay_start=self.decay_start,
-        )
+        return replace(self._own, decay_start=self.decay_start)

@@ -8,8 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from skerry.errors import Damaged, InputError, RunError
-from skerry.storage.bucket import Unavailable
+from skerry.errors import Damaged, InputError, RunError, Unavailable
 
 # Ranks wait here for tokenising, for storage and for other islands. A dead rank ends the wait at once by
 # closing its sockets, and a hung one is the watchdog's job.

@@ -22,7 +22,7 @@ def facts(run: RunMetrics) -> dict[str, str]:
         "tokens": text.count(float(run.column("tokens")[-1])),
         "tokens/s": text.count(float(np.median(run.steady("tokens_per_s")))),
         "MFU": f"{np.median(run.steady('mfu')):.1%}",
-        "peak memory": text.size(float(run.column("peak_mib").max())),
+        "peak memory": text.size_of(float(run.column("peak_mib").max()) * text.MIB),
         "rounds": str(run.last("round").get("round", "nan")),
     }
     if waiting := run.waiting():

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from skerry.errors import InputError
+from skerry.errors import InputError, Unavailable
 
 T = TypeVar("T")
 _S3 = ("s3", "s3a")
@@ -28,15 +28,6 @@ _STALE_CONNECTIONS = 8
 """MinIO hangs up after a lost race. Through a proxy, that shows only when the connection is used again."""
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 """obstore reads SSL_CERT_FILE by itself."""
-
-
-class Unavailable(Exception):
-    """A request has failed, and may or may not have taken effect. The message holds no credential."""
-
-    def __init__(self, reason: str, denied: bool = False) -> None:
-        super().__init__(reason)
-        self.denied = denied
-        """The store has answered, with a refusal that another try will not change."""
 
 
 class Oversized(ValueError):

@@ -5,9 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from skerry.errors import InputError, RunError
+from skerry.errors import InputError, RunError, Unavailable
 from skerry.redaction import redacted
-from skerry.storage.bucket import Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,14 +45,12 @@ def _may_pass(error: BaseException) -> bool:
     if _answer_in(error)[0] is not None:
         return is_busy(error)
     # fsspec says that a file is missing when it could not reach a web server.
-    is_unreached = any(
-        isinstance(cause, ConnectionError | TimeoutError) or _is_aiohttps(cause) for cause in _causes(error)
-    )
+    is_unreached = any(map(_is_of_the_network, _causes(error)))
     return is_unreached or not isinstance(error, FileNotFoundError | PermissionError)
 
 
-def _is_aiohttps(error: BaseException) -> bool:
-    return type(error).__module__.startswith("aiohttp")
+def _is_of_the_network(error: BaseException) -> bool:
+    return isinstance(error, ConnectionError | TimeoutError) or type(error).__module__.startswith("aiohttp")
 
 
 def _pause(state: Any) -> float:

@@ -66,11 +66,6 @@ class Abandoned(NamedTuple):
         return Abandoned(min(self.after, earlier.after), self.is_set_aside or earlier.is_set_aside)
 
 
-class OutsideCheckpoint(NamedTuple):
-    step: int
-    where: str
-
-
 @dataclass(frozen=True)
 class Lineage:
     """The last stretch is the living one. With none, all checkpoints of format 1 live."""
@@ -120,11 +115,11 @@ class Lineage:
                 return bool(Lineage(self.stretches[:number]).reach().keys() & self.reach().keys())
         return False
 
-    def source(self) -> OutsideCheckpoint | None:
-        """The newest living checkpoint that is kept somewhere else."""
+    def source(self) -> tuple[int, str] | None:
+        """The step and the place of the newest living checkpoint that is kept somewhere else."""
         for stretch, until in self._ancestry():
             if stretch and stretch.source and stretch.parent and stretch.parent.step <= until:
-                return OutsideCheckpoint(stretch.parent.step, stretch.source)
+                return stretch.parent.step, stretch.source
         return None
 
     def rollback_point(self) -> int | None:

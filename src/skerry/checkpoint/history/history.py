@@ -194,27 +194,24 @@ class History:
 
     def make_room(self, needed: int, sound_until: int) -> None:
         """Drops the oldest checkpoints, if that leaves `needed` bytes free."""
-        free = self.folder.free_bytes()
-        if free >= needed:
-            return
-        living = self._living()
-        doomed = []
-        for step in self._droppable(living, sound_until):
-            doomed.append(step)
-            if free + sum(living[step].bytes for step in doomed) >= needed:
-                self._drop(doomed)
-                return
+        lacking = needed - self.folder.free_bytes()
+        living = self._living() if lacking > 0 else {}
+        droppable = self._droppable(living, sound_until)
+        if lacking <= sum(living[step].bytes for step in droppable):
+            for step in droppable:
+                if lacking > 0:
+                    self._drop(step)
+                    lacking -= living[step].bytes
 
     def drop_one(self, sound_until: int) -> bool:
         """For a disk that is fuller than it says, as under a quota. False if none can go."""
-        doomed = self._droppable(self._living(), sound_until)[:1]
-        self._drop(doomed)
-        return bool(doomed)
+        if droppable := self._droppable(self._living(), sound_until):
+            self._drop(droppable[0])
+        return bool(droppable)
 
-    def _drop(self, steps: list[int]) -> None:
-        for step in steps:
-            log.debug("The disk is full, so step-%d goes early.", step)
-            self.folder.remove(step)
+    def _drop(self, step: int) -> None:
+        log.debug("The disk is full, so step-%d goes early.", step)
+        self.folder.remove(step)
 
     def _on_a_full_disk(self, write: Callable[[], None]) -> None:
         """Writes a small file, at the price of a checkpoint if need be."""
@@ -291,9 +288,8 @@ class History:
         if self.abandoned:
             sound_until = min(sound_until, self.abandoned.after)
         step = retention.last_healthy(self._living(), sound_until)
-        source = self.lineage.source()
-        if source and source.step > (step or 0):
-            step = source.step
+        source_step, _ = self.lineage.source() or (0, "")
+        step = max(step or 0, source_step) or None
         stretch = replace(self._fork("skipped" if skipped else "diverged", step or 0), skipped=skipped)
         self.lineage = self.lineage.followed_by(stretch)
         self._on_a_full_disk(lambda: self.folder.write_lineage(self.lineage))

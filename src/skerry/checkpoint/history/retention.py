@@ -28,7 +28,7 @@ def _before_decay(living: Mapping[int, Manifest]) -> set[int]:
     decay_starts = []
     for step, manifest in living.items():
         if manifest.schedule and (step == newest or manifest.sync.done):
-            decay_starts.append(manifest.schedule["decay_start"])
+            decay_starts.append(manifest.schedule.decay_start)
     earlier = [[step for step in living if step <= start] for start in decay_starts if start is not None]
     return {max(steps) for steps in earlier if steps}
 

@@ -70,11 +70,8 @@ class Start:
 
     def is_stored_at(self, step: int, done: bool) -> bool:
         """Whether a job that ends like this has nothing new to save."""
-        return (
-            self.is_stored
-            and self.saved is not None
-            and (step, done) == (self.saved.step, self.saved.manifest.sync.done)
-        )
+        saved = self.saved
+        return self.is_stored and saved is not None and (step, done) == (saved.step, saved.manifest.sync.done)
 
     @property
     def went_back_at(self) -> float:
@@ -86,9 +83,6 @@ class _Copy(NamedTuple):
     step: int
     kind: Literal["local", "remote", "source"]
     where: str
-
-
-_PREFERENCE = {"local": 0, "remote": 1, "source": 2}
 
 
 def request_of(config: Config) -> JobRequest:
@@ -154,9 +148,9 @@ class _Chooser:
         for step in [*remote.living(lineage), *(step for step, why in remote.damaged.items() if why != UNFINISHED)]:
             found.append(_Copy(step, "remote", f"{history.remote}/step-{step}"))
         if source := lineage.source():
-            found.append(_Copy(source.step, "source", source.where))
-        found.sort(key=lambda candidate: (-candidate.step, _PREFERENCE[candidate.kind]))
-        return to_plain(lineage), found
+            step, where = source
+            found.append(_Copy(step, "source", where))
+        return to_plain(lineage), sorted(found, key=lambda candidate: -candidate.step)  # The nearest copy first.
 
     def _open(self, candidate: _Copy) -> Checkpoint:
         world = self._world

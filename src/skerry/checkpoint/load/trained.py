@@ -23,6 +23,7 @@ class TrainedModel:
         self.saved = saved
         self.spec = spec_from(saved.manifest.model, trust_remote_code)
         self.provenance = saved.manifest.provenance
+        self.needs_base = self.provenance.leaves_frozen_to_base
         self.held = set(saved.names("model/"))
         """The tensors that the checkpoint has itself."""
         self.moved_base = base
@@ -36,10 +37,6 @@ class TrainedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         return load_tokenizer(self.saved.path / "tokenizer") if self.saved.manifest.tokenizer else None
-
-    @property
-    def needs_base(self) -> bool:
-        return self.provenance.leaves_frozen_to_base
 
     @cached_property
     def base(self) -> ModelSource:

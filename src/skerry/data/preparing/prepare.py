@@ -22,16 +22,7 @@ from skerry.data.readers.documents import Document, DocumentReader
 from skerry.data.sources.inputs import TOKENISED, Source
 from skerry.data.tokens import prepared
 from skerry.data.tokens.foreign import TokenisedShard, index_of
-from skerry.data.tokens.prepared import (
-    MANIFEST,
-    PLAN,
-    Chunk,
-    ListedShard,
-    PreparedManifest,
-    ShardCounts,
-    ShardWriter,
-    Tally,
-)
+from skerry.data.tokens.prepared import Chunk, ListedShard, PreparedManifest, ShardCounts, ShardWriter, Tally
 from skerry.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
@@ -278,9 +269,9 @@ def _claim_folder(out: Path, names: list[str]) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         there = {name for name in os.listdir(out) if not name.startswith(".")}
-        if there and not there & {MANIFEST, PLAN}:
+        if there and not there & {prepared.MANIFEST, prepared.PLAN}:
             raise InputError(f"{out} holds other files. Choose an empty folder for --out.")
-        prepared.write_json(out / PLAN, names)
+        prepared.write_json(out / prepared.PLAN, names)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
 
@@ -310,8 +301,8 @@ def _finish_folder(out: Path, shards: list[ListedShard], tokenizer: Tokenizer) -
     for path in own.iterdir():
         path.replace(out / "tokenizer" / path.name)
     own.rmdir()
-    prepared.write_json(out / MANIFEST, manifest)
-    (out / PLAN).unlink(missing_ok=True)
+    prepared.write_json(out / prepared.MANIFEST, manifest)
+    (out / prepared.PLAN).unlink(missing_ok=True)
 
     names = {shard["name"] for shard in shards}
     for path in out.glob("shard-*"):  # What an earlier source or tokenizer left.

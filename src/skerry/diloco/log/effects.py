@@ -1,6 +1,6 @@
 """What the protocol asks to have done, and the answers that it gets.
 
-Any effect that reaches the store may be answered with Trouble.
+Any effect that reaches the store may be answered with an `Unavailable`.
 """
 
 from collections.abc import Generator
@@ -9,16 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.keys import RunKeys
-from skerry.diloco.log.records import Link, Member, Record, Run, Snapshot, StoredOffer
-
-
-@dataclass(frozen=True)
-class Trouble:
-    """A request has failed. A write may have taken effect all the same."""
-
-    reason: str
-    denied: bool = False
-    """The store has answered, with a refusal that another try will not change."""
+from skerry.diloco.log.records import Member, Record, Run, Snapshot, StoredUpdate
 
 
 @dataclass(frozen=True)
@@ -68,12 +59,7 @@ class Look(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Try the store out. The answer is a Probed."""
-
-
-class Probed(NamedTuple):
-    link: Link
-    heartbeat_timeout: float
+    """Try the store out. The answer is the `Link` to it, and the timeout of its run's heartbeats."""
 
 
 # ---- Work on tensors
@@ -106,19 +92,12 @@ class Upload(NamedTuple):
     merge: int
 
 
-class CheckUpdates(NamedTuple):
-    """Fetch these offers' updates, and hold them. The answer is why not, by island, for any that cannot be used."""
+class FetchUpdates(NamedTuple):
+    """Fetch these islands' updates, and hold them. The answer is why not, by island, for any that cannot be used."""
 
     run: Run
     merge: int
-    offers: dict[str, StoredOffer]
-
-
-class FetchUpdates(NamedTuple):
-    """Likewise, for those that a record names."""
-
-    run: Run
-    record: Record
+    updates: dict[str, StoredUpdate]
 
 
 class StoreMeans(NamedTuple):
@@ -177,7 +156,7 @@ class Warn(NamedTuple):
 
 
 Request = Read | Write | Create | List | Delete
-Moving = SaveOrigin | SaveLane | LoadSnapshot | Upload | CheckUpdates | FetchUpdates | StoreMeans | FetchMeans
+Moving = SaveOrigin | SaveLane | LoadSnapshot | Upload | FetchUpdates | StoreMeans | FetchMeans
 Effect = Request | Moving | Look | Probe | Apply | KeepSnapshot | Appear | Pause | Warn
 T = TypeVar("T")
 Steps = Generator[Effect, Any, T]

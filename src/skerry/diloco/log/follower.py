@@ -80,7 +80,7 @@ class Follower:
         if merge.shares:
             problem = yield from shares.collect_means(self._reader, run, record, self._name, self._grace(record))
         else:
-            problem = yield from self._fetch_updates(run, record)
+            problem = yield from self._fetch_updates(FetchUpdates(run, record.merge_number, merge.updates), record)
         if problem:
             yield from self._restore(run, after=record.number, because=problem)
             return
@@ -89,10 +89,10 @@ class Follower:
         if merge.snapshot:
             yield from self._help_with_snapshot(run, record)
 
-    def _fetch_updates(self, run: Run, record: Record) -> Steps[str | None]:
+    def _fetch_updates(self, fetch: FetchUpdates, record: Record) -> Steps[str | None]:
         """Why not, if it fails."""
         for _ in range(_TRIES):
-            if not (failures := (yield from self._reader.insist(FetchUpdates(run, record)))):
+            if not (failures := (yield from self._reader.insist(fetch))):
                 return None
         island, reason = min(failures.items())
         return f"{island}'s update in record {record.number} cannot be used: {reason}"

@@ -1,12 +1,12 @@
 """Whether a member is still there, by how long its heartbeat has stood still on the reader's own clock."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from skerry.diloco.log.records import ENDED, Heartbeat, IslandState, Member
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(NamedTuple):
     state: IslandState | None
     """None if this start of the island has left no heartbeat."""
     has_beaten: bool

@@ -1,7 +1,7 @@
 """Waiting for the other members' offers in one merge. Generators, as in `protocol`."""
 
 from skerry import ranges
-from skerry.diloco.log.effects import CheckUpdates, Look, Pause, Read, Steps, Warn
+from skerry.diloco.log.effects import FetchUpdates, Look, Pause, Read, Steps, Warn
 from skerry.diloco.log.follower import Follower
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.liveness import Sighting
@@ -97,7 +97,8 @@ class Collector:
 
         # One bad upload must not stop all who come later. With shares, its summer leaves it out.
         if arrived and not header.in_force.mean_codec:
-            failures = yield from self._reader.insist(CheckUpdates(self._run, header.merges, arrived))
+            updates = {name: own.update for name, own in arrived.items()}
+            failures = yield from self._reader.insist(FetchUpdates(self._run, header.merges, updates))
             for name, reason in failures.items():
                 yield Warn(f"{name}'s update is refused: {reason}.")
                 self._gone.add(arrived.pop(name).member.id)

@@ -3,21 +3,16 @@
 import math
 from typing import Any, TypeVar
 
-from skerry.diloco.log.effects import Effect, List, Pause, Read, Refused, Steps, Trouble
+from skerry.diloco.log.effects import Effect, List, Pause, Read, Refused, Steps
 from skerry.diloco.log.keys import run_key
 from skerry.diloco.log.records import Record, Run, Snapshot
-from skerry.errors import RunError
+from skerry.errors import RunError, Unavailable
 
 T = TypeVar("T")
 LONGEST_PAUSE = 1.0
 """Seconds. A long wait makes one request in this time."""
 _SHORTEST_PAUSE = 0.05
 _TRIES_AT_A_BAD_OBJECT = 3
-
-
-class StoreIsAway(Exception):
-    def __init__(self, trouble: Trouble) -> None:
-        self.trouble = trouble
 
 
 class RunIsRefused(Exception):
@@ -34,7 +29,7 @@ def pause_after(tries: int) -> float:
 
 class Reader:
     def __init__(self, patience: float = math.inf, takes_refusals: bool = False) -> None:
-        """It raises StoreIsAway after `patience` seconds of failures, and at once if it `takes_refusals` as final."""
+        """It raises Unavailable after `patience` seconds of failures, and at once if it `takes_refusals` as final."""
         self._patience = patience
         self._takes_refusals = takes_refusals
         self.troubles = 0
@@ -43,11 +38,11 @@ class Reader:
     def insist(self, effect: Effect) -> Steps[Any]:
         """A store that is down or throttling costs only the wait."""
         times: list[float] = []
-        while isinstance(answer := (yield effect), Trouble):
+        while isinstance(answer := (yield effect), Unavailable):
             self.troubles += 1
             if (answer.denied and self._takes_refusals) or (times and times[-1] - times[0] > self._patience):
-                raise StoreIsAway(answer)
-            times.append((yield Pause(pause_after(2 * len(times)), f"the store: {answer.reason}")))
+                raise answer
+            times.append((yield Pause(pause_after(2 * len(times)), f"the store: {answer}")))
         return answer
 
     def _read(self, key: str, kind: type[T]) -> Steps[T | Refused | None]:

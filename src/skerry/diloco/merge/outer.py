@@ -48,14 +48,6 @@ class LaneState:
     def to_bytes(self) -> bytes:
         return b"".join([self.digest.encode().ljust(DIGEST_BYTES), self.values.data])
 
-    @classmethod
-    def from_bytes(cls, raw: np.ndarray, shape: tuple[int, ...]) -> "LaneState":
-        digest = raw[:DIGEST_BYTES].tobytes().decode().strip()
-        state = cls(raw[DIGEST_BYTES:].view("<f4").reshape(shape), version_of(digest)).seal()
-        if state.digest != digest:
-            raise ValueError("it does not match its digest")
-        return state
-
     def become(self, other: "LaneState") -> None:
         self.values[:] = other.values
         self.version = other.version

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,20 +16,12 @@ from skerry.diloco.merge.codecs.interface import Codec
 from skerry.diloco.merge.landing import Landing
 from skerry.diloco.merge.lanes import Lane
 from skerry.diloco.merge.outer import LaneState
-from skerry.diloco.merge.scratch import Scratch
 from skerry.diloco.merge.updates import Result, Update, encode_update
 from skerry.parallel.channel import Channel
 
 T = TypeVar("T")
 _CORE_SECONDS_A_VALUE = 1e-8
 """For a merge, until one has been timed."""
-
-
-class Merged(NamedTuple):
-    """This island's part in a result."""
-
-    updates: Mapping[int, Update]
-    contribution: Contribution
 
 
 class GlobalState:
@@ -103,14 +95,15 @@ class GlobalState:
         self._encode_seconds = time.monotonic() - started
         return updates
 
-    def commit(self, results: Mapping[int, Result], merged: Merged | None) -> float:
-        """Takes the outer step, and makes the change for this island to land. Returns the mean's squared norm."""
+    def commit(self, results: Mapping[int, Result], updates: Mapping[int, Update], own: Contribution | None) -> float:
+        """Takes the outer step, and lands this island's `updates` if it has its `own` part in the results.
+
+        Returns the mean's squared norm.
+        """
 
         def commit_lane(index: int) -> float:
             state = self.states[index]
-            landing = None
-            if merged:
-                landing = Landing(merged.updates[index], merged.contribution, self._error(index), self._resets)
+            landing = Landing(updates[index], own, self._error(index), self._resets) if own else None
             if index in results:
                 return state.apply(results[index], landing)
             if landing:  # No update had any weight.
@@ -119,8 +112,8 @@ class GlobalState:
             return 0.0
 
         started = time.monotonic()
-        squared_norms = self.each(commit_lane, merged.updates if merged else results)
-        if merged and results:
+        squared_norms = self.each(commit_lane, updates if own else results)
+        if own and results:
             seconds = self._encode_seconds + time.monotonic() - started
             self._seconds_a_value.append(seconds / sum(len(self.states[index].weights) for index in results))
         return sum(squared_norms.values())
@@ -128,7 +121,3 @@ class GlobalState:
     def forget_errors(self) -> None:
         for error in (self.errors or {}).values():
             error.fill(0)
-
-    def adopt(self, fetched: Scratch) -> None:
-        """Replaces the lanes that catching up has fetched, in place."""
-        self.each(lambda index: self.states[index].become(fetched.get(index)), fetched.digests)

@@ -12,7 +12,8 @@ import urllib3
 
 from skerry.config.diloco import split_address
 from skerry.diloco.transport.secret import VARIABLE, Credentials
-from skerry.storage.bucket import SLOWEST_UPLOAD, Oversized, Unavailable
+from skerry.errors import Unavailable
+from skerry.storage.bucket import SLOWEST_UPLOAD, Oversized
 
 _CONNECTIONS = 32
 """The most that stay open."""

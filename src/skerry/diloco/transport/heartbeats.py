@@ -13,7 +13,7 @@ from skerry.diloco.log.reading import LONGEST_PAUSE
 from skerry.diloco.log.records import Due, Heartbeat, IslandState, Member, News
 from skerry.diloco.transport.store import Store
 from skerry.diloco.transport.threads import in_parallel
-from skerry.storage.bucket import Unavailable
+from skerry.errors import Unavailable
 
 BEATS_A_TIMEOUT = 4
 LOOKS_A_BEAT = 3

@@ -6,7 +6,7 @@ import numpy as np
 
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.keys import RunKeys
-from skerry.diloco.merge.outer import DIGEST_BYTES, LaneState
+from skerry.diloco.merge.outer import DIGEST_BYTES, LaneState, version_of
 from skerry.diloco.merge.scratch import Scratch
 from skerry.diloco.merge.state import GlobalState
 from skerry.diloco.transport import sealing
@@ -33,7 +33,8 @@ def read_lane(store: Store, keys: RunKeys, header: Header, index: int, like: Lan
     if sealed is None:
         raise ValueError(f"{key} is missing")
     raw = sealing.decompressed(store.sealer.open(key, sealed), size)
-    state = LaneState.from_bytes(np.frombuffer(raw, np.uint8), like.values.shape)
+    values = np.frombuffer(raw, "<f4", offset=DIGEST_BYTES).reshape(like.values.shape)
+    state = LaneState(values, version_of(header.lanes[index])).seal()
     if state.digest != header.lanes[index]:
         raise ValueError(f"{key} is not the lane that the snapshot names")
     return state
@@ -77,7 +78,8 @@ class SnapshotTransfer:
         return None
 
     def adopt(self) -> None:
-        """Makes what `download` got the state."""
-        assert self._loading
-        self._state.adopt(self._loading)
+        """Makes what `download` got the state, in place."""
+        fetched = self._loading
+        assert fetched
+        self._state.each(lambda index: self._state.states[index].become(fetched.get(index)), fetched.digests)
         self._loading = None

@@ -16,8 +16,7 @@ from skerry.diloco.transport.client import Client
 from skerry.diloco.transport.probe import LEAST_BYTES, LEAST_SECONDS, MOST_BYTES, revised
 from skerry.diloco.transport.secret import VARIABLE, read_secret
 from skerry.diloco.transport.store import Store
-from skerry.errors import InputError
-from skerry.storage.bucket import Unavailable
+from skerry.errors import InputError, Unavailable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

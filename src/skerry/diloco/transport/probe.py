@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from skerry.diloco.log.records import Link
 from skerry.diloco.transport.threads import in_parallel
-from skerry.errors import InputError
-from skerry.storage.bucket import Objects, Unavailable
+from skerry.errors import InputError, Unavailable
+from skerry.storage.bucket import Objects
 
 _RACES = 3
 _RACERS = 6

@@ -30,14 +30,10 @@ class Credentials:
 
     def __init__(self, secret: str) -> None:
         derived = hashlib.scrypt(secret.encode(), salt=b"skerry run secret 1", n=1 << 14, r=8, p=1, dklen=128)
-        self._signing = derived[:32]
+        self.sealing = hmac.digest(derived[:32], b"\0store", "sha256")
+        """An AES-256 key, for the objects in a store."""
         self._authority = derived[32:80]
         self._own = derived[80:]
-
-    @property
-    def sealing(self) -> bytes:
-        """An AES-256 key, for the objects in a store."""
-        return hmac.digest(self._signing, b"\0store", "sha256")
 
     def tls(self, is_server: bool) -> ssl.SSLContext:
         """For mutual TLS, in which each end accepts only one that has the secret, at whatever address."""

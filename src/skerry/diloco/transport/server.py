@@ -18,8 +18,8 @@ from aiohttp import web
 
 from skerry.config.diloco import join_address
 from skerry.diloco.transport.secret import Credentials
-from skerry.errors import InputError
-from skerry.storage.bucket import Objects, Oversized, Unavailable
+from skerry.errors import InputError, Unavailable
+from skerry.storage.bucket import Objects, Oversized
 
 RangeReader = Callable[[str, int, int], memoryview | None]
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]

@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 
 from skerry.config.diloco import COORDINATOR_SCHEME, DilocoConfig
 from skerry.diloco.log import effects
-from skerry.diloco.log.effects import Refused, Request, Steps, Trouble
-from skerry.diloco.log.reading import Reader, RunIsRefused, StoreIsAway, pause_after
+from skerry.diloco.log.effects import Refused, Request, Steps
+from skerry.diloco.log.reading import Reader, RunIsRefused, pause_after
 from skerry.diloco.log.records import FORMAT, Invitation, Run
 from skerry.diloco.transport.client import Client
 from skerry.diloco.transport.sealing import Sealer, compressed, decompressed, format_of
 from skerry.diloco.transport.secret import VARIABLE, credentials_from
 from skerry.diloco.transport.threads import in_parallel
 from skerry.diloco.transport.upgrade import upgrade
-from skerry.errors import InputError, RunError, first_line
-from skerry.storage.bucket import Bucket, Objects, Unavailable, folder_of
+from skerry.errors import InputError, RunError, Unavailable, first_line
+from skerry.storage.bucket import Bucket, Objects, folder_of
 from skerry.typed_json import from_json, from_plain, to_json
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _FREE_PAUSES = 0.1
 
 
 def drive(steps: Steps[T], carry_out: Callable[[Any], Any]) -> T:
-    """Runs one of the protocol's generators to its end. An effect that raises Unavailable is answered with Trouble."""
+    """Runs one of the protocol's generators to its end. An effect that raises Unavailable is answered with that."""
     answer = None
     with closing(steps):
         while True:
@@ -45,7 +45,7 @@ def drive(steps: Steps[T], carry_out: Callable[[Any], Any]) -> T:
             try:
                 answer = carry_out(effect)
             except Unavailable as error:
-                answer = Trouble(str(error), error.denied)
+                answer = error
 
 
 class ByteCounter:
@@ -146,7 +146,7 @@ class Store:
 
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:
-        """Turns what a Reader raises into an error that says what to do."""
+        """Turns a failed request into an error that says what to do."""
         try:
             yield
         except RunIsRefused as reason:
@@ -154,21 +154,21 @@ class Store:
                 f"cannot open the run in {self.where}: {reason}. Check the URL, and give every site the same "
                 f"{VARIABLE} or diloco.secret_file."
             ) from None
-        except StoreIsAway as error:
-            raise self._error_for(error.trouble) from None
+        except Unavailable as error:
+            raise self._error_for(error) from None
 
-    def _error_for(self, trouble: Trouble) -> Exception:
+    def _error_for(self, error: Unavailable) -> Exception:
         where = self.where
-        if self.coordinator and trouble.denied:
+        if self.coordinator and error.denied:
             fix = f"Check the address, and give the coordinator and every island the same {VARIABLE}."
-            return InputError(f"cannot use the coordinator at {where}: {trouble.reason}. {fix}")
+            return InputError(f"cannot use the coordinator at {where}: {error}. {fix}")
         if self.coordinator:
             fix = "Start one with `skerry coordinator`, then run the same command to resume."
-            return RunError(f"no coordinator answers at {where}: {trouble.reason}. {fix}")
-        if trouble.denied:
+            return RunError(f"no coordinator answers at {where}: {error}. {fix}")
+        if error.denied:
             fix = "Check the URL, and that the credentials may read, write, list and delete there."
-            return InputError(f"cannot use the store {where}: {trouble.reason}. {fix}")
-        return RunError(f"the store {where} does not answer: {trouble.reason}. Check its endpoint, and any proxy.")
+            return InputError(f"cannot use the store {where}: {error}. {fix}")
+        return RunError(f"the store {where} does not answer: {error}. Check its endpoint, and any proxy.")
 
     # ---- For commands, which give up on a store that stays away
 
@@ -180,7 +180,7 @@ class Store:
                 return action()
             except Unavailable as error:
                 if error.denied or time.monotonic() > deadline:
-                    raise self._error_for(Trouble(str(error), error.denied)) from None
+                    raise self._error_for(error) from None
             time.sleep(pause_after(2 * tries))
             tries += 1
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from skerry.storage.bucket import Unavailable
+from skerry.errors import Unavailable
 
 T = TypeVar("T")
 Item = TypeVar("Item")

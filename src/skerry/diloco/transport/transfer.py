@@ -11,7 +11,7 @@ from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log.keys import RunKeys
 from skerry.diloco.log.records import Member, Merge, Record, StoredLane, StoredUpdate
 from skerry.diloco.merge.codecs.interface import Codec
-from skerry.diloco.merge.state import GlobalState, Merged
+from skerry.diloco.merge.state import GlobalState
 from skerry.diloco.merge.updates import Result, Summand, Update, encode_sum
 from skerry.diloco.transport import sealing
 from skerry.diloco.transport.peers import Serving, Sources
@@ -255,7 +255,7 @@ class Transfer:
             results[lane.index] = Result(merge.outer_step.for_lane(lane.embedding), summands)
 
         own = merge.contributions.get(me or "")
-        squared_norm = self._state.commit(results, Merged(self._own, own) if own and own.offer == self._offer else None)
+        squared_norm = self._state.commit(results, self._own, own if own and own.offer == self._offer else None)
         if me in merge.left_out:
             self._state.forget_errors()
         self.offer("", {})
