@@ -60,7 +60,10 @@ def main(words: list[str]) -> None:
         os.execv(BIN / "skerry", ["skerry", *words])
     set_up(TEST_EXTRAS)
     python = str(BIN / "python")
-    pytest = [python, "-m", "pytest", "-n", "2", *(w for w in words[1:] if w not in ("--quick", "--null-cuda"))]
+    # Many slow tests wait for a timeout, so a third worker keeps two cores busy.
+    workers = "2" if {"--quick", "--null-cuda"} & set(words) else "3"
+    pytest = [python, "-m", "pytest", "-n", workers, "--dist", "worksteal"]
+    pytest += [word for word in words[1:] if word not in ("--quick", "--null-cuda")]
     if "--quick" in words:
         pytest += ["-m", "not slow"]
     if "--null-cuda" in words:

@@ -13,6 +13,9 @@ os.environ.setdefault("HF_HUB_OFFLINE", "1")
 # So that the tests are the same on every CPU. Those of the defaults take each precision in turn.
 os.environ.setdefault("SKERRY_TEST_CPU_PRECISION", "fp32")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Hundreds of processes start. Without these two, each compiles Skerry's source, and tries out the CPU's vector units.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

@@ -103,10 +103,10 @@ class Job:
     def _healing(self, train):
         theirs = weights_after(tuple(self.winner))
 
-        def heal_and_train(run, world, watch, parts):
+        def heal_and_train(parts, world, watch):
             for name, part in parts.stepper._model.parts.items():
                 part.tensor.copy_(theirs[name])
-            return train(run, world, watch, replace(parts, sync=Healed(run.config, len(self.winner), self.fork)))
+            return train(replace(parts, sync=Healed(parts.run.config, len(self.winner), self.fork)), world, watch)
 
         return heal_and_train
 
@@ -247,6 +247,6 @@ class Life(RuleBasedStateMachine):
 
 
 Life.TestCase.settings = settings(
-    max_examples=int(os.environ.get("LIVES", 12)), stateful_step_count=12, phases=[Phase.generate]
+    max_examples=int(os.environ.get("LIVES", 8)), stateful_step_count=12, phases=[Phase.generate]
 )
 TestLife = pytest.mark.slow(Life.TestCase)

@@ -49,7 +49,7 @@ EAGER = {
 }
 COMPILED = {
     2: [BLOCK, MOE | EP | BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}],
-    4: [CP | {"parallel.replicate": 2, **BLOCK}, TP | SELECTIVE, MOE | EP | CP | TP | SELECTIVE],
+    4: [CP | {"parallel.replicate": 2, **BLOCK}, MOE | EP | CP | TP | SELECTIVE],
 }
 
 

@@ -24,10 +24,12 @@ LOCAL = {
     "format-3": [3.46944, 3.46606, 3.45085, 3.46852, 3.48256, 3.45977, 3.46156],
 }
 TWO_SITES = [3.49345, 3.47268, 3.46938]
+FOUR_SITES = [3.48238, 3.45695]
 BOTH = ["ahead", "behind"]
 SECRET = "the secret of a stored sample"
 SITES_DIGEST = "5ad3dc8f8c8ec1875bfb50756d82948e"
 STORE_DIGEST = "9b9702ebc0ebd286b51e07f0945b9e61"
+SHARES_DIGEST = "57c81fdc1fe142b72e38ea33610122d1"
 
 
 @pytest.fixture
@@ -138,3 +140,14 @@ def test_two_sites_go_on_in_their_encrypted_store_of_format_1(tmp_path, enter, m
     assert losses("sites/b")[-3:] == pytest.approx(TWO_SITES, abs=1e-4)
     assert main(["verify", "sites/store"]) == 0
     assert events("sites/a", "round")[-1]["digest"] in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_four_islands_of_format_4_go_on_with_the_shares_in_their_store_of_format_2(enter, monkeypatch, capsys):
+    enter("format-4")
+    monkeypatch.setenv("SKERRY_SECRET", SECRET)
+    assert main(["verify", "store"]) == 0
+    assert SHARES_DIGEST in capsys.readouterr().out
+    assert main(["export", "store", "--out", "model"]) == 0
+    assert main(["train", "sites"]) == 0
+    assert losses("sites/island-1")[-2:] == pytest.approx(FOUR_SITES, abs=1e-4)
