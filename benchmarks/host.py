@@ -54,7 +54,7 @@ def merge_seconds(codec, cores, repeats):
         updates = state.encode(state.codecs[codec], sent)
         state.each(lambda index: [other[index].check() for other in others], updates)
         results = {at: Result(STEP, [summand(own), *(other[at] for other in others)]) for at, own in updates.items()}
-        state.commit(results(updates, Contribution("", 0, [], 1, 1, 0.25)))
+        state.commit(results, updates, Contribution("", 0, [], 1, 1, 0.25))
 
     per_100m = 1e8 / sum(lane.length for lane in lanes)
     copying = timed(lambda: [np.copyto(sent[index], weights) for index, weights in state.weights().items()])

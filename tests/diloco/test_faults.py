@@ -132,7 +132,7 @@ def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(c
         "nan": partial(spoil, 16, float("nan")),
         "good": partial(spoil, 24, 1e4),
     }
-    settings = ENDLESS | {"run.steps": 40, "diloco.min_islands": 5, "checkpoint.enabled": False}
+    settings = ENDLESS | {"run.steps": 40, "diloco.min_islands": 5, "diloco.fragments": 1, "checkpoint.enabled": False}
     settings |= {"data.train": corpus, "optim.lr": 1e-2, "diloco.codec": "int4"}  # From four islands on, with shares.
     with Fleet(tmp_path, settings) as fleet:
         for name, fault in faults.items():

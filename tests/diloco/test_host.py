@@ -60,7 +60,7 @@ def test_a_merge_allocates_nothing_of_the_models_size():
     tracemalloc.start()
     updates = state.encode(state.codecs["entropy"], sent)
     results = {index: Result(step, [Summand(own.codec, 0.25, own.payload)] * 4) for index, own in updates.items()}
-    state.commit(results(updates, Contribution("", 0, [], 1, 1, 0.25)))
+    state.commit(results, updates, Contribution("", 0, [], 1, 1, 0.25))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < sum(lane.length for lane in lanes)

@@ -14,8 +14,9 @@ from skerry.diloco.transport import lane_files
 from skerry.errors import Unavailable
 from skerry.storage.bucket import Bucket
 from tests.command import TINY, flags, wait_for
+from tests.diloco import threads
 from tests.diloco.test_reference import digests
-from tests.diloco.threads import Hub, Sites
+from tests.diloco.threads import Hub, Sites, train_on
 
 STEADY = {"diloco.pacing": False}
 
@@ -82,6 +83,24 @@ def test_a_slow_island_offers_the_steps_that_it_has_taken(tmp_path):
     assert sites.merged_rows() == {"fast": trained(fast), "slow": trained(slow)}
     assert 4 <= len(slow.steps) < len(fast.steps) / 2
     assert_same_weights(fast, slow)
+
+
+@pytest.mark.parametrize("names", ["ab", "abcd"], ids=["whole", "shares"])
+def test_an_update_that_is_not_finite_is_left_out_and_its_island_stays(tmp_path, monkeypatch, caplog, names):
+    faults = [np.nan]
+
+    def spoil_once(weights, rows):
+        train_on(weights, rows)
+        if len(rows) == 2 and faults:
+            weights["model.norm.weight"][0] = faults.pop()
+
+    monkeypatch.setattr(threads, "train_on", spoil_once)
+    with Sites(tmp_path, {"diloco.codec": "int8", "diloco.fragments": 1}) as sites:
+        islands = sites.run(names)
+    assert [merge.left_out for merge in sites.merges()] == [["b"], [], []]
+    assert "b's update was not finite" in caplog.text
+    assert "too late" not in caplog.text
+    assert_same_weights(islands["a"], islands["b"])
 
 
 @pytest.mark.slow

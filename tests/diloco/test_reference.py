@@ -174,9 +174,9 @@ def test_the_default_outer_momentum_follows_the_inner_rate(monkeypatch, momentum
     steps = []
     commit = GlobalState.commit
 
-    def noted(state, results, merged):
+    def noted(state, results, *own):
         steps.extend(result.step for index, result in results.items() if index == 0)
-        return commit(state, results, merged)
+        return commit(state, results, *own)
 
     monkeypatch.setattr(GlobalState, "commit", noted)
     with Hub({"diloco.outer_momentum": momentum}) as hub:

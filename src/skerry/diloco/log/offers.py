@@ -97,7 +97,7 @@ class Collector:
 
         # One bad upload must not stop all who come later. With shares, its summer leaves it out.
         if arrived and not header.in_force.mean_codec:
-            updates = {name: own.update for name, own in arrived.items()}
+            updates = {name: own.update for name, own in arrived.items() if own.offer.norm is not None}
             failures = yield from self._reader.insist(FetchUpdates(self._run, header.merges, updates))
             for name, reason in failures.items():
                 yield Warn(f"{name}'s update is refused: {reason}.")
