@@ -11,10 +11,11 @@ from skerry import InputError, RunError, ranges
 from skerry.checkpoint.format.lineage import Abandoned
 from skerry.diloco.resume import as_plain
 from skerry.run.sync import Solo
+from skerry.storage.bucket import Bucket
 from tests.command import wait_for
 from tests.diloco.test_meeting import assert_same_weights
 from tests.diloco.test_reference import digests, merged_rows
-from tests.diloco.threads import Hub, Sites
+from tests.diloco.threads import Hub, Sites, checkpoint_of
 from tests.ranks import configure
 
 LONG = {"run.steps": 40}
@@ -127,6 +128,21 @@ def test_islands_found_a_lost_log_again_and_lose_no_step():
         barrier = threading.Barrier(2, action=lambda: shutil.rmtree(hub.folder, ignore_errors=True))
         islands = hub.run("ab", after_step=lambda step: step == 6 and barrier.wait(60))
     assert digests(islands["a"]) == digests(unbroken["a"])
+
+
+def test_a_record_that_was_written_after_the_store_lost_its_files_is_not_applied(tmp_path, monkeypatch):
+    """Another island may have applied the record that had its number before."""
+    create = Bucket.create
+
+    def lose_all_first(bucket, key, body):
+        if key.endswith("log/2"):
+            shutil.rmtree(sites.folder)
+        return create(bucket, key, body)
+
+    monkeypatch.setattr(Bucket, "create", lose_all_first)
+    with Sites(tmp_path) as sites, pytest.raises(RunError, match="has been deleted"):
+        sites.train("a", folder=tmp_path)
+    assert checkpoint_of(tmp_path, "a").manifest.sync.diloco["latest"]["records"] == 2
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])

@@ -63,6 +63,7 @@ class Follower:
         return record is not None
 
     def apply(self, run: Run, record: Record) -> Steps[None]:
+        yield from self._reader.check_run(run)  # In a store that has lost its files, a number can be taken twice.
         if record.before != self.header.digest and record.number > self._rebuilt_for:
             # If it still differs afterwards, the fault was its writer's, who will find that out in the same way.
             self._rebuilt_for = record.number

@@ -19,7 +19,7 @@ from skerry.optim.schedule import lr_at
 
 CLIP = 4.0
 """An update may be this many times the size of the others' median."""
-_TRIPS = 9
+_TRIPS = 10
 """The requests of a merge that have to wait for each other."""
 _TRIPS_FOR_SHARES = 5
 _HURRY_SECONDS = 1.0

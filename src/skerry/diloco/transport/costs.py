@@ -24,7 +24,7 @@ def requests_a_round(config: DilocoConfig, update_bytes: int, means: int, island
     others = islands - 1
     objects = ranks * ceil_div(update_bytes, merges * ranks * OBJECT_BYTES)
     writes = merges * (objects + (3 if others else 2))  # With that the merge is due, the offer, and the record.
-    reads = merges * (others + (4 if others else 3))  # The offers, the run twice, and the log before and after.
+    reads = merges * (others + (6 if others else 5))  # The offers, and the log and two runs before and after.
     if means:
         summed = ceil_div(means, islands)
         writes += summed + merges  # A listing costs as much as a write.
