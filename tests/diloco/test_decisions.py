@@ -75,8 +75,9 @@ def test_updates_are_weighted_by_tokens_clipped_and_left_out():
     assert merge.left_out == ["d"]
 
 
-def test_an_island_that_took_no_step_does_not_clip_the_others():
-    updates = {"busy": Offer("busy", 4, 8, 10, 4, 1.0), "idle": Offer("idle", 4, 0, 0, 0, 1e-6)}
+@pytest.mark.parametrize("steps", [0, 1])
+def test_an_island_that_took_hardly_a_step_does_not_clip_the_others(steps):
+    updates = {"busy": Offer("busy", 4, 8, 10, 4, 1.0), "idle": Offer("idle", 4, 0, 0, steps, 1e-6)}
     offers = {
         name: StoredOffer(member(name), offer, StoredUpdate(name, "int4", []), [], [])
         for name, offer in updates.items()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from functools import partial
@@ -315,6 +316,22 @@ def test_a_coordinator_takes_a_new_run_after_an_old_one_and_is_a_store_like_any_
         fleet.wait("e")
         assert [event["step"] for event in fleet.rounds("e")] == [12]
         assert fleet.rounds("e")[0]["digest"] in command.skerry("verify", fleet.address).stdout
+
+
+def test_a_joiner_is_waited_for_and_outlives_a_coordinator_that_loses_its_files(tmp_path):
+    with Fleet(tmp_path, ENDLESS) as fleet:
+        fleet.start("founder", before=slow_steps)
+        fleet.await_coordinator()
+        fleet.join("joiner", before=partial(slow_steps, 0.1))
+        fleet.await_round("founder", "joiner")
+        fleet.coordinator.kill()
+        fleet.coordinator.wait()
+        shutil.rmtree(tmp_path / "coordinator")
+        fleet.start_coordinator()
+        for _ in range(3):
+            fleet.await_round("founder", "joiner")
+    for event in fleet.rounds("founder"):
+        assert len({own["tokens"] for own in event["members"].values()}) == 1
 
 
 def test_a_straggler_and_a_differing_rate_are_named(tmp_path):

@@ -167,3 +167,8 @@ def test_local_goes_on_in_the_middle_of_a_round(corpus, tmp_path):
     expected = plain_diloco(corpus, run_dir / "island-0", {"island-0": 4, "island-1": 4})
     assert_close(global_weights(run_dir / "island-1"), expected, 1e-5)
     assert not (run_dir / ".store").exists()
+
+    rounds = events(run_dir / "island-1", "round")
+    skerry("train", run_dir, "--run.steps", rounds[-1]["step"] + 4)
+    (added,) = events(run_dir / "island-1", "round")[len(rounds) :]
+    assert (added["step"], added["islands"]) == (rounds[-1]["step"] + 4, ["island-0", "island-1"])

@@ -73,7 +73,8 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     invitation = store.invitation(run)
     last = store.run_steps(Reader().last_record(run))
 
-    run_dir = given.get("run.dir", f"runs/joined-{name_of(where)}")
+    name = f"{name_of(where)}-{name_of(run.origin.run or run.id)[:6]}" if store.coordinator else name_of(where)
+    run_dir = given.get("run.dir", f"runs/joined-{name}")
     settings = settings_from(invitation, last.after.settings if last else run.settings, Path(run_dir), set(given))
     settings.setdefault("run", {})["dir"] = run_dir
     settings.setdefault("diloco", {})["store"] = store_url(where)

@@ -22,7 +22,7 @@ from skerry.storage.bucket import check_url
 Codec = Literal["none", "bf16", "int8", "int4", "entropy", "topk"]
 _BYTES_A_MEGABIT = 125_000
 COORDINATOR_SCHEME = "skerry://"
-"""Before HOST:PORT, it names a coordinator as a store like any other, whose run an island joins and never replaces."""
+"""Before HOST:PORT, it names a coordinator as a store, whose run an island joins and does not replace."""
 LOCAL_STORE = ".store"
 """In the folder of `skerry local`, for as long as that runs."""
 
@@ -54,7 +54,7 @@ class DilocoConfig(Section):
     """Keep training when fewer than `min_islands` islands are left. With false, wait for more."""
     pacing: bool = False
     """Let this island take fewer steps in a round if it is slower than the fastest. With false, the others wait for it.
-    With `diloco.store` the default is true."""
+    With a bucket or a folder as the store, the default is true."""
     grace: PositiveFloat | None = None
     """Wait this many seconds for a late island's update. The default is 3, plus twice the time of a merge and a
     step."""
@@ -144,7 +144,7 @@ class DilocoConfig(Section):
     @classmethod
     def _defaults_of_a_store(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("store"):
-            return {"min_islands": 1, "pacing": True} | values
+            return {"min_islands": 1, "pacing": not str(values["store"]).startswith(COORDINATOR_SCHEME)} | values
         return values
 
     @field_validator("codec", mode="before")

@@ -127,12 +127,8 @@ class RoundLog:
             self._observer.event("settings", step=header.step, **asdict(chosen))
             # A length in tokens moves a little in each round, and the outer settings with it.
             gist = (chosen.codec, chosen.delay, chosen.islands, header.settings)
-            log.log(
-                logging.DEBUG if gist == self._gist else logging.INFO,
-                "Merging every %d steps: %s.",
-                given.inner_steps,
-                shown,
-            )
+            level = logging.DEBUG if gist == self._gist else logging.INFO
+            log.log(level, "Merging every %d steps: %s.", given.inner_steps, shown)
             self._gist = gist
         needed = inner_steps_to_keep_up(chosen, given.inner_steps)
         if needed and not self._warned_of_links:

@@ -263,7 +263,7 @@ class Exchange:
         if waiting_for and time.monotonic() - self._began > _QUIET_SECONDS:
             self.heartbeats.problem = f"waiting for {waiting_for}"
             if waiting_for.startswith("the store"):
-                name = "the coordinator" if self.store.coordinator else "the store"
+                name = f"the coordinator at {self.store.where}" if self.store.coordinator else "the store"
                 self._say_once(logging.WARNING, f"waiting for {waiting_for.replace('the store', name, 1)}.")
             else:
                 self._say_once(logging.INFO, f"Waiting for {waiting_for}.")

@@ -40,12 +40,7 @@ def look_up(given: Config, saved: Manifest | None, first_weights: Manifest | Non
 
 def with_model(config: Config, pinned: Config, lookups: Lookups, saved: Manifest | None) -> LookedUp:
     """A run keeps the frozen tensors and the adapters that it began with, unless their settings have changed."""
-    tuning = None
-    if (
-        saved
-        and config.model.freeze == saved.settings.model.freeze
-        and sections_of(config)["lora"] == saved.config["lora"]
-    ):
-        tuning = saved.model
+    has_same_frozen = saved and config.model.freeze == saved.settings.model.freeze
+    tuning = saved.model if saved and has_same_frozen and sections_of(config)["lora"] == saved.config["lora"] else None
     inputs = Inputs(pinned, lookups=lookups)
     return LookedUp(config, pinned, inputs, model_spec(pinned, inputs.vocab_size, tuning))

@@ -127,12 +127,8 @@ def _go_back(reason: Diverged, config: Config, parts: Parts, rollbacks: Rollback
     parts.observer.event("lineage", reason="skipped" if suspects else "diverged", step=step or 0, source=None)
     healthy = f"step {step}, the last healthy checkpoint" if step else "step 0, as no checkpoint is known to be healthy"
     if suspects:
-        log.warning(
-            "the run has diverged: %s. It goes back to %s, to skip %d sequences.",
-            reason,
-            healthy,
-            ranges.count(suspects),
-        )
+        skipped = ranges.count(suspects)
+        log.warning("the run has diverged: %s. It goes back to %s, to skip %d sequences.", reason, healthy, skipped)
         raise StartOver(f"back to step {step or 0}") from None
     if config.compute.precision == "fp16":
         reason = Diverged(f"{reason}, perhaps because the model passes the range of compute.precision = 'fp16'")

@@ -187,10 +187,7 @@ def _prompts(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
     for text in config.log.prompts:
         if data.tokenizer is None:
             raise InputError("log.prompts needs a tokenizer, and this run has none. Set data.tokenizer, or remove it.")
-        if data.chat:
-            prompts.append(data.chat.question(text))
-        else:
-            prompts.append(data.tokenizer.prompt(text))
+        prompts.append(data.chat.question(text) if data.chat else data.tokenizer.prompt(text))
         if len(prompts[-1]) > sample_room(config, spec):
             raise InputError(
                 f"a prompt in log.prompts has {len(prompts[-1])} tokens, and data.seq_len is {config.data.seq_len}. "

@@ -131,8 +131,8 @@ class DocumentReader:
                 with unpacked(self._path, self._name) as again:
                     problem = where_it_fails(again, text.encoding)
                 raise InputError(
-                    f"{self._name}: {problem}. If the whole file has that encoding, set data.encoding to it. "
-                    "If not, save it as UTF-8, or check data.format."
+                    f"{self._name}: {problem}. If all of the data has that encoding, set data.encoding to it. "
+                    "If not, save all of it as UTF-8, or check data.format."
                 ) from None
 
     def _lines(self, text: TextIO, longest: int) -> Iterator[str]:

@@ -24,6 +24,8 @@ class Wish:
     """When it was last told to go back to an earlier checkpoint or to start again, or 0."""
     may_replace: bool
     """Whether its store takes one run after another, as a coordinator does."""
+    is_guest: bool = False
+    """It has come to such a store for the run that is there, and may replace that only once it has been a member."""
 
 
 def latest_header(run: Run, end: Record | None) -> Header:

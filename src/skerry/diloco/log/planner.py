@@ -164,8 +164,9 @@ def _contributions(offers: Mapping[str, StoredOffer]) -> dict[str, Contribution]
 
 def _clip(offer: Offer, others: list[Offer]) -> float:
     """The factor that brings an update within CLIP times the others' median."""
-    # An island that took more steps than another may have moved that much further. One that took none is no guide.
-    norms = sorted(other.norm * max(1, offer.steps / other.steps) for other in others if other.norm and other.steps)
+    # An island that took more steps than another may have moved that much further. One with far fewer is no guide.
+    guides = [other for other in others if 2 * other.steps >= max(1, offer.steps)]
+    norms = sorted(other.norm * max(1, offer.steps / other.steps) for other in guides if other.norm)
     if not norms or not offer.norm:
         return 1.0
     median = norms[(len(norms) - 1) // 2]

@@ -69,7 +69,9 @@ class Membership:
 
     @property
     def done(self) -> bool:
-        return self.header.done and not admission.differing(self._wish.settings, self._settings())
+        """A run that is founded on a finished state has its own length only from its first record on."""
+        settings = self._settings() if self._log.last else self.header.settings
+        return self.header.done and not admission.differing(self._wish.settings, settings)
 
     @property
     def others(self) -> list[Member]:
@@ -125,7 +127,8 @@ class Membership:
         return self._log.jumps == jumps and self.header.merges == before.merges and has_its_rows
 
     def _settings(self) -> Settings:
-        return admission.settings_after(self.run, self._log.last) if self.run else self.header.settings
+        assert self.run
+        return admission.settings_after(self.run, self._log.last)
 
     def _namesake(self) -> Member | None:
         """The start of this island that the log lists, which may be this one."""
@@ -152,6 +155,7 @@ class Membership:
             raise RunError(f"the store now holds another run, which this island cannot join: {reason}") from None
 
         self.run = run
+        self._wish = replace(self._wish, may_replace=self._wish.may_replace or self._wish.is_guest)
         yield Appear(run, is_founder=run.id == self._founded)
         if self._wish.may_replace and admission.is_overruled(self._wish, own, run, end):
             yield Warn(

@@ -103,9 +103,7 @@ class LocalWeights:
     @contextmanager
     def replaced_by(self, values: LaneValues, on_host: bool) -> Iterator[None]:
         """Meanwhile the island's own weights wait in the memory that a step's gradients take, or else `on_host`."""
-        own = {
-            name: weight.to("cpu" if on_host else weight.device, copy=True) for name, weight in self._weights.items()
-        }
+        own = {name: held.to("cpu" if on_host else held.device, copy=True) for name, held in self._weights.items()}
         self.write(values)
         yield
         for name, weight in self._weights.items():

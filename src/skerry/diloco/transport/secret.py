@@ -19,7 +19,7 @@ def read_secret(file: str | None) -> str | None:
     secret = read_text(file, "secret file") if file else os.environ.get(VARIABLE)
     if secret is not None and len(secret := secret.strip()) < _SHORTEST:
         raise InputError(
-            f"the run's secret is under {_SHORTEST} characters, so it could be guessed. Make one with: "
+            f"the run's secret is empty or under {_SHORTEST} characters, so it could be guessed. Make one with: "
             "python3 -c 'import secrets; print(secrets.token_hex())'"
         )
     return secret

@@ -195,7 +195,10 @@ class Store:
     def run(self) -> Run:
         if run := self.find_run():
             return run
-        raise InputError(f"there is no run in {self.where}. Check the URL; `skerry train --diloco.store` founds one.")
+        raise InputError(
+            f"there is no run in {self.where}. Check the URL; `skerry train --diloco.store` founds one. If it is a "
+            "checkpoint.remote, copy it to a folder and name that."
+        )
 
     def invitation(self, run: Run) -> Invitation:
         found = self.retried(lambda: self.read(run.keys.invitation, Invitation))

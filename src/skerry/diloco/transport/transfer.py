@@ -125,10 +125,9 @@ class Transfer:
             update = updates[span.island]
             hold = partial(self._hold_span, span, self._state.codecs[update.codec], self._held.get(update.offer, {}))
             address = self._address(members, span.island, span.lanes[0].lane)
+            stop = span.start + sum(own.bytes for own in span.lanes)
             try:
-                self._sources.read(
-                    address, span.key, span.start, span.start + sum(own.bytes for own in span.lanes), hold
-                )
+                self._sources.read(address, span.key, span.start, stop, hold)
             except ValueError as error:
                 failures[span.island] = str(error)
 
@@ -147,6 +146,7 @@ class Transfer:
 
         spans = []
         for lanes in update.objects:
+            key = keys.update(merge, update.offer, lanes[0].lane)
             start = 0
             for is_lacking, group in groupby(lanes, lambda own: own.lane in lacking):
                 side_by_side = list(group)
@@ -154,9 +154,7 @@ class Transfer:
                     if size <= 0 or (is_lacking and size > codec.size(self._lanes[lane].length) + sealing.OVERHEAD):
                         raise ValueError(f"its lane {lane} has {size:,} bytes, which no update has")
                 if is_lacking:
-                    spans.append(
-                        _LaneRange(island, keys.update(merge, update.offer, lanes[0].lane), start, side_by_side)
-                    )
+                    spans.append(_LaneRange(island, key, start, side_by_side))
                 start += sum(own.bytes for own in side_by_side)
         return spans
 
