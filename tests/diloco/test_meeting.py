@@ -104,6 +104,22 @@ def test_an_update_that_is_not_finite_is_left_out_and_its_island_stays(tmp_path,
 
 
 @pytest.mark.slow
+def test_without_pacing_a_joiner_is_waited_for_only_from_its_second_round():
+    joiners = []
+
+    def let_one_join(step):
+        if step == 6:
+            joiners.append(hub.start("late", after_step=lambda step: time.sleep(0.5)))
+            wait_for(lambda: len(hub.records()[-1].members) == 2)
+
+    with Hub({"diloco.min_islands": 1}) as hub:
+        first = hub.train("first", after_step=let_one_join)
+        assert_same_weights(first, joiners[0].result(60))
+    joined, following = (event["members"]["late"]["tokens"] for event in first.rounds[1:])
+    assert joined < following == first.rounds[2]["members"]["first"]["tokens"]
+
+
+@pytest.mark.slow
 def test_a_late_island_is_left_out_and_goes_on_from_the_global_weights(tmp_path, caplog):
     is_back = threading.Event()
 

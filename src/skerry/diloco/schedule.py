@@ -55,6 +55,8 @@ class MergeSchedule:
     """Oldest first."""
     warmup_left: int = 0
     """Steps until an optimizer that was emptied has the full learning rate again."""
+    is_late: bool = False
+    """It has begun this round after the others, so even without pacing it does not keep them waiting."""
 
     @classmethod
     def at(cls, header: Header, tokens: int) -> "MergeSchedule":
@@ -66,6 +68,7 @@ class MergeSchedule:
         restarted = MergeSchedule.at(header, self.tokens)
         if header.step and header.founded:
             restarted.warmup_left = restarted._warmup_steps
+            restarted.is_late = True
         return restarted
 
     @property
@@ -88,7 +91,7 @@ class MergeSchedule:
         return ranges.first(unused, me.workload.batch)
 
     def add_step(self, me: Member, targets: int, lr: float, step_seconds: float | None, is_waited_for: bool) -> None:
-        """`is_waited_for` says that another island has come to the next merge."""
+        """`is_waited_for` says that another island has come to the next merge, and that this one is to hurry."""
         self.warmup_left = max(0, self.warmup_left - 1)
         self.unsent_rows += me.workload.batch
         self.tokens += me.workload.batch * me.workload.seq_len
@@ -100,7 +103,7 @@ class MergeSchedule:
         stride = self._stride(step_seconds) if me.paces else 1
         self.step = min(self.step + stride, self.header.steps)
         is_nearer_now = self._due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
-        if me.paces and (is_waited_for or is_nearer_now):
+        if is_waited_for or (me.paces and is_nearer_now):
             self.step = max(self.step, self._due)
 
     def _stride(self, step_seconds: float | None) -> float:
@@ -130,6 +133,7 @@ class MergeSchedule:
         sent = InFlight(offer, fragment, lands_at=min(self._due + self.header.in_force.delay, self.header.steps))
         self.in_flight.append(sent)
         self.unsent_rows = 0
+        self.is_late = False
         self.fragments[fragment] = Unsent(lr_before=unsent.mean_lr)
         self.next_merge += 1
         return sent

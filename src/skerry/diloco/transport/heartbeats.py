@@ -103,7 +103,7 @@ class Heartbeats:
                     # So that one who has died is often known to be gone by the time that the merge is due.
                     watched = [others[next(self._looks) % len(others)] for _ in others[:LOOKS_A_BEAT]]
                     self.look(self._keys, watched, self._ended.is_set)
-                can_be_hurried = others and self._me.paces and self.due_merge < next_merge
+                can_be_hurried = others and self.due_merge < next_merge
                 if can_be_hurried and isinstance(self._store.read(self._keys.due(next_merge), Due), Due):
                     self.due_merge = next_merge
             except Unavailable:
