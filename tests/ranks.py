@@ -22,8 +22,13 @@ from skerry.run.step import Stepper
 from tests.command import TINY
 
 CONTEXT = multiprocessing.get_context("forkserver")
+# What each of hundreds of forked ranks and islands would otherwise import by itself.
 CONTEXT.set_forkserver_preload(
-    ["skerry.run.loop", "skerry.run.start", "torch.distributed.fsdp", "torch._dynamo", "pytest"]
+    [
+        *("skerry.run.loop", "skerry.run.start", "skerry.report.page", "skerry.cli.train", "skerry.cli.join"),
+        *("skerry.diloco.sync", "skerry.diloco.transport.server", "obstore", "cryptography.x509"),
+        *("torch.distributed.fsdp", "torch._dynamo", "torch._inductor.compile_fx", "pytest", "hypothesis.stateful"),
+    ]
 )
 
 

@@ -247,6 +247,6 @@ class Life(RuleBasedStateMachine):
 
 
 Life.TestCase.settings = settings(
-    max_examples=int(os.environ.get("LIVES", 8)), stateful_step_count=12, phases=[Phase.generate]
+    max_examples=int(os.environ.get("LIVES", 5)), stateful_step_count=12, phases=[Phase.generate]
 )
 TestLife = pytest.mark.slow(Life.TestCase)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from functools import partial
+from statistics import mean
 
 import psutil
 import pytest
@@ -135,6 +136,7 @@ def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(c
     }
     settings = ENDLESS | {"run.steps": 40, "diloco.min_islands": 5, "diloco.fragments": 1, "checkpoint.enabled": False}
     settings |= {"data.train": corpus, "optim.lr": 1e-2, "diloco.codec": "int4"}  # From four islands on, with shares.
+    settings |= {"data.batch_size": 16, "log.every": 1}
     with Fleet(tmp_path, settings) as fleet:
         for name, fault in faults.items():
             fleet.start(name, {"diloco.step_timeout": 8} if name == "hung" else {}, before=fault)
@@ -147,7 +149,7 @@ def test_faults_in_mid_exchange_a_hang_and_bad_updates_cost_the_others_nothing(c
     assert rounds[6]["members"]["good"]["clip"] < 0.01
     assert max(event["update_norm"] for event in rounds) < 10
     # An untrained model's loss is 5.7. The island that was reset learns as well as the one that was not.
-    good, reset = (events(tmp_path / name, "step")[-1]["loss"] for name in ("good", "nan"))
+    good, reset = (mean(step["loss"] for step in events(tmp_path / name, "step")[-8:]) for name in ("good", "nan"))
     assert reset < 4.5
     assert reset == pytest.approx(good, rel=0.15)
 
@@ -238,7 +240,7 @@ def test_with_pacing_a_slow_island_takes_fewer_steps_and_weighs_less(tmp_path):
 
 def test_descriptors_threads_and_memory_are_level_after_50_membership_changes(tmp_path):
     with Fleet(tmp_path, ENDLESS | {"diloco.min_islands": 1, "checkpoint.enabled": False}, heartbeat=1) as fleet:
-        fleet.start("stayer", SERVES, before=partial(slow_steps, 0.005))
+        fleet.start("stayer", SERVES, before=partial(slow_steps, 0.05))
         fleet.await_round("stayer")
         levels = []
         for wave in range(7):

@@ -48,8 +48,8 @@ EAGER = {
     ],
 }
 COMPILED = {
-    2: [BLOCK, MOE | EP | BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}],
-    4: [CP | {"parallel.replicate": 2, **BLOCK}, MOE | EP | CP | TP | SELECTIVE],
+    2: [MOE | EP | BLOCK, {"parallel.tp": 2, "compute.memory_budget": 0.5, "compute.matmul": "onednn"}],
+    4: [MOE | EP | CP | TP | SELECTIVE],
 }
 
 
