@@ -89,6 +89,7 @@ def test_never_and_a_path_set_the_old_history_aside(train):
     assert folder.steps_in(next(whole.glob("set-aside/*/checkpoints"))) == [8, 6, 4]
 
 
+@pytest.mark.slow
 def test_an_unusable_run_folder_fails_before_the_first_step(train, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(skerry.InputError, match="cannot write"):

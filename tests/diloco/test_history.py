@@ -59,6 +59,7 @@ def test_only_the_same_command_goes_on_with_a_run_whose_disks_are_lost(settings,
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
 @pytest.mark.parametrize("has_checkpoint", [True, False])
+@pytest.mark.slow
 def test_a_new_log_begins_at_the_most_advanced_checkpoint(tmp_path, order, has_checkpoint):
     with Hub(LONG) as hub:
         hub.run("ab", folder=tmp_path, stop_at=8)
@@ -164,6 +165,7 @@ def test_an_island_whose_store_is_emptied_saves_and_harms_no_later_run(tmp_path,
 
 
 @pytest.mark.parametrize("stops", [(3, 7), (5, 10), (6, 13)])
+@pytest.mark.slow
 def test_the_ledger_has_every_row_whenever_the_islands_stopped(tmp_path, stops):
     rounds = []
     with Hub({"run.steps": 20, "diloco.fragments": 2, "diloco.delay": 3}) as hub:

@@ -105,6 +105,7 @@ def digests(island):
     [("ab", 1, 0), ("abc", 1, 2), ("abc", 2, 1), ("abcd", 2, 3), pytest.param("abcdefg", 2, 1, marks=pytest.mark.slow)],
 )
 @pytest.mark.parametrize(("codec", "has_buffer"), [(None, False), ("int4", False), ("int4", True)])
+@pytest.mark.slow
 def test_a_lossy_codec_matches_a_plain_loop(names, fragments, delay, codec, has_buffer, monkeypatch):
     monkeypatch.setattr(Codec, "needs_buffer", lambda codec, resets: has_buffer)
     settings = {"diloco.fragments": fragments, "diloco.delay": delay}
@@ -143,6 +144,7 @@ def test_other_inner_steps_on_resume_start_the_rounds_afresh_from_the_global_wei
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_islands_that_die_and_join_at_any_step_share_one_history(seed):
     chance = random.Random(seed)
     fragments, delay = chance.choice([(1, 0), (2, 1), (2, 4)])
