@@ -27,7 +27,9 @@ CONTEXT.set_forkserver_preload(
     [
         *("skerry.run.loop", "skerry.run.start", "skerry.report.page", "skerry.cli.train", "skerry.cli.join"),
         *("skerry.diloco.sync", "skerry.diloco.transport.server", "obstore", "cryptography.x509"),
-        *("torch.distributed.fsdp", "torch._dynamo", "torch._inductor.compile_fx", "pytest", "hypothesis.stateful"),
+        *("torch.distributed.fsdp", "torch._dynamo", "pytest", "hypothesis.stateful"),
+        # In torch 2.11 this import starts CUDA, which a forked process then cannot use.
+        *(() if torch.version.cuda else ("torch._inductor.compile_fx",)),
     ]
 )
 
