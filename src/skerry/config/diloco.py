@@ -124,8 +124,10 @@ class DilocoConfig(Section):
         return bool(self.store or self.coordinator)
 
     @property
-    def store_url(self) -> str:
-        return self.store or f"{COORDINATOR_SCHEME}{self.coordinator}"
+    def coordinator_address(self) -> str | None:
+        """From `coordinator`, or from a `store` that names one."""
+        before, _, address = (self.store or "").partition(COORDINATOR_SCHEME)
+        return address if address and not before else self.coordinator
 
     @property
     def store_is_reused(self) -> bool:

@@ -23,7 +23,7 @@ def check_islands(whole: Config, spec: ModelSpec) -> None:
     """Raises InputError."""
     config = whole.diloco
     read_secret(config.secret_file)
-    folder = folder_of(config.store_url)
+    folder = folder_of(config.store) if config.store else None
     if folder and folder.resolve() == Path(whole.run.dir).resolve():
         raise InputError("diloco.store is shared by all islands, and run.dir is this one's own. Make them differ.")
     if config.serves:

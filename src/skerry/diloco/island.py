@@ -10,7 +10,6 @@ from pathlib import Path
 
 from skerry.checkpoint.format.manifest import Provenance
 from skerry.config import Config
-from skerry.config.diloco import COORDINATOR_SCHEME
 from skerry.data.sampling.loader import Data
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.diloco.checks import island_name
@@ -100,7 +99,7 @@ def island_of(
         recipe=recipe_of(config, data.fingerprint),
         went_back_at=went_back_at,
         may_replace=diloco.store_is_reused,
-        is_guest=(diloco.store or "").startswith(COORDINATOR_SCHEME),
+        is_guest=bool(diloco.store and diloco.coordinator_address),
     )
     owned = [lane for lane in lanes_of(spec) if lane.owner(world.size) == world.rank]
     return Island(

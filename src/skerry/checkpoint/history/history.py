@@ -197,11 +197,11 @@ class History:
         lacking = needed - self.folder.free_bytes()
         living = self._living() if lacking > 0 else {}
         droppable = self._droppable(living, sound_until)
-        if lacking <= sum(living[step].bytes for step in droppable):
-            for step in droppable:
-                if lacking > 0:
-                    self._drop(step)
-                    lacking -= living[step].bytes
+        if lacking > sum(living[step].bytes for step in droppable):
+            return
+        while lacking > 0:
+            self._drop(step := droppable.pop(0))
+            lacking -= living[step].bytes
 
     def drop_one(self, sound_until: int) -> bool:
         """For a disk that is fuller than it says, as under a quota. False if none can go."""

@@ -77,6 +77,10 @@ class Membership:
     def others(self) -> list[Member]:
         return [member for member in self._log.members if member.name != self.me.name]
 
+    @property
+    def _may_replace(self) -> bool:
+        return self._wish.may_replace or (self._wish.is_guest and self.run is not None)
+
     def settle(self, offer: Offer | None) -> Steps[None]:
         """Runs until the offer is merged, or until the island may train on from the shared state."""
         self.outdated = False
@@ -155,9 +159,8 @@ class Membership:
             raise RunError(f"the store now holds another run, which this island cannot join: {reason}") from None
 
         self.run = run
-        self._wish = replace(self._wish, may_replace=self._wish.may_replace or self._wish.is_guest)
         yield Appear(run, is_founder=run.id == self._founded)
-        if self._wish.may_replace and admission.is_overruled(self._wish, own, run, end):
+        if self._may_replace and admission.is_overruled(self._wish, own, run, end):
             yield Warn(
                 "this island had gone back to an earlier checkpoint, but the others have trained on, so it follows "
                 "them. To roll the whole run back, stop every island first."
@@ -175,7 +178,7 @@ class Membership:
     def _choose_run(self, is_first_time: bool) -> Steps[tuple[Run, Record | None]]:
         """The store's run with its last record, once this island has no claim to replace it."""
         run = yield from self._reader.run()
-        if run is None and not is_first_time and not self._wish.may_replace:
+        if run is None and not is_first_time and not self._may_replace:
             raise RunError(
                 "the run has been deleted from its store. Restore it, or run the same command on the island that is "
                 "furthest on, which founds it again."
@@ -191,7 +194,7 @@ class Membership:
 
     def _replaces(self, run: Run, end: Record | None, may_start_anew: bool) -> Steps[bool]:
         wish = self._wish
-        if not wish.may_replace:
+        if not self._may_replace:
             return False
         outranks = admission.outranks(wish, self.header, run, end)
         if outranks and admission.latest_header(run, end).merges == run.origin.merges:

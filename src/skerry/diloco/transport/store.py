@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
-from skerry.config.diloco import COORDINATOR_SCHEME, DilocoConfig
+from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log import effects
 from skerry.diloco.log.effects import Refused, Request, Steps
 from skerry.diloco.log.reading import Reader, RunIsRefused, pause_after
@@ -81,13 +81,13 @@ class Store:
     """For any thread. Its methods raise Unavailable, but for those that try again."""
 
     def __init__(self, config: DilocoConfig, ranks: int = 1) -> None:
-        url = config.store_url
+        url = config.store or ""
         self.credentials = credentials_from(config.secret_file)
         self.sealer = Sealer(self.credentials)
         self.bytes = ByteCounter(config.upload_rate(ranks))
         self.coordinator = None
-        if url.startswith(COORDINATOR_SCHEME):
-            self.coordinator = Client(url.removeprefix(COORDINATOR_SCHEME), self.credentials, config.stall_timeout)
+        if address := config.coordinator_address:
+            self.coordinator = Client(address, self.credentials, config.stall_timeout)
         self.bucket: Objects = self.coordinator or Bucket(url, config.stall_timeout)
         self.where = self.bucket.where
         self.pause_scale = _FREE_PAUSES if self.coordinator or folder_of(url) else 1.0
