@@ -1,5 +1,6 @@
 """Settings that every test shares."""
 
+import gc
 import json
 import os
 import random
@@ -16,6 +17,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Hundreds of processes start. Without these two, each compiles Skerry's source, and tries out the CPU's vector units.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# With torch and transformers loaded, a full collection takes a third of a second.
+gc.set_threshold(100_000)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

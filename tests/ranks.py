@@ -25,6 +25,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 # What each of hundreds of forked ranks and islands would otherwise import by itself.
 CONTEXT.set_forkserver_preload(
     [
+        "tests.conftest",
         *("skerry.run.loop", "skerry.run.start", "skerry.report.page", "skerry.cli.train", "skerry.cli.join"),
         *("skerry.diloco.sync", "skerry.diloco.transport.server", "obstore", "cryptography.x509"),
         *("torch.distributed.fsdp", "torch._dynamo", "pytest", "hypothesis.stateful"),

@@ -139,7 +139,7 @@ class Stepper:
             skip = (~finite).float()
             if update:
                 self._optimizer.step(grads, lr, torch.where(finite, divisor, 1), skip)
-        if step % config.compute.gc_every == 0:
+        if (step + 1) % config.compute.gc_every == 0:
             gc.collect()
         self._crowding.check()
         return StepResult(loss, norm, loss.masked_fill(~finite, torch.nan))
