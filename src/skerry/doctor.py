@@ -112,9 +112,12 @@ def _disk(config: Config) -> Finding:
 def _store(config: Config) -> Finding:
     from skerry.diloco.transport.probe import MOST_BYTES, probe
     from skerry.diloco.transport.store import Store
+    from skerry.storage.bucket import check_shared_folder
 
     if not config.diloco.has_islands:
         return Finding("skip", "Neither diloco.store nor diloco.coordinator is set.")
+    if folder := config.diloco.store_folder:
+        check_shared_folder(folder)
     store = Store(config.diloco)
     holds = "holds a run" if store.find_run() else "holds no run yet"
     link = store.retried(lambda: probe(store.bucket, MOST_BYTES))

@@ -146,3 +146,14 @@ def test_a_rollback_holds_in_a_bucket_when_the_disk_is_lost(train, bucket):
         ("step-4", True),
         ("step-6", True),
     ]
+
+
+def test_a_users_own_config_toml_is_set_aside_and_skerrys_is_not(train, tmp_path):
+    path = tmp_path / "run/config.toml"
+    path.parent.mkdir()
+    path.write_text(mine := "[optim]\nlr = 0.001\n")
+    train({"run.stop_after": 2})
+    train({"run.stop_after": 4})
+    path.write_text(annotated := "# Why this learning rate.\n" + path.read_text())
+    train({"run.stop_after": 6})
+    assert {own.read_text() for own in path.parent.glob("set-aside/*/config.toml")} == {mine, annotated}

@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 import skerry
+from skerry.cli import main
 from tests import command
 from tests.chats import chat_model
 from tests.command import TINY, events, flags
@@ -149,3 +150,22 @@ def test_a_run_keeps_its_commits_asks_once_and_resumes_with_no_hub(documents, ch
 
         words = ["prepare", "some/text", "--tokenizer", "gated/tokenizer", "--show"]
         assert "HF_TOKEN" in command.skerry(*words, env=env, status=2).stderr
+
+
+@pytest.mark.parametrize("stream", [None, True])
+def test_prepared_data_at_a_url_has_the_length_of_its_folder(stream, web, corpus, tmp_path):
+    assert main(["prepare", str(corpus), "--tokenizer", "bytes", "--out", str(tmp_path / "data")]) == 0
+    files = [path for path in (tmp_path / "data").rglob("*") if path.is_file()]
+    web.files |= {f"/{path.relative_to(tmp_path)}": path.read_bytes() for path in files}
+    settings = {"run.epochs": 1, "data.batch_size": 64}
+    skerry.train(configure(settings, {"data.train": tmp_path / "data", "run.dir": tmp_path / "here"}))
+    remote = {"data.train": f"{web.url}/data", "data.stream": stream, "run.dir": tmp_path / "there"}
+    skerry.train(configure(settings, remote))
+    assert command.hashes(tmp_path / "there") == command.hashes(tmp_path / "here")
+
+
+def test_a_web_servers_index_page_is_not_trained_on(web, tmp_path):
+    answer = web.answer
+    web.answer = lambda path: (200, {"Content-Type": "text/html"}, b"<ul>") if path == "/books/" else answer(path)
+    with pytest.raises(skerry.InputError, match="a web page that lists a folder"):
+        skerry.train(configure({"data.train": f"{web.url}/books/", "run.dir": tmp_path}))

@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
     from skerry.diloco.transport.client import is_loopback
     from skerry.diloco.transport.secret import VARIABLE, credentials_from
     from skerry.diloco.transport.server import Server, listen, store_routes
-    from skerry.storage.bucket import Bucket
+    from skerry.storage.bucket import Bucket, check_shared_folder
 
     credentials = credentials_from(None)
     if not is_loopback(host) and not credentials and not args.insecure:
@@ -58,6 +58,7 @@ def main(argv: list[str]) -> int:
         port = listener.getsockname()[1]
         folder = (args.dir or Path(f"runs/coordinator-{port}")).expanduser()
         claim(folder, "--dir", stack)
+        check_shared_folder(folder)
         signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # Before any thread starts, so that none takes them.
         routes = store_routes(Bucket(str(folder), _DISK_TIMEOUT), args.heartbeat_timeout)
         stack.enter_context(closing(Server(listener, routes, credentials)))

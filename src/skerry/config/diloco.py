@@ -17,7 +17,7 @@ from pydantic import (
 
 from skerry.config.optim import Decay, Fraction
 from skerry.config.section import Section
-from skerry.storage.bucket import check_url
+from skerry.storage.bucket import check_url, folder_of
 
 Codec = Literal["none", "bf16", "int8", "int4", "entropy", "topk"]
 _BYTES_A_MEGABIT = 125_000
@@ -128,6 +128,10 @@ class DilocoConfig(Section):
         """From `coordinator`, or from a `store` that names one."""
         before, _, address = (self.store or "").partition(COORDINATOR_SCHEME)
         return address if address and not before else self.coordinator
+
+    @property
+    def store_folder(self) -> Path | None:
+        return folder_of(self.store) if self.store else None
 
     @property
     def store_is_reused(self) -> bool:

@@ -4,6 +4,7 @@ import io
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
@@ -129,3 +130,11 @@ def dump_config(config: Config, *, only_given: bool = False, with_passwords: boo
     if not with_passwords:
         values = redacted(values)
     return tomli_w.dumps({name: section for name, section in values.items() if section})
+
+
+def is_as_dumped(path: Path) -> bool:
+    """Whether a file has nothing that `dump_config` would lose, such as a comment."""
+    try:
+        return tomli_w.dumps(read_toml(path)).encode() == path.read_bytes()
+    except InputError:
+        return False

@@ -10,7 +10,7 @@ from skerry.diloco.transport.secret import read_secret
 from skerry.errors import InputError
 from skerry.hashing import digest
 from skerry.models.spec import ModelSpec
-from skerry.storage.bucket import folder_of
+from skerry.storage.bucket import check_shared_folder
 
 
 def island_name(config: Config) -> str:
@@ -23,9 +23,11 @@ def check_islands(whole: Config, spec: ModelSpec) -> None:
     """Raises InputError."""
     config = whole.diloco
     read_secret(config.secret_file)
-    folder = folder_of(config.store) if config.store else None
+    folder = config.store_folder
     if folder and folder.resolve() == Path(whole.run.dir).resolve():
         raise InputError("diloco.store is shared by all islands, and run.dir is this one's own. Make them differ.")
+    if folder:
+        check_shared_folder(folder)
     if config.serves:
         endpoint(config)
     if config.fragments:

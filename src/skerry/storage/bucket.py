@@ -3,9 +3,13 @@
 import math
 import os
 import re
+import stat
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
@@ -24,6 +28,10 @@ _LARGEST_COPY = 5 * 10**9
 _LONGEST_READ = timedelta(days=1)
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 _CLOSED = re.compile("IncompleteMessage|ConnectionReset|BrokenPipe|UnexpectedEof|Canceled|ChannelClosed")
+_REFUSAL = re.compile(r"^(400|40[1345]|501)|region|bucket$|Permission denied")
+_PASSING = re.compile(r"\((RequestTimeout|IncompleteBody|BadDigest|PriorRequestNotComplete|Throttl|\w+LimitExceeded)")
+"""S3's codes that come with a status of 400, though another try may work."""
+_SECONDS_BETWEEN_RENEWALS = 2.0
 _STALE_CONNECTIONS = 8
 """MinIO hangs up after a lost race. Through a proxy, that shows only when the connection is used again."""
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -85,6 +93,26 @@ def folder_of(where: str) -> Path | None:
     """None for a bucket."""
     path = where.removeprefix("file://")
     return None if is_url(path) else Path(path).expanduser()
+
+
+def check_shared_folder(folder: Path) -> None:
+    """Raises InputError unless this user can do there all that a store needs. The folder need not exist yet."""
+    there = next(own for own in [folder.absolute(), *folder.absolute().parents] if own.exists())
+    for own in [there, *folder.glob("*/"), *folder.glob("*/*/")]:
+        if not os.access(own, os.R_OK | os.W_OK | os.X_OK) and own.exists():
+            raise InputError(
+                f"this user cannot write to {own}, and every island writes to the store. Give the sites' users a "
+                f"group, and run `chgrp -R GROUP {folder}` and `chmod -R g+rwXs {folder}`; or choose another folder."
+            )
+    try:
+        with tempfile.TemporaryDirectory(prefix=".links-", dir=there) as trial:
+            (Path(trial) / "first").touch()
+            os.link(Path(trial) / "first", Path(trial) / "second")
+    except OSError as error:
+        raise InputError(
+            f"cannot make a hard link in {there} ({error.strerror}), and islands agree by those. Choose a folder on "
+            "another file system. If this one is a mounted bucket, name the bucket by its URL."
+        ) from None
 
 
 def _s3_options(client: dict[str, Any]) -> dict[str, Any]:
@@ -178,11 +206,19 @@ def _request(action: Callable[[], T]) -> T:
                 continue
             reason = _reason(error)
             refusals = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError | NotImplementedError
-            denied = isinstance(error, refusals) or re.search(
-                r"^(400|40[1345]|501)|region|bucket$|Permission denied", reason
-            )
-            raise Unavailable(reason, bool(denied)) from None
+            is_refusal = isinstance(error, refusals) or _REFUSAL.search(reason)
+            raise Unavailable(reason, denied=bool(is_refusal) and not _PASSING.search(reason)) from None
     raise AssertionError
+
+
+def _make_folders(top: Path, key: str) -> None:
+    """With the top folder's permissions, whatever the umask, since other users' islands write to them too."""
+    top.mkdir(parents=True, exist_ok=True)
+    mode = stat.S_IMODE(top.stat().st_mode) & ~stat.S_ISVTX
+    for parent in reversed(Path(key).parents[:-1]):
+        with suppress(FileExistsError, FileNotFoundError):  # A folder goes with its last object.
+            (top / parent).mkdir()
+            (top / parent).chmod(mode)
 
 
 def _facts(meta: dict[str, Any]) -> Facts:
@@ -203,14 +239,33 @@ class Bucket:
         self._folder = folder_of(where)
         self._options = {} if self._folder else _options_for(where)
         self._clients: dict[float, Any] = {}
+        self._renewed_at = -math.inf
+
+    def _request(self, action: Callable[[], T]) -> T:
+        try:
+            return _request(action)
+        except Unavailable as error:
+            if error.denied:
+                self._read_credentials_again()
+            raise
+
+    def _read_credentials_again(self) -> None:
+        """A file of them may have been renewed. While it is being rewritten, the old ones stay."""
+        if self._folder or time.monotonic() < self._renewed_at + _SECONDS_BETWEEN_RENEWALS:
+            return
+        self._renewed_at = time.monotonic()
+        with suppress(InputError):
+            self._options = _options_for(self.where)
+            self._clients = {}
 
     def _client(self, upload_bytes: int = 0) -> Any:
         """The read timeout runs during an upload too, so each size of upload has a client with its own."""
         doublings = round(math.log2(1 + upload_bytes / SLOWEST_UPLOAD / self._timeout))
         seconds = self._timeout * 2**doublings
-        if seconds not in self._clients:
-            self._clients[seconds] = self._open(timedelta(seconds=seconds))
-        return self._clients[seconds]
+        clients = self._clients  # Another thread may replace them.
+        if seconds not in clients:
+            clients[seconds] = self._open(timedelta(seconds=seconds))
+        return clients[seconds]
 
     def _open(self, read_timeout: timedelta) -> Any:
         from obstore import exceptions, store
@@ -256,11 +311,14 @@ class Bucket:
             raise
 
     def _is_listed(self, key: str) -> bool:
-        just_before = f"{key[:-1]}{chr(ord(key[-1]) - 1)}~"
+        before_last = chr(ord(key[-1]) - 1).replace("/", ".")  # A slash there could make an empty folder's name.
         folder = key.rpartition("/")[0] or None
-        listing = self._client().list(folder, offset=just_before, chunk_size=1)
-        following: list[Any] = _request(lambda: next(iter(listing), []))
-        return any(own["path"] == key for own in following)
+
+        def first_from_key_on() -> str | None:
+            listing = self._client().list(folder, offset=f"{key[:-1]}{before_last}~", chunk_size=1)
+            return next((own["path"] for own in chain.from_iterable(listing) if own["path"] >= key), None)
+
+        return self._request(first_from_key_on) == key
 
     def get_range(self, key: str, start: int, stop: int) -> memoryview | None:
         """Shorter, if the object is."""
@@ -279,14 +337,14 @@ class Bucket:
     def _put(self, key: str, body: bytes, mode: str) -> bool:
         def write() -> None:
             if self._folder:
-                self._folder.mkdir(parents=True, exist_ok=True)
+                _make_folders(self._folder, key)
             self._client(len(body)).put(key, body, mode=mode, use_multipart=False)
             if self._folder:  # obstore does not sync, and a record that a power cut has emptied would end the run.
                 with suppress(FileNotFoundError), open(self._folder / key, "rb") as file:
                     os.fsync(file.fileno())
 
         try:
-            _request(write)
+            self._request(write)
         except FileExistsError:
             return False
         except FileNotFoundError:
@@ -303,11 +361,11 @@ class Bucket:
 
     def upload(self, key: str, file: Path) -> None:
         """Of any size, in parts."""
-        _request(lambda: self._client(4 * _PART_BYTES).put(key, file, chunk_size=_PART_BYTES, max_concurrency=4))
+        self._request(lambda: self._client(4 * _PART_BYTES).put(key, file, chunk_size=_PART_BYTES, max_concurrency=4))
 
     def stream(self, key: str, start: int = 0) -> Iterator[bytes]:
         """An object of any size, from a byte on. Raises FileNotFoundError if there is none."""
-        found = _request(lambda: self._client().get(key, options={"range": {"offset": start}} if start else {}))
+        found = self._request(lambda: self._client().get(key, options={"range": {"offset": start}} if start else {}))
         chunks = found.stream(min_chunk_size=1 << 16)
         try:
             yield from chunks
@@ -324,7 +382,7 @@ class Bucket:
                 for chunk in self.stream(key):
                     writer.write(chunk)
 
-        _request(through_this_host if size > _LARGEST_COPY else lambda: self._client(size).copy(key, to))
+        self._request(through_this_host if size > _LARGEST_COPY else lambda: self._client(size).copy(key, to))
 
     def facts(self, key: str) -> Facts | None:
         return self._unless_missing(key, lambda: _facts(self._client().head(key)))
@@ -332,7 +390,9 @@ class Bucket:
     def listing(self, prefix: str = "") -> dict[str, Facts]:
         """The objects under a prefix, by key."""
         with suppress(FileNotFoundError):
-            return {own["path"]: _facts(own) for own in _request(lambda: self._client().list(prefix or None).collect())}
+            return {
+                own["path"]: _facts(own) for own in self._request(lambda: self._client().list(prefix or None).collect())
+            }
         return {}
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
@@ -342,4 +402,4 @@ class Bucket:
         """Those that have gone already are no error."""
         for key in keys:
             with suppress(FileNotFoundError):
-                _request(lambda: self._client().delete(key))  # noqa: B023
+                self._request(lambda: self._client().delete(key))  # noqa: B023

@@ -105,6 +105,8 @@ def _matches_elsewhere(url: str) -> Matches:
         entries = filesystem.glob(path, detail=True)
     else:
         entries = {path: filesystem.info(path)}
+        if entries[path].get("mimetype") == "text/html" and entries[path]["url"].endswith("/"):
+            raise InputError(f"{url} is a web page that lists a folder. Name its files, as in {url.rstrip('/')}/*.txt.")
         if entries[path]["type"] == "directory":
             entries = filesystem.find(path, detail=True)
             folder = _url_of(path, filesystem, url, path).partition("::")[0]

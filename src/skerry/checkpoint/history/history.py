@@ -22,6 +22,7 @@ from skerry.checkpoint.history.catalogue import Catalogue, stored_lineage, surve
 from skerry.checkpoint.history.folder import ASIDE, HOME, Folder, write_whole
 from skerry.checkpoint.history.remote import Remote
 from skerry.config import Config, dump_config
+from skerry.config.load import is_as_dumped
 from skerry.errors import InputError, RunError
 from skerry.ranges import Ranges
 from skerry.redaction import redacted
@@ -128,7 +129,15 @@ class History:
         if self.remote:
             self._clear_remote(self.remote, label)
         if resolved:
+            self._set_aside_users_config(label, is_first_job=len(lineage.stretches) == 1 and not local.manifests)
             self._on_a_full_disk(lambda: write_whole(run_dir / "config.toml", dump_config(resolved).encode()))
+
+    def _set_aside_users_config(self, label: str, is_first_job: bool) -> None:
+        """A run file may lie in the folder that it names, and Skerry's own may have been given comments."""
+        path = self.folder.run_dir / "config.toml"
+        if path.exists() and (is_first_job or not is_as_dumped(path)):
+            aside = self.folder.set_aside([path], label)
+            log.warning("Skerry keeps the run's settings in %s, so the file that was there is now in %s.", path, aside)
 
     def _is_a_copy(self, request: JobRequest) -> bool:
         """Then the run that it was copied from may go on writing to its trackers."""

@@ -40,7 +40,17 @@ class _Opened(NamedTuple):
     @property
     def has_an_end(self) -> bool:
         """Whether all of it is at hand."""
-        return not self.source.is_random and not any(isinstance(shard, StreamedShard) for shard in self.shards)
+        return not self.source.is_random and not self.is_streamed
+
+    @property
+    def is_streamed(self) -> bool:
+        return any(isinstance(shard, StreamedShard) for shard in self.shards)
+
+    @property
+    def is_prepared_elsewhere(self) -> bool:
+        """Then its manifest gives its length. It has a stream's order, however much of it is at hand."""
+        remote = self.source.remote
+        return bool(remote) and all(file.format == "prepared" for file in remote) and not self.source.settings.limit
 
 
 def _shards_of(sources: list[_Opened]) -> list[Shard]:
@@ -140,7 +150,10 @@ class Corpus:
         self.config = sizing.with_steps(config, self.census, self.rows_per_epoch)
         """With the settings that follow the data."""
         if self.config.run.epochs and not self.rows_per_epoch:
-            raise InputError("run.epochs needs data of a known length, not random or streamed. Set run.tokens.")
+            raise InputError(
+                "run.epochs needs data of a known length, not random or streamed. "
+                "Set run.tokens, or run `skerry prepare` on it first."
+            )
 
         self.val = self._open_validation(val)
         text_bytes = [own.text_bytes if isinstance(own, TextRows) else 0 for own in self.val.values()]
@@ -193,11 +206,12 @@ class Corpus:
 
         by_source = [own.shards for own in sources]
         shards = _shards_of(sources)
-        streamed = any(isinstance(shard, StreamedShard) for shard in shards)
+        streamed = any(own.is_streamed for own in sources)
+        in_windows = streamed or any(own.is_prepared_elsewhere for own in sources)
         is_chat = any(_has_conversations(own, shard_order(len(own), key, epoch=0)[0]) for own in by_source if own)
         if is_chat:
             shards = self._packed(name, shards)
-        window = self._data.shuffle_window or (_STREAM_WINDOW if streamed else None)
+        window = self._data.shuffle_window or (_STREAM_WINDOW if in_windows else None)
         rows = ShuffledRows(
             name,
             shards,
@@ -206,10 +220,11 @@ class Corpus:
             key=key,
             window=window,
             streamed=streamed,
+            has_length=all(own.is_prepared_elsewhere for own in sources if own.is_streamed),
             vocab_size=self._vocab_size,
         )
         fingerprints = [shard.fingerprint() for shard in shards]
-        if is_chat and streamed and self._chat:  # A streamed shard's fingerprint leaves the template out.
+        if is_chat and in_windows and self._chat:  # A streamed shard's fingerprint leaves the template out.
             fingerprints.append(self._chat.fingerprint or "")
         return _Component(name, rows, [fingerprints, window])
 

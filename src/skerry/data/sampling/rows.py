@@ -174,6 +174,7 @@ class ShuffledRows:
         key: int,
         window: int | None,
         streamed: bool,
+        has_length: bool,
         vocab_size: int,
     ) -> None:
         """`window` is in tokens. A stream always has one."""
@@ -198,7 +199,7 @@ class ShuffledRows:
         self._closed = False
         if not self._first_chain.has(0):
             raise InputError(f"{name} holds no documents. Check the path, and data.text_column.")
-        self.rows_per_epoch = None if streamed else self._rows_up_to(math.inf)
+        self.rows_per_epoch = self._rows_up_to(math.inf) if has_length else None
 
     def _rows_up_to(self, limit: float) -> int:
         """`limit`, or the rows in an epoch if they are fewer."""

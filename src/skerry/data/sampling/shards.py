@@ -19,7 +19,7 @@ from skerry.data.preparing.warnings import tally_of, warn_of_doubts
 from skerry.data.sampling.order import permute
 from skerry.data.sampling.rows import ShardChain
 from skerry.data.sampling.stream import StreamCache, StreamedShard
-from skerry.data.sources.inputs import TOKENISED, Source, files_used
+from skerry.data.sources.inputs import STREAM_BYTES, TOKENISED, Source, files_used
 from skerry.data.tokens import prepared
 from skerry.data.tokens.foreign import TokenisedShard
 from skerry.data.tokens.prepared import Chunk, ShardCounts, ShardWriter, StoredShard, Tally
@@ -57,7 +57,7 @@ class ShardOpener:
                 continue
             for file in files:
                 if file.format == "prepared":
-                    shards += self._prepared(file)
+                    shards += self._prepared(file, source.settings.stream)
                 else:
                     shards.append(self._token_file(source, file))
         if source.settings.limit:
@@ -86,8 +86,8 @@ class ShardOpener:
             )  # fmt: skip
         return shard
 
-    def _prepared(self, manifest: File) -> Sequence[Shard]:
-        """The shards of a folder that `skerry prepare` wrote. A remote one's are streamed."""
+    def _prepared(self, manifest: File, stream: bool | None) -> Sequence[Shard]:
+        """The shards of a folder that `skerry prepare` wrote. `stream` is as `data.stream`."""
         listed = prepared.read_manifest(manifest, self._data.retries)
         base = manifest.path.rpartition("/")[0]
         if self._tokenizer and listed["tokenizer"] != self._tokenizer.fingerprint:
@@ -102,12 +102,19 @@ class ShardOpener:
             )
         if not is_url(base):
             return [StoredShard(Path(base) / counts["name"], counts) for counts in listed["shards"]]
-        shards = []
+        if stream is None:
+            stream = sum(map(prepared.bin_bytes, listed["shards"])) > STREAM_BYTES
+        shards: list[Shard] = []
         for counts in listed["shards"]:
             url = f"{base}/{counts['name']}"
-            self._stream.record_size(counts["hash"], counts)
+            key = counts["hash"]
             fetch = partial(_copy_shard, url, counts, self._data.retries)
-            shards.append(StreamedShard(url, counts["tokens"], counts["hash"], counts["hash"], fetch, self._stream))
+            if stream:
+                self._stream.record_size(key, counts)
+                shards.append(StreamedShard(url, counts["tokens"], key, key, fetch, self._stream))
+            else:
+                prefix = cache_dir() / "tokens" / key
+                shards.append(StoredShard(prefix, fetch(prefix)))
         return shards
 
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:

@@ -29,7 +29,7 @@ from skerry.text import printable
 _NAMED = 5
 """The most files that a message names."""
 TOKENISED = ("bin", "nanogpt", "zeroband", "megatron", "npy", "prepared")
-_STREAM_BYTES = 4e9
+STREAM_BYTES = 4e9
 """A source with more remote data than this is streamed, unless `data.stream` says."""
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # The formats that read each key. Set for a source that has none of them, the key would do nothing.
@@ -66,7 +66,7 @@ class Source:
     def streamed(self) -> bool:
         if self.settings.stream is not None:
             return self.settings.stream
-        return sum(file.size for file in self.remote) > _STREAM_BYTES
+        return sum(file.size for file in self.remote) > STREAM_BYTES
 
     @cached_property
     def remote(self) -> list[File]:

@@ -13,10 +13,11 @@ from skerry.cache import version_of
 from skerry.config.data import SourceConfig
 from skerry.data.files import File, format_of
 from skerry.data.sources.folders import Role, chosen_split
+from skerry.data.tokens.prepared import MANIFEST
 from skerry.errors import InputError, RunError
 from skerry.storage.bucket import is_url
 from skerry.storage.retrying import is_busy, retried, retrying
-from skerry.storage.urls import matches
+from skerry.storage.urls import exists, matches
 from skerry.text import printable
 
 T = TypeVar("T")
@@ -32,8 +33,15 @@ class Listing(NamedTuple):
     """Whether it is a data set of plain text, which has a document on each line."""
 
 
+def _may_be_a_web_folder(url: str) -> bool:
+    return bool(re.fullmatch(r"https?://[^?#*]+", url)) and not format_of(url)
+
+
 def listing_of(path: str, retries: int) -> Listing:
     if is_url(path):
+        manifest = f"{path.rstrip('/')}/{MANIFEST}"
+        if _may_be_a_web_folder(path) and exists(manifest, retries):  # A web server cannot list a folder.
+            path = manifest
         files, folder = retried(lambda: matches(path), path, retries)
         return Listing(
             [File(url, size, format_of(url) or "", version) for url, (size, version) in files.items()], folder

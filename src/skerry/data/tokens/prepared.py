@@ -186,7 +186,7 @@ class ShardWriter:
             open(self._prefix.with_suffix(".idx"), "ab") as ends,
         ):
             # A killed writer may have got further than its last note.
-            ids.truncate(_bin_bytes(written))
+            ids.truncate(bin_bytes(written))
             ends.truncate(_idx_bytes(written))
             noted_at = time.monotonic()
             for chunk in chunks:
@@ -206,7 +206,7 @@ class ShardWriter:
             return written, hash_stream(ids)
 
 
-def _bin_bytes(written: WrittenCounts) -> int:
+def bin_bytes(written: WrittenCounts) -> int:
     return written["tokens"] * written["bits"] // 8
 
 
@@ -216,7 +216,7 @@ def _idx_bytes(written: WrittenCounts) -> int:
 
 def _files_hold(prefix: Path, written: WrittenCounts) -> bool:
     """Whether a shard's files are long enough for its counts."""
-    sizes = {".bin": _bin_bytes(written), ".idx": _idx_bytes(written)}
+    sizes = {".bin": bin_bytes(written), ".idx": _idx_bytes(written)}
     try:
         return all(prefix.with_suffix(suffix).stat().st_size >= size for suffix, size in sizes.items())
     except FileNotFoundError:
@@ -236,7 +236,7 @@ class StoredShard:
         self._prefix = prefix
         self.counts = counts
         self.name = f"{prefix}.bin"
-        self.bytes = _bin_bytes(counts)
+        self.bytes = bin_bytes(counts)
 
     def has_conversations(self) -> bool:
         return "conversations" in self.counts

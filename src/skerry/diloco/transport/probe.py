@@ -76,7 +76,7 @@ def probe(bucket: Objects, most_bytes: int) -> Link:
             raise no_condition
         return _measure(bucket, f"{prefix}/link", most_bytes)
     except Unavailable as error:
-        raise no_condition if str(error).startswith(("400", "501")) else error from None
+        raise no_condition if error.denied and str(error).startswith(("400", "501")) else error from None
     finally:
         bucket.delete(list(bucket.sizes(prefix)))
 
