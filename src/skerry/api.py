@@ -131,12 +131,11 @@ def _islands_of(run: Where) -> list[Path]:
 def _placed(
     model: Where, step: int | None, best: bool, base: Where | None, trust_remote_code: bool
 ) -> Iterator["ModelLocation"]:
-    from skerry.cli.stores import chosen_checkpoint, weights_in
+    from skerry.cli.stores import weights_in
     from skerry.inference import ModelLocation
     from skerry.parallel.device import as_a_guest
 
-    chosen = chosen_checkpoint(os.fspath(model), step, best)
-    with as_a_guest(tune_allocator=False), weights_in(chosen, trust_remote_code) as where:
+    with as_a_guest(tune_allocator=False), weights_in(os.fspath(model), step, best, trust_remote_code) as where:
         yield ModelLocation(where, trust_remote_code, os.fspath(base) if base else None)
 
 
@@ -234,12 +233,13 @@ def export(
 ) -> Path | str:
     """Write a run's model, as `skerry export` does, and return its folder or its URL."""
     from skerry.cli.export import export
-    from skerry.cli.stores import chosen_checkpoint
 
     out = os.fspath(out)
     export(
-        chosen_checkpoint(os.fspath(run), step, best),
+        os.fspath(run),
         out,
+        step=step,
+        best=best,
         adapter=adapter,
         dtype=dtype,
         shard_gb=shard_gb,

@@ -36,6 +36,10 @@ class StartOver(RunError):
         self.needs_new_ranks = needs_new_ranks
 
 
+class CutOff(RunError):
+    """A running island has been without its store for long. It saves, and waits for the store."""
+
+
 class Diverged(RunError):
     """Training has gone wrong since the last healthy checkpoint."""
 

@@ -52,3 +52,10 @@ def of_rows(rows: Iterable[int]) -> Ranges:
 
 def rows_in(ranges: Ranges) -> list[int]:
     return [row for start, stop in ranges for row in range(start, stop)]
+
+
+def without(ranges: Ranges, others: Ranges) -> Ranges:
+    for low, high in others:
+        ranges = [piece for start, stop in ranges for piece in ((start, min(stop, low)), (max(start, high), stop))]
+        ranges = joined([(start, stop) for start, stop in ranges if start < stop])
+    return ranges

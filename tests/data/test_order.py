@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.data.sampling.loader import Data
-from skerry.data.sampling.order import DataMix, permute
+from skerry.data.sampling.mix import DataMix, MixSource, Proportions
+from skerry.data.sampling.order import permute
 from skerry.data.sources.inputs import Inputs
 from skerry.parallel.mesh import Mesh
 from skerry.parallel.world import World
@@ -27,7 +28,7 @@ def test_the_shuffle_never_changes():
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=5), st.integers(0, 10**12))
 def test_a_mixture_is_exact_over_any_period(weights, periods):
-    mixture, period = DataMix(weights), sum(weights)
+    mixture, period = Proportions(weights), sum(weights)
     places = [mixture.place(periods * period + offset) for offset in range(period)]
     expected = [(source, periods * weight + n) for source, weight in enumerate(weights) for n in range(weight)]
     assert sorted(places) == expected
@@ -78,3 +79,18 @@ def test_unpacked_rows_mask_only_the_padding(corpus, documents):
     found = [[id for id in row if id != -100] for row in batch.targets.tolist()]
     assert sorted(found) == sorted(tokens_of([text])[1:17] for text in documents)
     assert step.targets == sum(map(len, found))
+
+
+@given(st.lists(st.tuples(st.lists(st.sampled_from("abcd"), min_size=1, unique=True), st.integers(1, 30)), max_size=5))
+def test_through_changes_of_the_mix_each_source_is_read_in_its_own_order(changes):
+    mix = DataMix([MixSource(name, name, 1, number) for number, name in enumerate("abcd")])
+    position = 0
+    read = {name: [] for name in "abcd"}
+    for names, rows in changes:
+        sources = [MixSource(name, name, 1 + number * rows, number) for number, name in enumerate(names)]
+        mix = mix.followed_by(DataMix(sources), position)
+        for number, index in map(mix.place, range(position, position + rows)):
+            read[names[number]].append((mix.sources[number].shuffle, index))
+        position += rows
+    for shuffle, own in enumerate(read.values()):
+        assert own == [(shuffle, index) for index in range(len(own))]

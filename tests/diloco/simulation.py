@@ -59,7 +59,7 @@ class Process:
             started=world.now,
             place=name if checkpoint else str(draw.random()),
             addresses=[],
-            workload=Workload("data", batch=1 + len(name) % 3, seq_len=8, token_limit=None),
+            workload=Workload("data", batch=1 + len(name) % 3, seq_len=8),
             speed=Speed(ranks=1),
             min_islands=world.min_islands,
             carry_on=True,
@@ -114,7 +114,7 @@ class Process:
         yield from self.member.settle(offer)
         assert self.lanes == self.member.header.lanes
         self.world.agree(self.member.run.id, self.member.header.records, self.member.header.digest)
-        if self.member.outdated:
+        if self.member.outcome.is_outdated:
             self.rows = []
 
     def end(self, state):
@@ -179,7 +179,7 @@ class Process:
             case effects.Upload(run, merge):
                 stored[run.keys.update(merge, self.offer.id, 0)] = True
                 return StoredUpdate(self.offer.id, "entropy", [[StoredLane(0, 100)]]), []
-            case effects.FetchUpdates(run, merge, updates):
+            case effects.FetchUpdates(run, merge, updates, _):
                 return self.fetch(run, merge, updates)
             case effects.StoreMeans(run, record, lanes, left_out):
                 assert not left_out, "a sound update is left out of a mean"

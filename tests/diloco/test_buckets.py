@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
@@ -83,7 +84,7 @@ def test_not_every_400_is_a_refusal(s3, code, is_final):
 
 
 def test_renewed_credentials_are_read_after_a_refusal(s3, monkeypatch):
-    monkeypatch.setattr(bucket, "_SECONDS_BETWEEN_RENEWALS", 0)
+    monkeypatch.setattr(bucket, "_BETWEEN_RENEWALS", timedelta())
     s3.keys = ["run/key"]
     s3.renew("expired")
     store = Bucket("s3://bucket/run", 5)

@@ -33,7 +33,7 @@ def member(name, data="data", link=Link(1e9, 1e9, 0.0), paces=False, **speed):  
 
 def founded(members, given=None):
     """The record that lets them all in at once."""
-    return plan_join(RUN, RUN.origin, None, members[1:], members[0], given or settings(), SIZE)
+    return plan_join(RUN, RUN.origin, None, members[1:], members[0], Wish(given or settings(), {}, 0, False), SIZE)
 
 
 def rows(ranges):
@@ -48,10 +48,8 @@ def test_every_row_is_committed_leased_or_handed_back_exactly_once(turns):
     for members in turns:
         used = {name: ranges.split(ledger.rows_of(name, "data"), count)[0] for name, (count, _) in members.items()}
         committed += [row for ranges in used.values() for row in rows(ranges)]
-        ledger = ledger.renewed(
-            {name: ranges.count(r) for name, r in used.items()},
-            {n: Demand("data", size) for n, (_, size) in members.items()},
-        )
+        ledger = ledger.struck_off({name: ranges.count(own) for name, own in used.items()})
+        ledger = ledger.renewed({name: Demand("data", size) for name, (_, size) in members.items()})
         leased = [row for name in members for row in rows(ledger.rows_of(name, "data"))]
         assert len(leased) == sum(size for _, size in members.values())
         assert sorted(committed + leased + rows(ledger.returned.get("data", []))) == list(
@@ -70,9 +68,9 @@ def test_updates_are_weighted_by_tokens_clipped_and_left_out():
     assert {name: (own.weight, own.clip) for name, own in merge.contributions.items()} == {
         "a": (0.125, 1),
         "b": (0.375, 1),
-        "c": (0.5, 0.004),
+        "c": (0.5, 0.0048),
     }
-    assert merge.left_out == ["d"]
+    assert merge.refused == {"d": "it is not finite"}
 
 
 @pytest.mark.parametrize("steps", [0, 1])
@@ -160,7 +158,7 @@ def test_the_schedule_sends_each_fragment_once_a_round_and_lands_it_after_the_de
     sent, landed = [], []
     for step in range(1, 8):
         schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=False)
-        while action := schedule.next_action():
+        while action := schedule.next_action(me):
             own = schedule.send() if action == "send" else schedule.land(header)
             (sent if action == "send" else landed).append((step, own.fragment))
     assert sent == ([(4, 0)] if fragments == 1 else [(2, 0), (4, 1), (6, 0)])

@@ -267,7 +267,7 @@ def test_islands_that_diverge_stop_and_go_on_from_a_healthy_checkpoint(corpus, t
             for name in "ab":
                 fleet.start(name, changes)
             fleet.wait("a", "b", status=status)
-        assert "no island's update has been finite" in fleet.log("a")
+        assert "has been left out of 3 merges in a row" in fleet.log("a")
         assert fleet.rounds("a")[-1]["digest"] == fleet.rounds("b")[-1]["digest"]
     assert [event["step"] for event in events(tmp_path / "a", "ready")] == [0, 14, 14]
     assert events(tmp_path / "a", "step")[-1]["loss"] < 4

@@ -97,8 +97,8 @@ def test_an_update_that_is_not_finite_is_left_out_and_its_island_stays(tmp_path,
     monkeypatch.setattr(threads, "train_on", spoil_once)
     with Sites(tmp_path, {"diloco.codec": "int8", "diloco.fragments": 1}) as sites:
         islands = sites.run(names)
-    assert [merge.left_out for merge in sites.merges()] == [["b"], [], []]
-    assert "b's update was not finite" in caplog.text
+    assert [list(merge.refused) for merge in sites.merges()] == [["b"], [], []]
+    assert "b's update is left out, as it is not finite" in caplog.text
     assert "too late" not in caplog.text
     assert_same_weights(islands["a"], islands["b"])
 
@@ -265,7 +265,7 @@ def test_a_waiting_island_makes_about_one_request_a_second(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_over_500_rounds_the_store_stays_level_and_snapshots_cost_a_quarter(tmp_path, monkeypatch, capsys):
+def test_over_500_rounds_the_updates_stay_level_and_snapshots_cost_a_quarter(tmp_path, monkeypatch, capsys):
     uploaded = {"snapshots": 0, "updates": 0}
     sizes = []
     put = Bucket.put
@@ -278,7 +278,7 @@ def test_over_500_rounds_the_store_stays_level_and_snapshots_cost_a_quarter(tmp_
     def measure(step):
         if step % 10 == 0:
             stored = Bucket(str(sites.folder), 5).sizes()
-            sizes.append(sum(size for key, size in stored.items() if "/log/" not in key))
+            sizes.append(sum(size for key, size in stored.items() if not re.search("/(log|snapshots)/", key)))
 
     monkeypatch.setattr(Bucket, "put", counted)
     with Sites(tmp_path, STEADY | {"diloco.inner_steps": 1, "run.steps": 500, "diloco.min_islands": 2}) as sites:

@@ -19,7 +19,8 @@ from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.cli.stores import open_store
 from skerry.config.diloco import LOCAL_STORE
 from skerry.diloco.island import LoopHooks, island_of
-from skerry.diloco.replay import records_from
+from skerry.diloco.log.records import Record
+from skerry.diloco.past import latest_header
 from skerry.diloco.sync import DilocoSync
 from skerry.models.registry import model_spec
 from skerry.parallel.parts import Part
@@ -68,7 +69,8 @@ class Sites(ExitStack):
     def records(self):
         store = open_store(str(self.folder))
         run = store.find_run()
-        return list(records_from(store, run, 0)) if run else []
+        count = latest_header(store, run).records if run else 0
+        return [store.read(run.keys.record(number), Record) for number in range(count)]
 
     def merges(self):
         return [record.merge for record in self.records() if record.merge]
@@ -105,8 +107,14 @@ class Sites(ExitStack):
         after_step=lambda step: None,
         went_back_at=0,
         all_joined=None,
+        data="data",
+        rows_per_epoch=None,
+        checks=None,
     ):
-        """Trains to the end or to `stop_at`. With a `folder`, it resumes from there, and saves there."""
+        """Trains to the end or to `stop_at`. With a `folder`, it resumes from there, and saves there.
+
+        `checks` makes the audit's from the island.
+        """
         config = configure(self.settings, {"diloco.island": name, "run.dir": tempfile.gettempdir()}, settings or {})
         island = SimpleNamespace(weights=drawn(0), steps=[], rates=[], events=[])
         parts = {key: Part.whole(torch.from_numpy(values)) for key, values in island.weights.items()}
@@ -117,17 +125,24 @@ class Sites(ExitStack):
             event=lambda kind, **fields: island.events.append({"event": kind, **fields}),
             section=lambda name: nullcontext(),
             latest=lambda kinds: [],
+            first=lambda kinds: [],
         )
         model = SimpleNamespace(spec=SPEC, parts=parts, buffers={})
-        data = SimpleNamespace(fingerprint="data", tokenizer=None, rows_per_epoch=None)
-        hooks = LoopHooks(self._ended.is_set, weights_replaced=lambda: None, await_written=lambda: None)
-        me = island_of(config, model, World(), data, observer, Provenance(), went_back_at)
+        data = SimpleNamespace(fingerprint=data, tokenizer=None, rows_per_epoch=rows_per_epoch, mix=None)
+        hooks = LoopHooks(
+            self._ended.is_set, weights_replaced=lambda: None, follow_mix=lambda mix: None, await_written=lambda: None
+        )
+        me = island_of(config, model, World(), data, observer, Provenance(), went_back_at, checks and checks(island))
         sync = DilocoSync(me, model, World(), saved, hooks)
         with closing(sync):
             if all_joined:
                 all_joined.wait()
             island.joined_with = {key: values.copy() for key, values in island.weights.items()}
-            while not (sync.done or sync.failure or self._ended.is_set()) and sync.progress < (stop_at or np.inf):
+            while (
+                sync.await_rows()
+                and not (sync.must_stop or self._ended.is_set())
+                and sync.progress < (stop_at or np.inf)
+            ):
                 island.steps.append(sync.rows().tolist())
                 island.rates.append(sync.lr_scale)
                 train_on(island.weights, island.steps[-1])
@@ -140,9 +155,8 @@ class Sites(ExitStack):
                 files = {f"{name}.safetensors": write_parts(folder / f"{name}.safetensors", own | island.state.lent)}
                 manifest = Manifest({}, "data", None, {}, Provenance(), island.state.record, files=files)
                 (folder / f"{name}.json").write_bytes(encode(manifest))
-            if sync.failure:
-                raise sync.failure
             sync.leave()
+            island.lacking = sync.lacking
         island.rounds = [event for event in island.events if event["event"] == "round"]
         return island
 

@@ -6,7 +6,7 @@ It runs on one device, and takes the data and compute keys of `skerry train`.
 import json
 
 from skerry.cli.arguments import Parser, add_model_arguments
-from skerry.cli.stores import chosen_checkpoint, weights_in
+from skerry.cli.stores import weights_in
 from skerry.errors import InputError
 
 
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> int:
 
     if args.data:
         flags.append(("data.val", args.data))
-    with weights_in(chosen_checkpoint(args.dir, args.step, args.best), args.trust_remote_code) as where:
+    with weights_in(args.dir, args.step, args.best, args.trust_remote_code) as where:
         scores = evaluate(ModelLocation(where, args.trust_remote_code, args.base), flags)
     print(json.dumps(scores) if args.json else eval_status(scores))
     return 0

@@ -5,7 +5,7 @@ For a run of several islands it writes the global weights.
 
 from skerry.cli.arguments import Parser, add_model_arguments, amount
 from skerry.cli.messages import messages_shown
-from skerry.cli.stores import chosen_checkpoint, weights_in
+from skerry.cli.stores import weights_in
 from skerry.errors import InputError
 from skerry.storage.bucket import folder_of
 
@@ -14,6 +14,8 @@ def export(
     where: str,
     out: str,
     *,
+    step: int | None,
+    best: bool,
     adapter: bool,
     dtype: str | None,
     shard_gb: float | None,
@@ -35,7 +37,7 @@ def export(
         raise InputError("an adapter is one file, so --shard-gb does nothing with --adapter. Remove it.")
     place = destination(out, public)
     local = folder_of(out)
-    with weights_in(where, trust_remote_code, beside=local.parent if local else None) as checkpoint:
+    with weights_in(where, step, best, trust_remote_code, beside=local.parent if local else None) as checkpoint:
         model = TrainedModel(open_checkpoint(checkpoint), trust_remote_code, base)
         if adapter:
             check_has_adapter(model)
@@ -62,8 +64,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--shard-gb", type=amount, metavar="GB", help="largest file [5]")
     args = parser.parse_args(argv)
     step = export(
-        chosen_checkpoint(args.dir, args.step, args.best),
+        args.dir,
         args.out,
+        step=args.step,
+        best=args.best,
         adapter=args.adapter,
         dtype=args.dtype,
         shard_gb=args.shard_gb,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from skerry.cli.arguments import Parser, add_model_arguments, amount, positive, whole
-from skerry.cli.stores import chosen_checkpoint, weights_in
+from skerry.cli.stores import weights_in
 from skerry.errors import InputError
 from skerry.text import printable
 
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sampling = Sampling(args.tokens, args.temperature, args.top_k, args.top_p, args.seed)
-    with weights_in(chosen_checkpoint(args.dir, args.step, args.best), args.trust_remote_code) as where:
+    with weights_in(args.dir, args.step, args.best, args.trust_remote_code) as where:
         speaker = Speaker(load(ModelLocation(where, args.trust_remote_code, args.base), args.device), sampling)
     if not args.chat:
         _show(speaker.continued(args.prompt or ""))

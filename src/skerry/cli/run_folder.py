@@ -145,6 +145,7 @@ def config_in(run_dir: Path, flags: list[tuple[str, str]]) -> Config:
             diloco.pop(key, None)
     elif "diloco.coordinator" in given:
         diloco.pop("store", None)
+        diloco.pop("join", None)
     if Path(given.get("run.dir", run_dir)).resolve() != run_dir.resolve():
         # It must not write where this one does, and has no checkpoints of its own to name.
         settings["checkpoint"].pop("remote", None)

@@ -1,4 +1,4 @@
-"""Show a run's members, their rounds and their speeds, from its store, its folder or its coordinator."""
+"""Show whether a run is going, how far it is, and what each island does. Name its store, folder or coordinator."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,10 @@ from skerry.cli.arguments import Parser
 from skerry.cli.coordinator import DEFAULT_ADDRESS
 from skerry.cli.stores import is_store, open_store
 from skerry.report import status
-from skerry.text import duration, table
+from skerry.text import duration, printable, table
+
+_APART = ("done", "problem", "members", "samples")
+"""What the first line leaves out."""
 
 
 def _facts(where: str) -> Mapping[str, Any]:
@@ -21,6 +24,8 @@ def _facts(where: str) -> Mapping[str, Any]:
 
 
 def _shown(name: str, value: Any) -> str:
+    if name == "state":
+        return value
     return f"{duration(value)} left" if name == "remaining_s" else f"{name} {value}"
 
 
@@ -35,7 +40,9 @@ def main(argv: list[str]) -> int:
     if args.json:
         print(json.dumps(facts, indent=2))
         return 0
-    print("  ".join(_shown(name, value) for name, value in facts.items() if name != "members" and value is not None))
+    print("  ".join(_shown(name, value) for name, value in facts.items() if name not in _APART and value is not None))
+    if problem := facts.get("problem"):
+        print(printable(f"{problem[0].upper()}{problem[1:]}."))
     members = facts["members"]
     if members:
         header = list(members[0])
@@ -43,4 +50,6 @@ def main(argv: list[str]) -> int:
         print(table([header, *rows]))
     else:
         print("No island has met here yet.")
+    for sample in facts.get("samples", []):
+        print(printable(f"{sample['prompt']!r} -> {sample['text']!r}"))
     return 0

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,8 @@ from skerry.storage import bucket
 from skerry.text import printable
 
 if TYPE_CHECKING:
-    from skerry.diloco.log.records import Invitation
+    from skerry.diloco.invitation import Copies
+    from skerry.diloco.log.records import Invitation, Run
     from skerry.diloco.transport.store import Store
 
 Flags = list[tuple[str, str]]
@@ -75,12 +77,15 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
 
     name = f"{name_of(where)}-{name_of(run.origin.run or run.id)[:6]}" if store.coordinator else name_of(where)
     run_dir = given.get("run.dir", f"runs/joined-{name}")
-    settings = settings_from(invitation, last.after.settings if last else run.settings, Path(run_dir), set(given))
+    copies = _copies_of_shared_data(store, run, invitation, Path(run_dir), set(given))
+    agreed = last.after.settings if last else run.settings
+    settings = settings_from(invitation, agreed, Path(run_dir), set(given), copies)
     settings.setdefault("run", {})["dir"] = run_dir
-    settings.setdefault("diloco", {})["store"] = store_url(where)
+    settings.setdefault("diloco", {}).update(store=store_url(where), join=True)
     config = load_config(None, flags, settings)
     if "data.train" not in given:
         _check_data(config, invitation)
+        config = config.replace(data={"allow_change": True})  # It follows the founder to another mix.
     elif not _can_read(config):  # The founder's keys for reading its files may not suit this site's.
         settings["data"] = {key: value for key, value in settings["data"].items() if key not in Reading.model_fields}
         config = load_config(None, flags, settings)
@@ -92,6 +97,35 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     if invitation.config.get("data", {}).get("val") and config.data.val is None:
         _say("The founder validates on files of its own. To validate here too, give --data.val.")
     return config
+
+
+def _copies_of_shared_data(
+    store: "Store", run: "Run", invitation: "Invitation", run_dir: Path, given: set[str]
+) -> "Copies":
+    """Of those that the site has none of its own for."""
+    from skerry.diloco.invitation import FOLDER
+    from skerry.diloco.log.reading import LONGEST_PAUSE
+    from skerry.diloco.log.records import SharedData
+    from skerry.diloco.sharing import copy_of
+
+    if not invitation.config.get("data", {}).get("share") or {"data.train", "data.val"} <= given:
+        return {}
+    key = run.keys.shared_data(invitation.data)
+    for tries in count():
+        if isinstance(shared := store.retried(lambda: store.read(key, SharedData)), SharedData):
+            break
+        if tries == 2:
+            _say("Waiting for the founder to put its data into the store.")
+        time.sleep(LONGEST_PAUSE)
+    assert isinstance(shared, SharedData)
+
+    home = run_dir.expanduser() / FOLDER / "data"
+    copies: Copies = {}
+    for role, sources in shared.sources.items():
+        if sources and f"data.{role}" not in given:
+            _say(f"This site takes data.{role} from the store, into {home}.")
+            copies[role] = [copy_of(store, run, own, invitation.tokenizer, home) if own else None for own in sources]
+    return copies
 
 
 def _can_read(config: Config) -> bool:
@@ -135,7 +169,7 @@ def _check_data(config: Config, invitation: "Invitation") -> None:
     paths = list(paths_in(invitation.config.get("data", {}).get("train")))
     if all(path in BUILT_IN_DATA for path in paths):
         return
-    fix = "Give --data.train a copy, or this site's own data. `skerry prepare --out URL` makes data that all can read."
+    fix = "Give --data.train a copy, or this site's own data; or restart the founder with --data.share true."
     named = printable(", ".join(map(str, paths)))
     # The fingerprint covers the order too, so the site's own choice of that is left out.
     theirs = invitation.config.get("data", {})
@@ -153,24 +187,17 @@ def _check_data(config: Config, invitation: "Invitation") -> None:
         raise InputError(f"the run trains on {named}, which holds other data here. {fix}")
 
 
-def chosen_checkpoint(where: str, step: int | None, best: bool) -> str:
-    """`where` itself, if neither says which."""
-    if step is None and not best:
-        return where
-    from skerry.checkpoint.load.choosing import best_checkpoint, checkpoint_at
-
+@contextmanager
+def weights_in(
+    where: str, step: int | None, best: bool, trust_remote_code: bool, beside: Path | None = None
+) -> Iterator[str]:
+    """The checkpoint that `step` or `best` chooses, or else `where` itself. A store's lasts as long as this is open."""
     if step is not None and best:
         raise InputError("--step and --best each choose a checkpoint. Remove one.")
-    if is_store(where):
-        raise InputError("a store has only the latest weights. For --step or --best, name an island's run folder.")
-    return str(best_checkpoint(where) if step is None else checkpoint_at(where, step))
-
-
-@contextmanager
-def weights_in(where: str, trust_remote_code: bool, beside: Path | None = None) -> Iterator[str]:
-    """`where` itself, or for a store a checkpoint of its latest weights, which lasts as long as this is open."""
     if not is_store(where):
-        yield where
+        from skerry.checkpoint.load.choosing import best_checkpoint, checkpoint_at
+
+        yield str(best_checkpoint(where) if best else where if step is None else checkpoint_at(where, step))
         return
     from skerry.cache import cache_dir
     from skerry.diloco.weights import fetch_checkpoint
@@ -178,5 +205,5 @@ def weights_in(where: str, trust_remote_code: bool, beside: Path | None = None) 
     store = open_store(where)
     home = beside if beside and beside.is_dir() else cache_dir()
     with tempfile.TemporaryDirectory(prefix=".skerry-", dir=home) as folder:
-        fetch_checkpoint(store, Path(folder), trust_remote_code)
+        fetch_checkpoint(store, Path(folder), trust_remote_code, step, best)
         yield folder

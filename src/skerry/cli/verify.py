@@ -1,4 +1,4 @@
-"""Replay a store's log from its oldest snapshot, and check every digest and later snapshot. Exits 1 at a fault."""
+"""Check a store's log for gaps, replay its recent merges, and check every digest and snapshot. Exits 1 at a fault."""
 
 import os
 
@@ -14,10 +14,10 @@ def main(argv: list[str]) -> int:
     store = open_store(args.url)
     run = store.run()
     from skerry.diloco.merge.lanes import lanes_of
-    from skerry.diloco.replay import replay
+    from skerry.diloco.replay import verify
     from skerry.models.registry import spec_from
 
     lanes = lanes_of(spec_from(store.invitation(run).model, args.trust_remote_code))
-    start, header, records = replay(store, run, lanes, os.cpu_count() or 1, whole=True, take=lambda state: None)
+    start, header, records = verify(store, run, lanes, os.cpu_count() or 1)
     print(f"All {records:,} records from step {start.step:,} to step {header.step:,} agree. Digest: {header.digest}")
     return 0

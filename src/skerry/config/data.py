@@ -152,6 +152,9 @@ class _Rows(Section):
     """The disk space for streamed shards, in GB. The least recently used ones are deleted first."""
     retries: NonNegativeInt = 6
     """Retry a failed remote read this many times, with growing pauses."""
+    share: bool = False
+    """Put this site's tokenised training and validation data into the run's store, encrypted with the secret. Sites
+    that `skerry join` then need no data of their own."""
     allow_change: bool = False
     """Resume even though the training data differs from the checkpoint's."""
 

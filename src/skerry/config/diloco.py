@@ -48,6 +48,8 @@ class DilocoConfig(Section):
     """The `HOST:PORT` of a `skerry coordinator` to use as the store. With no store at all, the run trains alone."""
     island: str | None = Field(None, min_length=1, max_length=64)
     """This island's name. The default is its first machine's name and a hash of `run.dir`."""
+    join: bool = False
+    """Join whatever run the store holds, even with other data or another seed. `skerry join` sets this."""
     min_islands: PositiveInt = 2
     """Training starts when this many islands are present. With `diloco.store` the default is 1."""
     carry_on: bool = True

@@ -117,9 +117,14 @@ class Carrier:
         return by_rank
 
     def fetch_updates(self, order: effects.FetchUpdates, fragments: int, members: list[Member]) -> dict[str, str]:
-        run, merge, updates = order
+        run, merge, updates, norms = order
         lanes = self.transfer.lanes_of(merge, fragments)
-        return _joined(self._download(lambda: self.transfer.fetch_updates(run.keys, merge, updates, members, lanes)))
+
+        def fetch() -> dict[str, str]:
+            failures = self.transfer.fetch_updates(run.keys, merge, updates, members, lanes)
+            return (self.transfer.oversized(updates, norms) if norms else {}) | failures
+
+        return _joined(self._download(fetch))
 
     def store_means(self, order: effects.StoreMeans) -> dict[str, str]:
         run, record, lanes, left_out = order

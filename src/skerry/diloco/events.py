@@ -2,19 +2,24 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
 from skerry.diloco.island import Island
+from skerry.diloco.log import shares
 from skerry.diloco.log.defaults import inner_steps_to_keep_up
-from skerry.diloco.log.header import Header, LedgerLine
+from skerry.diloco.log.header import Chosen, Header, LedgerLine
+from skerry.diloco.log.protocol import Outcome
 from skerry.diloco.log.records import Merge
-from skerry.diloco.log.settings import Settings
+from skerry.diloco.log.settings import BASE_MODEL, Settings, contrast
+from skerry.diloco.transport.costs import terabytes_a_month
 from skerry.diloco.transport.store import ByteCounter
 from skerry.metrics.observer import Observer
 from skerry.parallel.channel import Channel
+from skerry.text import duration, size_of
 
 log = logging.getLogger(__name__)
 _SHOWN_SETTINGS = ("codec", "fragments", "delay", "outer_lr", "outer_momentum", "outer_embedding_scale")
@@ -43,6 +48,8 @@ def _line(entry: LedgerLine) -> dict[str, object]:
         line |= {"tokens": own.tokens, "rows": own.rows, "norm": own.norm, "weight": own.weight}
         if own.clip < 1:
             line["clip"] = own.clip
+    if entry.left_out:
+        line["left_out"] = entry.left_out
     return line
 
 
@@ -100,7 +107,10 @@ class RoundWriter:
 class RoundLog:
     """Tells of an island's rounds. For the exchange thread."""
 
-    def __init__(self, observer: Observer, name: str) -> None:
+    def __init__(self, observer: Observer, name: str, update_bytes: Mapping[str, int] | None) -> None:
+        """`update_bytes` are by codec. None for a store whose traffic costs nothing."""
+        self._update_bytes = update_bytes
+        self._islands = 0  # For which it last gave the traffic.
         self._observer = observer
         self._name = name
         self._members: set[str] = set()
@@ -130,6 +140,7 @@ class RoundLog:
             level = logging.DEBUG if gist == self._gist else logging.INFO
             log.log(level, "Merging every %d steps: %s.", given.inner_steps, shown)
             self._gist = gist
+        self._note_traffic(chosen, given.inner_steps)
         needed = inner_steps_to_keep_up(chosen, given.inner_steps)
         if needed and not self._warned_of_links:
             self._warned_of_links = True
@@ -137,19 +148,25 @@ class RoundLog:
                 "the links cannot carry a round while the next is computed. diloco.inner_steps = %d would fit.", needed
             )
 
+    def _note_traffic(self, chosen: Chosen, inner_steps: int) -> None:
+        islands = max(2, chosen.islands)
+        if self._update_bytes is None or islands <= self._islands:
+            return
+        self._islands = islands
+        a_round = islands * shares.traffic(self._update_bytes, chosen.codec, islands).received
+        seconds = chosen.step_s * inner_steps if chosen.step_s else 60
+        log.info(
+            "With %d islands, the store sends out %s a round. At one every %s, that is %.2g TB a month.",
+            islands, size_of(a_round), duration(seconds), terabytes_a_month(a_round, seconds),
+        )  # fmt: skip
+
     def note_recipe(self, own: Settings, founders: Settings) -> None:
         """Lists where this island's data and optimizer differ from the founder's."""
-
-        def shown(recipe: Settings, key: str) -> str:
-            return repr(recipe[key]) if key in recipe else "the default"
-
-        differences = [
-            f"{key} is {shown(own, key)} here and {shown(founders, key)} there"
-            for key in own | founders
-            if own.get(key) != founders.get(key)
-        ]
-        if differences:
-            log.warning("this island differs from the founder, which is allowed: %s.", "; ".join(differences))
+        # A site that joins gets its first weights from the store.
+        keys = [key for key in own | founders if own.get(key) != founders.get(key) and key != BASE_MODEL]
+        if keys:
+            differences = "; ".join(contrast(key, own, founders) for key in keys)
+            log.warning("this island differs from the founder, which is allowed: %s.", differences)
 
     def _note_members(self, header: Header) -> None:
         others = header.members - {self._name}
@@ -163,7 +180,14 @@ class RoundLog:
                 log.info("%s %s at step %d.", ", ".join(sorted(names)), change, header.step)
         self._members = header.members
 
-    def caught_up(self, before: Header, after: Header, fork: Header | None) -> None:
+    def caught_up(self, before: Header, after: Header, outcome: Outcome) -> None:
+        fork = outcome.fork
+        rollback = outcome.rollback
+        if rollback:
+            self._observer.event("rollback", step=after.step, by_owner=rollback.by_owner, suspect=rollback.suspect)
+            cause = "its owner has asked for that" if rollback.by_owner else "a merge had harmed the model"
+            suspect = f" In it, {rollback.suspect}'s update was much the largest." if rollback.suspect else ""
+            log.warning("the run goes back to step %d, as %s.%s", after.step, cause, suspect)
         if fork is None:
             self._observer.event("member", island=self._name, change="healed", step=after.step, split=False)
             log.info("Fetched the shared state of step %d.", after.step)
@@ -173,11 +197,12 @@ class RoundLog:
                 "member", island=self._name, change="healed", step=after.step, split=True,
                 shared_step=fork.step, lost_tokens=lost,
             )  # fmt: skip
+        if fork and not rollback:
             cause = "have been rolled back" if after.rolled_back_at > before.rolled_back_at else "are further on"
             log.warning(
                 "this island's history differed from the others' after step %d. They %s, so its own work from there "
                 "to step %d, %s tokens, is set aside. It goes on from their step %d.",
-                fork.step, cause, before.step, f"{lost:,}", after.step,
+                fork.step, cause, before.step, f"{before.tokens - fork.tokens:,}", after.step,
             )  # fmt: skip
         self._start_round()
 
@@ -186,9 +211,10 @@ class RoundLog:
     ) -> RoundEvent | None:
         """Notes a merge, given the mean update's squared norm and the time taken. An event if it ends a round."""
         self.note_changes(after)
-        for name in merge.left_out:
-            self._observer.event("member", island=name, change="left out", step=after.step)
-            log.warning("%s's update was not finite. It is left out, and that island resets.", name)
+        for name, reason in merge.refused.items():
+            self._observer.event("member", island=name, change="left out", step=after.step, reason=reason)
+            whose = "this island" if name == self._name else name
+            log.warning("%s's update is left out, as %s. It goes on from the global weights.", whose, reason)
         for name, own in merge.contributions.items():
             if own.clip < 1:
                 log.warning("%s's update was far larger than the others', and was scaled by %.3g.", name, own.clip)

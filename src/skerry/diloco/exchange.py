@@ -1,6 +1,5 @@
 """Moves an island's copy of the shared state on, by driving the protocol."""
 
-import json
 import logging
 import math
 import sys
@@ -13,20 +12,24 @@ from typing import Any
 
 from skerry.diloco.carrier import Carrier
 from skerry.diloco.events import RoundEvent, RoundLog
-from skerry.diloco.invitation import without_credentials
+from skerry.diloco.invitation import invitation_to, without_credentials
 from skerry.diloco.island import Island
-from skerry.diloco.log import effects
+from skerry.diloco.log import effects, retention
 from skerry.diloco.log.effects import Effect, Steps
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.protocol import Membership, Patience
-from skerry.diloco.log.records import IslandState, News, Offer, Record, Run, StartEvent, StoredUpdate
+from skerry.diloco.log.reading import Reader
+from skerry.diloco.log.records import Heartbeat, IslandState, News, Offer, Record, Run, StartEvent, StoredUpdate
 from skerry.diloco.merge.footprint import codec_of, model_size
 from skerry.diloco.merge.updates import Update
+from skerry.diloco.news import Newsdesk
+from skerry.diloco.sharing import share
 from skerry.diloco.transport.heartbeats import Activity, Heartbeats
 from skerry.diloco.transport.peers import Serving
+from skerry.diloco.transport.secret import VARIABLE
 from skerry.diloco.transport.snapshot_thread import SnapshotThread
 from skerry.diloco.transport.store import Store, drive
-from skerry.errors import InputError, RunError, Unavailable
+from skerry.errors import CutOff, InputError, RunError, Unavailable
 from skerry.typed_json import from_json, to_json
 
 log = logging.getLogger(__name__)
@@ -36,8 +39,12 @@ _SECONDS_TO_END_A_MERGE = 5.0
 """For an island that is told to stop. Its checkpoint waits for that."""
 _SECONDS_TO_HAND_OVER = 1.0
 """An island that has finished needs no store itself, so it hardly waits for one."""
-_NEWS = ("step", "eval", "round", "checkpoint", "warning")
-_BULKY = ("members", "islands", "spread", "epochs")
+_STALLS_TO_SAVE = 10
+"""An island saves once its store has failed for this many times `diloco.stall_timeout`."""
+_READABLE = (
+    f" {VARIABLE} is not set, so whoever can read there can read the weights, the updates, the tokenizer, the "
+    "settings, the losses and the samples."
+)
 _SECTIONS: dict[type, str] = {
     effects.Upload: "upload",
     effects.FetchUpdates: "fetch",
@@ -65,20 +72,22 @@ class Exchange:
         self._serving = Serving(config, store, island.rank) if config.serves else None
         me = replace(island.member, addresses=island.channel.gather(self._serving.address) if self._serving else [])
 
-        patience = Patience(config.stall_timeout, math.inf, config.grace)
+        patience = Patience(config.stall_timeout, _STALLS_TO_SAVE * config.stall_timeout, config.grace)
         if store.coordinator:
             patience = Patience(config.coordinator_timeout, config.coordinator_timeout, config.grace)
         self.membership = Membership(me, island.wish, header, size, patience)
-        self.heartbeats = Heartbeats(store, me, config.stall_timeout, is_healthy, self._news)
+        self._news = Newsdesk(island.observer)
+        self.heartbeats = Heartbeats(store, me, config.stall_timeout, is_healthy, self._news.for_heartbeat)
         self._carrier = Carrier(island, store, self._serving, size.update_bytes[codec_of(config).name], self._gives_up)
         scratch = island.config.checkpoint.stage_dir or island.config.run.dir
         self._snapshots = SnapshotThread(store, island.state, scratch, config.stall_timeout)
-        self._round_log = RoundLog(island.observer, island.name)
+        self._round_log = RoundLog(island.observer, island.name, None if config.store_folder else size.update_bytes)
         self._is_turned_away = False
 
         # Of the present call.
         self._update: StoredUpdate | None = None  # On offer. Its objects are known only once it is uploaded.
         self._ended_round: RoundEvent | None = None
+        self._has_seen_its_merge = False
         self._began = 0.0
         self._seconds_to_stop = 0.0
         self._cancelled_at: float | None = None
@@ -98,21 +107,27 @@ class Exchange:
         membership = self.membership
         before = membership.header
         self._ended_round = None
+        self._has_seen_its_merge = False
         if offer is None:
             self._note_speed(None)
         self.heartbeats.activity = Activity("joining" if membership.run is None else "merging")
         try:
             self._drive(membership.settle(offer), _SECONDS_TO_END_A_MERGE if offer else 0.0)
         except InputError:
-            self._is_turned_away = True  # Its heartbeat's key may be another's by now.
+            self._is_turned_away = (
+                self._island.name not in membership.header.expelled
+            )  # Its heartbeat's key may be another's by now.
             raise
 
         header = membership.header
         self.heartbeats.problem = None
+        self.heartbeats.note_header(header)
         self.heartbeats.activity = Activity("training", header.merges, tuple(membership.others))
         self._carrier.sources.meet([address for member in membership.others for address in member.addresses])
-        if membership.fork or (membership.outdated and header.merges != before.merges):
-            self._round_log.caught_up(before, header, membership.fork)
+        outcome = membership.outcome
+        has_missed_merges = outcome.is_outdated and header.merges != before.merges and not self._has_seen_its_merge
+        if outcome.fork or has_missed_merges:
+            self._round_log.caught_up(before, header, outcome)
         if header.founded:
             self._round_log.note_changes(header)
         return self._ended_round
@@ -120,7 +135,16 @@ class Exchange:
     def leave(self, offer: Offer) -> None:
         """Leaves a last offer behind, to be merged without this island."""
         self._drive(self.membership.leave(offer), self._island.config.diloco.stall_timeout)
-        log.info("Its last %d steps are in the store, for whoever makes the next merge.", offer.steps)
+        if offer.fault:
+            log.warning("its last %d steps are not to be merged, as %s.", offer.steps, offer.fault)
+        else:
+            log.info("Its last %d steps are in the store, for whoever makes the next merge.", offer.steps)
+
+    def note_validation(self, loss: float, targets: int) -> None:
+        """Of the global weights. For rank 0's training thread, while this is idle. It does without a failing store."""
+        if (run := self.membership.run) and math.isfinite(loss):
+            with suppress(InputError, RunError):
+                self.store.run_steps(retention.note_validation(Reader(), run, self.membership.header, loss, targets))
 
     def hand_over(self) -> None:
         """For an island that had finished before it started. It does without a store that fails."""
@@ -148,17 +172,18 @@ class Exchange:
         speed = replace(me.speed, link=self._carrier.link, step_seconds=step_seconds, merge_seconds=merge_seconds)
         self.membership.me = replace(me, speed=speed)
 
-    def _news(self) -> News:
-        events = self._island.observer.latest(_NEWS)
-        brief = [{key: value for key, value in event.items() if key not in _BULKY} for event in events]
-        return json.loads(without_credentials(json.dumps(brief)))
-
     def _drive(self, steps: Steps[None], seconds_to_stop: float) -> None:
         self._began = time.monotonic()
         self._seconds_to_stop = seconds_to_stop
         self._cancelled_at = None
         with self.store.explaining_failures():
-            drive(steps, self._timed)
+            try:
+                drive(steps, self._timed)
+            except Unavailable as error:
+                if self.store.coordinator or self.membership.run is None:
+                    raise
+                advice = "Renew the credentials, or the rights to it" if error.denied else "Check the network"
+                raise CutOff(f"the store {self.store.where} keeps failing: {error}. {advice}.") from None
 
     def _timed(self, effect: Effect) -> Any:
         with self._island.observer.section(_SECTIONS.get(type(effect), "meet")):
@@ -189,7 +214,8 @@ class Exchange:
                 return carrier.look(self.heartbeats, run.keys, members)
             case effects.SaveOrigin(keys, header):
                 if not self._island.wish.may_replace:
-                    self._say_once(logging.INFO, f"There is no run in {self.store.where}, so this island founds one.")
+                    founding = f"There is no run in {self.store.where}, so this island founds one."
+                    self._say_once(logging.INFO, founding + ("" if self.store.credentials else _READABLE))
                 return carrier.save_origin(keys, header)
             case effects.LoadSnapshot(run, header):
                 self._say_once(logging.INFO, f"Fetching the snapshot of step {header.step}.")
@@ -208,8 +234,10 @@ class Exchange:
                 return self._apply(record)
             case effects.KeepSnapshot():
                 return self._snapshots.keep(effect, self._island.name)
-            case effects.Appear(run, is_founder):
-                return self._appear(run, is_founder)
+            case effects.ShareData(run):
+                return self._island.channel.on_rank_zero(lambda: share(self.store, run, self._island, self._gives_up))
+            case effects.Appear():
+                return self._appear(effect)
             case effects.Pause(seconds, waiting_for):
                 return self._pause(seconds, waiting_for)
             case effects.Warn(message):
@@ -217,23 +245,30 @@ class Exchange:
         assert isinstance(effect, effects.Request)
         return carrier.request(effect)
 
-    def _appear(self, run: Run, is_founder: bool) -> None:
+    def _appear(self, appear: effects.Appear) -> None:
+        run, has_founded, founders, latest = appear
         island = self._island
         if island.rank:
             return
-        if not is_founder:
-            self._round_log.note_recipe(island.wish.recipe, run.recipe)
-        if not island.wish.may_replace and is_founder:
+        if run.founder != island.name:
+            self._round_log.note_recipe(island.wish.recipe, founders)
+        elif not has_founded:  # Those who join from now on get the settings in force.
+            with suppress(Unavailable):
+                self.store.carry_out(effects.Write(run.keys.invitation, invitation_to(island)), self._gives_up)
+        if not island.wish.may_replace and has_founded:
             log.info("Founded a run in %s. Other sites can `skerry join` it at any time.", self.store.where)
         elif not island.wish.may_replace and island.config.checkpoint.resume != "auto":
             log.warning(
                 "checkpoint.resume is for this island's own folder, and the run in the store goes on from its last "
-                "merge. To start anew or from a checkpoint, give diloco.store another URL."
+                "merge. To turn that back, use `skerry rollback`. To start anew, give diloco.store another URL."
             )
-        self.heartbeats.start(run.keys)
+        with suppress(Unavailable):  # Only the report needs this, and the start event below.
+            if isinstance(earlier := self.store.read(run.keys.heartbeat(island.name), Heartbeat), Heartbeat):
+                self._news.follow(earlier)
+        self.heartbeats.start(run.keys, latest)
         for event in island.observer.latest(["start"]):
             start = from_json(StartEvent, without_credentials(to_json(StartEvent(event))))
-            with suppress(Unavailable):  # Only the report needs it.
+            with suppress(Unavailable):
                 self.store.carry_out(effects.Write(run.keys.start(island.name), start), self._gives_up)
 
     def _upload(self, run: Run, merge: int) -> tuple[StoredUpdate, News]:
@@ -243,7 +278,7 @@ class Exchange:
             objects = self._carrier.upload(run.keys, merge)
         finally:
             self._snapshots.uplink_is_free.set()
-        return replace(self._update, objects=objects), self._island.channel.broadcast(self._news())
+        return replace(self._update, objects=objects), self._island.channel.broadcast(self._news.for_offer())
 
     def _apply(self, record: Record) -> Header:
         island = self._island
@@ -252,10 +287,11 @@ class Exchange:
         squared_norm = sum(island.channel.gather(self._carrier.transfer.apply(record, island.name)))
         header = replace(record.after, lanes=island.state.digests(island.channel))
         # Merges that it only replays are in others' metrics, and in the store's.
-        if self._update and island.name in [*merge.contributions, *merge.left_out]:
+        if self._update and island.name in [*merge.contributions, *merge.refused]:
             seconds = time.monotonic() - self._began
             self._ended_round = self._round_log.merged(self.membership.header, header, merge, squared_norm, seconds)
             self._update = None
+            self._has_seen_its_merge = self._news.is_in_log = True
             self._last_message = ""
         return header
 
@@ -268,6 +304,7 @@ class Exchange:
             else:
                 self._say_once(logging.INFO, f"Waiting for {waiting_for}.")
         if seconds:
+            self.heartbeats.note_header(self.membership.header)
             self._stop_if_told()
             time.sleep(seconds * self.store.pause_scale)
         return float(self._island.channel.broadcast(time.monotonic()))

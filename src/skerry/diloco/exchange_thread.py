@@ -10,15 +10,21 @@ from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from skerry.diloco.events import RoundEvent
 from skerry.diloco.exchange import Exchange
 from skerry.diloco.island import Island
 from skerry.diloco.log.header import Header
-from skerry.diloco.log.records import Offer
+from skerry.diloco.log.protocol import Outcome
+from skerry.diloco.log.records import NOT_FINITE, Offer
 from skerry.diloco.merge.gather import Transit
-from skerry.errors import RunError
+from skerry.diloco.merge.updates import Update, agreement_of
+from skerry.errors import InputError, RunError
 
 _POLL_SECONDS = 0.05
+_OPPOSED = -0.25
+"""A cosine. An honest one is near 1, and with an error buffer at worst near 0."""
 
 
 class Standing(NamedTuple):
@@ -28,8 +34,8 @@ class Standing(NamedTuple):
     done: bool
     generation: int = 0
     """Rises whenever the island is outdated. Work from an earlier generation is void."""
-    fork_step: int | None = None
-    """Set if that was because the run has left this island's history, after this step."""
+    outcome: Outcome = Outcome()
+    """Of the latest call that left it outdated."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Submission:
     step_seconds: float | None = None
     is_last: bool = False
     """It is only to be left behind. Nothing lands."""
+    is_appeal: bool = False
+    """It has no update, and only gives a verdict on the run's last merge."""
 
 
 class ExchangeThread:
@@ -72,14 +80,14 @@ class ExchangeThread:
         return settled
 
     def wait_for(self, settled: Future[Settled]) -> bool:
-        """False if the thread ended first, before the run did."""
+        """False if the thread ended first."""
         started = time.monotonic()
         while wait([settled], _POLL_SECONDS).not_done and not self._ended.is_set():
             self._while_waiting()
         self.waited_seconds += time.monotonic() - started
-        if self.failure and not isinstance(self.failure, RunError):  # After a RunError the loop still saves.
+        if self.failure and not isinstance(self.failure, InputError | RunError):  # After those the loop still saves.
             raise self.failure
-        return settled.done() or self.standing.done
+        return settled.done()
 
     def finish(self) -> None:
         """A run that is done is waited for, as a late island may need its final weights."""
@@ -95,7 +103,7 @@ class ExchangeThread:
         try:
             if self.standing.done:
                 self._exchange.hand_over()
-            while not self.standing.done and self._settle_next():
+            while self._settle_next():
                 pass
         except CancelledError:
             pass
@@ -110,7 +118,7 @@ class ExchangeThread:
         if queued is None:
             return False
         submission, settled = queued
-        is_void = submission.generation != self.standing.generation
+        is_void = submission.generation != self.standing.generation or (self.standing.done and not submission.is_appeal)
         settled.set_result(Settled() if is_void else self._settle(submission))
         return True
 
@@ -124,18 +132,30 @@ class ExchangeThread:
             round = self._exchange.settle(offer)
         finally:
             # Even a call that was cancelled may have replaced the state, and the last save has to know.
-            generation = self.standing.generation + (1 if membership.outdated else 0)
-            fork_step = membership.fork.step if membership.fork else None
-            self.standing = Standing(membership.header, membership.done, generation, fork_step)
-        return Settled(None if membership.outdated else membership.header, round)
+            standing = self.standing._replace(header=membership.header, done=membership.done)
+            if membership.outcome.is_outdated:
+                standing = standing._replace(generation=standing.generation + 1, outcome=membership.outcome)
+            self.standing = standing
+        return Settled(None if membership.outcome.is_outdated else membership.header, round)
 
     def _encoded(self, offer: Offer, submission: Submission) -> Offer:
         island = self._island
         id, now = island.channel.broadcast([secrets.token_hex(6), time.time()])
-        assert submission.transit
         codec = island.state.codec_after(self._exchange.membership.header)
-        with island.observer.section("encode"):
-            updates = island.state.encode(codec, submission.transit.arrays())
-        self._exchange.hold(id, codec.name, updates, submission.step_seconds)
+        updates = {}
+        if submission.transit and not offer.fault:
+            with island.observer.section("encode"):
+                updates = island.state.encode(codec, submission.transit.arrays())
         norm = math.sqrt(sum(island.channel.gather(sum(update.squared_norm for update in updates.values()))))
-        return replace(offer, id=id, norm=norm if math.isfinite(norm) else None, time=now)
+        fault = offer.fault or (self._misencoded(updates) if math.isfinite(norm) else NOT_FINITE)
+        self._exchange.hold(id, codec.name, {} if fault else updates, submission.step_seconds)
+        return replace(offer, id=id, norm=None if fault else norm, time=now, fault=fault)
+
+    def _misencoded(self, updates: dict[int, Update]) -> str | None:
+        """It decodes a sample, as the others will."""
+        state = self._island.state
+        samples = state.each(lambda index: agreement_of(updates[index], state.states[index].weights), updates)
+        by_rank = self._island.channel.gather(sum(samples.values(), np.zeros(3)).tolist())
+        product, true, decoded = np.sum(by_rank, axis=0)
+        is_opposed = product < _OPPOSED * math.sqrt(true * decoded)
+        return "what it has encoded is the opposite of what it has trained" if is_opposed else None

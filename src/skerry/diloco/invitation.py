@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 from skerry.checkpoint.format.manifest import Provenance
 from skerry.checkpoint.load.provenance import find_base
 from skerry.config.changes import LENGTH, MERGING, by_section, dotted, sections_of
+from skerry.config.data import DataConfig, Reading, SourceConfig
+from skerry.data.sources.folders import Role
 from skerry.data.sources.lookups import pin_of
 from skerry.diloco.log.records import Invitation
 from skerry.diloco.log.settings import Settings
@@ -46,9 +48,12 @@ _SITES_OWN = (
     "data.micro_batch_size",
     "data.cache_gb",
     "data.allow_change",
+    "data.share",
 )
 _PUBLIC_SCHEMES = (*bucket.SCHEMES, "hf", "http", "https")
 BUILT_IN_DATA = ("builtin", "random")
+Copies = dict[Role, list[Path | None]]
+"""For each of the founder's sources, this site's copy of it, if the founder has shared it."""
 
 
 def without_credentials(text: str) -> str:
@@ -76,6 +81,7 @@ def invitation_to(island: "Island") -> Invitation:
         is_whole=island.is_whole,
         files=files,
         provenance=json.loads(to_json(island.provenance)),
+        recipe=island.wish.recipe,
     )
 
 
@@ -128,8 +134,25 @@ def _pinned(sources: object, revision: Any, commits: dict[str, str]) -> object:
     return tables if commits else sources
 
 
+def _with_copies(taken: dict[str, object], copies: Copies) -> dict[str, object]:
+    """A copy is tokenised and sampled already, so it takes none of the keys that say how to read a source."""
+    section: dict[str, Any] = by_section(taken)["data"]
+    data = DataConfig(**section)
+    if "train" in copies:
+        reading = [f"data.{key}" for key in [*Reading.model_fields, "val_split"]]
+        taken = {key: value for key, value in taken.items() if key not in reading}
+    for role, folders in copies.items():
+        tables = []
+        for source, folder in zip(data.sources(role), folders, strict=True):
+            name = source.name or (source.path if isinstance(source.path, str) else ", ".join(source.path[:3]))
+            table = SourceConfig(path=str(folder), name=name, weight=source.weight) if folder else source
+            tables.append(table.model_dump(exclude_none=True))
+        taken = taken | {f"data.{role}": tables or None}
+    return taken
+
+
 def settings_from(
-    invitation: Invitation, agreed: Settings, run_dir: Path, given: set[str]
+    invitation: Invitation, agreed: Settings, run_dir: Path, given: set[str], copies: Copies
 ) -> dict[str, dict[str, object]]:
     """A joiner's settings, but for those in `given`. `agreed` are the run's latest. It writes files in `run_dir`."""
     offered: dict[str, object] = dotted(invitation.config)
@@ -138,8 +161,10 @@ def settings_from(
 
     # Validation data has no fingerprint to vouch for it, unless it is where the training data is.
     trained_on = [] if "data.train" in given else list(paths_in(taken.get("data.train")))
-    if not all(_is_public(path) or path in trained_on for path in paths_in(taken.get("data.val"))):
+    is_readable = all(_is_public(path) or path in trained_on for path in paths_in(taken.get("data.val")))
+    if not is_readable and not all(copies.get("val", [None])):
         taken = {key: value for key, value in taken.items() if not key.startswith("data.val")}
+        copies = {role: own for role, own in copies.items() if role != "val"}
         if "data.val" not in given:
             taken.pop("run.patience", None)
     # The joiner has the founder's rows only if it holds out the same ones.
@@ -160,6 +185,8 @@ def settings_from(
         taken[key] = _pinned(taken[key], taken.get("data.revision"), provenance.data_commits)
     if provenance.data_commits:
         taken.pop("data.revision", None)
+    if copies:
+        taken = _with_copies(taken, copies)
     if is_from_folder or not is_preset(str(name)):
         # Its own tokenizer, which says whether it grows, may not be at hand.
         taken["model.vocab_size"] = vocabulary_in(invitation.model)

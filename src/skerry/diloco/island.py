@@ -10,10 +10,14 @@ from pathlib import Path
 
 from skerry.checkpoint.format.manifest import Provenance
 from skerry.config import Config
+from skerry.data.sampling.corpus import Shareable
 from skerry.data.sampling.loader import Data
+from skerry.data.sampling.mix import DataMix
 from skerry.data.tokens.tokenizer import Tokenizer
+from skerry.diloco.audit import Checks
 from skerry.diloco.checks import island_name
 from skerry.diloco.log.admission import Wish
+from skerry.diloco.log.header import Pool
 from skerry.diloco.log.records import Member, Speed, Workload
 from skerry.diloco.log.settings import recipe_of, settings_of
 from skerry.diloco.merge import fused
@@ -35,6 +39,7 @@ class LoopHooks:
 
     should_stop: Callable[[], bool]
     weights_replaced: Callable[[], None]
+    follow_mix: Callable[[DataMix], None]
     await_written: Callable[[], None]
     """Returns once no save is reading the tensors that `Sync.state` gave."""
 
@@ -48,12 +53,16 @@ class Island:
     spec: ModelSpec
     tokenizer: Tokenizer | None
     provenance: Provenance
+    shared_data: Shareable
+    """Empty without `data.share`."""
     is_whole: bool
     """Whether the lanes hold all of the model's tensors."""
     rank: int
     channel: Channel
     """To the island's other ranks, for the exchange thread alone."""
     state: GlobalState
+    checks: Checks | None
+    """For the training thread alone."""
     observer: Observer
     cancelled: threading.Event
     """Set by the training thread when waiting should end."""
@@ -61,6 +70,13 @@ class Island:
     @property
     def name(self) -> str:
         return self.member.name
+
+
+def _place_of(run_dir: Path) -> str:
+    """Clones of one machine have its name and its paths, but not its boot, and containers have other inodes."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    folder = run_dir.stat()
+    return digest(socket.gethostname(), boot.exists() and boot.read_text(), folder.st_dev, folder.st_ino)[:16]
 
 
 def island_of(
@@ -71,6 +87,8 @@ def island_of(
     observer: Observer,
     provenance: Provenance,
     went_back_at: float,
+    checks: Checks | None = None,
+    is_reopened: bool = False,
 ) -> Island:
     """Collective."""
     spec = model.spec
@@ -78,28 +96,34 @@ def island_of(
     if codec_of(diloco).name == "entropy":
         fused.kernels()  # Building them in the first merge would make this island late for it.
 
-    place = digest(socket.gethostname(), str(Path(config.run.dir).resolve()))[:16]
+    place = _place_of(Path(config.run.dir))
     id, name, started, place = world.host.broadcast([secrets.token_hex(6), island_name(config), time.time(), place])
-    token_limit = config.run.token_limit(data.rows_per_epoch, config.data.seq_len)
     member = Member(
         id=id,
         name=name,
         started=started,
         place=place,
         addresses=[],
-        workload=Workload(data.fingerprint, config.data.batch_size, config.data.seq_len, token_limit),
+        workload=Workload(
+            data.fingerprint, config.data.batch_size, config.data.seq_len, checks.is_noise if checks else None
+        ),
         speed=Speed(world.size),
         min_islands=diloco.min_islands,
         carry_on=diloco.carry_on,
         paces=diloco.pacing,
+        checks=checks is not None,
     )
     tokenizer = data.tokenizer.fingerprint if data.tokenizer else None
     wish = Wish(
         settings=settings_of(config, spec.describe(), tokenizer, provenance.frozen),
-        recipe=recipe_of(config, data.fingerprint),
+        recipe=recipe_of(config, data.fingerprint, provenance.first_weights),
         went_back_at=went_back_at,
         may_replace=diloco.store_is_reused,
         is_guest=bool(diloco.store and diloco.coordinator_address),
+        pool=Pool(data.rows_per_epoch, data.mix),
+        shares_data=config.data.share,
+        is_joining=diloco.join,
+        is_reopened=is_reopened,
     )
     owned = [lane for lane in lanes_of(spec) if lane.owner(world.size) == world.rank]
     return Island(
@@ -109,10 +133,12 @@ def island_of(
         spec=spec,
         tokenizer=data.tokenizer,
         provenance=provenance,
+        shared_data=data.shareable if config.data.share else {},
         is_whole=not model.buffers and all(map(spec.trains, spec.shapes())),
         rank=world.rank,
         channel=Channel(world.size),
         state=GlobalState(owned, diloco, config.compute.threads or core_share(world.local_size)),
+        checks=checks,
         observer=observer,
         cancelled=threading.Event(),
     )

@@ -1,18 +1,19 @@
 """Working out a run's shared state from its store alone: to check every digest, or to get the weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, count, groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from skerry.diloco.log.effects import Read, Refused
 from skerry.diloco.log.header import Header
-from skerry.diloco.log.reading import Reader
+from skerry.diloco.log.reading import Reader, gap_at, on_the_way_to
 from skerry.diloco.log.records import Record, Run
+from skerry.diloco.log.retention import first_of_recent
 from skerry.diloco.log.settings import merging_of
 from skerry.diloco.merge.lanes import Lane
 from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.state import GlobalState
+from skerry.diloco.past import latest_header, missing_records, records_between
 from skerry.diloco.transport.lane_files import read_lane
 from skerry.diloco.transport.peers import Sources
 from skerry.diloco.transport.store import Store
@@ -21,7 +22,6 @@ from skerry.errors import InputError, RunError
 
 _VALUES_AT_A_TIME = 1 << 28
 """Lanes are independent, so a large model is replayed a few at a time: 2 GB of state."""
-_RECORDS_AT_A_TIME = 64
 
 
 class Replayed(NamedTuple):
@@ -30,34 +30,54 @@ class Replayed(NamedTuple):
     records: int
 
 
-def records_from(store: Store, run: Run, first: int) -> Iterator[Record]:
-    """To the log's end."""
-    for start in count(first, _RECORDS_AT_A_TIME):
-        keys = [run.keys.record(number) for number in range(start, start + _RECORDS_AT_A_TIME)]
-        for key, record in zip(keys, store.run_steps(Reader().insist(Read(keys, Record))), strict=True):
-            if record is None:
-                return
-            if isinstance(record, Refused):
-                raise RunError(f"the store's {key} is refused: {record.reason}.")
-            yield record
-
-
 def _groups(lanes: list[Lane]) -> list[list[Lane]]:
     starts = list(accumulate((lane.length for lane in lanes), initial=0))
     return [list(group) for _, group in groupby(lanes, lambda lane: starts[lane.index] // _VALUES_AT_A_TIME)]
 
 
-def replay(
-    store: Store, run: Run, lanes: list[Lane], cores: int, whole: bool, take: Callable[[GlobalState], None]
-) -> Replayed:
-    """From the newest snapshot, or if `whole` from the oldest, checking the others on the way.
+def state_at(
+    store: Store, run: Run, goal: Header, lanes: list[Lane], cores: int, take: Callable[[GlobalState], None]
+) -> Header:
+    """From the newest snapshot that leads there. `take` gets that state, a group of lanes at a time.
 
-    `take` gets the final state, a group of lanes at a time. Raises RunError at anything that is not as the log says.
+    Raises RunError, with what is wrong on the shortest way, if none does.
     """
+    failures = []
+    for snapshot in on_the_way_to(goal, store.run_steps(Reader().snapshots(run))):
+        try:
+            return _replay(store, run, snapshot.header, goal, lanes, cores, take, others=None).header
+        except RunError as error:
+            failures.append(error)
+    raise RunError(f"{failures[0]} Restore that object, or choose an earlier state with --step.")
+
+
+def verify(store: Store, run: Run, lanes: list[Lane], cores: int) -> Replayed:
+    """Replays all the recent merges, and reads every snapshot. Raises RunError at any fault."""
+    if missing := missing_records(store, run):
+        raise RunError(f"{gap_at(run, missing[0])}{f', and so are {len(missing) - 1:,} more' if missing[1:] else ''}.")
     snapshots = store.run_steps(Reader().snapshots(run))
-    start = snapshots[-1 if whole else 0].header
-    later = {own.header.records: own.header for own in snapshots if own.header.records > start.records}
-    records = list(records_from(store, run, start.records))
+    goal = latest_header(store, run)
+    others = [snapshot.header for snapshot in snapshots]
+    return _replay(store, run, first_of_recent(goal, snapshots), goal, lanes, cores, lambda state: None, others)
+
+
+def _replay(
+    store: Store,
+    run: Run,
+    start: Header,
+    goal: Header,
+    lanes: list[Lane],
+    cores: int,
+    take: Callable[[GlobalState], None],
+    others: list[Header] | None,
+) -> Replayed:
+    """With `others`, it reads those snapshots too, and lets no digest pass that differs from a record's."""
+    records = []
+    for number, record in records_between(store, run, start, goal):
+        if not isinstance(record, Record):
+            refusal = record and f"the store's {run.keys.record(number)} is refused: {record.reason}"
+            raise RunError(f"{refusal or gap_at(run, number)}.")
+        records.append(record)
     digests = [list(start.lanes) for _ in records]  # After each record.
     config = merging_of(run.settings)
 
@@ -70,14 +90,16 @@ def replay(
             _apply(store, run, transfer, record)
             for index, own in state.states.items():
                 after[index] = own.digest
-                if snapshot := later.get(record.number + 1):
-                    _read_lane(store, run, snapshot, index, own)
+        for snapshot in others or []:
+            for index, own in state.states.items():
+                _read_lane(store, run, snapshot, index, own)
         take(state)
         state.close()
 
     header = start
+    later = {own.records: own for own in others or []}
     for record, after in zip(records, digests, strict=True):
-        if record.before != header.digest:
+        if not record.expects(header) and (others or not record.suits(header)):
             raise RunError(
                 f"record {record.number} expects the digest {record.before}, and replay gives {header.digest}."
             )

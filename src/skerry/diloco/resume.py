@@ -79,6 +79,10 @@ def as_plain(sync: SyncRecord) -> SyncRecord:
     return replace(sync, diloco=None, owed=owed, former_header=to_plain(record.latest))
 
 
+def latest_header_in(sync: SyncRecord) -> Header:
+    return from_plain(_IslandRecord, sync.diloco).latest
+
+
 def _afresh(before: Header, lanes: list[str]) -> Header:
     """A state that is yet to be founded, and that goes on with the run and the ledger of `before`."""
     rounds = before.first_round
@@ -88,12 +92,14 @@ def _afresh(before: Header, lanes: list[str]) -> Header:
         lanes,
         run=before.run,
         tokens=before.tokens,
-        leases=before.leases.renewed({}, {}),
+        leases=before.leases.renewed({}),
+        pools=before.pools,
         first_step=before.step,
         first_round=rounds,
         ledger=before.ledger,
         merged_time=before.merged_time,
         rolled_back_at=before.rolled_back_at,
+        expelled=before.expelled,
     )
 
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from skerry import ranges
+from skerry.diloco.log import length
 from skerry.diloco.log.header import Header
-from skerry.diloco.log.records import Member, Offer
+from skerry.diloco.log.records import Member, Offer, Verdict
 from skerry.ranges import Ranges
 
-_PACING_SLACK = 1.1
-"""An island is not paced unless it is this many times slower than the fastest."""
 _MOST_WARMUP = 40
 """Steps. Adam's second moment takes about this long to settle, with its usual beta."""
 
@@ -57,6 +56,8 @@ class MergeSchedule:
     """Steps until an optimizer that was emptied has the full learning rate again."""
     is_late: bool = False
     """It has begun this round after the others, so even without pacing it does not keep them waiting."""
+    has_skipped: bool = False
+    """It has come to the next merge early, for lack of rows."""
 
     @classmethod
     def at(cls, header: Header, tokens: int) -> "MergeSchedule":
@@ -100,47 +101,64 @@ class MergeSchedule:
             unsent.steps += 1
             unsent.summed_lr += lr
 
-        stride = self._stride(step_seconds) if me.paces else 1
+        is_paced = me.paces and len(self.header.members) > 1
+        stride = length.stride(step_seconds, self.header.in_force.step_s) if is_paced else 1
         self.step = min(self.step + stride, self.header.steps)
         is_nearer_now = self._due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
         if is_waited_for or (me.paces and is_nearer_now):
             self.step = max(self.step, self._due)
 
-    def _stride(self, step_seconds: float | None) -> float:
-        """How many of the fastest island's steps one of this island's stands for."""
-        fastest = self.header.in_force.step_s
-        if len(self.header.members) < 2 or not step_seconds or not fastest:
-            return 1
-        slower = step_seconds / fastest
-        return slower if slower > _PACING_SLACK else 1
-
     @property
     def _due(self) -> int:
         return self.header.due(self.next_merge)
 
-    def next_action(self) -> Literal["land", "send"] | None:
-        """What is due at this step, in the order of the steps at which it fell due."""
-        if self.in_flight and self.in_flight[0].lands_at <= min(self.step, self._due):
-            return "land"
-        return "send" if self._due <= self.step else None
+    def _landing(self, sent: InFlight) -> int:
+        return min(sent.lands_at, self.header.steps)
 
-    def send(self) -> InFlight:
-        """The next fragment, with whatever it has been trained on."""
+    def next_action(self, me: Member) -> Literal["land", "send", "skip"] | None:
+        """What is due at this step, in the order of the steps at which it fell due. None if it is to train."""
+        if self.in_flight and self._landing(self.in_flight[0]) <= min(self.step, self._due):
+            return "land"
+        if self._due <= self.step:
+            return "send"
+        return "skip" if ranges.count(self.rows(me, 0)) < me.workload.batch else None
+
+    def skip(self) -> None:
+        """With no rows left, to the next step at which something is due."""
+        self.step = min([self._due, *map(self._landing, self.in_flight[:1])])
+        self.has_skipped |= self.step == self._due
+
+    def send(self, fault: str | None = None, verdict: Verdict | None = None) -> InFlight:
+        """The next fragment, with whatever it has been trained on. An island that leaves sends it before it is due."""
         fragment = self.next_merge % len(self.fragments)
         unsent = self.fragments[fragment]
-        ratio = round(unsent.mean_lr / unsent.lr_before, 4) if unsent.steps and unsent.lr_before else None
-        offer = Offer("", self._due, self.unsent_rows, unsent.targets, unsent.steps, norm=None, lr_ratio=ratio)
-        sent = InFlight(offer, fragment, lands_at=min(self._due + self.header.in_force.delay, self.header.steps))
-        self.in_flight.append(sent)
+        step = min(self._due, int(self.step))
+        lands_at = min(step + self.header.in_force.delay, self.header.steps)
+        offer = Offer(
+            id="",
+            step=step,
+            rows=self.unsent_rows,
+            targets=unsent.targets,
+            steps=unsent.steps,
+            norm=None,
+            lr_ratio=round(unsent.mean_lr / unsent.lr_before, 4) if unsent.steps and unsent.lr_before else None,
+            lands_at=lands_at,
+            is_early=self.has_skipped,
+            fault=fault,
+            verdict=verdict,
+        )
+        self.in_flight.append(InFlight(offer, fragment, lands_at))
         self.unsent_rows = 0
         self.is_late = False
+        self.has_skipped = False
         self.fragments[fragment] = Unsent(lr_before=unsent.mean_lr)
         self.next_merge += 1
-        return sent
+        return self.in_flight[-1]
 
     def land(self, header: Header) -> InFlight:
         """The oldest fragment in flight, whose merge has led to `header`."""
         self.header = header
+        self.step = min(max(self.step, header.step), header.steps)
         return self.in_flight.pop(0)
 
     def let_in(self, header: Header) -> None:

@@ -1,5 +1,6 @@
 """The training thread's side of DiLoCo: it does with the weights what `schedule` says is due."""
 
+import logging
 import statistics
 import time
 from collections import deque
@@ -12,16 +13,24 @@ from skerry import ranges
 from skerry.checkpoint.format.lineage import Abandoned
 from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.checkpoint.save.state import SyncState
+from skerry.diloco.audit import Audit
 from skerry.diloco.events import RoundWriter
 from skerry.diloco.exchange import Exchange
 from skerry.diloco.exchange_thread import ExchangeThread, Submission
 from skerry.diloco.island import Island, LoopHooks
+from skerry.diloco.log import length
+from skerry.diloco.log.header import Pool
+from skerry.diloco.log.records import Offer
 from skerry.diloco.merge.gather import LocalWeights
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.resume import Checkpointing, Flight
+from skerry.errors import CutOff, Diverged, StartOver
 from skerry.metrics.events import Counters
 from skerry.models.build import Model
 from skerry.parallel.world import World
+
+log = logging.getLogger(__name__)
+_SECONDS_TO_ASK_AGAIN = 5.0
 
 
 class _StepTimer:
@@ -60,6 +69,7 @@ class DilocoSync:
         self._world = world
         self._hooks = hooks
         self._timer = _StepTimer(island.config.diloco.step_timeout)
+        self._audit = Audit(island.checks, island.name)
         self._local = LocalWeights(lanes_of(island.spec), model.parts, world)
         self._checkpointing = Checkpointing(island, self._local, world.host, saved)
         # Each of the schedule's fragments in flight has a flight, in the same order.
@@ -89,12 +99,19 @@ class DilocoSync:
         return self._schedule.header.done and self._thread.standing.done
 
     @property
-    def failure(self) -> BaseException | None:
-        return self._thread.failure if self._is_interrupted else None
+    def must_stop(self) -> bool:
+        return self._is_interrupted or self._exchange.heartbeats.is_told_to_stop
 
     @property
-    def empty_merges(self) -> int:
-        return self._schedule.header.empty_merges
+    def lacking(self) -> str | None:
+        pools = length.unread(self._schedule.header).values()
+        names = ", ".join(sorted(pool.islands[-1] for pool in pools))
+        if not names or not self.done:
+            return None
+        return (
+            f"The run waits for {names}, whose own data has yet to be read for run.epochs. Once that is done, or "
+            "`skerry expel` has given it up, the same command here gets the final weights."
+        )
 
     @property
     def global_version(self) -> int:
@@ -107,6 +124,11 @@ class DilocoSync:
     @property
     def lr_scale(self) -> float:
         return self._schedule.lr_scale
+
+    def await_rows(self) -> bool:
+        """A validation or a save may have put the island back on the global weights."""
+        self._send_and_land()
+        return not (self._is_interrupted or self.done)
 
     def rows(self, ahead: int = 0) -> np.ndarray:
         return np.array(ranges.rows_in(self._schedule.rows(self._island.member, ahead)), np.int64)
@@ -143,25 +165,43 @@ class DilocoSync:
         with self._local.replaced_by(self._island.state.weights(), on_host=self._island.config.compute.records_graphs):
             yield
 
+    def validated(self, loss: float, targets: int) -> None:
+        if self._world.rank == 0 and not self._is_interrupted:
+            self._exchange.note_validation(loss, targets)
+
     def state(self) -> SyncState:
         self._drain()
         return self._checkpointing.state(self._schedule, self._flights, self._thread.standing.header, self.done)
 
     def leave(self) -> None:
-        if self.done:
-            return
-        self._drain()
+        if not self.done:
+            self._drain()
+        if isinstance(self._thread.failure, CutOff):
+            self._outlast(self._thread.failure)
+        elif self._is_interrupted and self._thread.failure:
+            raise self._thread.failure
+        if self._exchange.heartbeats.is_told_to_stop:
+            log.info("The run's owner has told every island to stop.")
         schedule = self._schedule
         if self._is_interrupted or self.done or not schedule.unsent_rows:
             return
+        fault = self._audit.fault(is_due=True)
         fragments = len(schedule.fragments)
         # The checkpoint has these, and logs their rounds when it is resumed.
         for sent, flight in zip(schedule.in_flight, self._flights, strict=True):
             self._local.add(flight.transit, sent.fragment, fragments)
         self._flights.clear()
-        last = schedule.send()
+        last = schedule.send(fault, self._audit.verdict)
         transit = self._local.start_reading(last.fragment, fragments)
         self._thread.wait_for(self._thread.submit(Submission(last.offer, self._generation, transit, is_last=True)))
+
+    def _outlast(self, failure: CutOff) -> None:
+        """Raises StartOver once the store answers again, unless the island is told to stop first."""
+        log.warning("%s This island has saved its work. It waits, and goes on when the store answers.", failure)
+        while not self._world.host.any(self._hooks.should_stop())[0]:
+            if self._world.host.on_rank_zero(self._exchange.store.answers):
+                raise StartOver("the store answers again")
+            time.sleep(_SECONDS_TO_ASK_AGAIN * self._exchange.store.pause_scale)
 
     def close(self) -> None:
         self._thread.finish()
@@ -187,24 +227,41 @@ class DilocoSync:
             self._schedule.let_in(self._thread.standing.header)
         elif not offered:  # The renewed lease counts from the last landing on.
             self._flights[-1].lead_to(self._thread.standing.header)
-        if self.failure:
-            raise self.failure
+        if self._is_interrupted and self._thread.failure:
+            raise self._thread.failure
+        self._follow_mix()
+        if self._island.checks and not self._is_interrupted:
+            with self.global_weights():  # Its own may have come from a checkpoint, with harm that is yet to be found.
+                self._audit.begin(self._thread.standing.header)
         self._send_and_land()
         self._thread.waited_seconds = 0.0
         self._rounds.begin()
         self._timer.begin()
 
+    def _follow_mix(self) -> None:
+        if mix := self._thread.standing.header.pools.get(self._island.member.workload.data, Pool()).mix:
+            self._hooks.follow_mix(mix)
+
     def _send_and_land(self) -> None:
-        while not self._is_interrupted and not self.done and (action := self._schedule.next_action()):
+        me = self._island.member
+        while not self._is_interrupted and not self.done and (action := self._schedule.next_action(me)):
             if action == "land":
                 self._land()
-            else:
+            elif action == "send":
                 self._send()
+            else:
+                self._schedule.skip()
 
     def _send(self) -> None:
         self._hooks.await_written()  # This merge will change the global state.
-        sent = self._schedule.send()
-        fragments = len(self._schedule.fragments)
+        schedule = self._schedule
+        fragments = len(schedule.fragments)
+        is_last = schedule.step >= self.steps
+        if is_last and schedule.header.step < self.steps and self._island.checks:
+            with self.global_weights():
+                self._audit.note_global_weights()
+        fault = self._audit.fault(is_due=schedule.next_merge % fragments == 0 or is_last)
+        sent = schedule.send(fault, self._audit.verdict)
         transit = self._local.start_reading(sent.fragment, fragments)
         if self._island.config.diloco.delay_rule == "zeroband":  # It trains on from the global weights.
             self._local.write(self._island.state.weights(), sent.fragment, fragments)
@@ -217,7 +274,7 @@ class DilocoSync:
         if not self._thread.wait_for(flight.settled):
             self._is_interrupted = True
             return
-        settled = flight.so_far()  # A fragment that was sent after the run's last is never settled.
+        settled = flight.so_far()
         if settled.header is None:
             self._restart()
             return
@@ -228,21 +285,42 @@ class DilocoSync:
         else:
             self._local.add(flight.transit, sent.fragment, len(self._schedule.fragments))
         self._rounds.write(settled.round, self._thread.waited_seconds)
+        self._audit.landed(settled.header, is_due=sent.fragment == 0 or self.done)
+        if self.done and self._audit.verdict and self._audit.verdict.harmed:
+            self._appeal()
+
+    def _appeal(self) -> None:
+        """Against the run's last merge. It is undone if the other islands find harm too."""
+        offer = Offer("", self.steps, rows=0, targets=0, steps=0, norm=None, verdict=self._audit.verdict)
+        if not self._thread.wait_for(self._thread.submit(Submission(offer, self._generation, is_appeal=True))):
+            raise self._thread.failure or Diverged("the last merge has harmed the model")
+        if self._thread.standing.generation != self._generation:
+            self._restart()
 
     def _restart(self) -> None:
         """Goes on from the shared state. The work since the island's last merge is lost, and its rows dealt again."""
         standing = self._thread.standing
-        if standing.fork_step is None:  # Rounds that will now never land are in the run's history all the same.
+        header = standing.header
+        outcome = standing.outcome
+        if outcome.fork:
+            self._checkpointing.abandon(Abandoned(outcome.fork.step, is_set_aside=True))
+        else:  # Rounds that will now never land are in the run's history all the same.
             for flight in self._flights:
                 self._rounds.write(flight.so_far().round, self._thread.waited_seconds)
-            self._checkpointing.abandon(Abandoned(standing.header.step, is_set_aside=False))
-        else:
-            self._checkpointing.abandon(Abandoned(standing.fork_step, is_set_aside=True))
+            has_lost_merges = header.tokens < self._schedule.header.tokens
+            self._checkpointing.abandon(Abandoned(header.step, is_set_aside=has_lost_merges))
         self._local.write(self._island.state.weights())
         self._hooks.weights_replaced()
-        self._schedule = self._schedule.restarted_at(standing.header)
+        self._schedule = self._schedule.restarted_at(header)
         self._flights = []
         self._generation = standing.generation
+        self._follow_mix()
+        if outcome.refusal and not self.done:
+            self._audit.refused(outcome.refusal, header)
+        else:
+            self._audit.begin(header)
+        if outcome.rollback:
+            self._audit.undone(outcome.rollback, header)
 
     def _drain(self) -> None:
         """Waits until the exchange thread is idle. What it brought back still lands on its own step."""
@@ -253,5 +331,5 @@ class DilocoSync:
 
     def _while_waiting(self) -> None:
         self._timer.note_alive()
-        if self._hooks.should_stop():
+        if self._hooks.should_stop() or self._exchange.heartbeats.is_told_to_stop:
             self._island.cancelled.set()

@@ -75,6 +75,7 @@ class Observer:
         # Keeps events in the order of their times, and guards `_unwritten`. Writing one may log a warning.
         self._lock = threading.RLock()
         self._latest: dict[str, Event] = {}  # By kind.
+        self._first: dict[str, Event] = {}
         self._write_failed = False
         self._step: int | None = None  # None until start-up has ended.
 
@@ -141,6 +142,7 @@ class Observer:
         with self._lock:
             event = _event(name, **fields)
             self._latest[name] = event
+            self._first.setdefault(name, event)
             earlier = self._unwritten
             self._unwritten = []
             self._write(self._metrics, *earlier, event)
@@ -153,6 +155,10 @@ class Observer:
     def latest(self, kinds: Iterable[str]) -> list[Event]:
         """The last event of each kind that there has been, as strict JSON allows it. For any thread."""
         return [plain(self._latest[kind]) for kind in kinds if kind in self._latest]
+
+    def first(self, kinds: Iterable[str]) -> list[Event]:
+        """As `latest`, but the first of this start."""
+        return [plain(self._first[kind]) for kind in kinds if kind in self._first]
 
     def _write(self, file: EventFile, *events: Mapping[str, object]) -> None:
         try:

@@ -6,7 +6,7 @@ from skerry.config import Config
 from skerry.config.compute import Precision
 from skerry.diloco.log import shares
 from skerry.diloco.merge.footprint import codec_of, model_size
-from skerry.diloco.transport.costs import Requests, requests_a_round
+from skerry.diloco.transport.costs import Requests, requests_a_round, terabytes_a_month
 from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, what_would_fit
 from skerry.fitting.memory import Device, DeviceUse
 from skerry.fitting.planned import footprint_of, likely_choice, steps_by_config
@@ -26,6 +26,8 @@ class Traffic(TypedDict):
     bytes_sent: float
     bytes_received: float
     seconds: float
+    terabytes_a_month: float
+    """That all the islands download, at a round a minute."""
     requests: NotRequired[Requests]
 
 
@@ -67,7 +69,14 @@ def traffic(config: Config, spec: ModelSpec, ranks: int, islands: int, mbit: flo
     size = model_size(diloco, spec)
     codec = codec_of(diloco).name
     sent, received, mean_codec = shares.traffic(size.update_bytes, codec, islands)
-    found = Traffic(islands=islands, mbit=mbit, bytes_sent=sent, bytes_received=received, seconds=sent * 8e-6 / mbit)
+    found = Traffic(
+        islands=islands,
+        mbit=mbit,
+        bytes_sent=sent,
+        bytes_received=received,
+        seconds=sent * 8e-6 / mbit,
+        terabytes_a_month=terabytes_a_month(islands * received, 60),
+    )
     if diloco.store:
         means = len(size.lanes) if mean_codec else 0
         found["requests"] = requests_a_round(diloco, size.update_bytes[codec], means, islands, ranks)

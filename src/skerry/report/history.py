@@ -140,7 +140,8 @@ def read_history(run_dir: Path, label: str) -> RunMetrics:
         step = _number(event.get("step"))
         if kind == "start" or not stretches:
             stretches.append(ProcessLife(start=_number(event.get("time"))))
-        stretches[-1].end = event.get("time")
+        if kind not in ("member", "run"):  # Those may be of what happened while its island was away.
+            stretches[-1].end = event.get("time")
         if kind == "ready" or (kind == "step" and stretches[-1].ready is None):
             stretches[-1].ready = event.get("time")
         if kind == "end":

@@ -49,7 +49,9 @@ def _steps_left(run: ResolvedRun) -> int:
     left = max(0, planned_steps(run.config, run.data.rows_per_epoch, run.alone) - run.alone.step)
     if not run.config.diloco.has_islands:
         return left
-    has_ended = saved and saved.manifest.sync.done and not checks.length_changes(saved, run.config)
+    has_ended = (
+        saved and saved.manifest.sync.done and not run.is_reopened and not checks.length_changes(saved, run.config)
+    )
     return 0 if has_ended else max(left, 1)
 
 

@@ -48,6 +48,7 @@ class Parts:
             provenance=run.provenance,
             sync=sync.record,
             shard_sizes=dict(run.data.shard_sizes),  # A copy, as the loader's threads add to it.
+            mix=run.data.mix,
             schedule=self.schedule.state(),
             health=self.guard.state(),
             first_validation=self.validator.first_validation,
@@ -83,13 +84,22 @@ def build(
         # A plain run does without the whole package.
         from skerry.diloco.island import LoopHooks, island_of
         from skerry.diloco.sync import DilocoSync
+        from skerry.run.probe import checks_of
 
+        checks = None
+        if config.optim.on_divergence != "warn":
+            checks = checks_of(data, run.alone.position, world, stepper, guard, run.spec.vocab_size)
         if model.compiled:  # Compiling after joining would hold up the other islands.
             with observer.phase("compile"):
                 stepper.gradients(data.batches(np.arange(config.data.batch_size)))
+                if checks:
+                    checks.loss()
         with observer.phase("join"):
-            island = island_of(config, model, world, data, observer, run.provenance, run.start.went_back_at)
-            hooks = LoopHooks(watch.should_stop, weights_replaced, saver.await_written)
+            went_back_at = run.start.went_back_at
+            island = island_of(
+                config, model, world, data, observer, run.provenance, went_back_at, checks, run.is_reopened
+            )
+            hooks = LoopHooks(watch.should_stop, weights_replaced, data.follow, saver.await_written)
             sync = DilocoSync(island, model, world, saved, hooks)
     stack.callback(sync.close)
 

@@ -22,7 +22,6 @@ from skerry.typed_json import from_plain, to_plain
 
 log = logging.getLogger(__name__)
 _BLOWN_STEPS = 20
-_EMPTY_MERGES = 3
 _SUSPECTS = ((2, 0), (4, 4), (16, 16))
 """For each try at getting past one spike: the steps to skip up to its first, and after that."""
 _REMEMBERED = 16
@@ -90,7 +89,6 @@ class Guard:
         self._least_patience = 2 * config.diloco.inner_steps if config.diloco.has_islands else 0
         self._unread: _Unread | None = None
         self._not_finite = 0  # Steps in a row.
-        self._empty_merges = 0
         self._leading_up: deque[Ranges] = deque(maxlen=_REMEMBERED)  # The rows up to a spike's first step.
         self._following: list[Ranges] = []
 
@@ -117,11 +115,16 @@ class Guard:
         if earlier:
             self._judge(earlier)
 
-    def watch_merges(self, empty_merges: int) -> None:
-        """Call with the merges in a row to which no island has contributed. Raises Diverged."""
-        self._empty_merges = empty_merges
-        if empty_merges >= _EMPTY_MERGES and self._optim.on_divergence != "warn":
-            raise Diverged(f"no island's update has been finite in {empty_merges} merges in a row")
+    def is_calm(self) -> bool:
+        return self._health.spike is None and not self.has_collapsed()
+
+    def has_collapsed(self) -> bool:
+        return self._health.may_have_collapsed
+
+    def excuse(self) -> None:
+        """The next loss is the ordinary one from then on."""
+        self.forget()
+        self._health.baseline = None
 
     def forget(self) -> None:
         """Call when the weights have been replaced."""
@@ -153,10 +156,7 @@ class Guard:
             return
 
         before = health.spike
-        sound_until = health.sound_until
         health.judge(unread.step, loss, unread.rows, self._probe)
-        if self._empty_merges:  # The weights are sound only because they have been put back.
-            health.sound_until = sound_until
         if health.spike and not before:
             usual = health.baseline.best if health.baseline else health.untrained
             log.warning("the loss has spiked to %.4g at step %d, from %.4g.", loss, unread.step + 1, usual)
@@ -202,18 +202,15 @@ class Guard:
     def examine(self, step: int) -> None:
         """Finds out now whether the weights of `step` are sound, which the next loss would otherwise show."""
         health = self._health
-        is_calm = health.spike is None and not health.may_have_collapsed and not self._empty_merges
-        if is_calm and health.baseline and health.harm(self._probe) <= health.baseline.margin:
+        if self.is_calm() and health.baseline and health.harm(self._probe) <= health.baseline.margin:
             health.sound_until = step
 
     def conclude(self, step: int, done: bool) -> None:
         """Before the last save. Raises Diverged if that would be of a ruined model."""
         self._catch_up()
         health = self._health
-        if done and self._empty_merges and self._optim.on_divergence != "warn":
-            raise Diverged("no island's update was finite in the last merge")
         if health.spike is None:
-            if done and not self._empty_merges and not self._not_finite:
+            if done and not self._not_finite:
                 health.sound_until = step
             return
         if health.baseline:  # A merge may have mended it since the last loss.

@@ -72,12 +72,16 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
     step = int(sync.progress)
     saved_step = step
     stop_after = config.run.stop_after or float("inf")
-    (stopped,) = world.host.any(watch.should_stop())
+    (stopped,) = world.host.any(watch.should_stop() or sync.must_stop)
     last = stopped or sync.done or step >= stop_after or validator.is_out_of_patience
     is_stored = last and parts.run.start.is_stored_at(step, sync.done)
     if step == 0 and not last:
         validator.at_start()
     while not last:
+        if not sync.await_rows():
+            step = int(sync.progress)
+            stopped = True
+            break
         with observer.section("data"):
             rows = sync.rows()
             batches = data.batches(rows, prefetch=sync.rows(ahead=1))
@@ -95,10 +99,9 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
         before = step
         step = int(sync.progress)
         due = saver.due(before, step) or sync.must_save
-        stopped, save = world.host.any(watch.should_stop(step) or bool(sync.failure), due)
+        stopped, save = world.host.any(watch.should_stop(step) or sync.must_stop, due)
         last = stopped or sync.done or step >= stop_after
         observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
-        guard.watch_merges(sync.empty_merges)
         is_best = not (stopped or sync.done) and validator.if_due(before, step)  # Those two save first.
         last = last or validator.is_out_of_patience
         if (save or is_best) and not last and parts.has_room_to_save and guard.is_worth_saving():
@@ -110,13 +113,14 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
     guard.conclude(step, sync.done or validator.is_out_of_patience)
     if sync.must_save or (step and not is_stored):
         saver.save(parts.state, last=True)
-    if sync.failure:
-        raise sync.failure
     sync.leave()
     if stopped and not sync.done:
         log.info("Stopped at step %d. The same command resumes.", step)
         return EXIT_PREEMPTED
     validator.at_end(step)
+    if sync.lacking:
+        log.info("%s", sync.lacking)
+        return EXIT_PREEMPTED
     return 0
 
 
@@ -134,8 +138,9 @@ def _go_back(reason: Diverged, config: Config, parts: Parts, rollbacks: Rollback
         reason = Diverged(f"{reason}, perhaps because the model passes the range of compute.precision = 'fp16'")
     if config.diloco.store:
         raise Diverged(
-            f"the run has diverged: {reason}. If the other islands are well, the same command joins them again. If "
-            f"not, lower optim.lr or diloco.outer_lr, and give diloco.store a new URL: it goes on there from {healthy}."
+            f"the run has diverged: {reason}. Check this island's data and optim.lr, and if the other islands fail "
+            "too, lower diloco.outer_lr. The same command then joins again at the run's last merge, and "
+            "`skerry rollback` turns the run further back."
         ) from None
     raise Diverged(
         f"the run has diverged: {reason}. The same command goes on from {healthy}. Lower optim.lr first, or among "

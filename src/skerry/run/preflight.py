@@ -33,7 +33,8 @@ def _keys_for_islands(config: Config) -> list[str]:
     harmless = ["island"]
     if config.diloco.codec == "int4":  # The config.toml of every run folder of format 1 has it.
         harmless.append("codec")
-    return [key for key in config.diloco.changed() if key not in harmless]
+    changed = [f"diloco.{key}" for key in config.diloco.changed() if key not in harmless]
+    return [*changed, "data.share"] if config.data.share else changed
 
 
 def check_settings(config: Config, ranks: int) -> None:
@@ -44,7 +45,7 @@ def check_settings(config: Config, ranks: int) -> None:
     mesh_of(config, ranks)
     if not config.diloco.has_islands and (changed := _keys_for_islands(config)):
         raise InputError(
-            f"diloco.{changed[0]} does nothing on one plain island. "
+            f"{changed[0]} does nothing on one plain island. "
             "Set diloco.store or diloco.coordinator, use `skerry local N`, or remove it."
         )
 

@@ -54,6 +54,8 @@ class ResolvedRun:
     provenance: Provenance
     alone: SyncRecord
     """Where it stands, as a plain island would take it on."""
+    is_reopened: bool
+    """Its checkpoint is of a run's end, and the store's log has gone on from there, as with a rollback."""
     compilation: Compilation
     fitted: Fitted
     """What depends on the devices."""
@@ -84,6 +86,10 @@ def resolve(
         _check_weights(found, world, start.saved, first_weights)
         data = stack.enter_context(closing(_open_data(found, world, saved)))
         _check_data(data, world, start.saved)
+        alone = _as_one_island(saved)
+        if saved and saved.mix:
+            is_same = saved.data == data.fingerprint
+            data.follow(saved.mix if is_same else saved.mix.followed_by(data.mix, alone.position) or data.mix)
         prompts = _prompts(data.config, data, found.spec)
 
     with observer.phase("model"):
@@ -93,12 +99,23 @@ def resolve(
         provenance = _provenance(found.pinned, world, spec, data, saved, first)
         chosen = chosen_keys(given, config, saved.config if saved else {}, provenance.chosen if saved else [])
 
-        alone = _as_one_island(saved)
         compilation = compilation_for(config, spec, world, planned_steps(config, data.rows_per_epoch, alone))
         is_compiled = compilation is not Compilation.EAGER
         fitted = stack.enter_context(fitter.fitting(config, spec, is_compiled, start.is_new_run))
     provenance = replace(provenance, chosen=chosen)
-    return ResolvedRun(config, start, first_weights, spec, data, prompts, provenance, alone, compilation, fitted)
+    is_reopened = world.host.on_rank_zero(lambda: _is_reopened(config, saved))
+    return ResolvedRun(
+        config, start, first_weights, spec, data, prompts, provenance, alone, is_reopened, compilation, fitted
+    )
+
+
+def _is_reopened(config: Config, saved: Manifest | None) -> bool:
+    if not (saved and saved.sync.done and saved.sync.diloco and config.diloco.has_islands):
+        return False
+    from skerry.diloco.checks import has_moved_on
+    from skerry.diloco.resume import latest_header_in
+
+    return has_moved_on(config, latest_header_in(saved.sync))
 
 
 def _first_weights(config: Config, world: World, saved: Checkpoint | None) -> TrainedModel | None:

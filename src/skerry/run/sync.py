@@ -31,10 +31,10 @@ def planned_steps(config: Config, rows_per_epoch: int | None, saved: SyncRecord)
 class Solo:
     """One plain island. `DilocoSync` has the same members, and there all methods but `rows` are collective."""
 
-    failure: BaseException | None = None
-    """Why the run has to save and end, if it has."""
-    empty_merges = 0
-    """The latest merges in a row to which no island contributed."""
+    must_stop = False
+    """Whether the run has to save and end."""
+    lacking: str | None = None
+    """For an island that is done, what the run still waits for."""
     must_save = False
     """Whether the newest checkpoint is of a history that the run has left."""
     lr_scale = 1.0
@@ -60,6 +60,10 @@ class Solo:
         """Changes when the global weights do. Ask while `global_weights` is open."""
         return self.progress
 
+    def await_rows(self) -> bool:
+        """Call before `rows`. False if there will be none."""
+        return True
+
     def rows(self, ahead: int = 0) -> np.ndarray:
         """The positions of the next step's rows; with `ahead`, the likely ones of a later step."""
         coming = [*self._owed, (self._position, self._position + (ahead + 1) * self._batch)]
@@ -82,6 +86,9 @@ class Solo:
         """While this is open, the model has the global weights."""
         yield
 
+    def validated(self, loss: float, targets: int) -> None:
+        """Call with each validation, while `global_weights` is open."""
+
     def state(self) -> SyncState:
         """What a checkpoint needs beside the model and the optimizer. Its tensors need no copy to be written."""
         record = SyncRecord(
@@ -96,7 +103,7 @@ class Solo:
         return SyncState(record)
 
     def leave(self) -> None:
-        """Call after the last save. It hands on work that would be lost if this island never came back."""
+        """Call after the last save. It raises what has ended the run, or else hands on the work that is unmerged."""
 
     def close(self) -> None:
         pass

@@ -88,6 +88,7 @@ class Validator:
         line = self._observer.evaluated(step, sums)
         found = Validation(loss=line["val_loss"], targets=line["targets"])
         self._validated = (step, found)
+        self._sync.validated(found.loss, found.targets)
 
         best = self.best
         version = self._sync.global_version

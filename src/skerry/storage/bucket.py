@@ -5,7 +5,6 @@ import os
 import re
 import stat
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -31,7 +30,7 @@ _CLOSED = re.compile("IncompleteMessage|ConnectionReset|BrokenPipe|UnexpectedEof
 _REFUSAL = re.compile(r"^(400|40[1345]|501)|region|bucket$|Permission denied")
 _PASSING = re.compile(r"\((RequestTimeout|IncompleteBody|BadDigest|PriorRequestNotComplete|Throttl|\w+LimitExceeded)")
 """S3's codes that come with a status of 400, though another try may work."""
-_SECONDS_BETWEEN_RENEWALS = 2.0
+_BETWEEN_RENEWALS = timedelta(seconds=2)
 _STALE_CONNECTIONS = 8
 """MinIO hangs up after a lost race. Through a proxy, that shows only when the connection is used again."""
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -239,7 +238,7 @@ class Bucket:
         self._folder = folder_of(where)
         self._options = {} if self._folder else _options_for(where)
         self._clients: dict[float, Any] = {}
-        self._renewed_at = -math.inf
+        self._renewed_at = datetime.now(UTC)
 
     def _request(self, action: Callable[[], T]) -> T:
         try:
@@ -251,9 +250,9 @@ class Bucket:
 
     def _read_credentials_again(self) -> None:
         """A file of them may have been renewed. While it is being rewritten, the old ones stay."""
-        if self._folder or time.monotonic() < self._renewed_at + _SECONDS_BETWEEN_RENEWALS:
+        if self._folder or abs(datetime.now(UTC) - self._renewed_at) < _BETWEEN_RENEWALS:
             return
-        self._renewed_at = time.monotonic()
+        self._renewed_at = datetime.now(UTC)
         with suppress(InputError):
             self._options = _options_for(self.where)
             self._clients = {}

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic validate
 from skerry.checkpoint.format.lineage import FORMAT_1, Lineage
 from skerry.checkpoint.format.upgrade import upgrade
 from skerry.config import Config
+from skerry.data.sampling.mix import DataMix
 from skerry.errors import Damaged, InputError
 from skerry.hashing import digest
 from skerry.models.hub import HfConfig
@@ -78,12 +79,19 @@ class Provenance:
     base: BaseRecord | None = None
     frozen: str | None = None
     """Identifies the values of the tensors that are not trained, if there are any."""
+    init_from: str | None = None
+    """A digest of the checkpoint that `checkpoint.init_from` named."""
     data_commits: dict[str, str] = field(default_factory=dict)
     """Of the data sets from the Hub, by `lookups.pin_of`."""
     end_of_turn: int | None = None
     """The token that the run's conversations end a reply with."""
     chosen: list[str] = field(default_factory=list)
     """The keys of the config that no one has set, and that Skerry has chosen for this run."""
+
+    @property
+    def first_weights(self) -> str | None:
+        """A fingerprint of those that the run began with. None if they were drawn from its seed."""
+        return self.init_from or (self.base.weights if self.base else None)
 
     @property
     def leaves_frozen_to_base(self) -> bool:
@@ -123,6 +131,7 @@ class Manifest:
     sync: SyncRecord = SyncRecord()
     shard_sizes: dict[str, list[int]] = field(default_factory=dict)
     """The counts of each streamed shard seen so far, by its key."""
+    mix: DataMix | None = None
     schedule: ScheduleRecord | None = None
     health: JsonValue = None
     """`run.health` reads it."""

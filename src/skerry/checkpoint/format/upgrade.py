@@ -43,7 +43,6 @@ def upgrade_header(old: _Json) -> _Json:
         "merges": old["turn"],
         "records": old["commits"],
         "record_id": old["via"],
-        "empty_merges": old.get("barren_turns", 0),
         "chosen": {"codec": "int4"} | old["chosen"] if old["chosen"] else None,
     }
 
@@ -71,7 +70,8 @@ def _island(old: _Json) -> _Json:
     in_flight = []
     flights = []
     for offer, fragment, lands_at, header, round in record["flights"]:
-        in_flight.append({"offer": upgrade_offer(offer), "fragment": fragment, "lands_at": lands_at})
+        offer = upgrade_offer(offer) | {"lands_at": lands_at}
+        in_flight.append({"offer": offer, "fragment": fragment, "lands_at": lands_at})
         flights.append(
             {"settled": {"header": _header(header), "round": round}, "tensors": merged if header else "sent"}
         )

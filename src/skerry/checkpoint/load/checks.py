@@ -59,7 +59,7 @@ def check_data(saved: Checkpoint, config: Config, fingerprint: str) -> None:
     changes = differences(selected(saved.manifest.config, ORDER), selected(sections_of(config), ORDER))
     raise InputError(
         f"the training data is not what {saved.path} was trained on: {'; '.join(changes) or 'its content changed'}. "
-        "Restore it, or set data.allow_change = true to go on from the same position in the new data."
+        "Restore it, or set data.allow_change = true to go on with each source from where it was."
     )
 
 

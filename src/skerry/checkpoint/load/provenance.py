@@ -51,7 +51,8 @@ def first_provenance(config: Config, spec: ModelSpec, first_weights: Manifest | 
         frozen = base.weights
     else:
         frozen = f"drawn from seed {config.run.seed}"
-    return replace(inherited, base=base, frozen=frozen)
+    init_from = digest(first_weights.files) if first_weights else None
+    return replace(inherited, base=base, frozen=frozen, init_from=init_from)
 
 
 def resumed_provenance(config: Config, before: Provenance) -> Provenance:

@@ -8,7 +8,7 @@ from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.data import DataConfig
 from skerry.data.sampling.holdout import held_out
-from skerry.data.sampling.order import DataMix
+from skerry.data.sampling.mix import DataMix, MixSource, Proportions
 from skerry.data.sampling.packing import Overlong, PackedShard
 from skerry.data.sampling.rows import RandomRows, RowBuffer, ShuffledRows, shard_order
 from skerry.data.sampling.shards import ShardOpener
@@ -16,12 +16,16 @@ from skerry.data.sampling.sizing import Sizing, census_of
 from skerry.data.sampling.stream import StreamCache, StreamedShard
 from skerry.data.sampling.validation import ExampleRows, RandomSet, TextRows, ValidationSet
 from skerry.data.sources.inputs import Inputs, Source
+from skerry.data.tokens.prepared import StoredShard
 from skerry.data.tokens.tokenfile import Shard
 from skerry.errors import InputError
 from skerry.hashing import digest, key_of
 
 _STREAM_WINDOW = 1 << 27
 """The tokens that a stream shuffles at a time, unless `data.shuffle_window` says."""
+
+Shareable = dict[str, list[list[StoredShard] | None]]
+"""For `train` and `val`, each source's shards, or None if it is not to be copied."""
 
 
 class _Component(NamedTuple):
@@ -51,6 +55,19 @@ class _Opened(NamedTuple):
         """Then its manifest gives its length. It has a stream's order, however much of it is at hand."""
         remote = self.source.remote
         return bool(remote) and all(file.format == "prepared" for file in remote) and not self.source.settings.limit
+
+
+def _to_share(own: _Opened) -> list[StoredShard] | None:
+    """None for a source that every site can read for itself, and that is not simply at hand here."""
+    stored = [shard for shard in own.shards if isinstance(shard, StoredShard)]
+    if own.has_an_end and len(stored) == len(own.shards) and not own.is_prepared_elsewhere:
+        return stored
+    if len(own.source.remote) < len(own.source.files):
+        raise InputError(
+            f"data.share cannot share {own.source.name}, which is streamed, or has token files of another tool. "
+            "Run `skerry prepare` on it, and train on the folder that this writes."
+        )
+    return None
 
 
 def _shards_of(sources: list[_Opened]) -> list[Shard]:
@@ -123,6 +140,10 @@ class Corpus:
         train = [_Opened(source, opener.open(source)) for source in inputs.train]
         val = train if inputs.val is inputs.train else [_Opened(source, opener.open(source)) for source in inputs.val]
 
+        self.shareable: Shareable = {}
+        if config.data.share and inputs.for_training:
+            self.shareable = {"train": list(map(_to_share, train)), "val": list(map(_to_share, val))}
+
         has_an_end = all(own.has_an_end for own in train)
         self.census = census_of(_shards_of(train), _shards_of(val)) if has_an_end else None
         config = sizing.with_rows(config, self.census)
@@ -136,14 +157,18 @@ class Corpus:
         # Sources with weights are mixed. Without, they are shuffled together as one.
         weighted = bool(inputs.train[0].settings.weight)
         groups = [[own] for own in train] if weighted else [train]
-        self._mix = DataMix([group[0].source.settings.weight or 1 for group in groups])
+        weights = Proportions([group[0].source.settings.weight or 1 for group in groups]).weights
+        self._groups = groups
+        self._seed = config.run.seed
         self.names = _names(groups)
-        self._components = [
-            self._open_component(self.names[number], group, key_of(config.run.seed, number))
-            for number, group in enumerate(groups)
-        ]
+        self._components = [self._open_component(number, shuffle=number) for number in range(len(groups))]
         contents = [component.content for component in self._components]
-        self.fingerprint = digest(contents, self._mix.weights, config.run.seed, data.seq_len, data.pack)
+        self.fingerprint = digest(contents, weights, config.run.seed, data.seq_len, data.pack)
+        sources = [
+            MixSource(digest(own.name)[:8], digest(own.content)[:8], weights[number], shuffle=number)
+            for number, own in enumerate(self._components)
+        ]
+        self.mix = DataMix(sources)
 
         lengths = [component.rows.rows_per_epoch or 0 for component in self._components]
         self.rows_per_epoch = sum(lengths) if all(lengths) else None
@@ -198,7 +223,18 @@ class Corpus:
         if not self._quiet:
             overlong.warn(name, seq_len)
 
-    def _open_component(self, name: str, sources: list[_Opened], key: int) -> _Component:
+    def follow(self, mix: DataMix) -> None:
+        """It has this corpus's sources and weights, and says where each of them stands."""
+        for number, (before, now) in enumerate(zip(self.mix.sources, mix.sources, strict=True)):
+            if before.shuffle != now.shuffle:
+                self._components[number].rows.close()
+                self._components[number] = self._open_component(number, now.shuffle)
+        self.mix = mix
+
+    def _open_component(self, number: int, shuffle: int) -> _Component:
+        name = self.names[number]
+        sources = self._groups[number]
+        key = key_of(self._seed, shuffle)
         if any(own.source.is_random for own in sources):
             if len(sources) > 1:
                 raise InputError("`random` is endless, so it mixes only by weight. Give each source one.")
@@ -258,7 +294,7 @@ class Corpus:
         """Puts the rows at these positions into the block's first rows."""
         indices_by_component: dict[int, dict[int, int]] = {}
         for row, position in enumerate(positions):
-            number, index = self._mix.place(position)
+            number, index = self.mix.place(position)
             indices_by_component.setdefault(number, {})[row] = index
         for number, index_by_row in indices_by_component.items():
             self._components[number].rows.fill(list(index_by_row.values()), block, list(index_by_row))
@@ -266,7 +302,7 @@ class Corpus:
     def epochs(self, position: int) -> dict[str, float]:
         """The passes that the first `position` rows make over each source that has an end."""
         epochs = {}
-        for component, count in zip(self._components, self._mix.counts(position), strict=True):
+        for component, count in zip(self._components, self.mix.counts(position), strict=True):
             if isinstance(component.rows, ShuffledRows):
                 epochs[component.name] = component.rows.epochs(count)
         return epochs

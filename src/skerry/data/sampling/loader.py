@@ -15,6 +15,7 @@ from skerry.arithmetic import attended_keys, ceil_div, round_up
 from skerry.batch import MASKED, Batch, StepBatches
 from skerry.config import Config
 from skerry.data.sampling.corpus import Corpus
+from skerry.data.sampling.mix import DataMix
 from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import Sizing
 from skerry.data.sources.inputs import Inputs
@@ -62,6 +63,7 @@ class Data:
         self.has_val = bool(corpus.val)
         self.val_bytes = corpus.val_bytes
         self.val_rows = sum(own.rows for own in corpus.val.values())
+        self.shareable = corpus.shareable
         self.census = corpus.census
         self.examples_held_out = corpus.examples_held_out
 
@@ -78,6 +80,28 @@ class Data:
         # A daemon, where an executor would hold up the exit for as long as a download lasts.
         self._thread = threading.Thread(target=self._prefetch, name="skerry-data", daemon=True)
         self._thread.start()
+
+    @property
+    def mix(self) -> DataMix:
+        return self._corpus.mix
+
+    def follow(self, mix: DataMix) -> None:
+        """From now on each source is read from where `mix` says."""
+        if mix != self.mix:
+            self._ahead = None
+            with self._reading:
+                self._corpus.follow(mix)
+
+    def token_ids(self, positions: np.ndarray) -> np.ndarray:
+        """Those rows end to end, whole on every rank, and without their padding."""
+        block = RowBuffer(len(positions), self._config.seq_len)
+        with self._reading:
+            self._corpus.fill(positions.tolist(), block)
+        return block.ids[np.arange(block.ids.shape[1]) < block.lengths[:, None]]
+
+    def fixed_batches(self, positions: np.ndarray) -> list[Batch]:
+        """This rank's share of some rows that are looked at, and not trained on."""
+        return [batch.to(self._world.device) for batch in self._read(positions)]
 
     def batches(self, positions: np.ndarray, prefetch: np.ndarray | None = None) -> StepBatches:
         """The island's rows at `positions`; this rank gets its slice. Collective.

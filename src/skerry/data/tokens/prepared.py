@@ -187,7 +187,7 @@ class ShardWriter:
         ):
             # A killed writer may have got further than its last note.
             ids.truncate(bin_bytes(written))
-            ends.truncate(_idx_bytes(written))
+            ends.truncate(idx_bytes(written))
             noted_at = time.monotonic()
             for chunk in chunks:
                 ids.write(chunk.ids.astype(id_dtype).data)
@@ -210,13 +210,13 @@ def bin_bytes(written: WrittenCounts) -> int:
     return written["tokens"] * written["bits"] // 8
 
 
-def _idx_bytes(written: WrittenCounts) -> int:
+def idx_bytes(written: WrittenCounts) -> int:
     return written["documents"] * 8
 
 
 def _files_hold(prefix: Path, written: WrittenCounts) -> bool:
     """Whether a shard's files are long enough for its counts."""
-    sizes = {".bin": bin_bytes(written), ".idx": _idx_bytes(written)}
+    sizes = {".bin": bin_bytes(written), ".idx": idx_bytes(written)}
     try:
         return all(prefix.with_suffix(suffix).stat().st_size >= size for suffix, size in sizes.items())
     except FileNotFoundError:
@@ -233,7 +233,7 @@ class StoredShard:
     """A whole shard on the local disk, as a `tokenfile.Shard`."""
 
     def __init__(self, prefix: Path, counts: ShardCounts) -> None:
-        self._prefix = prefix
+        self.prefix = prefix
         self.counts = counts
         self.name = f"{prefix}.bin"
         self.bytes = bin_bytes(counts)
@@ -250,10 +250,10 @@ class StoredShard:
         ends = None
         try:
             if needs_index and counts["documents"]:  # An empty file cannot be mapped.
-                ends = np.memmap(self._prefix.with_suffix(".idx"), "<i8", "r", shape=counts["documents"])
+                ends = np.memmap(self.prefix.with_suffix(".idx"), "<i8", "r", shape=counts["documents"])
             return TokenFile(self.name, IdFormat(counts["bits"]), counts["tokens"], counts["eos_id"], ends)
         except (OSError, ValueError) as error:
-            raise InputError(f"cannot read the shard {self._prefix}: {error}. Prepare it again.") from None
+            raise InputError(f"cannot read the shard {self.prefix}: {error}. Prepare it again.") from None
 
     def fingerprint(self) -> str:
         return self.counts["hash"]

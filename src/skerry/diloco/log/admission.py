@@ -1,12 +1,12 @@
 """Whether an island may join the run in a store, and whether it should start another in that one's place."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from skerry.config.changes import LENGTH
-from skerry.diloco.log.header import Header
+from skerry.diloco.log.header import Header, Pool
 from skerry.diloco.log.records import Record, Run
-from skerry.diloco.log.settings import STRUCTURE, Settings
+from skerry.diloco.log.settings import IDENTITY, STRUCTURE, Settings
 
 _FIXED = ("model.", "data.", "diloco.topk", *STRUCTURE)
 """How the keys begin without which earlier records could not be applied."""
@@ -26,6 +26,13 @@ class Wish:
     """Whether its store takes one run after another, as a coordinator does."""
     is_guest: bool = False
     """It has come to such a store for the run that is there, and may replace that only once it has been a member."""
+    pool: Pool = field(default_factory=Pool)
+    """Its data."""
+    shares_data: bool = False
+    is_joining: bool = False
+    """It has come for whatever run is in the store. Otherwise its command says what run it means."""
+    is_reopened: bool = False
+    """Its checkpoint is of a run's end, and the store's log has gone on from there."""
 
 
 def latest_header(run: Run, end: Record | None) -> Header:
@@ -93,3 +100,11 @@ def belongs(wish: Wish, own: Header, run: Run, end: Record | None) -> bool:
         return agrees or may_change(wish, own, run, end)
     is_same_command = agrees and wish.recipe == run.recipe and own.lanes == run.origin.lanes
     return is_same_command and not theirs.done and wish.went_back_at <= theirs.merged_time
+
+
+def unlike_the_run(wish: Wish, founders: Settings, run: Run, end: Record | None) -> list[str]:
+    """For an island with no checkpoint: the keys of its recipe by which its command is another experiment."""
+    keys = [key for key in wish.recipe | founders if wish.recipe.get(key) != founders.get(key)]
+    would_train = not latest_header(run, end).done or differing(wish.settings, settings_after(run, end))
+    # The recipe of an old run lacks some of those that identify one.
+    return [key for key in keys if (key in founders if key in IDENTITY else not would_train)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.keys import RunKeys
 from skerry.diloco.log.records import Member, Record, Run, Snapshot, StoredUpdate
+from skerry.diloco.log.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,12 @@ class SaveOrigin(NamedTuple):
     header: Header
 
 
+class ShareData(NamedTuple):
+    """Store the island's data, or what of it is not there yet."""
+
+    run: Run
+
+
 class SaveLane(NamedTuple):
     """Store one lane of the snapshot that is being kept."""
 
@@ -98,6 +105,8 @@ class FetchUpdates(NamedTuple):
     run: Run
     merge: int
     updates: dict[str, StoredUpdate]
+    norms: dict[str, float] | None = None
+    """If given, each update is measured, and one that is far larger than this cannot be used."""
 
 
 class StoreMeans(NamedTuple):
@@ -141,7 +150,10 @@ class Appear(NamedTuple):
     """Send heartbeats to this run from now on."""
 
     run: Run
-    is_founder: bool
+    has_founded: bool
+    founders: Settings
+    """The founder's recipe."""
+    latest: Header
 
 
 class Pause(NamedTuple):
@@ -156,7 +168,7 @@ class Warn(NamedTuple):
 
 
 Request = Read | Write | Create | List | Delete
-Moving = SaveOrigin | SaveLane | LoadSnapshot | Upload | FetchUpdates | StoreMeans | FetchMeans
+Moving = SaveOrigin | ShareData | SaveLane | LoadSnapshot | Upload | FetchUpdates | StoreMeans | FetchMeans
 Effect = Request | Moving | Look | Probe | Apply | KeepSnapshot | Appear | Pause | Warn
 T = TypeVar("T")
 Steps = Generator[Effect, Any, T]

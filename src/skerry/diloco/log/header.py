@@ -1,13 +1,15 @@
 """The shared state but for its tensors. Every record of the log holds one, and so does every island's checkpoint."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pydantic import ConfigDict, with_config
 
+from skerry import ranges
 from skerry.arithmetic import ceil_div
 from skerry.config.diloco import DilocoConfig
+from skerry.data.sampling.mix import DataMix
 from skerry.diloco.log.leases import Leases
 from skerry.diloco.log.settings import Settings, merging_of
 from skerry.hashing import digest
@@ -65,10 +67,22 @@ class Contribution:
 class LedgerLine(NamedTuple):
     island: Participant
     contributed: Contribution | None
+    left_out: str | None = None
+    """Why an update of its was not merged, if one was not."""
 
 
 Ledger = dict[str, LedgerLine]
 """Who did what in a round, by island."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One order of data that the run trains on. Islands with the same data share its rows."""
+
+    rows_per_epoch: int | None = None
+    mix: DataMix | None = None
+    islands: list[str] = field(default_factory=list)
+    """The last few that joined with it."""
 
 
 @finite
@@ -80,9 +94,11 @@ class Header:
     """It stays the same when the run moves to another log."""
     tokens: int = 0
     leases: Leases = field(default_factory=Leases)
+    pools: dict[str, Pool] = field(default_factory=dict)
+    """By the data's fingerprint."""
     first_step: int = 0
     first_round: int = 0
-    """Where the merges are counted from."""
+    """Where the merges are counted from. A short merge moves the first, and a rollback both."""
     merges: int = 0
     """How many there have been, and so the number of the next."""
     merged_at: list[int] = field(default_factory=list)
@@ -97,12 +113,23 @@ class Header:
     """None until the first island has joined."""
     ledger: Ledger = field(default_factory=dict)
     """Of the round that is under way. It is here so that whoever ends the round can log all of it."""
-    empty_merges: int = 0
-    """The latest merges in a row to which no island contributed."""
+    usual_norms: dict[int, float] = field(default_factory=dict)
+    """By fragment, the largest update that its last merge took unclipped."""
+    has_real_data: bool = False
+    """Whether an island has joined whose data is clearly no noise."""
     merged_time: float = 0.0
     """When the last merge was offered, in Unix seconds."""
     rolled_back_at: float = 0.0
     """When this history last gave up steps on purpose, likewise."""
+    abandoned: Ranges = field(default_factory=list)
+    """The numbers of the records that rollbacks have left out of this history."""
+    sound: int = 0
+    """The latest state that an island has found sound. Here and below, a state goes by its count of `records`."""
+    given_up: int | None = None
+    """The state from which the owner last turned the run back."""
+    expelled: list[str] = field(default_factory=list)
+    stops: int = 0
+    """How often the owner has told the islands to stop."""
 
     @functools.cached_property
     def digest(self) -> str:
@@ -110,6 +137,10 @@ class Header:
         leases = self.leases
         rows = [leases.cursors, leases.returned, leases.by_island]
         return digest(self.lanes, self.merges, self.tokens, rows, self.settings)
+
+    @property
+    def lanes_digest(self) -> str:
+        return digest(self.lanes)[:16]
 
     @property
     def founded(self) -> bool:
@@ -141,12 +172,29 @@ class Header:
     def done(self) -> bool:
         return self.founded and min(self.merged_at) >= self.steps
 
-    def due(self, merge: int) -> int:
-        """The step after which a merge's fragment is sent. At the end, every fragment is sent once more."""
+    @property
+    def history(self) -> Ranges:
+        """The numbers of the records that lead to this state."""
+        return ranges.without([(0, self.records)], self.abandoned)
+
+    def descends_from(self, records: int) -> bool:
+        """Whether the log's state after so many records is this one, or an ancestor of it."""
+        return not records or ranges.overlap([(records - 1, records)], self.history)
+
+    def outside_its_log(self) -> "Header":
+        """With nothing that counts records, to begin another log with."""
+        return replace(self, records=0, abandoned=[], sound=0, given_up=None, stops=0)
+
+    def scheduled(self, merge: int) -> int:
+        """The step after which a merge's fragment is sent, unless the run ends sooner."""
         inner_steps = self.merging.inner_steps
         rounds, fragment = divmod(merge, self.fragments)
         within_round = ceil_div((fragment + 1) * inner_steps, self.fragments)
-        return min(self.first_step + rounds * inner_steps + within_round, self.steps)
+        return self.first_step + rounds * inner_steps + within_round
+
+    def due(self, merge: int) -> int:
+        """At the end, every fragment is sent once more."""
+        return min(self.scheduled(merge), self.steps)
 
     def round_at(self, step: int) -> int:
         """The round that a step belongs to, counting from 1."""

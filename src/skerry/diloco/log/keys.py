@@ -30,8 +30,31 @@ class RunKeys:
     def invitation(self) -> str:
         return f"{self.prefix}invitations/{self.id}"
 
+    @property
+    def data(self) -> str:
+        return f"{self.prefix}data"
+
+    def shared_data(self, fingerprint: str) -> str:
+        return f"{self.data}/{digest(fingerprint)}"
+
+    def shared_piece(self, shard: str, file: str, start: int) -> str:
+        return f"{self.data}/{shard}-{file}-{start}"
+
+    @property
+    def best(self) -> str:
+        return f"{self.prefix}best"
+
+    @property
+    def log(self) -> str:
+        return f"{self.prefix}log"
+
     def record(self, number: int) -> str:
-        return f"{self.prefix}log/{number}"
+        return f"{self.log}/{number}"
+
+    def record_numbers(self, keys: list[str]) -> list[int]:
+        """In order."""
+        names = [key.removeprefix(f"{self.log}/") for key in keys]
+        return sorted(int(name) for name in names if re.fullmatch("[0-9]+", name))
 
     def due(self, merge: int) -> str:
         return f"{self.prefix}due/{merge}"

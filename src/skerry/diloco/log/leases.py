@@ -5,15 +5,10 @@ from the front. A merge strikes off the rows that it includes, and tops the leas
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from skerry.ranges import Ranges, after, count, joined, split
-
-
-def lease_size(inner_steps: int, steps_left: int, batch: int) -> int:
-    """In rows. A lease lasts until the next one can be known: a round, and a round's delay."""
-    return max(0, min(2 * inner_steps, steps_left)) * batch
 
 
 class Lease(NamedTuple):
@@ -50,17 +45,25 @@ class Leases:
 
     def unmerged(self, data: str) -> Ranges:
         """The rows of this data below its cursor that no merge has included."""
-        return self.renewed({}, {}).returned.get(data, [])
+        return self.renewed({}).returned.get(data, [])
 
-    def renewed(self, used: Mapping[str, int], demands: Mapping[str, Demand]) -> "Leases":
-        """Strikes off the `used` rows, takes back absent islands' leases, and meets the `demands`."""
+    def struck_off(self, used: Mapping[str, int]) -> "Leases":
+        """Without so many rows from the front of each island's lease, which are merged."""
+        left = {name: Lease(own.data, after(own.rows, used.get(name, 0))) for name, own in self.by_island.items()}
+        return replace(self, by_island=left)
+
+    def starting_at(self, data: str, position: int) -> "Leases":
+        """For data that no one has a lease of. The rows before that position count as merged."""
+        return Leases(self.cursors | {data: position}, self.returned | {data: []}, self.by_island)
+
+    def renewed(self, demands: Mapping[str, Demand]) -> "Leases":
+        """Takes back absent islands' leases, and meets the `demands`."""
         cursors = dict(self.cursors)
         returned = dict(self.returned)
         kept = {}
         for island, lease in self.by_island.items():
-            unused = after(lease.rows, used.get(island, 0))
             demand = demands.get(island)
-            kept[island], spare = split(unused, demand.size if demand and demand.data == lease.data else 0)
+            kept[island], spare = split(lease.rows, demand.size if demand and demand.data == lease.data else 0)
             returned[lease.data] = joined(sorted(returned.get(lease.data, []) + spare))
 
         by_island = {}

@@ -1,7 +1,9 @@
 """Waiting for the other members' offers in one merge. Generators, as in `protocol`."""
 
+from dataclasses import replace
+
 from skerry import ranges
-from skerry.diloco.log.effects import FetchUpdates, Look, Pause, Read, Steps, Warn
+from skerry.diloco.log.effects import FetchUpdates, Look, Pause, Read, Steps
 from skerry.diloco.log.follower import Follower
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.liveness import Sighting
@@ -97,11 +99,11 @@ class Collector:
 
         # One bad upload must not stop all who come later. With shares, its summer leaves it out.
         if arrived and not header.in_force.mean_codec:
-            updates = {name: own.update for name, own in arrived.items() if own.offer.norm is not None}
-            failures = yield from self._reader.insist(FetchUpdates(self._run, header.merges, updates))
+            norms = {name: own.offer.norm for name, own in arrived.items() if own.offer.norm is not None}
+            updates = {name: arrived[name].update for name in norms}
+            failures = yield from self._reader.insist(FetchUpdates(self._run, header.merges, updates, norms))
             for name, reason in failures.items():
-                yield Warn(f"{name}'s update is refused: {reason}.")
-                self._gone.add(arrived.pop(name).member.id)
+                arrived[name] = replace(arrived[name], offer=replace(arrived[name].offer, norm=None, fault=reason))
         self.offers |= arrived
         return is_stale
 

@@ -12,20 +12,19 @@ import math
 from dataclasses import dataclass, replace
 
 from skerry import ranges
-from skerry.diloco.log import admission
+from skerry.diloco.log import admission, length, orders, weighing
 from skerry.diloco.log.admission import Wish
-from skerry.diloco.log.effects import Appear, Create, Delete, Look, Pause, Probe, SaveOrigin, Steps, Upload, Warn, Write
+from skerry.diloco.log.effects import Appear, Create, Look, Pause, Probe, Read, ShareData, Steps, Upload, Warn, Write
+from skerry.diloco.log.entry import Entry, check_not_expelled
 from skerry.diloco.log.follower import Follower
 from skerry.diloco.log.header import Header
-from skerry.diloco.log.keys import run_key
 from skerry.diloco.log.liveness import Sighting
 from skerry.diloco.log.offers import Collector, names_of
 from skerry.diloco.log.planner import ModelSize, plan_join, plan_merge
 from skerry.diloco.log.reading import LONGEST_PAUSE, Reader, RunIsReplaced, pause_after
-from skerry.diloco.log.records import Due, Member, Offer, Record, Run, StoredOffer
+from skerry.diloco.log.records import Due, Member, Offer, Record, Rollback, Run, StoredOffer, Verdict
 from skerry.diloco.log.settings import Settings
 from skerry.errors import InputError, RunError
-from skerry.hashing import digest
 
 _LEAST_GRACE = 3 * LONGEST_PAUSE
 """For an island to see that a merge is due, or that the store is back, and for its offer to be seen."""
@@ -44,14 +43,25 @@ class Patience:
     """For a late island. None lets it follow the islands' speeds."""
 
 
+@dataclass
+class Outcome:
+    """What has come of a call of `Membership.settle`."""
+
+    is_outdated: bool = False
+    """The island's own weights no longer follow from the shared state."""
+    fork: Header | None = None
+    """The last state that the run shares with this island's, which had gone further."""
+    refusal: str | None = None
+    """Why its update was left out of the merge."""
+    rollback: Rollback | None = None
+    """One that came while it was in the run."""
+
+
 class Membership:
     def __init__(self, me: Member, wish: Wish, header: Header, size: ModelSize, patience: Patience) -> None:
         self.me = me
         self.run: Run | None = None
-        self.outdated = False
-        """After `settle`: the island's own weights no longer follow from the shared state."""
-        self.fork: Header | None = None
-        """After `settle`: the last state that the run shares with this island's, which had gone further."""
+        self.outcome = Outcome()
         self._wish = wish
         self._size = size
         self._patience = patience
@@ -59,7 +69,6 @@ class Membership:
         self._log = Follower(self._reader, header, me.name, self._grace)
         self._agreed: Settings = {}  # The run's settings, when this island was let in.
         self._heartbeat_timeout = 0.0
-        self._founded = ""  # The id of the last run that it tried to found.
         self._has_joined = False
         self._misses = 0  # Merges in a row for which it was too late.
 
@@ -69,22 +78,23 @@ class Membership:
 
     @property
     def done(self) -> bool:
-        """A run that is founded on a finished state has its own length only from its first record on."""
+        """Whether nothing is left for this island to do."""
+        if self._wish.is_reopened and self.run is None:
+            return False
+        # A run that is founded on a finished state has its own length only from its first record on.
         settings = self._settings() if self._log.last else self.header.settings
-        return self.header.done and not admission.differing(self._wish.settings, settings)
+        has_rows = self.me.workload.data in length.unread(self.header)
+        return self.header.done and not has_rows and not admission.differing(self._wish.settings, settings)
 
     @property
     def others(self) -> list[Member]:
         return [member for member in self._log.members if member.name != self.me.name]
 
-    @property
-    def _may_replace(self) -> bool:
-        return self._wish.may_replace or (self._wish.is_guest and self.run is not None)
-
     def settle(self, offer: Offer | None) -> Steps[None]:
         """Runs until the offer is merged, or until the island may train on from the shared state."""
-        self.outdated = False
-        self.fork = None
+        outcome = self.outcome = Outcome()
+        self._log.fork = self._log.rollback = None
+        was_in = self._has_joined
         before = self.header
         jumps = self._log.jumps
         try:
@@ -96,19 +106,26 @@ class Membership:
                 except RunIsReplaced:
                     self._has_joined = False
         finally:  # Even if it is cancelled.
-            self.outdated |= not self._follows(before, jumps)
+            outcome.is_outdated |= not self._follows(before, jumps)
+            outcome.fork = self._log.fork
+            outcome.rollback = self._log.rollback if was_in else None
 
     def _settle_in_this_run(self, offer: Offer | None, before: Header, jumps: int) -> Steps[bool]:
-        """Whether the offer was merged."""
+        """Whether the island may go on with the weights that it has."""
         if not self._has_joined:
             yield from self._begin()
-        if offer and not self.outdated and self._follows(before, jumps) and not self.header.done:
-            if (yield from self._merge(offer)):
+        if offer and self._follows(before, jumps) and not self.outcome.is_outdated:
+            if self.header.done:
+                yield from self._appeal(offer)
+                if self._follows(before, jumps):
+                    return True
+            elif (yield from self._merge(offer)):
                 self._misses = 0
                 return True
-            yield from self._rest_if_late()
+            else:
+                yield from self._rest_if_late(before)
         if offer or not self._follows(before, jumps):
-            self.outdated = True
+            self.outcome.is_outdated = True
             yield from self._join()
         return False
 
@@ -119,7 +136,8 @@ class Membership:
     def hand_over(self, patience: float) -> Steps[None]:
         """For an island that had finished before it started. One that missed the end may be waiting for it."""
         run = yield from Reader(patience, takes_refusals=True).run()
-        yield from self._found(0) if run is None else self._choose_run(is_first_time=False)
+        entry = self._entry()
+        yield from entry.found(0) if run is None else entry.choose_run(may_start_anew=False)
 
     def _follows(self, before: Header, jumps: int) -> bool:
         """Whether work that began from an earlier header can still be offered."""
@@ -144,141 +162,54 @@ class Membership:
 
     # ---- Beginning
 
+    def _entry(self) -> Entry:
+        return Entry(self._reader, self.me, self._wish, self.header, self._size.state_bytes, self.run is not None)
+
     def _begin(self) -> Steps[None]:
         own = self.header
         is_first_time = self.run is None
         if is_first_time:
             link, self._heartbeat_timeout = yield from Reader(self._patience.at_start, True).insist(Probe())
             self.me = replace(self.me, speed=replace(self.me.speed, link=link))
-        run, end = yield from self._choose_run(is_first_time)
+        entry = self._entry()
+        run, end = yield from entry.choose_run(may_start_anew=is_first_time)
+        founders = yield from entry.founders_recipe(run)
         try:
-            yield from self._check_welcome(run, end)
+            yield from entry.check_welcome(run, end, founders, (yield from self._log.has_place(run)))
         except InputError as reason:
             if is_first_time:
                 raise
             raise RunError(f"the store now holds another run, which this island cannot join: {reason}") from None
 
         self.run = run
-        yield Appear(run, is_founder=run.id == self._founded)
-        if self._may_replace and admission.is_overruled(self._wish, own, run, end):
+        self._agreed = end.after.settings if end else {}
+        yield Appear(run, run.id == entry.founded, founders, admission.latest_header(run, end))
+        if entry.may_replace and admission.is_overruled(self._wish, own, run, end):
             yield Warn(
                 "this island had gone back to an earlier checkpoint, but the others have trained on, so it follows "
-                "them. To roll the whole run back, stop every island first."
+                "them. To turn the whole run back, use `skerry rollback`."
             )
-        if not (yield from self._log.find_place(run)) and own.tokens > run.origin.tokens:
-            self.fork = run.origin
-        yield from self._log.skip_ahead(run, end)
-        yield from self._catch_up()
-        if self.header.merges != own.merges:
-            yield from self._merge_what_it_left(run)
+        if self._wish.shares_data:
+            yield from self._reader.insist(ShareData(run))
+        yield from self._log.enter(run)
+        if not own.founded or self.header.merges != own.merges:  # It has no work of its own to go on with.
+            yield from self._merge_what_was_left(run)
         yield from self._join()
         self._has_joined = True
         yield from self._await_company(run)
 
-    def _choose_run(self, is_first_time: bool) -> Steps[tuple[Run, Record | None]]:
-        """The store's run with its last record, once this island has no claim to replace it."""
-        run = yield from self._reader.run()
-        if run is None and not is_first_time and not self._may_replace:
-            raise RunError(
-                "the run has been deleted from its store. Restore it, or run the same command on the island that is "
-                "furthest on, which founds it again."
-            )
-        may_start_anew = is_first_time and run is not None
-        run = run or (yield from self._found(0))
-        while True:
-            end = yield from self._reader.last_record(run)
-            if not (yield from self._replaces(run, end, may_start_anew)):
-                return run, end
-            run = yield from self._found(run.number + 1)
-            may_start_anew = False  # If a rival has won, its run is as new.
-
-    def _replaces(self, run: Run, end: Record | None, may_start_anew: bool) -> Steps[bool]:
-        wish = self._wish
-        if not self._may_replace:
-            return False
-        outranks = admission.outranks(wish, self.header, run, end)
-        if outranks and admission.latest_header(run, end).merges == run.origin.merges:
-            return True  # Its members have nothing to lose yet, and will follow.
-        if outranks or (may_start_anew and not admission.belongs(wish, self.header, run, end)):
-            members = self._not_from_here(end.members if end else [])
-            return not (yield from self._is_anyone_there(run, members, unless_waiting=outranks))
-        return False
-
-    def _found(self, number: int) -> Steps[Run]:
-        """Returns the run that is there afterwards, which may be a rival's."""
-        id = self._founded = digest(self.me.id, number, self.header.record_id)[:12]
-        origin = replace(
-            self.header,
-            run=self.header.run or id,
-            records=0,
-            record_id=id,
-            rolled_back_at=admission.rolled_back_at(self._wish, self.header),
-        )
-        own = Run(id, number, origin, self._wish.settings, self._wish.recipe, 0, self._size.state_bytes)
-        own = replace(own, origin_bytes=(yield from self._reader.insist(SaveOrigin(own.keys, origin))))
-        while True:
-            yield from self._reader.insist(Create(run_key(number), own))
-            if run := (yield from self._reader.run(first=number)):
-                break
-            yield Pause(LONGEST_PAUSE)
-        if run.id != id:
-            yield from self._reader.insist(Delete([own.keys.invitation]))
-        return run
-
-    def _check_welcome(self, run: Run, end: Record | None) -> Steps[None]:
-        """Raises InputError."""
-        own = self.header
-        members = end.members if end else []
-        if own.tokens and own.run != run.origin.run:
-            raise InputError(
-                f"this island's checkpoint is of run {own.run}, but the store holds run {run.origin.run}. "
-                "Join it from an empty run.dir, or found a run in another store."
-            )
-
-        self._agreed = end.after.settings if end else {}
-        theirs = admission.settings_after(run, end)
-        if keys := admission.differing(self._wish.settings, theirs):
-            problem = f"{keys[0]} is {self._wish.settings[keys[0]]!r} here, but {theirs.get(keys[0])!r} in the run"
-            if not admission.may_change(self._wish, own, run, end):
-                raise InputError(f"{problem}. Give this island that value, or use `skerry join`.")
-            others = [member for member in members if member.name != self.me.name]
-            if not admission.latest_header(run, end).done and (yield from self._is_anyone_there(run, others)):
-                raise InputError(
-                    f"{problem}. Give this island that value. To change it for the run, stop the other islands first."
-                )
-
-        namesakes = [member for member in self._not_from_here(members) if member.name == self.me.name]
-        if (yield from self._is_anyone_there(run, namesakes)):
-            raise InputError(f"another island is called {self.me.name!r}. Give this one its own diloco.island.")
-
-    def _not_from_here(self, members: list[Member]) -> list[Member]:
-        """The lock on a run folder shows that whoever had it before has ended."""
-        return [member for member in members if (member.name, member.place) != (self.me.name, self.me.place)]
-
-    def _is_anyone_there(self, run: Run, members: list[Member], unless_waiting: bool = False) -> Steps[bool]:
-        """Watches until one of them beats, or all are gone. One that is waiting to begin has nothing to lose."""
-        while members:
-            sightings: list[Sighting] = yield from self._reader.insist(Look(run, members))
-            there = [
-                (member, seen)
-                for member, seen in zip(members, sightings, strict=True)
-                if not seen.is_gone and not (unless_waiting and seen.state == "joining")
-            ]
-            if any(seen.has_beaten for _, seen in there):
-                return True
-            members = [member for member, _ in there]
-            if members:
-                yield Pause(LONGEST_PAUSE * len(members), f"a sign of whether {names_of(members)} has stopped")
-        return False
-
-    def _merge_what_it_left(self, run: Run) -> Steps[None]:
-        """A lone island that has lost its disk would otherwise void its own last offer, by joining."""
-        earlier = self._namesake()
-        if earlier and not self.others and not self.header.done:
-            collector = Collector(self._reader, self._log, run, now=0)
-            yield from collector.collect([earlier])
-            if collector.offers:
-                yield from self._propose_merge(run, collector)
+    def _merge_what_was_left(self, run: Run) -> Steps[None]:
+        """If all the members have left, it goes on from their last steps, and not from where they began those."""
+        members = self._log.members
+        if self.header.done or not members:
+            return
+        collector = Collector(self._reader, self._log, run, now=0)
+        yield from collector.collect(members)
+        lasting = {name: own for name, own in collector.offers.items() if own.is_last or name == self.me.name}
+        sightings: list[Sighting] = yield from self._reader.insist(Look(run, self.others))
+        pairs = zip(self.others, sightings, strict=True)
+        if lasting and all(member.name in lasting or seen.is_gone for member, seen in pairs):
+            yield from self._propose_merge(run, collector.offers)
 
     def _await_company(self, run: Run) -> Steps[None]:
         """Until there are `min_islands`, unless the run is under way."""
@@ -310,6 +241,7 @@ class Membership:
         while True:
             yield from self._catch_up()
             yield from self._reader.check_run(run)
+            check_not_expelled(self.header, self.me.name)
             if self.done or self._is_member():
                 self._agreed = self.header.settings
                 return
@@ -324,7 +256,7 @@ class Membership:
                 )
             # Those who ran with other settings have stopped, and their limits must not hold the run back.
             others = [] if changed else self.others
-            record = plan_join(run, self.header, self._log.last, others, self.me, settings, self._size)
+            record = plan_join(run, self.header, self._log.last, others, self.me, self._wish, self._size)
             yield from self._propose(run, record)
 
     def _propose(self, run: Run, record: Record) -> Steps[None]:
@@ -334,10 +266,11 @@ class Membership:
         elif not (yield from self._log.advance(run)):
             yield Pause(pause_after(1))
 
-    def _rest_if_late(self) -> Steps[None]:
+    def _rest_if_late(self, before: Header) -> Steps[None]:
         """An island that is always late would cost the others the grace time in every merge."""
         last = self._log.last
-        if self._is_member() or self.header.done or last is None:
+        is_turned_out = self.header.abandoned != before.abandoned or self.me.name in self.header.expelled
+        if self._is_member() or self.header.done or last is None or is_turned_out:
             return
         self._misses += 1
         yield Warn("this island's update came too late for a merge. It goes on from the global weights.")
@@ -369,7 +302,8 @@ class Membership:
         while is_open() and (yield from self._log.advance(run)):
             pass
         if is_open():
-            if self.others:  # Before the upload, so that slower islands upload at the same time. It may be lost.
+            # Before the upload, so that slower islands upload at the same time. It may be lost.
+            if self.others and not offer.is_early:
                 yield Create(run.keys.due(before.merges), Due())
             stored = yield from self._post(offer, is_last=False)
             yield from self._reader.check_run(run)
@@ -377,11 +311,13 @@ class Membership:
             collector.offers[self.me.name] = stored
             while is_open():
                 assert self._log.last
-                if (yield from collector.poll(self._grace(self._log.last))):
-                    yield from self._propose_merge(run, collector)
+                if (yield from collector.poll(math.inf if offer.is_early else self._grace(self._log.last))):
+                    yield from self._propose_merge(run, collector.offers)
 
         merge = self._log.last.merge if self._log.last else None
         own = merge.contributions.get(self.me.name) if merge else None
+        if merge and self.header.merges == before.merges + 1:
+            self.outcome.refusal = merge.refused.get(self.me.name)
         return self._log.jumps == jumps and own is not None and own.offer == offer.id
 
     def _post(self, offer: Offer, is_last: bool) -> Steps[StoredOffer]:
@@ -389,10 +325,55 @@ class Membership:
         header = self.header
         update, news = yield from self._reader.insist(Upload(self.run, header.merges))
         rows = ranges.first(header.leases.rows_of(self.me.name, self.me.workload.data), offer.rows)
-        stored = StoredOffer(self.me, offer, update, rows, news, is_last)
+        stored = StoredOffer(self.me, offer, update, rows, news, is_last, header.lanes_digest)
         yield from self._reader.insist(Write(self.run.keys.offer(header.merges, self.me.name), stored))
         return stored
 
-    def _propose_merge(self, run: Run, collector: Collector) -> Steps[None]:
+    def _propose_merge(self, run: Run, offers: dict[str, StoredOffer]) -> Steps[None]:
+        """Or in its place a rollback, if that is what the offers' verdicts come to."""
         assert self._log.last
-        yield from self._propose(run, plan_merge(run, self.header, self._log.last, collector.offers, self._size))
+        verdict = weighing.harm_found(self.header, offers)
+        if not (verdict and (yield from self._propose_rollback(run, verdict, offers))):
+            yield from self._propose(run, plan_merge(run, self.header, self._log.last, offers, self._size))
+
+    def _propose_rollback(self, run: Run, verdict: Verdict, offers: dict[str, StoredOffer]) -> Steps[bool]:
+        """False if the record of the sound state is lost."""
+        assert self._log.last
+        assert verdict.harmed
+        target = yield from self._reader.header_after(run, verdict.sound)
+        if target is None or not target.founded:
+            return False
+        keys = [run.keys.record(number) for number in range(verdict.sound, verdict.harmed)]
+        since = yield from self._reader.insist(Read(keys, Record))
+        suspect = weighing.suspect_in([own.merge for own in since if isinstance(own, Record) and own.merge])
+        now = max(own.offer.time for own in offers.values())
+        rollback = Rollback(verdict.sound, by_owner=False, suspect=suspect)
+        yield from self._propose(run, orders.plan_rollback(self._log.last, target, rollback, now))
+        return True
+
+    def _appeal(self, offer: Offer) -> Steps[None]:
+        """No merge follows the last. So an island that it has harmed waits for the others to agree, or to finish."""
+        run = self.run
+        assert run
+        if not (offer.verdict and offer.verdict.harmed):
+            return
+        merges = self.header.merges
+        collector = Collector(self._reader, self._log, run, now=0)
+        collector.offers[self.me.name] = yield from self._post(offer, is_last=False)
+        polls = 0
+        while self.header.merges == merges:
+            judges = [member for member in self.others if member.checks and member.name not in collector.offers]
+            sightings: list[Sighting] = yield from self._reader.insist(Look(run, judges))
+            yield from collector.collect(judges)
+            silent = [pair for pair in zip(judges, sightings, strict=True) if pair[0].name not in collector.offers]
+            if any(seen.state == "finished" for _, seen in silent):
+                yield Warn("the last merge has made the model much worse on this island's data, but not on others'.")
+                return
+            if awaited := [member for member, seen in silent if not seen.is_gone]:
+                yield Pause(pause_after(polls) * len(judges), f"{names_of(awaited)} to check the last merge")
+                polls += 1
+                yield from self._log.advance(run)
+                continue
+            verdict = weighing.harm_found(self.header, collector.offers)
+            if not (verdict and (yield from self._propose_rollback(run, verdict, collector.offers))):
+                return

@@ -4,6 +4,7 @@ import math
 from typing import Any, TypeVar
 
 from skerry.diloco.log.effects import Effect, List, Pause, Read, Refused, Steps
+from skerry.diloco.log.header import Header
 from skerry.diloco.log.keys import run_key
 from skerry.diloco.log.records import Record, Run, Snapshot
 from skerry.errors import RunError, Unavailable
@@ -45,8 +46,8 @@ class Reader:
             times.append((yield Pause(pause_after(2 * len(times)), f"the store: {answer}")))
         return answer
 
-    def _read(self, key: str, kind: type[T]) -> Steps[T | Refused | None]:
-        """It may only have been damaged on its way here."""
+    def read(self, key: str, kind: type[T]) -> Steps[T | Refused | None]:
+        """One that is refused is read again, since it may only have been damaged on its way here."""
         for _ in range(_TRIES_AT_A_BAD_OBJECT):
             (found,) = yield from self.insist(Read([key], kind))
             if not isinstance(found, Refused):
@@ -56,7 +57,7 @@ class Reader:
     def run(self, first: int = 0) -> Steps[Run | None]:
         """The latest, if there is one from this number on."""
         latest: Run | None = None
-        while found := (yield from self._read(run_key(latest.number + 1 if latest else first), Run)):
+        while found := (yield from self.read(run_key(latest.number + 1 if latest else first), Run)):
             if isinstance(found, Refused):
                 raise RunIsRefused(found.reason)
             latest = found
@@ -70,31 +71,42 @@ class Reader:
 
     def record(self, run: Run, number: int) -> Steps[Record | None]:
         key = run.keys.record(number)
-        found = yield from self._read(key, Record)
+        found = yield from self.read(key, Record)
         if isinstance(found, Refused):
             raise RunError(
                 f"the store's {key} is refused: {found.reason}. Restore it, or found a run from a checkpoint."
             )
         return found
 
+    def record_numbers(self, run: Run) -> Steps[list[int]]:
+        return run.keys.record_numbers((yield from self.insist(List(run.keys.log))))
+
     def last_record(self, run: Run) -> Steps[Record | None]:
-        """The log has no gaps, so its end is found by doubling and then halving."""
+        """By a listing, so that a missing record does not pass for the log's end. A listing may lag."""
         last = None
-        known = -1
-        stride = 1
-        while found := (yield from self.record(run, known + stride)):
+        number = max((yield from self.record_numbers(run)), default=0)
+        while found := (yield from self.record(run, number)):
             last = found
-            known += stride
-            stride *= 2
-        while stride := stride // 2:
-            if found := (yield from self.record(run, known + stride)):
-                last = found
-                known += stride
+            number += 1
         return last
 
+    def header_after(self, run: Run, records: int) -> Steps[Header | None]:
+        """Without its lanes. None if that record is lost."""
+        if not records:
+            return run.origin
+        found = yield from self.read(run.keys.record(records - 1), Record)
+        return found.after if isinstance(found, Record) else None
+
     def snapshots(self, run: Run) -> Steps[list[Snapshot]]:
-        """Those that were whole just now, newest first."""
+        """Those that were whole just now, newest first. The last is the run's origin."""
         whole = run.keys.whole_snapshots((yield from self.insist(List(run.keys.snapshots))))
         found = yield from self.insist(Read([run.keys.snapshot(merges) for merges in reversed(whole)], Snapshot))
-        snapshots = [own for own in found if isinstance(own, Snapshot)]
-        return snapshots if len(snapshots) > 1 else [*snapshots, Snapshot(run.origin, uploaded=0)]
+        return [*(own for own in found if isinstance(own, Snapshot)), Snapshot(run.origin, uploaded=0)]
+
+
+def on_the_way_to(goal: Header, snapshots: list[Snapshot]) -> list[Snapshot]:
+    return [snapshot for snapshot in snapshots if goal.descends_from(snapshot.header.records)]
+
+
+def gap_at(run: Run, number: int) -> str:
+    return f"the log has a gap, as the store's {run.keys.record(number)} is missing"

@@ -16,6 +16,7 @@ News = list[dict[str, JsonValue]]
 """An island's latest metrics event of each kind, for those who watch from elsewhere."""
 IslandState = Literal["joining", "training", "merging", "left", "finished", "failed"]
 ENDED: tuple[IslandState, ...] = ("left", "finished", "failed")
+NOT_FINITE = "it is not finite"
 _Id = Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
 
 
@@ -36,6 +37,8 @@ class Run:
     snapshot_bytes: int
     """Before compression."""
     has_prefix: bool = True
+    founder: str = ""
+    """The island that keeps the invitation up to date."""
 
     @property
     def keys(self) -> RunKeys:
@@ -60,6 +63,25 @@ class Invitation:
     """The text of the tokenizer's files, and of the config of a model that came from a folder."""
     provenance: dict[str, JsonValue] = field(default_factory=dict)
     """As a checkpoint has it."""
+    recipe: Settings = field(default_factory=dict)
+    """The founder's, as of its latest start."""
+
+
+@dataclass(frozen=True)
+class SharedShard:
+    id: _Id
+    counts: dict[str, JsonValue]
+    """As prepared data has them."""
+    files: dict[Literal["bin", "idx"], int]
+    """The bytes of each."""
+
+
+@dataclass(frozen=True)
+class SharedData:
+    """What `data.share` has stored. It is written once all its shards are."""
+
+    sources: dict[Literal["train", "val"], list[list[SharedShard] | None]]
+    """None for a source that each site reads for itself."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +90,17 @@ class Snapshot:
 
     header: Header
     uploaded: int
+
+
+@dataclass(frozen=True)
+class BestState:
+    """The one with the lowest validation loss so far."""
+
+    records: int
+    step: int
+    loss: float
+    targets: int
+    """Only losses over as many are compared with it."""
 
 
 # ---- Its islands
@@ -87,7 +120,8 @@ class Workload:
     """The fingerprint of its data order."""
     batch: int
     seq_len: int
-    token_limit: int | None
+    is_noise: bool | None = None
+    """Whether its tokens are in no order that a model could learn. None if that is unclear, or was not looked at."""
 
 
 @finite
@@ -110,7 +144,7 @@ class Member:
     name: str
     started: float
     place: str
-    """A digest of its host and run folder."""
+    """A digest of its host, that host's boot, and its run folder."""
     addresses: list[str]
     """Where each of its ranks serves its objects. Empty if they do not."""
     workload: Workload
@@ -119,6 +153,8 @@ class Member:
     carry_on: bool
     paces: bool
     """It offers what it has when a merge falls due. One that does not is waited for as long as it lives."""
+    checks: bool = False
+    """It tries the model after each merge, and gives its verdict."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +186,15 @@ class Due:
     """Some island has come to the step of a merge."""
 
 
+class Verdict(NamedTuple):
+    """What an island makes of the merges that it has landed. States go by their count of records."""
+
+    sound: int
+    """The latest that it found sound."""
+    harmed: int | None = None
+    """A later one, in which the model had got much worse on its data."""
+
+
 @finite
 @dataclass(frozen=True)
 class Offer:
@@ -163,11 +208,18 @@ class Offer:
     steps: int
     """Both since this fragment's last merge."""
     norm: float | None
-    """None if the update is not finite."""
+    """None if the update is not to be merged."""
     time: float = 0.0
     """In Unix seconds."""
     lr_ratio: float | None = None
     """The mean inner learning rate of those steps, over that of the fragment's steps before."""
+    lands_at: int = 0
+    """The step up to which its island trains on, before it learns of this merge."""
+    is_early: bool = False
+    """Its island has run out of rows, and has not taken all its steps. So the others are not late."""
+    fault: str | None = None
+    """Why the update is not to be merged."""
+    verdict: Verdict | None = None
 
 
 class StoredLane(NamedTuple):
@@ -199,6 +251,8 @@ class StoredOffer:
     news: News
     is_last: bool = False
     """Its island has left."""
+    base: str = ""
+    """The digest of the lanes that the update was measured from."""
 
 
 # ---- The log
@@ -245,8 +299,6 @@ class Merge:
     fragment: int
     outer_step: OuterStep
     contributions: dict[str, Contribution]
-    left_out: list[str]
-    """Islands whose update was not finite."""
     updates: dict[str, StoredUpdate]
     """Of the islands that have a weight."""
     shares: Shares | None
@@ -255,7 +307,15 @@ class Merge:
     snapshot: bool
     """Whether the state that it leads to is to be stored."""
     news: dict[str, News]
+    refused: dict[str, str] = field(default_factory=dict)
+    """Why each island's update is left out, if it is."""
+    bases: list[str] = field(default_factory=list)
+    """Those of its offers. They differ only if some island's state is damaged."""
     kind: Literal["merge"] = "merge"
+
+    @property
+    def norms(self) -> dict[str, float]:
+        return {name: own.norm for name, own in self.contributions.items()}
 
     @property
     def weights(self) -> dict[str, float]:
@@ -264,11 +324,31 @@ class Merge:
 
 
 @dataclass(frozen=True)
+class Rollback:
+    """Goes back to the tensors and the rows of an earlier state. Every island then joins again."""
+
+    to: int
+    """That state's count of records."""
+    by_owner: bool
+    """Otherwise the islands undo a merge that harmed the model."""
+    suspect: str | None = None
+    """The island whose update stood out in that merge."""
+    kind: Literal["rollback"] = "rollback"
+
+
+@dataclass(frozen=True)
+class Order:
+    """The owner's word on who trains. The header that follows says all of it."""
+
+    kind: Literal["expel", "admit", "stop"]
+    island: str | None = None
+
+
+@dataclass(frozen=True)
 class Record:
     before: str
-    """The digest of the state that it was planned from."""
-    change: Annotated[Join | Merge, Field(discriminator="kind")]
-    """Another way for the state to change is one more type here, and one more case in `Follower.apply`."""
+    """The digest of the state that it was planned from. Empty if its writer went by the log alone, as an owner does."""
+    change: Annotated[Join | Merge | Rollback | Order, Field(discriminator="kind")]
     after: Header
     """The next header. Its lanes are still those of before."""
     members: list[Member]
@@ -287,3 +367,10 @@ class Record:
     @property
     def merge_number(self) -> int:
         return self.after.merges - 1
+
+    def expects(self, header: Header) -> bool:
+        return self.before in ("", header.digest)
+
+    def suits(self, header: Header) -> bool:
+        """For a state that it does not expect: whether that only shows its writer's to have been damaged."""
+        return self.merge is None or header.lanes_digest in self.merge.bases

@@ -16,6 +16,11 @@ STRUCTURE = ("diloco.inner_steps", "diloco.fragments", "diloco.delay_rule", "dil
 """A checkpoint that was written with other values for these starts its rounds afresh."""
 
 
+BASE_MODEL = "the base model"
+IDENTITY = (BASE_MODEL, "the data's fingerprint", "run.seed")
+"""The keys of a recipe that tell one experiment from another."""
+
+
 def settings_of(
     config: Config, model: Mapping[str, JsonValue], tokenizer: str | None, frozen: str | None = None
 ) -> Settings:
@@ -32,11 +37,25 @@ def settings_of(
     }
 
 
-def recipe_of(config: Config, data: str) -> Settings:
-    """What islands may differ in, and their owners should know of. Defaults are left out. `data` is a fingerprint."""
+def recipe_of(config: Config, data: str, first_weights: str | None) -> Settings:
+    """What islands may differ in, and their owners should know of. Defaults are left out.
+
+    `data` and `first_weights` are fingerprints. Weights that are drawn from the seed have none.
+    """
     optim = config.optim.model_dump(mode="json", include=set(config.optim.changed()) | {"name", "lr"})
-    rows = {"data.seq_len": config.data.seq_len, "data.doc_mask": config.data.doc_mask, "run.seed": config.run.seed}
-    return {"the data's fingerprint": data[:8], **rows, **{f"optim.{key}": value for key, value in optim.items()}}
+    return {
+        BASE_MODEL: first_weights[:8] if first_weights else "random",
+        "run.seed": config.run.seed,
+        "data.seq_len": config.data.seq_len,
+        "the data's fingerprint": data[:8],
+        "data.doc_mask": config.data.doc_mask,
+        **{f"optim.{key}": value for key, value in optim.items()},
+    }
+
+
+def contrast(key: str, own: Settings, theirs: Settings) -> str:
+    here, there = (repr(recipe[key]) if key in recipe else "the default" for recipe in (own, theirs))
+    return f"{key} is {here} here and {there} there"
 
 
 def merging_of(settings: Mapping[str, Any]) -> DilocoConfig:

@@ -5,6 +5,7 @@ mean. Everyone then applies the mean that is there, whoever stored it, so there 
 """
 
 from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple
 
 from skerry.diloco.log.effects import FetchMeans, List, Pause, Steps, StoreMeans, Warn
@@ -56,6 +57,17 @@ def deal(lanes: list[LaneSize], header: Header, islands: list[str]) -> dict[int,
     return summers
 
 
+def _all_were_stored(reader: Reader, run: Run, record: Record) -> Steps[bool]:
+    """A later record shows that, if it is by one who had applied this merge."""
+    for number in count(record.number + 1):
+        later = yield from reader.read(run.keys.record(number), Record)
+        if not isinstance(later, Record):
+            return later is not None
+        if later.before and later.after.descends_from(record.number + 1):
+            return True
+    raise AssertionError
+
+
 def collect_means(reader: Reader, run: Run, record: Record, island: str, grace: float) -> Steps[str | None]:
     """Sums this island's share, and fetches every mean. Returns why not, if one cannot be had."""
     assert record.merge
@@ -72,8 +84,8 @@ def collect_means(reader: Reader, run: Run, record: Record, island: str, grace: 
     deadline = now + grace
     polls = 0
     while True:
-        # A later record shows that all means were stored. Any that has been deleted since must not be made again.
-        if (to_sum or polls == 1) and (yield from reader.record(run, record.number + 1)):
+        # Any mean that has been deleted since must not be made again.
+        if (to_sum or polls == 1) and (yield from _all_were_stored(reader, run, record)):
             return (yield from reader.insist(FetchMeans(run, record, lacking)))
         if to_sum and (failures := (yield from reader.insist(StoreMeans(run, record, to_sum, set(unusable))))):
             # The update is at fault only if the run is still there, and has not moved on.

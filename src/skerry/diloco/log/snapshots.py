@@ -1,10 +1,11 @@
-"""When a snapshot is due, who stores which of its lanes, and what may be deleted once it is whole."""
+"""When a snapshot is due, and who stores which of its lanes."""
 
 from collections.abc import Collection
 
-from skerry.diloco.log.effects import Create, Delete, List, Pause, SaveLane, Steps
+from skerry.diloco.log.effects import Create, List, Pause, SaveLane, Steps
 from skerry.diloco.log.reading import Reader
 from skerry.diloco.log.records import Run, Snapshot
+from skerry.diloco.log.retention import sweep
 
 UPDATE_BYTES_A_SNAPSHOT_BYTE = 4
 _FRUITLESS_WAITS = 8
@@ -44,7 +45,7 @@ def keep(run: Run, snapshot: Snapshot, held: Collection[int], share: list[int], 
         missing = [lane for lane in range(len(header.lanes)) if run.keys.lane(header, lane) not in keys]
         if not missing:
             yield from reader.insist(Create(run.keys.snapshot(header.merges), snapshot))
-            yield from _sweep(reader, run)
+            yield from sweep(reader, run)
             return
         own = [lane for lane in missing if lane in held]
         if own and missing == missing_before:  # No one else is at work.
@@ -56,16 +57,3 @@ def keep(run: Run, snapshot: Snapshot, held: Collection[int], share: list[int], 
             fruitless = fruitless + 1 if missing == missing_before else 0
             yield Pause(patience * (1 + (share[0] if share else len(held)) / len(header.lanes)))
         missing_before = missing
-
-
-def _sweep(reader: Reader, run: Run) -> Steps[None]:
-    """Deletes all that has two newer snapshots. A reader of the older of those has time to finish."""
-    whole = run.keys.whole_snapshots((yield from reader.insist(List(run.keys.snapshots))))
-    if len(whole) < 2:
-        return
-    # Manifests go first, so that none stands for lanes that have gone.
-    yield from reader.insist(Delete([run.keys.snapshot(merge) for merge in whole[:-2]]))
-    for prefix in run.keys.deleted_in_time:
-        keys = yield from reader.insist(List(prefix))
-        old = [key for key in keys if (merge := run.keys.merge_of(key)) is not None and merge < whole[-2]]
-        yield from reader.insist(Delete(old))

@@ -16,6 +16,7 @@ from skerry.diloco.merge.codecs.entropy import Entropy
 from skerry.diloco.merge.codecs.interface import LARGEST, STRETCH, Codec, Reader
 
 f32 = np.float32
+_SAMPLE = 1 << 14
 _NOTHING = np.zeros(0, np.uint8)
 
 
@@ -52,6 +53,7 @@ def _encode_stretch(
         return _NOTHING, math.inf
     if error is not None:
         add_error(values, error, codec)
+        squared_norm = squared_norm_of(values)
     return codec.encode(values), squared_norm
 
 
@@ -67,6 +69,14 @@ def encode_update(codec: Codec, weights: np.ndarray, sent: np.ndarray, error: np
             if not squared_norm < LARGEST:
                 return Update(codec, _NOTHING, math.inf, sent)
     return Update(codec, np.concatenate(pieces), squared_norm, sent)
+
+
+def agreement_of(update: Update, weights: np.ndarray) -> np.ndarray:
+    """Over the start of a lane: the dot products of true with decoded update, true with true, and decoded likewise."""
+    stop = min(len(weights), _SAMPLE)
+    true = weights[:stop] - update.sent[:stop]
+    decoded = update.codec.reader(update.payload, len(weights))(0, stop)
+    return np.array([np.einsum("i,i", true, decoded), squared_norm_of(true), squared_norm_of(decoded)], np.float64)
 
 
 class Summand(NamedTuple):

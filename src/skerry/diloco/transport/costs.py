@@ -1,4 +1,4 @@
-"""The requests that an island makes of a store, which charges for them."""
+"""The requests and the traffic that a store charges for."""
 
 from typing import TypedDict
 
@@ -7,6 +7,8 @@ from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log.reading import LONGEST_PAUSE
 from skerry.diloco.transport.heartbeats import BEATS_A_TIMEOUT, LOOKS_A_BEAT
 from skerry.diloco.transport.transfer import OBJECT_BYTES
+
+_SECONDS_A_MONTH = 30 * 24 * 3600
 
 
 class Requests(TypedDict):
@@ -38,5 +40,9 @@ def requests_a_round(config: DilocoConfig, update_bytes: int, means: int, island
         writes=writes,
         reads=reads,
         writes_a_minute=round(beats),
-        reads_a_minute=round(beats * min(others, LOOKS_A_BEAT) + polls),
+        reads_a_minute=round(beats * (1 + min(others, LOOKS_A_BEAT)) + polls),
     )
+
+
+def terabytes_a_month(bytes_a_round: float, round_seconds: float) -> float:
+    return bytes_a_round * _SECONDS_A_MONTH / round_seconds / 1e12

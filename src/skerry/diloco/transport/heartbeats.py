@@ -1,4 +1,4 @@
-"""Rank 0's heartbeat thread. While the island trains it also watches the others, and for a merge to fall due."""
+"""Rank 0's heartbeat thread. It also watches the others, the log for a stop, and for a merge to fall due."""
 
 import threading
 import time
@@ -7,10 +7,11 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
+from skerry.diloco.log.header import Header
 from skerry.diloco.log.keys import RunKeys
 from skerry.diloco.log.liveness import Liveness, Sighting
 from skerry.diloco.log.reading import LONGEST_PAUSE
-from skerry.diloco.log.records import Due, Heartbeat, IslandState, Member, News
+from skerry.diloco.log.records import Due, Heartbeat, IslandState, Member, News, Record
 from skerry.diloco.transport.store import Store
 from skerry.diloco.transport.threads import in_parallel
 from skerry.errors import Unavailable
@@ -28,7 +29,7 @@ class Activity(NamedTuple):
 
 
 class Heartbeats:
-    """The exchange thread sets `activity` and `problem`, and this thread `due_merge`."""
+    """The exchange thread sets `activity` and `problem`, and this thread `due_merge`. Either may find a stop."""
 
     def __init__(
         self, store: Store, me: Member, timeout: float, is_healthy: Callable[[], bool], news: Callable[[], News]
@@ -36,6 +37,10 @@ class Heartbeats:
         self.activity = Activity("joining")
         self.problem: str | None = None
         self.due_merge = -1
+        self.is_told_to_stop = False
+        """By the run's owner, since this island started."""
+        self._stops = 0  # Those from before.
+        self._records = 0  # That it has seen.
         self._store = store
         self._me = me
         self._is_healthy = is_healthy
@@ -53,13 +58,20 @@ class Heartbeats:
         self._timeout = seconds
         self._liveness = Liveness(seconds)
 
-    def start(self, keys: RunKeys) -> None:
+    def start(self, keys: RunKeys, latest: Header) -> None:
         """Or moves to another run."""
         is_running = self._keys is not None
+        self._stops = latest.stops
+        self._records = latest.records
         self._keys = keys
         self.due_merge = -1
         if not is_running:
             self._thread.start()
+
+    def note_header(self, header: Header) -> None:
+        if self._keys:
+            self._records = max(self._records, header.records)
+            self.is_told_to_stop |= header.stops > self._stops
 
     def look(self, keys: RunKeys, members: list[Member], give_up: Callable[[], bool]) -> list[Sighting]:
         """Raises Unavailable."""
@@ -89,6 +101,10 @@ class Heartbeats:
         )
         self._store.write(self._keys.heartbeat(self._me.name), heartbeat)
 
+    def _read_log(self, keys: RunKeys) -> None:
+        while isinstance(record := self._store.read(keys.record(self._records), Record), Record):
+            self.note_header(record.after)
+
     def _keep_up(self) -> None:
         pause = LONGEST_PAUSE * self._store.pause_scale
         interval = max(self._timeout * self._store.pause_scale, min(self._timeout, BEATS_A_TIMEOUT)) / BEATS_A_TIMEOUT
@@ -103,6 +119,8 @@ class Heartbeats:
                     # So that one who has died is often known to be gone by the time that the merge is due.
                     watched = [others[next(self._looks) % len(others)] for _ in others[:LOOKS_A_BEAT]]
                     self.look(self._keys, watched, self._ended.is_set)
+                    if state == "training":  # Otherwise the exchange thread is reading the log.
+                        self._read_log(self._keys)
                 can_be_hurried = others and self.due_merge < next_merge
                 if can_be_hurried and isinstance(self._store.read(self._keys.due(next_merge), Due), Due):
                     self.due_merge = next_merge

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log import effects
 from skerry.diloco.log.effects import Refused, Request, Steps
+from skerry.diloco.log.keys import run_key
 from skerry.diloco.log.reading import Reader, RunIsRefused, pause_after
 from skerry.diloco.log.records import FORMAT, Invitation, Run
 from skerry.diloco.transport.client import Client
@@ -169,6 +170,13 @@ class Store:
             fix = "Check the URL, and that the credentials may read, write, list and delete there."
             return InputError(f"cannot use the store {where}: {error}. {fix}")
         return RunError(f"the store {where} does not answer: {error}. Check its endpoint, and any proxy.")
+
+    def answers(self) -> bool:
+        try:
+            self.read(run_key(0), Run)
+        except Unavailable:
+            return False
+        return True
 
     # ---- For commands, which give up on a store that stays away
 

@@ -1,5 +1,6 @@
 """Moving the updates and means of a rank's lanes, and applying a merge to those lanes."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import accumulate, groupby
@@ -21,6 +22,9 @@ from skerry.diloco.transport.threads import in_parallel
 OBJECT_BYTES = 1 << 23
 """An update is cut into objects of about this size: few requests, yet little to send again after a failure."""
 _MOST_CONNECTIONS = 32
+_ROUNDING = 1e-5
+_MOST_GROWTH = 2.0
+"""No codec's rounding makes an update this many times larger."""
 
 
 class _LaneRange(NamedTuple):
@@ -134,6 +138,17 @@ class Transfer:
         in_parallel(fetch_one, spans, min(_MOST_CONNECTIONS, self._connections * len(updates)), self._give_up)
         return failures
 
+    def oversized(self, updates: Mapping[str, StoredUpdate], norms: Mapping[str, float]) -> dict[str, str]:
+        """Measures what it holds of these updates. Returns why not, by island, for any that belies its offer."""
+        failures = {}
+        for island, update in updates.items():
+            held = self._held[update.offer]
+            squares = [self._state.codecs[update.codec].squared_norm(held[at], self._lanes[at].length) for at in held]
+            measured = math.sqrt(sum(squares))
+            if measured > _MOST_GROWTH * norms[island] + _ROUNDING:
+                failures[island] = f"its norm is at least {measured:.3g}, and its island has said {norms[island]:.3g}"
+        return failures
+
     def _spans(
         self, island: str, keys: RunKeys, merge: int, update: StoredUpdate, wanted: set[int]
     ) -> list[_LaneRange]:
@@ -182,6 +197,9 @@ class Transfer:
         """Those lanes' means, and why any island's update is not in one."""
         merge = _merge_in(record)
         failures = self.fetch_updates(keys, record.merge_number, merge.updates, record.members, lanes)
+        for island, reason in self.oversized(merge.updates, merge.norms).items():
+            failures[island] = reason
+            self._held[merge.updates[island].offer] = {}
 
         def mean_of(lane: int) -> np.ndarray:
             return encode_sum(self._mean_codec(merge), self._summands(merge, lane), self._lanes[lane].length)
@@ -254,7 +272,7 @@ class Transfer:
 
         own = merge.contributions.get(me or "")
         squared_norm = self._state.commit(results, self._own, own if own and own.offer == self._offer else None)
-        if me in merge.left_out:
+        if me in merge.refused:
             self._state.forget_errors()
         self.offer("", {})
         return squared_norm

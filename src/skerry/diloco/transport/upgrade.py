@@ -3,7 +3,7 @@
 from typing import Any
 
 from skerry.checkpoint.format.upgrade import upgrade_header, upgrade_offer
-from skerry.diloco.log.records import Record, Run, Snapshot, StoredOffer
+from skerry.diloco.log.records import NOT_FINITE, Record, Run, Snapshot, StoredOffer
 
 _Json = dict[str, Any]
 
@@ -33,8 +33,6 @@ def _change(record: _Json) -> _Json:
     plan = record["plan"]
     if plan["fragment"] is None:
         return {"kind": "join", "island": max(record["members"], key=lambda status: status["started"])["name"]}
-    return (
-        record
-        | plan
-        | {"kind": "merge", "outer_step": plan["recipe"], "contributions": plan["entries"], "shares": None}
-    )
+    renamed = {"outer_step": plan["recipe"], "contributions": plan["entries"]}
+    refused = dict.fromkeys(plan["left_out"], NOT_FINITE)
+    return record | plan | renamed | {"kind": "merge", "shares": None, "refused": refused}

@@ -127,6 +127,11 @@ class Entropy(Codec):
         for frame in frames_of(payload, count):
             frame.pairs()
 
+    def squared_norm(self, payload: np.ndarray, count: int) -> float:
+        """The steps follow the values' RMS, so they give it away. This is for the coarsest steps, and errs low."""
+        steps = STEPS[np.concatenate([frame.steps for frame in frames_of(payload, count)])].astype(np.float64)
+        return float(steps @ steps) * BLOCK / max(_USUAL_BITS) ** 2
+
     def reader(self, payload: np.ndarray, count: int) -> Reader:
         frames = frames_of(payload, count)
 

@@ -42,6 +42,12 @@ class Codec(ABC):
     def check(self, payload: np.ndarray, count: int) -> None:
         """Raises ValueError unless the payload is `count` finite values."""
 
+    def squared_norm(self, payload: np.ndarray, count: int) -> float:
+        """Of a payload that has been checked. It may be an estimate that errs low."""
+        read = self.reader(payload, count)
+        stretches = (read(start, min(start + STRETCH, count)) for start in range(0, count, STRETCH))
+        return sum(float(np.einsum("i,i", values, values)) for values in stretches)
+
     @abstractmethod
     def reader(self, payload: np.ndarray, count: int) -> Reader:
         """For a payload that is this island's own, or has been checked."""

@@ -1,0 +1,45 @@
+"""What an island checks its training and the merges with: a batch that stays on the device, and a look at its data."""
+
+import math
+
+import numpy as np
+import zstandard
+
+from skerry.arithmetic import ceil_div, round_up
+from skerry.data.sampling.loader import Data
+from skerry.diloco.audit import Checks
+from skerry.parallel.world import World
+from skerry.run.guard import Guard
+from skerry.run.step import Stepper
+
+_PART_OF_A_ROUND = 0.02
+"""Of its rows, and at most a batch. They are computed twice a round, each time at a third of the cost of training."""
+_LEAST_TOKENS = 256
+_SAMPLE_TOKENS = 1 << 15
+_NOISE_ABOVE = 0.99
+_REAL_BELOW = 0.95
+
+
+def is_noise(ids: np.ndarray) -> bool | None:
+    """Real tokens pack smaller than the same ones shuffled. None if it is a close call."""
+    shuffled = np.random.default_rng(0).permutation(ids)
+    in_order, out_of_order = (len(zstandard.compress(own.astype("<u4").data, 9)) for own in (ids, shuffled))
+    ratio = in_order / out_of_order
+    return None if _REAL_BELOW <= ratio <= _NOISE_ABOVE else ratio > _NOISE_ABOVE
+
+
+def checks_of(data: Data, position: int, world: World, stepper: Stepper, guard: Guard, vocab_size: int) -> Checks:
+    """Its rows are those from a `position` on, which a stream has to fetch anyway. Collective."""
+    config = data.config
+    seq_len = config.data.seq_len
+    rows = min(1, _PART_OF_A_ROUND * config.diloco.inner_steps) * config.data.batch_size
+    rows = round_up(max(round(rows), ceil_div(_LEAST_TOKENS, seq_len)), world.dp_size)
+    batches = data.fixed_batches(position + np.arange(rows))
+
+    def loss() -> float:
+        total, targets = stepper.evaluate(batches)
+        return total / max(targets, 1)
+
+    sample = position + np.arange(ceil_div(_SAMPLE_TOKENS, seq_len))
+    has_noise = world.host.on_rank_zero(lambda: is_noise(data.token_ids(sample)))
+    return Checks(loss, math.log(vocab_size), guard.is_calm, guard.has_collapsed, guard.excuse, has_noise)
