@@ -9,26 +9,31 @@ import random
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from skerry import ranges
 from skerry.config import Config
-from skerry.diloco.log import effects, snapshots
+from skerry.diloco.log import effects, orders, snapshots
 from skerry.diloco.log.admission import Wish
 from skerry.diloco.log.effects import Refused
-from skerry.diloco.log.header import Header
+from skerry.diloco.log.header import Header, Pool
 from skerry.diloco.log.liveness import Liveness
 from skerry.diloco.log.planner import ModelSize
 from skerry.diloco.log.protocol import Membership, Patience
+from skerry.diloco.log.reading import Reader
 from skerry.diloco.log.records import (
     Heartbeat,
     Link,
     Member,
     Offer,
+    Order,
     Record,
+    Rollback,
     Run,
     Speed,
     StoredLane,
     StoredUpdate,
+    Verdict,
     Workload,
 )
 from skerry.diloco.log.settings import settings_of
@@ -64,15 +69,16 @@ class Process:
             min_islands=world.min_islands,
             carry_on=True,
             paces=world.paces,
+            checks=world.checks,
         )
-        wish = Wish(world.settings, {}, 0.0, world.is_coordinator)
+        wish = Wish(world.settings, {}, 0.0, world.is_coordinator, pool=Pool(world.rows_per_epoch))
         self.member = Membership(me, wish, header, world.size, Patience(at_start=1e9))
         self.liveness = Liveness(TIMEOUT)
         self.state, self.offer, self.held, self.means = "joining", None, set(), {}
         self.keys = None  # Of the run that it beats in.
         self.ended = self.stops = False
         self.frozen_until = 0.0
-        self.last_beat = None
+        self.last_beat = self.verdict = None
         world.run(self, self.life())
 
     def life(self):
@@ -83,9 +89,12 @@ class Process:
             self.state = "training"
             steps = header.due(header.merges) - header.step
             taken = len(self.rows) // me.workload.batch
+            is_early = False
             while taken < steps and not self.stops:
-                yield effects.Pause(self.step_seconds)
                 lease = ranges.after(header.leases.rows_of(me.name, me.workload.data), len(self.rows))
+                if is_early := ranges.count(lease) < me.workload.batch:
+                    break
+                yield effects.Pause(self.step_seconds)
                 self.rows = self.rows + ranges.rows_in(ranges.first(lease, me.workload.batch))
                 taken += 1
                 if self.world.random.random() < 0.3:
@@ -94,9 +103,9 @@ class Process:
                     break
             id = f"{next(self.world.ids):x}"
             norm = None if self.world.is_faulty and self.world.random.random() < 0.02 else 1.0
-            self.offer = Offer(
-                id, header.due(header.merges), len(self.rows), 1 + len(self.rows), taken, norm, self.world.now
-            )
+            step = header.step + min(taken, steps) if self.stops else header.due(header.merges)
+            self.offer = Offer(id, step, len(self.rows), 1 + len(self.rows), taken, norm, self.world.now)
+            self.offer = replace(self.offer, lands_at=step, is_early=is_early, verdict=self.verdict)
             self.world.trained[id] = self.rows
             self.held = {id}
             member.me = replace(me, speed=replace(me.speed, step_seconds=self.step_seconds))
@@ -107,8 +116,20 @@ class Process:
                 return
             yield from self.settle(self.offer)
             self.rows = []
+            self.judge(header)
         self.world.finished.append(member.header)
         self.end("finished")
+
+    def judge(self, before):
+        """All find the same merges harmful."""
+        world = self.world
+        header = self.member.header
+        if self.member.outcome.is_outdated or not world.checks or header.records < before.records:
+            self.verdict = None
+        elif world.is_faulty and int(header.digest, 16) % 4 == 0:
+            self.verdict = Verdict(min(before.records, header.records - 1), harmed=header.records)
+        else:
+            self.verdict = Verdict(header.records)
 
     def settle(self, offer):
         yield from self.member.settle(offer)
@@ -146,7 +167,7 @@ class Process:
                 stored[key] = value
             case effects.Create(key, value):
                 if isinstance(value, Record) and key not in stored:
-                    world.agree(key.partition("/")[0], value.number, value.before)
+                    world.note_record(key, value)
                 world.seen["runs replaced"] += isinstance(value, Run) and value.number > 0 and key not in stored
                 return stored.setdefault(key, value) is value
             case effects.List(prefix):
@@ -236,13 +257,26 @@ class Process:
         return replace(record.after, lanes=list(self.lanes))
 
 
+class Owner(Process):
+    """Whoever runs a command. It only makes requests."""
+
+    def __init__(self, world):
+        self.world = world
+        self.liveness = Liveness(TIMEOUT)
+        self.ended, self.frozen_until, self.state = False, 0.0, None
+
+
 class World:
     def __init__(self, seed):
         self.random = draw = random.Random(seed)
         count = 32 if seed % 200 == 0 else 12 if seed % 50 == 1 else 1 + seed % 5
         self.names = [f"{'i' * (1 + number % 3)}{number}" for number in range(count)]
         diloco = {"store": "simulated", "inner_steps": 4, "fragments": draw.choice([1, 1, 2])}
-        self.settings = settings_of(Config(run={"steps": 12 if count > 5 else 28}, diloco=diloco), {}, None)
+        self.rows_per_epoch = draw.randrange(5, 25 * count)
+        self.budget = 2 * self.rows_per_epoch if seed % 3 == 2 else None
+        length = {"epochs": 2} if self.budget else {"steps": 12 if count > 5 else 28}
+        self.settings = settings_of(Config(run=length, diloco=diloco), {}, None)
+        self.checks = draw.random() < 0.5
         # With the smaller mean, shares are worth it from three islands on.
         update_bytes = {"entropy": 100, "int4": draw.choice([30, 30, 300])}
         self.size = ModelSize(2, [LaneSize(lane, 64) for lane in range(LANES)], update_bytes, 40 * count)
@@ -268,6 +302,35 @@ class World:
         """Call with each state that an island trains from, or plans a record from."""
         assert self.digests.setdefault((run, records), digest) == digest, "two histories"
 
+    def note_record(self, key, record):
+        if record.before:
+            self.agree(key.partition("/")[0], record.number, record.before)
+        if isinstance(record.change, Rollback):
+            self.seen["rollbacks by the owner" if record.change.by_owner else "merges undone"] += 1
+
+    def owner(self):
+        """It turns the run back to the last sound state, or it expels an island and lets it in again."""
+        reader = Reader()
+        run = yield from reader.run()
+        last = run and (yield from reader.last_record(run))
+        if not last or self.is_coordinator:
+            return
+        to = max(1, last.after.sound)
+        target = yield from reader.header_after(run, to)
+
+        def plan_rollback(last):
+            if last.after.done or last.after.records <= to or last.after.sound > to:
+                return orders.plan_order(last, Order("stop"))
+            return orders.plan_rollback(last, target, Rollback(to, by_owner=True), self.now)
+
+        if self.random.random() < 0.7:
+            yield from orders.append(reader, run, plan_rollback)
+            return
+        name = self.random.choice(self.names)
+        for kind in ("expel", "admit"):
+            yield from orders.append(reader, run, partial(orders.plan_order, order=Order(kind, name)))
+            yield effects.Pause(self.random.uniform(0, 10))
+
     def at(self, time, action, *arguments):
         heapq.heappush(self.events, (time, next(self.ids), action, arguments))
 
@@ -279,7 +342,9 @@ class World:
     def fault(self):
         draw = self.random
         running = [process for process in self.current.values() if not process.ended]
-        kind = draw.choice(["crash", "crash", "all crash", "freeze", "freeze", "preempt", "outage"])
+        kind = draw.choice(["crash", "crash", "all crash", "freeze", "freeze", "preempt", "outage", "owner"])
+        if kind == "owner":
+            return self.run(Owner(self), self.owner())
         if kind == "outage":
             if self.is_coordinator and draw.random() < 0.5:
                 self.seen["logs lost"] += 1
@@ -318,10 +383,11 @@ class World:
         except (InputError, RunError) as error:
             # A record of its crashed forerunner's was late, and has replaced it. Or a coordinator has another run.
             is_another_run = self.is_coordinator and "checkpoint is of run" in str(error)
-            if "another island has joined" not in str(error) and not is_another_run:
+            self.seen["expelled"] += (is_expelled := "has expelled" in str(error))
+            if "another island has joined" not in str(error) and not is_another_run and not is_expelled:
                 raise
             process.end(None)
-            return self.at(self.now, self.start, process.name)
+            return self.at(self.now + 5 * is_expelled, self.start, process.name)
         if isinstance(effect, effects.Pause):
             self.at(self.now + effect.seconds, self.resume, process, steps, kept, effects.Pause)
         else:
@@ -364,20 +430,21 @@ def check(seed):
         world.names.append("newcomer")  # The store alone must be enough.
         world.start("newcomer")
         world.play()
-        assert len({header.digest for header in world.finished}) == 1
+        assert len({(header.lanes_digest, header.tokens) for header in world.finished}) == 1
     assert len(world.finished) == len(world.names)
 
     for run in [own for own in world.objects.values() if isinstance(own, Run)]:
-        header, rows = run.origin, []
-        while record := world.objects.get(run.keys.record(header.records)):
-            header = record.after
-            for own in record.merge.contributions.values() if record.merge else []:
-                assert ranges.rows_in(own.rows) == world.trained[own.offer], (
-                    "the log names other rows than were trained on"
-                )
+        log = {own.number: own for key, own in world.objects.items() if key.startswith(run.keys.log)}
+        header = log[max(log)].after if log else run.origin
+        rows = []
+        for merge in filter(None, (log[number].merge for number in ranges.rows_in(header.history))):
+            for own in merge.contributions.values():
+                assert ranges.rows_in(own.rows) == world.trained[own.offer], "the log has other rows than were trained"
                 rows += ranges.rows_in(own.rows)
         assert len(rows) == len(set(rows)), "a row was merged twice"
         assert header.tokens == run.origin.tokens + 8 * len(rows) == 8 * header.leases.merged("data")
+        if world.budget and header.done:
+            assert 0 <= header.tokens / 8 - world.budget < 3, "the run has another length than was asked for"
     assert all(header.tokens for header in world.finished)
     return world.seen
 

@@ -12,6 +12,9 @@ def test_many_more_reach_the_rare_cases_too():
     seen = check_all(range(22, 422))
     assert seen.keys() >= {
         "late",
+        "rollbacks by the owner",
+        "merges undone",
+        "expelled",
         "means of a summer that died",
         "runs replaced",
         "logs lost",

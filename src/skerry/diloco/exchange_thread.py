@@ -19,7 +19,7 @@ from skerry.diloco.log.header import Header
 from skerry.diloco.log.protocol import Outcome
 from skerry.diloco.log.records import NOT_FINITE, Offer
 from skerry.diloco.merge.gather import Transit
-from skerry.diloco.merge.updates import Update, agreement_of
+from skerry.diloco.merge.updates import Update, agreement_of, sample_of
 from skerry.errors import InputError, RunError
 
 _POLL_SECONDS = 0.05
@@ -142,20 +142,19 @@ class ExchangeThread:
         island = self._island
         id, now = island.channel.broadcast([secrets.token_hex(6), time.time()])
         codec = island.state.codec_after(self._exchange.membership.header)
-        updates = {}
-        if submission.transit and not offer.fault:
-            with island.observer.section("encode"):
-                updates = island.state.encode(codec, submission.transit.arrays())
+        sent = submission.transit.arrays() if submission.transit and not offer.fault else {}
+        with island.observer.section("encode"):
+            with np.errstate(all="ignore"):
+                samples = {index: sample_of(island.state.states[index].weights, own) for index, own in sent.items()}
+            updates = island.state.encode(codec, sent)
         norm = math.sqrt(sum(island.channel.gather(sum(update.squared_norm for update in updates.values()))))
-        fault = offer.fault or (self._misencoded(updates) if math.isfinite(norm) else NOT_FINITE)
+        fault = offer.fault or (self._misencoded(updates, samples) if math.isfinite(norm) else NOT_FINITE)
         self._exchange.hold(id, codec.name, {} if fault else updates, submission.step_seconds)
         return replace(offer, id=id, norm=None if fault else norm, time=now, fault=fault)
 
-    def _misencoded(self, updates: dict[int, Update]) -> str | None:
-        """It decodes a sample, as the others will."""
-        state = self._island.state
-        samples = state.each(lambda index: agreement_of(updates[index], state.states[index].weights), updates)
-        by_rank = self._island.channel.gather(sum(samples.values(), np.zeros(3)).tolist())
+    def _misencoded(self, updates: dict[int, Update], samples: dict[int, np.ndarray]) -> str | None:
+        products = self._island.state.each(lambda index: agreement_of(updates[index], samples[index]), updates)
+        by_rank = self._island.channel.gather(sum(products.values(), np.zeros(3)).tolist())
         product, true, decoded = np.sum(by_rank, axis=0)
         is_opposed = product < _OPPOSED * math.sqrt(true * decoded)
         return "what it has encoded is the opposite of what it has trained" if is_opposed else None

@@ -85,12 +85,12 @@ def outer(given: DilocoConfig, islands: int, rounds: float, lateness: float) -> 
     )
 
 
-def rescale(given: DilocoConfig, offers: Sequence[Offer]) -> float:
-    """Updates shrink as the learning rate decays, and momentum from larger ones would carry the weights too far."""
+def rescale(given: DilocoConfig, offers: Sequence[Offer], part_of_a_round: float) -> float:
+    """Updates shrink with the learning rate and the steps, and momentum from larger ones would carry too far."""
     ratios = sorted(offer.lr_ratio for offer in offers if offer.lr_ratio is not None)
     if not ratios or given.outer != "nesterov" or given.outer_momentum is not None:
         return 1.0
-    return min(_MOST_RESCALE, max(0.0, ratios[len(ratios) // 2]))
+    return min(_MOST_RESCALE, max(0.0, ratios[len(ratios) // 2])) * min(1.0, part_of_a_round)
 
 
 def _papers_lr(islands: int) -> float:

@@ -217,6 +217,7 @@ def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> Outer
         given.outer_decay_rounds,
         given.outer_decay,
     )
+    part_of_a_round = (after.step - before.merged_at[before.merges % before.fragments]) / given.inner_steps
     return OuterStep(
         kind=given.outer,
         lr=lr,
@@ -224,5 +225,5 @@ def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> Outer
         momentum=chosen.outer_momentum,
         beta2=given.outer_beta2,
         weight_decay=given.outer_weight_decay,
-        rescale=defaults.rescale(given, offers),
+        rescale=defaults.rescale(given, offers, part_of_a_round),
     )

@@ -5,7 +5,6 @@ mean. Everyone then applies the mean that is there, whoever stored it, so there 
 """
 
 from collections.abc import Mapping
-from itertools import count
 from typing import NamedTuple
 
 from skerry.diloco.log.effects import FetchMeans, List, Pause, Steps, StoreMeans, Warn
@@ -57,15 +56,14 @@ def deal(lanes: list[LaneSize], header: Header, islands: list[str]) -> dict[int,
     return summers
 
 
-def _all_were_stored(reader: Reader, run: Run, record: Record) -> Steps[bool]:
-    """A later record shows that, if it is by one who had applied this merge."""
-    for number in count(record.number + 1):
-        later = yield from reader.read(run.keys.record(number), Record)
-        if not isinstance(later, Record):
-            return later is not None
-        if later.before and later.after.descends_from(record.number + 1):
+def _is_past(reader: Reader, run: Run, record: Record) -> Steps[bool]:
+    """Whether no mean is wanted any more: an island has written a record after applying them all, or it is undone."""
+    number = record.number + 1
+    while isinstance(later := (yield from reader.read(run.keys.record(number), Record)), Record):
+        if later.before or not later.after.descends_from(record.number + 1):
             return True
-    raise AssertionError
+        number += 1
+    return later is not None
 
 
 def collect_means(reader: Reader, run: Run, record: Record, island: str, grace: float) -> Steps[str | None]:
@@ -85,7 +83,7 @@ def collect_means(reader: Reader, run: Run, record: Record, island: str, grace: 
     polls = 0
     while True:
         # Any mean that has been deleted since must not be made again.
-        if (to_sum or polls == 1) and (yield from _all_were_stored(reader, run, record)):
+        if (to_sum or polls == 1) and (yield from _is_past(reader, run, record)):
             return (yield from reader.insist(FetchMeans(run, record, lacking)))
         if to_sum and (failures := (yield from reader.insist(StoreMeans(run, record, to_sum, set(unusable))))):
             # The update is at fault only if the run is still there, and has not moved on.

@@ -71,11 +71,14 @@ def encode_update(codec: Codec, weights: np.ndarray, sent: np.ndarray, error: np
     return Update(codec, np.concatenate(pieces), squared_norm, sent)
 
 
-def agreement_of(update: Update, weights: np.ndarray) -> np.ndarray:
-    """Over the start of a lane: the dot products of true with decoded update, true with true, and decoded likewise."""
-    stop = min(len(weights), _SAMPLE)
-    true = weights[:stop] - update.sent[:stop]
-    decoded = update.codec.reader(update.payload, len(weights))(0, stop)
+def sample_of(weights: np.ndarray, sent: np.ndarray) -> np.ndarray:
+    """The start of a lane's update."""
+    return weights[:_SAMPLE] - sent[:_SAMPLE]
+
+
+def agreement_of(update: Update, true: np.ndarray) -> np.ndarray:
+    """The dot products of a `true` sample with what others will decode of it, and of each of the two with itself."""
+    decoded = update.codec.reader(update.payload, len(update.sent))(0, len(true))
     return np.array([np.einsum("i,i", true, decoded), squared_norm_of(true), squared_norm_of(decoded)], np.float64)
 
 
