@@ -96,10 +96,14 @@ class Fleet(ExitStack):
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
 
+    def status(self, name):
+        """Waits for its exit."""
+        wait_for(lambda: self._ends[name]() is not None)
+        return self._ends[name]()
+
     def wait(self, *names, status=0):
         for name in names:
-            wait_for(lambda name=name: self._ends[name]() is not None)
-            assert self._ends[name]() == status, self.log(name)
+            assert self.status(name) == status, self.log(name)
 
     def rounds(self, name):
         return events(self.folder / name, "round")

@@ -1,9 +1,11 @@
 """Real processes and commands, on a folder and on an S3 server."""
 
 import json
+import os
 import re
 import shutil
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -13,8 +15,11 @@ from safetensors.torch import load_file
 from skerry.cli import main
 from skerry.cli.stores import open_store
 from skerry.diloco.overview import Mirror
+from skerry.errors import Unavailable
 from skerry.parallel.device import CPU_PRECISION
+from skerry.report.page import read_runs
 from skerry.report.serve import ReportServer
+from skerry.storage import bucket as storage
 from skerry.storage.bucket import Bucket
 from tests.command import TINY, events, flags, hashes, skerry, wait_for
 from tests.diloco.fleet import Fleet, slow_steps
@@ -172,3 +177,111 @@ def test_local_goes_on_in_the_middle_of_a_round(corpus, tmp_path):
     skerry("train", run_dir, "--run.steps", rounds[-1]["step"] + 4)
     (added,) = events(run_dir / "island-1", "round")[len(rounds) :]
     assert (added["step"], added["islands"]) == (rounds[-1]["step"] + 4, ["island-0", "island-1"])
+
+
+SECRET = "a secret of the run, for tests"
+
+
+def test_the_url_and_the_secret_are_enough_with_shared_data(
+    tmp_path, chats, corpus, chat_tokenizer, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    own = [shutil.copy(path, tmp_path) for path in (chats, corpus)]
+    mix = f'[{{path="{own[0]}", weight=1}}, {{path="{own[1]}", weight=3, limit=200, text_column="text"}}]'
+    settings = TINY | {"data.train": mix, "data.val": own[0], "data.tokenizer": chat_tokenizer, "data.share": True}
+    settings |= {"model.vocab_size": None, "data.seq_len": 128, "run.epochs": 1, "diloco.inner_steps": 4}
+    settings |= {"diloco.store": "store", "run.dir": "a", "run.stop_after": 4, "log.prompts": ["the sea"]}
+    assert "unencrypted" in output_of(capsys, "train", *flags(settings), status=2)
+    monkeypatch.setenv("SKERRY_SECRET", SECRET)
+    output_of(capsys, "train", *flags(settings))
+    assert all(path.read_bytes().startswith(b"skerry\2\1") for path in tmp_path.glob("store/*/data/*"))
+    assert re.match(r"waiting .* epochs 0\.\d+ .*val_loss.*'the sea' ->", output_of(capsys, "status", "store"), re.S)
+
+    for path in own:
+        os.remove(path)
+    monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "another cache"))
+    output_of(capsys, "join", "store", "--run.dir", "b", "--compute.compile", "false", "--compute.precision", "fp32")
+    founder, joiner = (events(tmp_path / name, "round")[0]["members"].popitem()[1] for name in "ab")
+    assert founder["data"] == joiner["data"]
+    assert events(tmp_path / "a", "eval")[-1]["targets"] == events(tmp_path / "b", "eval")[-1]["targets"]
+    status = json.loads(output_of(capsys, "status", "store", "--json"))
+    assert (status["state"], status["best_step"]) == ("done", status["step"])
+    assert 1 <= status["epochs"] < 1.1
+
+
+@pytest.mark.parametrize("store", [None, "store"])
+def test_a_changed_mix_goes_on_from_where_each_source_was(tmp_path, corpus, documents, monkeypatch, capsys, store):
+    """The learning rate is nearly 0, so a loss identifies its row."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.txt").write_text(" ".join(documents).upper())
+
+    def mix(*weights):
+        return "[" + ", ".join(f'{{path="{path}", weight={weight}}}' for path, weight in weights) + "]"
+
+    settings = TINY | {"data.batch_size": 1, "optim.name": "sgd", "optim.lr": 1e-30, "run.steps": 36, "run.dir": "a"}
+    settings |= {"diloco.store": store, "diloco.inner_steps": store and 4}
+    output_of(
+        capsys, "train", *flags(settings | {"data.train": mix((corpus, 3), ("other.txt", 1)), "run.stop_after": 12})
+    )
+    changed = {"data.train": mix(("other.txt", 3), (corpus, 1)), "data.allow_change": True, "run.stop_after": 22}
+    output_of(capsys, "train", *flags(settings | changed))
+    losses = [event["loss"] for event in events("a", "step")]
+    if store:
+        site = {key: value for key, value in TINY.items() if key.startswith(("compute.", "log."))}
+        output_of(capsys, "join", store, *flags(site | {"run.dir": "b"}))
+    else:
+        output_of(capsys, "train", "a")
+    later = events("b", "step") if store else events("a", "step")[22:]
+
+    even = {"data.train": mix((corpus, 1), ("other.txt", 1)), "run.steps": 48, "run.dir": "even"}
+    output_of(capsys, "train", *flags(settings | even | {"diloco.store": None, "diloco.inner_steps": None}))
+    in_turns = [event["loss"] for event in events("even", "step")]
+    assert sorted(losses + [event["loss"] for event in later]) == sorted(in_turns[0:30:2] + in_turns[1:42:2])
+
+
+def test_a_stop_saves_every_island_and_the_report_shows_each_start(tmp_path, capsys):
+    store = tmp_path / "store"
+    with Fleet(tmp_path, ENDLESS, store=store) as fleet:
+        for _ in range(2):
+            fleet.start("a", before=slow_steps)
+            fleet.join("b", before=slow_steps)
+            fleet.await_round("a", "b")
+            wait_for(lambda: output_of(capsys, "status", store).startswith("going"))
+            output_of(capsys, "stop", store)
+            fleet.wait("a", "b", status=75)
+        fleet.assert_one_history("a", "b")
+    assert hashes(tmp_path / "b")[0] == f"step-{events(tmp_path / 'b', 'step')[-1]['step']}"
+
+    Mirror(open_store(str(store)), tmp_path / "mirror").refresh()
+    (shown, _) = read_runs([tmp_path / "mirror"])
+    assert shown.column("step")[0] == 1
+    assert [own.ready for own in shown.stretches] == [event["time"] for event in events(tmp_path / "a", "ready")]
+    assert [own.ending for own in shown.stretches] == ["ended"] * 2
+    assert shown.stretches[0].end < shown.stretches[1].start
+    assert "run waiting" in output_of(capsys, "report", store, "--out", tmp_path / "page.html")
+
+
+def refuse_while_there(flag):
+    request = storage._request
+
+    def refusable(action):
+        if flag.exists():
+            raise Unavailable("403 Forbidden", denied=True)
+        return request(action)
+
+    storage._request = refusable
+    slow_steps()
+
+
+def test_an_island_that_is_refused_for_long_saves_says_so_and_goes_on(tmp_path):
+    with Fleet(tmp_path, ENDLESS | {"diloco.stall_timeout": 0.3}, store=tmp_path / "store") as fleet:
+        fleet.start("a", before=partial(refuse_while_there, tmp_path / "refuse"))
+        fleet.await_round("a")
+        (tmp_path / "refuse").touch()
+        wait_for(lambda: "Renew the credentials, or the rights to it. This island has saved" in fleet.log("a"))
+        saved, _ = hashes(tmp_path / "a")
+        (tmp_path / "refuse").unlink()
+        wait_for(lambda: len(events(tmp_path / "a", "ready")) == 2)
+        fleet.await_round("a")
+        fleet.assert_one_history("a")
+    assert f"step-{events(tmp_path / 'a', 'ready')[-1]['step']}" == saved

@@ -241,3 +241,14 @@ def test_a_data_path_from_the_store_counts_only_if_it_holds_the_founders_data(in
     shutil.copy(corpus, "copy.jsonl")
     invited(data={"train": "copy.jsonl"})
     assert config_to_join("store", [("run.seed", "5")]).data.train == "copy.jsonl"
+
+
+def test_a_state_that_no_islands_update_was_measured_from_is_never_trained_on(sites, monkeypatch):
+    monkeypatch.setattr("skerry.diloco.log.follower.LONGEST_PAUSE", 0.01)
+    store = open_store(str(sites.folder))
+    record = sites.records()[1]
+    other_step = replace(record.change.outer_step, lr=0.1)
+    store.write(store.run().keys.record(1), replace(record, change=replace(record.change, outer_step=other_step)))
+    with pytest.raises(RunError, match="record 2 expects the digest"):
+        sites.train("b")
+    assert main(["export", str(sites.folder), "--out", str(sites.folder.parent / "model")]) == 1

@@ -134,7 +134,7 @@ def local_path(text: str) -> Path:
 
 def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("dir", metavar="DIR", help="a run folder, one of its checkpoints, or a store")
-    parser.add_argument("--step", type=positive, metavar="N", help="take the run's checkpoint of that step")
+    parser.add_argument("--step", type=whole, metavar="N", help="take the run's checkpoint of that step")
     parser.add_argument("--best", action="store_true", help="take its checkpoint with the lowest validation loss")
     parser.add_argument("--base", metavar="DIR", help="the model that the run began with, if that has moved")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that the model came with")

@@ -51,7 +51,7 @@ def _rows(found: "Plan") -> list[list[str]]:
         rows.append(["", f"{requests['writes']} writes and {requests['reads']} reads of the store by each"])
         upkeep = f"{requests['writes_a_minute']} writes and up to {requests['reads_a_minute']} reads"
         rows.append(["a minute", f"{upkeep} more by each, to keep watch"])
-    rows.append(["a month", f"{traffic['terabytes_a_month']:,.3g} TB out of the store in all, at a round a minute"])
+    rows.append(["a month", f"{traffic['terabytes_a_month']:,g} TB out of the store in all, at a round a minute"])
     return rows
 
 

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import count
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -85,7 +85,7 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     config = load_config(None, flags, settings)
     if "data.train" not in given:
         _check_data(config, invitation)
-        config = config.replace(data={"allow_change": True})  # It follows the founder to another mix.
+        config = _following_the_founder(config, invitation)
     elif not _can_read(config):  # The founder's keys for reading its files may not suit this site's.
         settings["data"] = {key: value for key, value in settings["data"].items() if key not in Reading.model_fields}
         config = load_config(None, flags, settings)
@@ -108,16 +108,14 @@ def _copies_of_shared_data(
     from skerry.diloco.log.records import SharedData
     from skerry.diloco.sharing import copy_of
 
-    if not invitation.config.get("data", {}).get("share") or {"data.train", "data.val"} <= given:
+    read = partial(store.read, run.keys.shared_data(invitation.data), SharedData)
+    shared = store.retried(read)
+    if shared is None and invitation.config.get("data", {}).get("share") and "data.train" not in given:
+        _say("Waiting for the founder to put its data into the store.")
+        while (shared := store.retried(read)) is None:
+            time.sleep(LONGEST_PAUSE)
+    if not isinstance(shared, SharedData):
         return {}
-    key = run.keys.shared_data(invitation.data)
-    for tries in count():
-        if isinstance(shared := store.retried(lambda: store.read(key, SharedData)), SharedData):
-            break
-        if tries == 2:
-            _say("Waiting for the founder to put its data into the store.")
-        time.sleep(LONGEST_PAUSE)
-    assert isinstance(shared, SharedData)
 
     home = run_dir.expanduser() / FOLDER / "data"
     copies: Copies = {}
@@ -126,6 +124,14 @@ def _copies_of_shared_data(
             _say(f"This site takes data.{role} from the store, into {home}.")
             copies[role] = [copy_of(store, run, own, invitation.tokenizer, home) if own else None for own in sources]
     return copies
+
+
+def _following_the_founder(config: Config, invitation: "Invitation") -> Config:
+    """A site that has trained on the founder's data goes on with whatever the founder has changed that to."""
+    from skerry.run.preflight import likely_start
+
+    saved = likely_start(config)
+    return config.replace(data={"allow_change": True}) if saved and saved.data in invitation.earlier_data else config
 
 
 def _can_read(config: Config) -> bool:

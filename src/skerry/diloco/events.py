@@ -156,7 +156,7 @@ class RoundLog:
         a_round = islands * shares.traffic(self._update_bytes, chosen.codec, islands).received
         seconds = chosen.step_s * inner_steps if chosen.step_s else 60
         log.info(
-            "With %d islands, the store sends out %s a round. At one every %s, that is %.2g TB a month.",
+            "With %d islands, the store sends out %s a round. At one every %s, that is %g TB a month.",
             islands, size_of(a_round), duration(seconds), terabytes_a_month(a_round, seconds),
         )  # fmt: skip
 

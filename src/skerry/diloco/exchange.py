@@ -19,7 +19,17 @@ from skerry.diloco.log.effects import Effect, Steps
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.protocol import Membership, Patience
 from skerry.diloco.log.reading import Reader
-from skerry.diloco.log.records import Heartbeat, IslandState, News, Offer, Record, Run, StartEvent, StoredUpdate
+from skerry.diloco.log.records import (
+    Heartbeat,
+    Invitation,
+    IslandState,
+    News,
+    Offer,
+    Record,
+    Run,
+    StartEvent,
+    StoredUpdate,
+)
 from skerry.diloco.merge.footprint import codec_of, model_size
 from skerry.diloco.merge.updates import Update
 from skerry.diloco.news import Newsdesk
@@ -29,7 +39,7 @@ from skerry.diloco.transport.peers import Serving
 from skerry.diloco.transport.secret import VARIABLE
 from skerry.diloco.transport.snapshot_thread import SnapshotThread
 from skerry.diloco.transport.store import Store, drive
-from skerry.errors import CutOff, InputError, RunError, Unavailable
+from skerry.errors import CutOff, InputError, RunError, StartOver, Unavailable
 from skerry.typed_json import from_json, to_json
 
 log = logging.getLogger(__name__)
@@ -156,7 +166,8 @@ class Exchange:
         self._snapshots.close()
         done = self.membership.done
         state: IslandState = "finished" if done else "left"
-        if not done and (error := sys.exception()):  # It is being closed on the way out of the run.
+        error = sys.exception()  # It is being closed on the way out of the run.
+        if error and not done and not isinstance(error, StartOver):
             state = "failed"
             self.heartbeats.problem = without_credentials(str(error))[:500]
         self.heartbeats.end(None if self._is_turned_away else state)
@@ -252,9 +263,9 @@ class Exchange:
             return
         if run.founder != island.name:
             self._round_log.note_recipe(island.wish.recipe, founders)
-        elif not has_founded:  # Those who join from now on get the settings in force.
+        elif not has_founded and not island.wish.is_joining:
             with suppress(Unavailable):
-                self.store.carry_out(effects.Write(run.keys.invitation, invitation_to(island)), self._gives_up)
+                self._renew_invitation(run)
         if not island.wish.may_replace and has_founded:
             log.info("Founded a run in %s. Other sites can `skerry join` it at any time.", self.store.where)
         elif not island.wish.may_replace and island.config.checkpoint.resume != "auto":
@@ -270,6 +281,14 @@ class Exchange:
             start = from_json(StartEvent, without_credentials(to_json(StartEvent(event))))
             with suppress(Unavailable):
                 self.store.carry_out(effects.Write(run.keys.start(island.name), start), self._gives_up)
+
+    def _renew_invitation(self, run: Run) -> None:
+        """So that those who join from now on get the settings in force."""
+        invitation = invitation_to(self._island)
+        if isinstance(before := self.store.read(run.keys.invitation, Invitation), Invitation):
+            earlier = {*before.earlier_data, before.data} - {invitation.data}
+            invitation = replace(invitation, earlier_data=sorted(earlier))
+        self.store.carry_out(effects.Write(run.keys.invitation, invitation), self._gives_up)
 
     def _upload(self, run: Run, merge: int) -> tuple[StoredUpdate, News]:
         assert self._update

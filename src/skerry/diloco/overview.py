@@ -140,7 +140,8 @@ def status_of(store: Store) -> StoreStatus:
     header = last.after if last else run.origin if run else Header([])
     heartbeats = _heartbeats(store, run) if run else []
     best = store.run_steps(best_state(Reader(), run, header)) if run else None
-    gaps = [gap_at(run, number) for number in past.missing_records(store, run)[:1]] if run else []
+    gap = past.first_gap(store, run, header) if run else None
+    gaps = [gap_at(run, gap)] if run and gap is not None else []
 
     listed = {member.name: member for member in last.members} if last else {}
     members = [_island_status(heartbeat, listed.get(heartbeat.name), header) for heartbeat in heartbeats]

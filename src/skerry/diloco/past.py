@@ -19,11 +19,10 @@ def latest_header(store: Store, run: Run) -> Header:
     return last.after if last else run.origin
 
 
-def missing_records(store: Store, run: Run) -> list[int]:
-    # A listing may miss a record that is written meanwhile, and yet have a later one.
-    listed = store.run_steps(Reader().record_numbers(run))
-    unlisted = sorted(set(range(max(listed, default=0))) - set(listed))
-    return unlisted if unlisted and not store.run_steps(Reader().record(run, unlisted[0])) else []
+def first_gap(store: Store, run: Run, goal: Header) -> int | None:
+    """The first record on the way to a state that the store does not list."""
+    listed = set(store.run_steps(Reader().record_numbers(run)))
+    return next((number for number in ranges.rows_in(goal.history) if number not in listed), None)
 
 
 def records_between(

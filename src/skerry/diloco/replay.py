@@ -1,6 +1,7 @@
 """Working out a run's shared state from its store alone: to check every digest, or to get the weights."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from skerry.diloco.log.settings import merging_of
 from skerry.diloco.merge.lanes import Lane
 from skerry.diloco.merge.outer import LaneState
 from skerry.diloco.merge.state import GlobalState
-from skerry.diloco.past import latest_header, missing_records, records_between
+from skerry.diloco.past import latest_header, records_between
 from skerry.diloco.transport.lane_files import read_lane
 from skerry.diloco.transport.peers import Sources
 from skerry.diloco.transport.store import Store
@@ -52,13 +53,21 @@ def state_at(
 
 
 def verify(store: Store, run: Run, lanes: list[Lane], cores: int) -> Replayed:
-    """Replays all the recent merges, and reads every snapshot. Raises RunError at any fault."""
-    if missing := missing_records(store, run):
-        raise RunError(f"{gap_at(run, missing[0])}{f', and so are {len(missing) - 1:,} more' if missing[1:] else ''}.")
+    """Replays all the recent merges, and reads every record and snapshot. Raises RunError at any fault."""
     snapshots = store.run_steps(Reader().snapshots(run))
     goal = latest_header(store, run)
+    deque(_records(store, run, run.origin, goal), maxlen=0)  # The earlier ones are only read.
     others = [snapshot.header for snapshot in snapshots]
     return _replay(store, run, first_of_recent(goal, snapshots), goal, lanes, cores, lambda state: None, others)
+
+
+def _records(store: Store, run: Run, start: Header, goal: Header) -> Iterator[Record]:
+    for number, record in records_between(store, run, start, goal):
+        if record is None:
+            raise RunError(f"{gap_at(run, number)}.")
+        if not isinstance(record, Record):
+            raise RunError(f"the store's {run.keys.record(number)} is refused: {record.reason}.")
+        yield record
 
 
 def _replay(
@@ -72,12 +81,7 @@ def _replay(
     others: list[Header] | None,
 ) -> Replayed:
     """With `others`, it reads those snapshots too, and lets no digest pass that differs from a record's."""
-    records = []
-    for number, record in records_between(store, run, start, goal):
-        if not isinstance(record, Record):
-            refusal = record and f"the store's {run.keys.record(number)} is refused: {record.reason}"
-            raise RunError(f"{refusal or gap_at(run, number)}.")
-        records.append(record)
+    records = list(_records(store, run, start, goal))
     digests = [list(start.lanes) for _ in records]  # After each record.
     config = merging_of(run.settings)
 

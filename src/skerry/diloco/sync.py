@@ -256,7 +256,7 @@ class DilocoSync:
         self._hooks.await_written()  # This merge will change the global state.
         schedule = self._schedule
         fragments = len(schedule.fragments)
-        is_last = schedule.step >= self.steps
+        is_last = schedule.header.due(schedule.next_merge) == self.steps  # Then nothing is in flight.
         if is_last and schedule.header.step < self.steps and self._island.checks:
             with self.global_weights():
                 self._audit.note_global_weights()

@@ -74,7 +74,7 @@ def check_model_settings(config: Config, spec: ModelSpec) -> None:
         check_islands(config, spec)
 
 
-def _likely_start(config: Config) -> Manifest | None:
+def likely_start(config: Config) -> Manifest | None:
     """The run folder's newest checkpoint. The ranks choose with more care."""
     from skerry.checkpoint.history.catalogue import survey
     from skerry.checkpoint.history.folder import HOME, Folder
@@ -91,7 +91,7 @@ def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
     from skerry.run.lookup import look_up
 
     check_settings(config, ranks)
-    saved = _likely_start(config)
+    saved = likely_start(config)
     config, _, inputs, spec = look_up(config, saved)
     check_model_settings(config, spec)
     if read_data and not any(source.streamed for source in inputs.train):

@@ -96,8 +96,16 @@ class Collector:
                 is_stale |= stored.member.started > member.started
                 if counts(stored, header, [member]):
                     arrived[member.name] = stored
+        yield from self.take(arrived)
+        return is_stale
 
-        # One bad upload must not stop all who come later. With shares, its summer leaves it out.
+    def take(self, offers: dict[str, StoredOffer]) -> Steps[None]:
+        """It fetches and measures their updates, since a bad one would stop all who come later.
+
+        With shares, the summers do that.
+        """
+        header = self._log.header
+        arrived = dict(offers)
         if arrived and not header.in_force.mean_codec:
             norms = {name: own.offer.norm for name, own in arrived.items() if own.offer.norm is not None}
             updates = {name: arrived[name].update for name in norms}
@@ -105,7 +113,6 @@ class Collector:
             for name, reason in failures.items():
                 arrived[name] = replace(arrived[name], offer=replace(arrived[name].offer, norm=None, fault=reason))
         self.offers |= arrived
-        return is_stale
 
     def _lacking(self) -> list[Member]:
         """The members whose offers are not at hand. An island's joining may have voided some."""

@@ -206,9 +206,11 @@ class Membership:
         collector = Collector(self._reader, self._log, run, now=0)
         yield from collector.collect(members)
         lasting = {name: own for name, own in collector.offers.items() if own.is_last or name == self.me.name}
+        if not lasting:
+            return
         sightings: list[Sighting] = yield from self._reader.insist(Look(run, self.others))
         pairs = zip(self.others, sightings, strict=True)
-        if lasting and all(member.name in lasting or seen.is_gone for member, seen in pairs):
+        if all(member.name in lasting or seen.is_gone for member, seen in pairs):
             yield from self._propose_merge(run, collector.offers)
 
     def _await_company(self, run: Run) -> Steps[None]:
@@ -308,7 +310,7 @@ class Membership:
             stored = yield from self._post(offer, is_last=False)
             yield from self._reader.check_run(run)
             collector = Collector(self._reader, self._log, run, (yield Pause(0)))
-            collector.offers[self.me.name] = stored
+            yield from collector.take({self.me.name: stored})
             while is_open():
                 assert self._log.last
                 if (yield from collector.poll(math.inf if offer.is_early else self._grace(self._log.last))):

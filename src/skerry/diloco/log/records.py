@@ -65,6 +65,8 @@ class Invitation:
     """As a checkpoint has it."""
     recipe: Settings = field(default_factory=dict)
     """The founder's, as of its latest start."""
+    earlier_data: list[str] = field(default_factory=list)
+    """The fingerprints of data that the founder has changed since."""
 
 
 @dataclass(frozen=True)

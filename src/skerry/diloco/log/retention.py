@@ -1,5 +1,7 @@
 """Which of a run's past states its store keeps. A state takes a snapshot, and the updates from there on."""
 
+import math
+
 from skerry import ranges
 from skerry.diloco.log.effects import Delete, List, Steps, Write
 from skerry.diloco.log.header import Header
@@ -39,7 +41,7 @@ def thinned(steps: list[int], now: int) -> list[int]:
     kept = [0, *steps, now]
 
     def gap_without(at: int) -> float:
-        return (kept[at + 1] - kept[at - 1]) / max(1, now - kept[at])
+        return math.sqrt(max(0, now - kept[at - 1])) - math.sqrt(max(0, now - kept[at + 1]))
 
     while len(kept) - 2 > _OLDER_SNAPSHOTS:
         del kept[min(range(1, len(kept) - 1), key=gap_without)]

@@ -45,4 +45,5 @@ def requests_a_round(config: DilocoConfig, update_bytes: int, means: int, island
 
 
 def terabytes_a_month(bytes_a_round: float, round_seconds: float) -> float:
-    return bytes_a_round * _SECONDS_A_MONTH / round_seconds / 1e12
+    """To three figures."""
+    return float(f"{bytes_a_round * _SECONDS_A_MONTH / round_seconds / 1e12:.3g}")

@@ -109,9 +109,13 @@ class Heartbeats:
         pause = LONGEST_PAUSE * self._store.pause_scale
         interval = max(self._timeout * self._store.pause_scale, min(self._timeout, BEATS_A_TIMEOUT)) / BEATS_A_TIMEOUT
         beat_at = 0.0
+        was_joining = True
         while not self._ended.is_set():
             assert self._keys
             state, next_merge, others = self.activity
+            if was_joining and state != "joining":  # Those who watch should not have to wait for that news.
+                was_joining = False
+                beat_at = 0.0
             try:
                 if time.monotonic() >= beat_at and self._is_healthy():
                     beat_at = time.monotonic() + 0.9 * interval
