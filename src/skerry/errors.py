@@ -44,6 +44,10 @@ class Diverged(RunError):
     """Training has gone wrong since the last healthy checkpoint."""
 
 
+class AtFault(Diverged):
+    """An island's updates harm a shared run. No launcher starts it again, as that would harm the run again."""
+
+
 class Damaged(Exception):
     """A checkpoint that is cut or altered. The message says how."""
 

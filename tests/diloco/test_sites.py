@@ -160,6 +160,9 @@ def test_a_run_is_rolled_back_by_founding_another_from_its_checkpoint(tmp_path, 
 def test_launch_takes_a_store_in_place_of_a_run_file(tmp_path, capsys):
     settings = TINY | {"run.steps": 8, "diloco.inner_steps": 4, "run.stop_after": 4, "run.dir": tmp_path / "a"}
     output_of(capsys, "train", *flags(settings | {"diloco.store": tmp_path / "store"}))
+    bad = ["--run.dir", tmp_path / "bad", "--optim.lr", 30, "--compute.compile", "false"]
+    assert "Restarting" not in skerry("launch", tmp_path / "store", *bad, status=1).stderr
+    assert len(events(tmp_path / "bad", "start")) == 1
     skerry("launch", tmp_path / "store", "--run.dir", tmp_path / "b", "--compute.compile", "false")
     assert [event["step"] for event in events(tmp_path / "b", "round")] == [8]
 

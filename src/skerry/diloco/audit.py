@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.records import Rollback, Verdict
-from skerry.errors import Diverged
+from skerry.errors import AtFault
 
 _LEAST_HARM = 0.5
 """In nats. Training alone leaves an island a few tenths above the average of several."""
@@ -99,21 +99,21 @@ class Audit:
     def refused(self, reason: str, header: Header) -> None:
         """Call with the global weights in the model. They show whether its training or a merge has done the harm.
 
-        Raises Diverged once refusals have become the rule.
+        Raises AtFault once refusals have become the rule.
         """
         if self._checks:
             self._judge(self._checks, header)
         self._refusals += 1
         if self._refusals == _MOST_SETBACKS:
-            raise Diverged(f"this island's update has been left out of {_MOST_SETBACKS} merges in a row, as {reason}")
+            raise AtFault(f"this island's update has been left out of {_MOST_SETBACKS} merges in a row, as {reason}")
 
     def undone(self, rollback: Rollback, header: Header) -> None:
-        """Raises Diverged if this island is to blame, or if the run keeps coming back to where it is."""
+        """Raises AtFault if this island is to blame, or if the run keeps coming back to where it is."""
         if rollback.by_owner:
             return
         if rollback.suspect == self._island:
-            raise Diverged("a merge has harmed the model and is undone, and this island's update was much its largest")
+            raise AtFault("a merge has harmed the model and is undone, and this island's update was much its largest")
         recent = header.step - _MOST_SETBACKS * header.merging.inner_steps
         self._undone_steps = [step for step in self._undone_steps if step >= recent] + [header.step]
         if len(self._undone_steps) == _MOST_SETBACKS:
-            raise Diverged(f"merges keep harming the model, and the run has been turned back to step {header.step}")
+            raise AtFault(f"merges keep harming the model, and the run has been turned back to step {header.step}")

@@ -33,6 +33,7 @@ class RankRecord(TypedDict, total=False):
     error: str
     secondary: bool
     """Whether the error only says that another rank has gone."""
+    is_final: bool
     starts_over: bool
     """Whether the error is one that new ranks get past, with smaller settings."""
 

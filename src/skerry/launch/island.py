@@ -42,6 +42,8 @@ class Outcome(NamedTuple):
     step: int = 0
     starts_over: bool = False
     """The ranks ran out of memory, and new ones will take smaller settings. That is no failure to count."""
+    is_final: bool = False
+    """Another try would do harm."""
 
 
 class _Blame(IntEnum):
@@ -205,7 +207,8 @@ class Ranks:
         host = record.get("host")
         who = f"rank {rank} on {host}" if host else f"rank {rank}"
         starts_over = not self._stopping and any(own.get("starts_over") for own in records)
-        return Outcome(EXIT_FAILED, f"{who} {_what_happened(record, code)}", host or f"#{rank}", step, starts_over)
+        error = f"{who} {_what_happened(record, code)}"
+        return Outcome(EXIT_FAILED, error, host or f"#{rank}", step, starts_over, record.get("is_final", False))
 
     def _culprit(self, records: list[RankRecord], codes: list[int | None]) -> int:
         """The rank that is most to blame, and of those the one that fell silent first."""

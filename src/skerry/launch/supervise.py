@@ -92,7 +92,7 @@ class Supervisor:
                     say(STARTING_OVER)
                     failed_at = time.time()
                     continue
-                if outcome.status in (0, EXIT_PREEMPTED, EXIT_BAD_INPUT) or not policy.retries:
+                if outcome.status in (0, EXIT_PREEMPTED, EXIT_BAD_INPUT) or outcome.is_final or not policy.retries:
                     return outcome
                 failures += 1
                 failed_at = time.time()

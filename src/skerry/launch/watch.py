@@ -133,6 +133,10 @@ class Watch:
                     os._exit(1)
             faulthandler.cancel_dump_traceback_later()
 
-    def finish(self, status: int, error: str = "", secondary: bool = False, starts_over: bool = False) -> None:
+    def finish(
+        self, status: int, error: str = "", secondary: bool = False, starts_over: bool = False, is_final: bool = False
+    ) -> None:
         """`RankRecord` says what these mean."""
-        self._write(RankRecord(status=status, error=error, secondary=secondary, starts_over=starts_over))
+        self._write(
+            RankRecord(status=status, error=error, secondary=secondary, starts_over=starts_over, is_final=is_final)
+        )

@@ -135,14 +135,14 @@ def _go_back(reason: Diverged, config: Config, parts: Parts, rollbacks: Rollback
         log.warning("the run has diverged: %s. It goes back to %s, to skip %d sequences.", reason, healthy, skipped)
         raise StartOver(f"back to step {step or 0}") from None
     if config.compute.precision == "fp16":
-        reason = Diverged(f"{reason}, perhaps because the model passes the range of compute.precision = 'fp16'")
+        reason = type(reason)(f"{reason}, perhaps because the model passes the range of compute.precision = 'fp16'")
     if config.diloco.store:
-        raise Diverged(
+        raise type(reason)(
             f"the run has diverged: {reason}. Check this island's data and optim.lr, and if the other islands fail "
             "too, lower diloco.outer_lr. The same command then joins again at the run's last merge, and "
             "`skerry rollback` turns the run further back."
         ) from None
-    raise Diverged(
+    raise type(reason)(
         f"the run has diverged: {reason}. The same command goes on from {healthy}. Lower optim.lr first, or among "
         "islands diloco.outer_lr. If some batch is to blame, optim.on_divergence = 'rollback' skips it."
     ) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from skerry.config import Config, load_config
-from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError, RunError, StartOver
+from skerry.errors import EXIT_BAD_INPUT, EXIT_FAILED, AtFault, InputError, RunError, StartOver
 from skerry.launch.control import ControlFolder, Notes
 from skerry.launch.placement import Placement, find_placement
 from skerry.launch.watch import Watch, stop_signals
@@ -82,7 +82,7 @@ def main(folder: Path, *given: str) -> NoReturn:
         watch.finish(status)
     except (InputError, RunError) as error:
         status = EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
-        watch.finish(status, str(error), starts_over=isinstance(error, StartOver))
+        watch.finish(status, str(error), starts_over=isinstance(error, StartOver), is_final=isinstance(error, AtFault))
     except BaseException as error:
         peer_gone = bool(_PEER_GONE.search(str(error)))
         watch.finish(status, traceback.format_exc().rstrip(), secondary=peer_gone)
