@@ -58,7 +58,7 @@ def test_every_row_is_committed_leased_or_handed_back_exactly_once(turns):
 
 
 def test_updates_are_weighted_by_tokens_clipped_and_left_out():
-    updates = {"a": (10, 1.0), "b": (30, 1.2), "c": (40, 1000.0), "d": (20, None)}
+    updates = {"a": (10, 1.0), "b": (30, 1.2), "c": (40, 6.0), "d": (20, None)}
     offers = {
         name: StoredOffer(member(name), Offer(name, 4, 8, targets, 4, norm), StoredUpdate(name, "int4", []), [], [])
         for name, (targets, norm) in updates.items()
@@ -68,7 +68,7 @@ def test_updates_are_weighted_by_tokens_clipped_and_left_out():
     assert {name: (own.weight, own.clip) for name, own in merge.contributions.items()} == {
         "a": (0.125, 1),
         "b": (0.375, 1),
-        "c": (0.5, 0.0048),
+        "c": (0.5, pytest.approx(0.8)),
     }
     assert merge.refused == {"d": "it is not finite"}
 
@@ -159,7 +159,7 @@ def test_the_schedule_sends_each_fragment_once_a_round_and_lands_it_after_the_de
     for step in range(1, 8):
         schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=False)
         while action := schedule.next_action(me):
-            own = schedule.send() if action == "send" else schedule.land(header)
+            own = schedule.send(1.0) if action == "send" else schedule.land(header)
             (sent if action == "send" else landed).append((step, own.fragment))
     assert sent == ([(4, 0)] if fragments == 1 else [(2, 0), (4, 1), (6, 0)])
     assert landed == [(step + delay, fragment) for step, fragment in sent if step + delay < 8]

@@ -1,10 +1,13 @@
 """One bad site costs only its own work. The islands are threads, and a loss is a function of their weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from skerry.diloco.audit import Checks
 from skerry.diloco.log import weighing
+from skerry.diloco.log.header import Header
 from skerry.diloco.log.records import Offer, Rollback, StoredOffer, StoredUpdate
 from skerry.diloco.merge import state
 from skerry.errors import Diverged
@@ -140,23 +143,38 @@ def test_a_site_whose_data_the_run_turns_away_from_undoes_nothing(tmp_path):
     assert [sorted(merge.updates) for merge in sites.merges()] == [["large", "small"]] * 6
 
 
-@pytest.mark.parametrize(
-    ("norms", "usual", "clips"),
-    [
-        ([1.0, 0.001], None, [1, 1]),
-        ([1.0, 0.001], 1.0, [1, 1]),
-        ([1.0, 100.0], 1.0, [1, 0.04]),
-        ([1.0, 1.0, 0.001], None, [1, 1, 1]),
-        ([100.0, 100.0], 1.0, [1, 1]),
-        ([100.0], 1.0, [1]),
-    ],
-)
-def test_only_an_update_that_is_larger_than_the_others_and_than_before_is_clipped(norms, usual, clips):
-    offers = {
-        name: StoredOffer(member(name), Offer(name, 4, 8, 8, 4, norm), StoredUpdate(name, "int4", []), [], [])
-        for name, norm in zip("abc", norms, strict=False)
-    }
-    assert [own.clip for own in weighing.contributions(offers, usual).values()] == clips
+def weighed(norms, usual=None, gains=(0, 0, 0), lr_parts=(1, 1, 1), own_optimizer=""):
+    """Each update's clip, or 0 if it is left out; and the usual norm from then on."""
+    offers = {}
+    for name, norm, gain, lr_part in zip("abc", norms, gains, lr_parts, strict=False):
+        island = replace(member(name), has_own_optimizer=name in own_optimizer)
+        offer = Offer(name, 4, 8, 8, 4, norm, gain=gain, lr_part=lr_part)
+        offers[name] = StoredOffer(island, offer, StoredUpdate(name, "int4", []), [], [])
+    found = weighing.weigh(Header([], merged_at=[0], usual_norms={0: usual} if usual else {}), offers)
+    assert found.refused.keys() == offers.keys() - found.clips.keys()
+    return [found.clips.get(name, 0) for name in offers], found.usual_norm
+
+
+def test_an_update_is_too_large_only_beside_both_the_others_and_the_usual_one():
+    assert weighed([1, 0.001], usual=1) == ([1, 1], 1)
+    assert weighed([100, 100], usual=1) == ([1, 1], 100)
+    assert weighed([100], usual=1) == ([1], 100)
+    assert weighed([1, 1, 0.001]) == ([1, 1, 1], 1)
+    assert weighed([1, 5], usual=1) == ([1, 0.8], 1)
+    assert weighed([1, 100], usual=1) == ([1, 0], 1)
+    assert weighed([1, 1, 100]) == ([1, 1, 0], 1)
+
+
+def test_a_large_update_is_no_fault_after_a_warm_up_or_with_much_to_learn():
+    assert weighed([1, 100], usual=1, lr_parts=[0.01, 1])[0] == [1, 1]
+    assert weighed([1, 100], usual=1, gains=[0.1, 2])[0] == [1, 0.04]
+
+
+def test_of_two_islands_in_their_first_merge_the_larger_update_is_not_simply_the_wrong_one():
+    assert weighed([1, 100], gains=[2, 2.2]) == ([1, 1], 0)
+    assert weighed([1, 100], gains=[0.1, 2], own_optimizer="b") == ([1, 1], 100)
+    assert weighed([1, 100], gains=[2, 2.2], own_optimizer="b") == ([1, 0], 1)
+    assert weighed([1, 100], gains=[0.5, 0]) == ([1, 0], 1)
 
 
 def test_noise_is_told_from_text(documents):

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from skerry.cli import main
 from tests.diloco.test_meeting import assert_same_weights, trained
 from tests.diloco.threads import Sites
 
@@ -76,6 +77,9 @@ def test_a_run_waits_for_a_site_whose_own_data_is_unread(tmp_path):
     with Sites(tmp_path, EPOCHS | {"diloco.join": True}) as sites:
         sites.train("small", data="small", rows_per_epoch=20, stop_at=3)
         assert "waits for small" in sites.train("large", data="large", rows_per_epoch=80).lacking
+        assert main(["expel", str(sites.folder), "small"]) == 0
+        assert sites.train("large", data="large", rows_per_epoch=80).lacking is None
+        assert main(["expel", str(sites.folder), "small", "--undo"]) == 0
         small = sites.train("small", data="small", rows_per_epoch=20)
         large = sites.train("large", data="large", rows_per_epoch=80)
     assert small.lacking is large.lacking is None

@@ -290,3 +290,14 @@ def test_over_500_rounds_the_updates_stay_level_and_snapshots_cost_a_quarter(tmp
     assert uploaded["updates"] / 8 < uploaded["snapshots"] <= uploaded["updates"] / 4
     assert main(["verify", str(sites.folder)]) == 0
     assert first.rounds[-1]["digest"] in capsys.readouterr().out
+
+
+def test_a_stopped_runs_outer_learning_rate_can_be_changed(tmp_path):
+    with Sites(tmp_path, {"run.steps": 16}) as sites:
+        sites.train("a", stop_at=4)
+        sites.train("a", {"diloco.outer_lr": 0.6}, folder=tmp_path, stop_at=8)  # The founder, with no checkpoint.
+        sites.train("a", {"diloco.outer_lr": 0.5}, folder=tmp_path, stop_at=12)
+        with pytest.raises(InputError, match=r"outer_lr is 0\.7 here, but 0\.5"):
+            sites.train("a")
+        sites.train("b", {"diloco.outer_lr": 0.4, "diloco.join": True})
+    assert [merge.outer_step.lr for merge in sites.merges()] == [0.7, 0.6, 0.5, 0.4]

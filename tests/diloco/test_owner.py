@@ -41,6 +41,7 @@ def test_a_rollback_restores_the_weights_and_the_rows_and_can_be_undone(tmp_path
         assert_exports(sites, early.global_weights, "--step", 9)
         command(sites, "rollback", "--to", 9)
         assert_exports(sites, early.global_weights)
+        command(sites, "rollback", "--to", 4)
         command(sites, "rollback", "--to", 20)
         assert_exports(sites, late.global_weights)
         command(sites, "rollback", "--to", 8)

@@ -252,3 +252,14 @@ def test_a_state_that_no_islands_update_was_measured_from_is_never_trained_on(si
     with pytest.raises(RunError, match="record 2 expects the digest"):
         sites.train("b")
     assert main(["export", str(sites.folder), "--out", str(sites.folder.parent / "model")]) == 1
+
+
+def test_an_encrypted_run_is_not_founded_again_without_its_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKERRY_SECRET", SECRET)
+    with Sites(tmp_path) as sites:
+        sites.train("a", folder=tmp_path, stop_at=4)
+        shutil.rmtree(sites.folder)
+        monkeypatch.delenv("SKERRY_SECRET")
+        with pytest.raises(InputError, match="would now go into the store unencrypted"):
+            sites.train("a", folder=tmp_path)
+    assert not [path for path in sites.folder.rglob("*") if path.is_file()]

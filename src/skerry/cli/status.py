@@ -8,6 +8,7 @@ from typing import Any
 from skerry.cli.arguments import Parser
 from skerry.cli.coordinator import DEFAULT_ADDRESS
 from skerry.cli.stores import is_store, open_store
+from skerry.errors import InputError
 from skerry.report import status
 from skerry.text import duration, printable, table
 
@@ -20,6 +21,8 @@ def _facts(where: str) -> Mapping[str, Any]:
         from skerry.diloco.overview import status_of
 
         return status_of(open_store(where))
+    if not Path(where).exists():
+        raise InputError(f"there is no store or run folder at {where}. Check the path.")
     return status.from_ledger(Path(where))
 
 

@@ -60,7 +60,8 @@ def with_defaults_of_its_run(
     if config.optim.name != "muon":
         return config
     if saved:
-        return _with_optim(config, {key: saved["optim"][key] for key in _ISLANDS_WITH_MUON if f"optim.{key}" in chosen})
+        kept = [key for key in _ISLANDS_WITH_MUON if f"optim.{key}" in chosen or config.diloco.has_islands]
+        return _with_optim(config, {key: saved["optim"].get(key) for key in kept})
     return _with_optim(config, _ISLANDS_WITH_MUON) if config.diloco.has_islands else config
 
 

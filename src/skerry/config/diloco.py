@@ -113,7 +113,7 @@ class DilocoConfig(Section):
     secret_file: str | None = Field(None, min_length=1)
     """A file that holds the run's secret. By default the secret is read from the variable `SKERRY_SECRET`."""
     insecure: bool = False
-    """Allow listening on an address other than loopback when the run has no secret."""
+    """With no secret, still allow listening beyond loopback, `data.share`, and founding a run that had one again."""
     stall_timeout: PositiveFloat = 30.0
     """After this many seconds, give up on a transfer with no progress, or on an island with no heartbeat."""
     step_timeout: PositiveFloat = 900.0

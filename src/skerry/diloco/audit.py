@@ -40,6 +40,8 @@ class Audit:
     def __init__(self, checks: Checks | None, island: str) -> None:
         self.verdict: Verdict | None = None
         """None until it has landed a merge."""
+        self.gain = 0.0
+        """What training had taken off the loss, at the last update that it checked."""
         self._checks = checks
         self._island = island
         self._loss = 0.0  # After the latest landing that it checked.
@@ -51,6 +53,7 @@ class Audit:
     def begin(self, header: Header) -> None:
         """Call when the island has been let in, or has been given weights that it knows nothing of."""
         self.verdict = None
+        self.gain = 0.0
         self._sound = header.records
         self._sound_loss = self._loss = self._checks.loss() if self._checks else 0.0
 
@@ -63,6 +66,7 @@ class Audit:
             return "its training has diverged"
         loss = checks.loss()
         if loss <= self._loss + max(_LEAST_HARM, _HARMFUL_PART * self._loss):
+            self.gain = round(self._loss - loss, 4)
             return None
         return f"its training has raised its own loss from {self._loss:.3g} to {loss:.3g}"
 

@@ -200,8 +200,8 @@ class RoundLog:
         if fork and not rollback:
             cause = "have been rolled back" if after.rolled_back_at > before.rolled_back_at else "are further on"
             log.warning(
-                "this island's history differed from the others' after step %d. They %s, so its own work from there "
-                "to step %d, %s tokens, is set aside. It goes on from their step %d.",
+                "this island's history differed from the others' after step %d. They %s, so the merges from there "
+                "to step %d, of %s tokens in all, are set aside. It goes on from their step %d.",
                 fork.step, cause, before.step, f"{before.tokens - fork.tokens:,}", after.step,
             )  # fmt: skip
         self._start_round()
@@ -217,7 +217,11 @@ class RoundLog:
             log.warning("%s's update is left out, as %s. It goes on from the global weights.", whose, reason)
         for name, own in merge.contributions.items():
             if own.clip < 1:
-                log.warning("%s's update was far larger than the others', and was scaled by %.3g.", name, own.clip)
+                log.warning(
+                    "%s's update was far larger than the others', and was scaled by %.3g. Check its optim.lr.",
+                    name,
+                    own.clip,
+                )
         if before.ledger and not self._merges_seen:
             self._has_missed_merges = True
         self._merges_seen += 1

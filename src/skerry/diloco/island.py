@@ -24,6 +24,7 @@ from skerry.diloco.merge import fused
 from skerry.diloco.merge.footprint import codec_of
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.merge.state import GlobalState
+from skerry.diloco.transport.secret import read_secret
 from skerry.hashing import digest
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
@@ -122,6 +123,8 @@ def island_of(
         is_guest=bool(diloco.store and diloco.coordinator_address),
         pool=Pool(data.rows_per_epoch, data.mix),
         shares_data=config.data.share,
+        has_secret=read_secret(diloco.secret_file) is not None,
+        may_go_unencrypted=diloco.insecure or diloco.store_is_reused,
         is_joining=diloco.join,
         is_reopened=is_reopened,
     )

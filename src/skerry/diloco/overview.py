@@ -85,7 +85,9 @@ def _rounded(value: Any, places: int | None = None) -> Any:
 
 
 def _epochs(header: Header, island: str | None = None) -> float | None:
-    pools = {data: pool for data, pool in header.pools.items() if island is None or island in pool.islands}
+    pools = (
+        {data: pool for data, pool in header.pools.items() if island in pool.islands} if island else header.wanted_pools
+    )
     rows = sum(pool.rows_per_epoch or 0 for pool in pools.values())
     merged = sum(header.leases.merged(data) for data, pool in pools.items() if pool.rows_per_epoch)
     return round(merged / rows, 3) if rows else None
@@ -96,6 +98,8 @@ def _island_status(heartbeat: Heartbeat, member: Member | None, header: Header) 
     age = max(0.0, time.time() - heartbeat.time)
     is_silent = age > heartbeat.timeout and heartbeat.state not in ENDED
     state = "expelled" if heartbeat.name in header.expelled else "silent" if is_silent else heartbeat.state
+    if state == "finished" and (not header.done or length.unread(header)):
+        state = "left"
     # A warning stands until the island has had a whole round without one.
     warning = _latest(heartbeat.news, "warning")
     ended = _latest(heartbeat.news, "round")

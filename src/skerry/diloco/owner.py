@@ -26,7 +26,11 @@ def roll_back(store: Store, step: int) -> tuple[Header, Header]:
         if target is None or (header.descends_from(records) and header.tokens == target.tokens):
             raise InputError(f"the run has merged nothing since step {header.step}, so there is nothing to undo.")
         replaced.append(header)
-        return orders.plan_rollback(last, target, Rollback(records, by_owner=True), time.time())
+        # One rollback straight after another gives up nothing that the first one's undoing would not bring back.
+        earlier = store.run_steps(Reader().header_after(run, header.given_up)) if header.given_up else None
+        is_kept = earlier and isinstance(last.change, Rollback) and earlier.descends_from(last.change.to)
+        keep = header.given_up if is_kept else header.records
+        return orders.plan_rollback(last, target, Rollback(records, by_owner=True), time.time(), keep)
 
     after = store.run_steps(orders.append(Reader(), run, plan)).after
     return replaced[-1], after

@@ -89,7 +89,7 @@ def state_of_best(store: Store, run: Run) -> Header:
     header = store.run_steps(Reader().header_after(run, best.records)) if best else None
     if header is None:
         raise InputError(
-            f"no island has validated the run in {store.where}, so no state is the best. "
-            "Leave out --best, or give --step."
+            f"{store.where} knows of no best state: no island has validated the run, or none since a rollback undid "
+            "the best. Leave out --best, or give --step."
         )
     return header

@@ -100,6 +100,7 @@ def _afresh(before: Header, lanes: list[str]) -> Header:
         merged_time=before.merged_time,
         rolled_back_at=before.rolled_back_at,
         expelled=before.expelled,
+        is_encrypted=before.is_encrypted,
     )
 
 

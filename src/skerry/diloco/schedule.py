@@ -128,7 +128,9 @@ class MergeSchedule:
         self.step = min([self._due, *map(self._landing, self.in_flight[:1])])
         self.has_skipped |= self.step == self._due
 
-    def send(self, fault: str | None = None, verdict: Verdict | None = None) -> InFlight:
+    def send(
+        self, peak_lr: float, fault: str | None = None, verdict: Verdict | None = None, gain: float = 0.0
+    ) -> InFlight:
         """The next fragment, with whatever it has been trained on. An island that leaves sends it before it is due."""
         fragment = self.next_merge % len(self.fragments)
         unsent = self.fragments[fragment]
@@ -146,6 +148,8 @@ class MergeSchedule:
             is_early=self.has_skipped,
             fault=fault,
             verdict=verdict,
+            gain=gain,
+            lr_part=round(unsent.mean_lr / peak_lr, 6),
         )
         self.in_flight.append(InFlight(offer, fragment, lands_at))
         self.unsent_rows = 0

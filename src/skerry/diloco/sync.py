@@ -24,6 +24,7 @@ from skerry.diloco.log.records import Offer
 from skerry.diloco.merge.gather import LocalWeights
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.diloco.resume import Checkpointing, Flight
+from skerry.diloco.schedule import InFlight
 from skerry.errors import CutOff, Diverged, StartOver
 from skerry.metrics.events import Counters
 from skerry.models.build import Model
@@ -191,7 +192,7 @@ class DilocoSync:
         for sent, flight in zip(schedule.in_flight, self._flights, strict=True):
             self._local.add(flight.transit, sent.fragment, fragments)
         self._flights.clear()
-        last = schedule.send(fault, self._audit.verdict)
+        last = self._next_offer(fault)
         transit = self._local.start_reading(last.fragment, fragments)
         self._thread.wait_for(self._thread.submit(Submission(last.offer, self._generation, transit, is_last=True)))
 
@@ -252,6 +253,9 @@ class DilocoSync:
             else:
                 self._schedule.skip()
 
+    def _next_offer(self, fault: str | None) -> InFlight:
+        return self._schedule.send(self._island.config.optim.lr, fault, self._audit.verdict, self._audit.gain)
+
     def _send(self) -> None:
         self._hooks.await_written()  # This merge will change the global state.
         schedule = self._schedule
@@ -261,7 +265,7 @@ class DilocoSync:
             with self.global_weights():
                 self._audit.note_global_weights()
         fault = self._audit.fault(is_due=schedule.next_merge % fragments == 0 or is_last)
-        sent = schedule.send(fault, self._audit.verdict)
+        sent = self._next_offer(fault)
         transit = self._local.start_reading(sent.fragment, fragments)
         if self._island.config.diloco.delay_rule == "zeroband":  # It trains on from the global weights.
             self._local.write(self._island.state.weights(), sent.fragment, fragments)
@@ -311,6 +315,8 @@ class DilocoSync:
             self._checkpointing.abandon(Abandoned(header.step, is_set_aside=has_lost_merges))
         self._local.write(self._island.state.weights())
         self._hooks.weights_replaced()
+        if outcome.fork and self._island.checks:  # An earlier state's loss is no spike.
+            self._island.checks.excuse()
         self._schedule = self._schedule.restarted_at(header)
         self._flights = []
         self._generation = standing.generation

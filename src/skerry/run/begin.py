@@ -55,6 +55,17 @@ def _steps_left(run: ResolvedRun) -> int:
     return 0 if has_ended else max(left, 1)
 
 
+def _awaits_its_store(run: ResolvedRun) -> bool:
+    """The store may yet refuse the job's settings, and then the folder has to keep those that it has."""
+    return run.config.diloco.has_islands and not run.start.is_new_run and len(run.start.lineage.stretches) > 1
+
+
+def note_let_in(run: ResolvedRun, world: World, history: History) -> None:
+    """Collective."""
+    if _awaits_its_store(run) and _steps_left(run):
+        world.host.on_rank_zero(lambda: history.write_config(run.config))
+
+
 def begin(run: ResolvedRun, world: World, history: History, observer: Observer) -> bool:
     """Returns whether the disk has room to save before the end. Collective."""
     config = run.config
@@ -75,7 +86,7 @@ def begin(run: ResolvedRun, world: World, history: History, observer: Observer) 
             steps = int(max(1, min(steps_left, until_stop)))
             has_room = history.check_room(start.stretch, checkpoint_bytes(config, run.spec), steps)
         try:
-            history.begin(start.stretch, start.is_new_run, None if is_idle else config)
+            history.begin(start.stretch, start.is_new_run, None if is_idle or _awaits_its_store(run) else config)
         except OSError as error:
             raise InputError(
                 f"cannot write to run.dir = {config.run.dir!r}: {error.strerror}. Make room, or choose another."
@@ -103,6 +114,9 @@ def _say_what_changed(start: Start, saved: Checkpoint, config: Config, data: Dat
     if config.diloco.has_islands and not had_islands:
         log.info("The run has been one island's. From here it is merged with others'.")
     elif had_islands and not config.diloco.has_islands:
-        log.info("The run had islands. It goes on alone from their global weights, with the data they had not merged.")
+        log.warning(
+            "the run had islands, and this command names no store. It goes on alone from their global weights, with "
+            "the data they had not merged."
+        )
     for change in checks.length_changes(saved, config) + checks.training_changes(saved, config, data.fingerprint):
         log.info("Changed: %s.", change)

@@ -16,7 +16,7 @@ from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
-from skerry.run.begin import begin, say_size
+from skerry.run.begin import begin, note_let_in, say_size
 from skerry.run.guard import Guard
 from skerry.run.resolve import ResolvedRun
 from skerry.run.step import Stepper
@@ -102,6 +102,7 @@ def build(
             hooks = LoopHooks(watch.should_stop, weights_replaced, data.follow, saver.await_written)
             sync = DilocoSync(island, model, world, saved, hooks)
     stack.callback(sync.close)
+    note_let_in(run, world, history)
 
     if gc.isenabled():  # The stepper collects instead, at the same step on all ranks.
         gc.disable()

@@ -129,15 +129,16 @@ class History:
         if self.remote:
             self._clear_remote(self.remote, label)
         if resolved:
-            self._set_aside_users_config(label, is_first_job=len(lineage.stretches) == 1 and not local.manifests)
-            self._on_a_full_disk(lambda: write_whole(run_dir / "config.toml", dump_config(resolved).encode()))
+            self.write_config(resolved, is_first_job=len(lineage.stretches) == 1 and not local.manifests)
 
-    def _set_aside_users_config(self, label: str, is_first_job: bool) -> None:
+    def write_config(self, resolved: Config, is_first_job: bool = False) -> None:
         """A run file may lie in the folder that it names, and Skerry's own may have been given comments."""
         path = self.folder.run_dir / "config.toml"
+        assert self.lineage.head
         if path.exists() and (is_first_job or not is_as_dumped(path)):
-            aside = self.folder.set_aside([path], label)
+            aside = self.folder.set_aside([path], _label(self.lineage.head))
             log.warning("Skerry keeps the run's settings in %s, so the file that was there is now in %s.", path, aside)
+        self._on_a_full_disk(lambda: write_whole(path, dump_config(resolved).encode()))
 
     def _is_a_copy(self, request: JobRequest) -> bool:
         """Then the run that it was copied from may go on writing to its trackers."""

@@ -8,9 +8,6 @@ from skerry.diloco.log.header import Header, Pool
 from skerry.diloco.log.records import Record, Run
 from skerry.diloco.log.settings import IDENTITY, STRUCTURE, Settings
 
-_FIXED = ("model.", "data.", "diloco.topk", *STRUCTURE)
-"""How the keys begin without which earlier records could not be applied."""
-
 
 @dataclass(frozen=True)
 class Wish:
@@ -29,6 +26,9 @@ class Wish:
     pool: Pool = field(default_factory=Pool)
     """Its data."""
     shares_data: bool = False
+    has_secret: bool = False
+    may_go_unencrypted: bool = True
+    """Even with a run that has had a secret."""
     is_joining: bool = False
     """It has come for whatever run is in the store. Otherwise its command says what run it means."""
     is_reopened: bool = False
@@ -50,15 +50,26 @@ def differing(own: Settings, theirs: Settings) -> list[str]:
     return [key for key, value in own.items() if value != theirs.get(key)]
 
 
-def may_change(wish: Wish, own: Header, run: Run, end: Record | None) -> bool:
+def is_fixed(key: str) -> bool:
+    """Whether earlier records could not be applied with another value of it."""
+    return not key.startswith(("run.", "diloco.")) or key in (*STRUCTURE, "diloco.topk")
+
+
+def has_own_optimizer(wish: Wish, founders: Settings) -> bool:
+    return any(key.startswith("optim.") and wish.recipe.get(key) != founders.get(key) for key in wish.recipe | founders)
+
+
+def may_change(wish: Wish, own: Header, run: Run, end: Record | None, is_founder: bool = False) -> bool:
     """Whether its other settings can be meant. A site that comes back with an old run file must not undo a change."""
     theirs = settings_after(run, end)
     keys = differing(wish.settings, theirs)
-    if end is None or any(key.startswith(_FIXED) and key in theirs for key in keys):
+    if end is None or any(is_fixed(key) and key in theirs for key in keys):
         return False
     lengths: list[Any] = [(wish.settings[key], theirs.get(key)) for key in keys if key in LENGTH]
     only_longer = len(lengths) == len(keys) and all(new and old and new > old for new, old in lengths)
-    return only_longer or own.settings == end.after.settings
+    # With no checkpoint, `skerry join` has just read the settings, and a founder knows those that it began with.
+    knows_them = wish.is_joining or (is_founder and end.after.settings == run.origin.settings | run.settings)
+    return only_longer or (own.settings == end.after.settings if own.founded else knows_them)
 
 
 def outranks(wish: Wish, own: Header, run: Run, end: Record | None) -> bool:

@@ -73,6 +73,11 @@ class Entry:
     def found(self, number: int) -> Steps[Run]:
         """Returns the run that is there afterwards, which may be a rival's."""
         wish = self._wish
+        if self._own.is_encrypted and not wish.has_secret and not wish.may_go_unencrypted:
+            raise InputError(
+                "this run has been encrypted, and would now go into the store unencrypted, as there is no secret here. "
+                "Set SKERRY_SECRET, or diloco.insecure = true."
+            )
         id = self.founded = digest(self._me.id, number, self._own.record_id)[:12]
         origin = replace(
             self._own.outside_its_log(),
@@ -128,9 +133,19 @@ class Entry:
         theirs = admission.settings_after(run, end)
         if not (keys := admission.differing(own, theirs)):
             return
-        problem = f"{keys[0]} is {own[keys[0]]!r} here, but {theirs.get(keys[0])!r} in the run"
-        if not admission.may_change(self._wish, self._own, run, end):
-            raise InputError(f"{problem}. Give this island that value, or use `skerry join`.")
+        fixed = [key for key in keys if admission.is_fixed(key)]
+        problem = "; ".join(
+            f"{key} is {own[key]!r} here, but {theirs.get(key)!r} in the run" for key in fixed[:3] or keys
+        )
+        if fixed:
+            raise InputError(
+                f"{problem}. Give this island that value, or use `skerry join`. To change it takes a new store."
+            )
+        if not admission.may_change(self._wish, self._own, run, end, is_founder=run.founder == self._me.name):
+            raise InputError(
+                f"{problem}. Give this island that value, or use `skerry join`. To change it for the run, give the new "
+                "value to an island that has the run's latest settings, or to `skerry join` with an empty run.dir."
+            )
         if not admission.latest_header(run, end).done and (yield from self._is_anyone_there(run, self._others(end))):
             raise InputError(
                 f"{problem}. Give this island that value. To change it for the run, stop the other islands first."

@@ -114,7 +114,8 @@ class Header:
     ledger: Ledger = field(default_factory=dict)
     """Of the round that is under way. It is here so that whoever ends the round can log all of it."""
     usual_norms: dict[int, float] = field(default_factory=dict)
-    """By fragment, the largest update that its last merge took unclipped."""
+    """By fragment, the largest update that its last merge took as beyond doubt."""
+    is_encrypted: bool = False
     has_real_data: bool = False
     """Whether an island has joined whose data is clearly no noise."""
     merged_time: float = 0.0
@@ -159,6 +160,14 @@ class Header:
     @property
     def members(self) -> set[str]:
         return set(self.leases.by_island)
+
+    @property
+    def wanted_pools(self) -> dict[str, Pool]:
+        """Without the islands that are expelled, and the data that only they have."""
+        names = {
+            data: [name for name in pool.islands if name not in self.expelled] for data, pool in self.pools.items()
+        }
+        return {data: replace(self.pools[data], islands=own) for data, own in names.items() if own}
 
     @property
     def fragments(self) -> int:

@@ -42,7 +42,7 @@ def unread(header: Header) -> dict[str, Pool]:
     """The data that has yet to be read for the epochs asked, unless another of its lengths has ended the run."""
     if header.step >= _limit(header, "run.steps") or not _tokens_left(header):
         return {}
-    return {data: pool for data, pool in header.pools.items() if 0 < _rows_left(header, data) < math.inf}
+    return {data: pool for data, pool in header.wanted_pools.items() if 0 < _rows_left(header, data) < math.inf}
 
 
 def stride(step_seconds: float | None, fastest: float | None) -> float:
@@ -141,7 +141,7 @@ def as_demands(header: Header, sizes: Mapping[str, int]) -> dict[str, Demand]:
     return {name: Demand(own.data, sizes[name]) for name, own in header.leases.by_island.items() if name in sizes}
 
 
-def without_island(pools: Mapping[str, Pool], island: str) -> dict[str, Pool]:
+def _without_island(pools: Mapping[str, Pool], island: str) -> dict[str, Pool]:
     """Data that only this island had is no longer the run's."""
     left = {data: [name for name in pool.islands if name != island] for data, pool in pools.items()}
     return {data: replace(pools[data], islands=names) for data, names in left.items() if names}
@@ -164,5 +164,5 @@ def with_pool(header: Header, me: Member, own: Pool) -> Header:
         if position and all(lease.data != data for lease in leases.by_island.values()):
             leases = leases.starting_at(data, max(position, leases.cursors.get(data, 0)))
     names = [name for name in pool.islands if name != me.name][1 - _NAMES_A_POOL :]
-    pools = without_island(header.pools, me.name) | {data: replace(pool, islands=[*names, me.name])}
+    pools = _without_island(header.pools, me.name) | {data: replace(pool, islands=[*names, me.name])}
     return replace(header, pools=pools, leases=leases)

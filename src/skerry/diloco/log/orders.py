@@ -21,18 +21,18 @@ def _following(last: Record, change: Rollback | Order, after: Header, members: l
     return Record("", change, after, members, last.uploaded)
 
 
-def plan_rollback(last: Record, target: Header, rollback: Rollback, now: float) -> Record:
-    """Merges go on being counted, so that no object's key is used twice. The settings stay as they are."""
+def plan_rollback(last: Record, target: Header, rollback: Rollback, now: float, keep: int | None = None) -> Record:
+    """Merges go on being counted, so that no object's key is used twice. The settings stay as they are.
+
+    `keep` is the state for the store to hold on to, so that the owner can undo this.
+    """
     header = last.after
     skipped_rounds = (header.merges - target.merges) // target.fragments + 1
-    pools = target.pools
-    for island in header.expelled:
-        pools = length.without_island(pools, island)
     after = replace(
         header,
         tokens=target.tokens,
         leases=target.leases.renewed({}),
-        pools=pools,
+        pools=target.pools,
         first_step=target.first_step - skipped_rounds * header.merging.inner_steps,
         first_round=target.first_round - skipped_rounds,
         merges=target.merges + skipped_rounds * target.fragments,
@@ -44,7 +44,7 @@ def plan_rollback(last: Record, target: Header, rollback: Rollback, now: float) 
         rolled_back_at=max(now, header.merged_time + _CLOCK_SLACK),
         abandoned=[*target.abandoned, (target.records, header.records)],
         sound=header.records + 1,
-        given_up=header.records if rollback.by_owner else header.given_up,
+        given_up=keep or header.given_up,
     )
     return _following(last, rollback, after, members=[])
 
@@ -62,7 +62,6 @@ def plan_order(last: Record, order: Order) -> Record:
             header,
             expelled=[*header.expelled, order.island],
             leases=header.leases.renewed(length.as_demands(header, others)),
-            pools=length.without_island(header.pools, order.island),
         )
         members = [member for member in members if member.name != order.island]
     return _following(last, order, header, members)

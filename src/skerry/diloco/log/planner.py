@@ -39,6 +39,7 @@ def plan_join(
         header,
         settings=header.settings | ({} if last else run.settings) | wish.settings,
         has_real_data=header.has_real_data or me.workload.is_noise is False,
+        is_encrypted=wish.has_secret,
     )
     after = length.with_pool(after, me, wish.pool)
     begun = length.held(header)
@@ -61,13 +62,13 @@ def plan_merge(run: Run, header: Header, last: Record, offers: Mapping[str, Stor
     offers = dict(sorted(offers.items()))
     members = [own.member for own in offers.values()]
     staying = [own.member for own in offers.values() if not own.is_last]
-    refused = weighing.refusals(header, offers)
+    refused, clips, usual_norm = weighing.weigh(header, offers)
     taken = {name: own for name, own in offers.items() if name not in refused}
     # Steps count only if someone's training is merged. Without any, all go on from where the run stood.
     if length.steps_left(header, members) and not any(own.offer.steps for own in taken.values()):
         taken = {}
     fragment = header.merges % header.fragments
-    contributions = weighing.contributions(taken, header.usual_norms.get(fragment))
+    contributions = weighing.contributions(taken, clips)
 
     after = _with_progress(header, [own.offer for own in taken.values()], contributions, members)
     reached = max((own.offer.lands_at for own in taken.values()), default=0)
@@ -82,13 +83,12 @@ def plan_merge(run: Run, header: Header, last: Record, offers: Mapping[str, Stor
         for name, own in taken.items()
         if not own.is_last
     }
-    usual_norm = weighing.largest_unclipped(contributions)
     after = replace(
         after,
         record_id=digest(after.record_id, [own.offer.id for own in offers.values()])[:16],
         merged_time=max(header.merged_time, *(own.offer.time for own in offers.values())),
         sound=weighing.latest_sound(header, taken) if taken else header.sound,
-        usual_norms=header.usual_norms | ({fragment: usual_norm} if usual_norm else {}),
+        usual_norms=header.usual_norms | ({fragment: usual_norm} if usual_norm and taken else {}),
         leases=after.leases.renewed(length.demands(after, staying, begun)),
         ledger={} if ends_round else ledger,
     )

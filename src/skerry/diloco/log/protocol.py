@@ -182,6 +182,7 @@ class Membership:
             raise RunError(f"the store now holds another run, which this island cannot join: {reason}") from None
 
         self.run = run
+        self.me = replace(self.me, has_own_optimizer=admission.has_own_optimizer(self._wish, founders))
         self._agreed = end.after.settings if end else {}
         yield Appear(run, run.id == entry.founded, founders, admission.latest_header(run, end))
         if entry.may_replace and admission.is_overruled(self._wish, own, run, end):
@@ -225,6 +226,7 @@ class Membership:
                 yield from self._join()  # The record that let the others begin may have moved this island's rows.
                 return
             waiting_for = f"{needed} islands (diloco.min_islands), with {1 + len(present)} here"
+            waiting_for += "".join(f", and {name} expelled" for name in self.header.expelled)
             yield Pause(pause_after(polls) * (3 + len(sightings)), waiting_for)
             polls += 1
             yield from self._join()

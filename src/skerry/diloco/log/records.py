@@ -157,6 +157,8 @@ class Member:
     """It offers what it has when a merge falls due. One that does not is waited for as long as it lives."""
     checks: bool = False
     """It tries the model after each merge, and gives its verdict."""
+    has_own_optimizer: bool = False
+    """Its `optim` settings are not the founder's."""
 
 
 @dataclass(frozen=True)
@@ -222,6 +224,14 @@ class Offer:
     fault: str | None = None
     """Why the update is not to be merged."""
     verdict: Verdict | None = None
+    gain: float = 0.0
+    """How much a round of its training has lowered its own loss, when that was last measured."""
+    lr_part: float = 1.0
+    """Its steps' mean learning rate, as a part of its schedule's peak."""
+
+    @property
+    def effort(self) -> float:
+        return self.steps * self.lr_part
 
 
 class StoredLane(NamedTuple):

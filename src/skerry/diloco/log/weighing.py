@@ -2,28 +2,77 @@
 
 import statistics
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from skerry.diloco.log.header import Contribution, Header
-from skerry.diloco.log.records import NOT_FINITE, Merge, Offer, StoredOffer, Verdict
+from skerry.diloco.log.records import NOT_FINITE, Merge, StoredOffer, Verdict
 
 CLIP = 4.0
-"""An update may be this many times the size of the others' median, or of the largest in the merge before."""
+"""An update may be this many times the size of the others' median, or of the usual one."""
+_LEFT_OUT_BELOW = 0.5
+"""An update that would have to be scaled down further is not merged at all."""
+_LEAST_GAIN = 0.1
+"""In nats. Less may be noise."""
 _STANDS_OUT = 2.0
 NOISE = "its data is noise, in which no token depends on those before it, and the run's other data is not"
 
 
-def refusals(header: Header, offers: Mapping[str, StoredOffer]) -> dict[str, str]:
+class Weighed(NamedTuple):
+    refused: dict[str, str]
     """Why not, for each update that is not to be merged."""
-    refused = {}
+    clips: dict[str, float]
+    """What each of the others is multiplied by."""
+    usual_norm: float
+    """For the next merge to go by: the largest update that was beyond doubt, or 0."""
+
+
+def _faults(header: Header, offers: Mapping[str, StoredOffer]) -> dict[str, str]:
+    """Those that show in an offer by itself."""
+    faults = {}
     for name, own in offers.items():
         if own.member.workload.is_noise and header.has_real_data:
-            refused[name] = NOISE
+            faults[name] = NOISE
         elif own.offer.norm is None:
-            refused[name] = own.offer.fault or NOT_FINITE
-    return refused
+            faults[name] = own.offer.fault or NOT_FINITE
+    return faults
 
 
-def contributions(offers: Mapping[str, StoredOffer], usual_norm: float | None) -> dict[str, Contribution]:
+def weigh(header: Header, offers: Mapping[str, StoredOffer]) -> Weighed:
+    usual_norm = header.usual_norms.get(header.merges % header.fragments)
+    refused = _faults(header, offers)
+    sound = {name: own for name, own in offers.items() if name not in refused}
+    clips = {}
+    undoubted = []
+    is_undecided = False
+    for name, own in sound.items():
+        offer = own.offer
+        # An island that has trained more than another may have moved that much further. Much less is no guide.
+        guides = [other for other in sound.values() if other is not own and other.offer.norm]
+        guides = [other for other in guides if 0 < offer.effort <= 2 * other.offer.effort]
+        norms = [(other.offer.norm or 0) * max(1, offer.effort / other.offer.effort) for other in guides]
+        excess = (offer.norm or 0) / max(statistics.median_high(norms), usual_norm or 0) if guides else 0
+        clips[name] = 1.0
+        has_learnt_more = all(offer.gain > _STANDS_OUT * max(other.offer.gain, _LEAST_GAIN) for other in guides)
+        is_a_pair = len(guides) == 1 and not usual_norm
+        if excess <= CLIP or (is_a_pair and has_learnt_more):
+            undoubted.append(offer.norm or 0)
+        elif is_a_pair and not _is_the_odd_one(own, guides[0]):
+            is_undecided = True
+        elif CLIP / excess >= _LEFT_OUT_BELOW or has_learnt_more:
+            clips[name] = CLIP / excess
+        else:
+            refused[name] = f"it is {excess:.0f} times the size of the others', and has not lowered its loss more"
+            del clips[name]
+    return Weighed(refused, clips, 0.0 if is_undecided else max(undoubted, default=0.0))
+
+
+def _is_the_odd_one(large: StoredOffer, small: StoredOffer) -> bool:
+    """Of two updates, with no earlier merge to go by. The small one's learning rate may as well be the wrong one."""
+    has_own_settings = large.member.has_own_optimizer and not small.member.has_own_optimizer
+    return has_own_settings or large.offer.gain < small.offer.gain - _LEAST_GAIN
+
+
+def contributions(offers: Mapping[str, StoredOffer], clips: Mapping[str, float]) -> dict[str, Contribution]:
     """Each is weighted by its targets."""
     targets = sum(own.offer.targets for own in offers.values())
     return {
@@ -32,26 +81,11 @@ def contributions(offers: Mapping[str, StoredOffer], usual_norm: float | None) -
             tokens=own.offer.rows * own.member.workload.seq_len,
             rows=own.rows,
             norm=own.offer.norm or 0.0,
-            clip=_clip(own.offer, [other.offer for other in offers.values() if other is not own], usual_norm),
+            clip=clips[name],
             weight=own.offer.targets / max(1, targets),
         )
         for name, own in offers.items()
     }
-
-
-def _clip(offer: Offer, others: list[Offer], usual_norm: float | None) -> float:
-    """The factor that brings an update within the limit."""
-    # An island that took more steps than another may have moved that much further. One with far fewer is no guide.
-    guides = [other for other in others if 2 * other.steps >= max(1, offer.steps)]
-    norms = [other.norm * max(1, offer.steps / other.steps) for other in guides if other.norm]
-    # Of two updates with nothing else to go by, the smaller may as well be the odd one.
-    if not offer.norm or not norms or (len(norms) == 1 and not usual_norm):
-        return 1.0
-    return min(1.0, CLIP * max(statistics.median_high(norms), usual_norm or 0) / offer.norm)
-
-
-def largest_unclipped(merged: Mapping[str, Contribution]) -> float:
-    return max((own.norm for own in merged.values() if own.clip == 1 and own.weight), default=0.0)
 
 
 def latest_sound(header: Header, offers: Mapping[str, StoredOffer]) -> int:
@@ -67,7 +101,7 @@ def harm_found(header: Header, offers: Mapping[str, StoredOffer]) -> Verdict | N
     One alone proves nothing, as the run may only have turned to other data than its own. One whose own update is at
     fault cannot clear a merge.
     """
-    refused = refusals(header, offers)
+    refused = weigh(header, offers).refused
     verdicts = {name: own.offer.verdict for name, own in offers.items() if own.offer.verdict}
     harmed = {name: verdict.harmed for name, verdict in verdicts.items() if verdict.harmed}
     if not harmed or verdicts.keys() - harmed.keys() - refused.keys():
