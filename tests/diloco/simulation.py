@@ -321,7 +321,9 @@ class World:
         def plan_rollback(last):
             if last.after.done or last.after.records <= to or last.after.sound > to:
                 return orders.plan_order(last, Order("stop"))
-            return orders.plan_rollback(last, target, Rollback(to, by_owner=True), self.now, last.after.records)
+            return orders.plan_rollback(
+                last, target, Rollback(to, target.step, by_owner=True), self.now, last.after.records
+            )
 
         if self.random.random() < 0.7:
             yield from orders.append(reader, run, plan_rollback)

@@ -269,7 +269,8 @@ def test_islands_that_diverge_stop_and_go_on_from_a_healthy_checkpoint(corpus, t
             fleet.wait("a", "b", status=status)
         assert "has been left out of 3 merges in a row" in fleet.log("a")
         assert fleet.rounds("a")[-1]["digest"] == fleet.rounds("b")[-1]["digest"]
-    assert [event["step"] for event in events(tmp_path / "a", "ready")] == [0, 14, 14]
+    # Steps 13 and 14 were part of an update that was left out.
+    assert [event["step"] for event in events(tmp_path / "a", "ready")] == [0, 14, 12]
     assert events(tmp_path / "a", "step")[-1]["loss"] < 4
     assert json.loads(command.skerry("status", tmp_path, "--json").stdout)["tokens"] == 2 * 60 * 64
 

@@ -161,6 +161,7 @@ def test_an_update_is_too_large_only_beside_both_the_others_and_the_usual_one():
     assert weighed([100], usual=1) == ([1], 100)
     assert weighed([1, 1, 0.001]) == ([1, 1, 1], 1)
     assert weighed([1, 5], usual=1) == ([1, 0.8], 1)
+    assert weighed([1, 5], usual=1, own_optimizer="b") == ([1, 0], 1)
     assert weighed([1, 100], usual=1) == ([1, 0], 1)
     assert weighed([1, 1, 100]) == ([1, 1, 0], 1)
 
@@ -168,13 +169,18 @@ def test_an_update_is_too_large_only_beside_both_the_others_and_the_usual_one():
 def test_a_large_update_is_no_fault_after_a_warm_up_or_with_much_to_learn():
     assert weighed([1, 100], usual=1, lr_parts=[0.01, 1])[0] == [1, 1]
     assert weighed([1, 100], usual=1, gains=[0.1, 2])[0] == [1, 0.04]
+    assert weighed([1, 100], usual=1, gains=[0.1, 2], own_optimizer="b")[0] == [1, 0]
 
 
 def test_of_two_islands_in_their_first_merge_the_larger_update_is_not_simply_the_wrong_one():
-    assert weighed([1, 100], gains=[2, 2.2]) == ([1, 1], 0)
+    assert weighed([1, 100]) == ([1, 1], 0)
+    assert weighed([1, 10], gains=[2, 2.2], own_optimizer="a") == ([1, 1], 0)
+    assert weighed([1, 100], gains=[2, 2.2], own_optimizer="a") == ([1, 0], 1)
     assert weighed([1, 100], gains=[0.1, 2], own_optimizer="b") == ([1, 1], 100)
     assert weighed([1, 100], gains=[2, 2.2], own_optimizer="b") == ([1, 0], 1)
     assert weighed([1, 100], gains=[0.5, 0]) == ([1, 0], 1)
+    assert weighed([1, 100], gains=[0.8, 2.2], lr_parts=[0.3, 1], own_optimizer="b") == ([1, 0], 1)
+    assert weighed([1, 100], lr_parts=[0.01, 1]) == ([1, 1], 0)
 
 
 def test_noise_is_told_from_text(documents):

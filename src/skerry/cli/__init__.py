@@ -6,6 +6,7 @@ Each subcommand is a module here with `main(argv) -> int`, imported only when it
 import difflib
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -66,3 +67,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED
     except KeyboardInterrupt:
         return 130  # As a shell reports SIGINT.
+    except BrokenPipeError:  # Whatever read the output, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

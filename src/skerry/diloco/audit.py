@@ -111,13 +111,13 @@ class Audit:
         if self._refusals == _MOST_SETBACKS:
             raise AtFault(f"this island's update has been left out of {_MOST_SETBACKS} merges in a row, as {reason}")
 
-    def undone(self, rollback: Rollback, header: Header) -> None:
+    def undone(self, rollback: Rollback, inner_steps: int) -> None:
         """Raises AtFault if this island is to blame, or if the run keeps coming back to where it is."""
         if rollback.by_owner:
             return
         if rollback.suspect == self._island:
             raise AtFault("a merge has harmed the model and is undone, and this island's update was much its largest")
-        recent = header.step - _MOST_SETBACKS * header.merging.inner_steps
-        self._undone_steps = [step for step in self._undone_steps if step >= recent] + [header.step]
+        recent = rollback.step - _MOST_SETBACKS * inner_steps
+        self._undone_steps = [step for step in self._undone_steps if step >= recent] + [rollback.step]
         if len(self._undone_steps) == _MOST_SETBACKS:
-            raise AtFault(f"merges keep harming the model, and the run has been turned back to step {header.step}")
+            raise AtFault(f"merges keep harming the model, and the run has been turned back to step {rollback.step}")

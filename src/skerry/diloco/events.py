@@ -184,10 +184,10 @@ class RoundLog:
         fork = outcome.fork
         rollback = outcome.rollback
         if rollback:
-            self._observer.event("rollback", step=after.step, by_owner=rollback.by_owner, suspect=rollback.suspect)
+            self._observer.event("rollback", step=rollback.step, by_owner=rollback.by_owner, suspect=rollback.suspect)
             cause = "its owner has asked for that" if rollback.by_owner else "a merge had harmed the model"
             suspect = f" In it, {rollback.suspect}'s update was much the largest." if rollback.suspect else ""
-            log.warning("the run goes back to step %d, as %s.%s", after.step, cause, suspect)
+            log.warning("the run goes back to step %d, as %s.%s", rollback.step, cause, suspect)
         if fork is None:
             self._observer.event("member", island=self._name, change="healed", step=after.step, split=False)
             log.info("Fetched the shared state of step %d.", after.step)

@@ -152,7 +152,7 @@ class Exchange:
 
     def note_validation(self, loss: float, targets: int) -> None:
         """Of the global weights. For rank 0's training thread, while this is idle. It does without a failing store."""
-        if (run := self.membership.run) and math.isfinite(loss):
+        if (run := self.membership.run) and math.isfinite(loss) and self.membership.header.tokens:
             with suppress(InputError, RunError):
                 self.store.run_steps(retention.note_validation(Reader(), run, self.membership.header, loss, targets))
 

@@ -55,7 +55,8 @@ class StoreStatus(TypedDict):
     """Over all the run's data."""
     done: bool
     val_loss: float | None
-    """The latest."""
+    val_step: int | None
+    """Both of the latest validation."""
     best_val_loss: float | None
     best_step: int | None
     remaining_s: int | None
@@ -154,6 +155,7 @@ def status_of(store: Store) -> StoreStatus:
     if at_work and header.chosen and header.chosen.step_s and not header.done:
         step = max(header.step, *(member["step"] or 0 for member in at_work))
         remaining = round(max(0, header.steps - step) * header.chosen.step_s)
+    validation = _newest(heartbeats, "eval", header)
     awaited = _waits_for(header, members)
     return StoreStatus(
         state="waiting" if awaited else "done" if header.done else "going",
@@ -163,7 +165,8 @@ def status_of(store: Store) -> StoreStatus:
         tokens=header.tokens,
         epochs=_epochs(header),
         done=header.done and not awaited,
-        val_loss=_rounded(_newest(heartbeats, "eval", header).get("val_loss"), 4),
+        val_loss=_rounded(validation.get("val_loss"), 4),
+        val_step=validation.get("step"),
         best_val_loss=round(best.loss, 4) if best else None,
         best_step=best.step if best else None,
         remaining_s=remaining,

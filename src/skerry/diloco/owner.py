@@ -30,7 +30,7 @@ def roll_back(store: Store, step: int) -> tuple[Header, Header]:
         earlier = store.run_steps(Reader().header_after(run, header.given_up)) if header.given_up else None
         is_kept = earlier and isinstance(last.change, Rollback) and earlier.descends_from(last.change.to)
         keep = header.given_up if is_kept else header.records
-        return orders.plan_rollback(last, target, Rollback(records, by_owner=True), time.time(), keep)
+        return orders.plan_rollback(last, target, Rollback(records, target.step, by_owner=True), time.time(), keep)
 
     after = store.run_steps(orders.append(Reader(), run, plan)).after
     return replaced[-1], after

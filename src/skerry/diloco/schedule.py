@@ -23,6 +23,8 @@ class Unsent:
     targets: int = 0
     steps: int = 0
     summed_lr: float = 0.0
+    applied_lr: float = 0.0
+    """Summed too, but with the warm-up that follows a restart."""
     lr_before: float = 0.0
     """The mean inner learning rate of the steps before these. 0 if it is not known."""
 
@@ -93,13 +95,14 @@ class MergeSchedule:
 
     def add_step(self, me: Member, targets: int, lr: float, step_seconds: float | None, is_waited_for: bool) -> None:
         """`is_waited_for` says that another island has come to the next merge, and that this one is to hurry."""
-        self.warmup_left = max(0, self.warmup_left - 1)
         self.unsent_rows += me.workload.batch
         self.tokens += me.workload.batch * me.workload.seq_len
         for unsent in self.fragments:
             unsent.targets += targets
             unsent.steps += 1
             unsent.summed_lr += lr
+            unsent.applied_lr += lr * self.lr_scale
+        self.warmup_left = max(0, self.warmup_left - 1)
 
         is_paced = me.paces and len(self.header.members) > 1
         stride = length.stride(step_seconds, self.header.in_force.step_s) if is_paced else 1
@@ -149,7 +152,7 @@ class MergeSchedule:
             fault=fault,
             verdict=verdict,
             gain=gain,
-            lr_part=round(unsent.mean_lr / peak_lr, 6),
+            lr_part=round(unsent.applied_lr / max(1, unsent.steps) / peak_lr, 6),
         )
         self.in_flight.append(InFlight(offer, fragment, lands_at))
         self.unsent_rows = 0

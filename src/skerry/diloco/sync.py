@@ -326,7 +326,7 @@ class DilocoSync:
         else:
             self._audit.begin(header)
         if outcome.rollback:
-            self._audit.undone(outcome.rollback, header)
+            self._audit.undone(outcome.rollback, header.merging.inner_steps)
 
     def _drain(self) -> None:
         """Waits until the exchange thread is idle. What it brought back still lands on its own step."""

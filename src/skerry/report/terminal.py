@@ -27,7 +27,7 @@ def facts(run: RunMetrics) -> dict[str, str]:
     }
     if whole := run.last("run"):  # What a store says of the whole run.
         found = {"run": whole["state"]} | found | {"epochs": text.fixed(whole["epochs"], 2)}
-        found["best validation loss"] = f"{text.fixed(whole['best_val_loss'])} at step {whole['best_step']}"
+        found["best step"] = f"{whole['best_step']} ({text.fixed(whole['best_val_loss'])})"
     if waiting := run.waiting():
         step_seconds = sum(np.nan_to_num(run.steady(f"{name}_s")).mean() for name in SPLIT)
         found["waiting"] = f"{waiting / max(waiting, step_seconds):.1%}"

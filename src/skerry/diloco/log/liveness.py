@@ -37,7 +37,9 @@ class Liveness:
         self._watched: dict[str, _Watched] = {}
 
     def note(self, member: Member, heartbeat: Heartbeat | None, now: float) -> Sighting:
-        if heartbeat and heartbeat.id != member.id:
+        # That of a later start which has ended shows this one to have ended too.
+        is_last_word = heartbeat and heartbeat.state in ENDED and heartbeat.time > member.started
+        if heartbeat and heartbeat.id != member.id and not is_last_word:
             heartbeat = None
         number = heartbeat.number if heartbeat else None
         watched = self._watched.get(member.name)

@@ -351,7 +351,7 @@ class Membership:
         since = yield from self._reader.insist(Read(keys, Record))
         suspect = weighing.suspect_in([own.merge for own in since if isinstance(own, Record) and own.merge])
         now = max(own.offer.time for own in offers.values())
-        rollback = Rollback(verdict.sound, by_owner=False, suspect=suspect)
+        rollback = Rollback(verdict.sound, target.step, by_owner=False, suspect=suspect)
         yield from self._propose(run, orders.plan_rollback(self._log.last, target, rollback, now))
         return True
 

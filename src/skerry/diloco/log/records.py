@@ -341,6 +341,8 @@ class Rollback:
 
     to: int
     """That state's count of records."""
+    step: int
+    """And its step."""
     by_owner: bool
     """Otherwise the islands undo a merge that harmed the model."""
     suspect: str | None = None

@@ -9,8 +9,10 @@ from skerry.diloco.log.records import NOT_FINITE, Merge, StoredOffer, Verdict
 
 CLIP = 4.0
 """An update may be this many times the size of the others' median, or of the usual one."""
-_LEFT_OUT_BELOW = 0.5
-"""An update that would have to be scaled down further is not merged at all."""
+_FAR_TOO_LARGE = 12.0
+"""Ten times the learning rate gives less than this."""
+_LEAST_EFFORT = 0.1
+"""An island that has trained less than this part as much as another is no guide to it."""
 _LEAST_GAIN = 0.1
 """In nats. Less may be noise."""
 _STANDS_OUT = 2.0
@@ -38,38 +40,62 @@ def _faults(header: Header, offers: Mapping[str, StoredOffer]) -> dict[str, str]
 
 
 def weigh(header: Header, offers: Mapping[str, StoredOffer]) -> Weighed:
-    usual_norm = header.usual_norms.get(header.merges % header.fragments)
+    usual_norm = header.usual_norms.get(header.merges % header.fragments, 0.0)
     refused = _faults(header, offers)
     sound = {name: own for name, own in offers.items() if name not in refused}
-    clips = {}
-    undoubted = []
+    clips: dict[str, float] = {}
+    undoubted = [0.0]
     is_undecided = False
     for name, own in sound.items():
-        offer = own.offer
-        # An island that has trained more than another may have moved that much further. Much less is no guide.
-        guides = [other for other in sound.values() if other is not own and other.offer.norm]
-        guides = [other for other in guides if 0 < offer.effort <= 2 * other.offer.effort]
-        norms = [(other.offer.norm or 0) * max(1, offer.effort / other.offer.effort) for other in guides]
-        excess = (offer.norm or 0) / max(statistics.median_high(norms), usual_norm or 0) if guides else 0
-        clips[name] = 1.0
-        has_learnt_more = all(offer.gain > _STANDS_OUT * max(other.offer.gain, _LEAST_GAIN) for other in guides)
-        is_a_pair = len(guides) == 1 and not usual_norm
-        if excess <= CLIP or (is_a_pair and has_learnt_more):
-            undoubted.append(offer.norm or 0)
-        elif is_a_pair and not _is_the_odd_one(own, guides[0]):
-            is_undecided = True
-        elif CLIP / excess >= _LEFT_OUT_BELOW or has_learnt_more:
+        norm = own.offer.norm or 0.0
+        others = [other for other in sound.values() if other is not own]
+        excess = _excess(own, others, usual_norm)
+        if excess is None:
+            clips[name] = 1.0
+            is_undecided |= norm > CLIP * usual_norm
+        elif excess <= CLIP:
+            clips[name] = 1.0
+            undoubted.append(norm)
+        elif _share_an_optimizer(own, others) and (excess <= _FAR_TOO_LARGE or _has_learnt_more(own, others)):
             clips[name] = CLIP / excess
         else:
-            refused[name] = f"it is {excess:.0f} times the size of the others', and has not lowered its loss more"
-            del clips[name]
-    return Weighed(refused, clips, 0.0 if is_undecided else max(undoubted, default=0.0))
+            refused[name] = f"it is {excess:.0f} times the size of the others'"
+    return Weighed(refused, clips, 0.0 if is_undecided else max(undoubted))
 
 
-def _is_the_odd_one(large: StoredOffer, small: StoredOffer) -> bool:
+def _excess(own: StoredOffer, others: list[StoredOffer], usual_norm: float) -> float | None:
+    """How many times larger an update is than the others' and the usual one. None if that cannot be told."""
+    effort = own.offer.effort
+    if not others or not own.offer.norm:
+        return 0.0
+    guides = [other for other in others if other.offer.norm and other.offer.effort >= _LEAST_EFFORT * effort > 0]
+    if not guides:
+        return None
+    # An island that has trained more than another may have moved that much further.
+    norms = [(other.offer.norm or 0) * max(1, effort / other.offer.effort) for other in guides]
+    excess = own.offer.norm / max(statistics.median_high(norms), usual_norm)
+    if excess <= CLIP or len(guides) > 1 or usual_norm:
+        return excess
+    if _has_learnt_more(own, guides):
+        return 1.0
+    return excess if _is_the_odd_one(own, guides[0], excess) else None
+
+
+def _has_learnt_more(own: StoredOffer, others: list[StoredOffer]) -> bool:
+    """Far more than any other, even had that trained as much."""
+    gains = [other.offer.gain * max(1, own.offer.effort / other.offer.effort) for other in others if other.offer.effort]
+    return own.offer.gain > _STANDS_OUT * max([_LEAST_GAIN, *gains])
+
+
+def _share_an_optimizer(own: StoredOffer, others: list[StoredOffer]) -> bool:
+    return not any(each.member.has_own_optimizer for each in [own, *others])
+
+
+def _is_the_odd_one(large: StoredOffer, small: StoredOffer, excess: float) -> bool:
     """Of two updates, with no earlier merge to go by. The small one's learning rate may as well be the wrong one."""
     has_own_settings = large.member.has_own_optimizer and not small.member.has_own_optimizer
-    return has_own_settings or large.offer.gain < small.offer.gain - _LEAST_GAIN
+    small_one_suffices = excess > _FAR_TOO_LARGE and small.offer.gain > _LEAST_GAIN
+    return has_own_settings or small_one_suffices or large.offer.gain < small.offer.gain - _LEAST_GAIN
 
 
 def contributions(offers: Mapping[str, StoredOffer], clips: Mapping[str, float]) -> dict[str, Contribution]:
