@@ -220,6 +220,7 @@ def test_an_invitation_chooses_no_path_tracker_device_or_remote_code(invited, tm
     )
     config = config_to_join("store", [])
     assert config.optim.lr == 0.125
+    assert config_to_join("store", [("optim.name", "adamw")]).optim.momentum is None
     assert "theirs" not in json.dumps(config.model_dump(mode="json"))
     assert (config.compute, config.log, config.checkpoint) == (Config().compute, Config().log, Config().checkpoint)
     assert not config.model.trust_remote_code

@@ -178,6 +178,10 @@ def settings_from(
     is_from_folder = _MODEL in invitation.files or not (is_preset(str(name)) or _is_hub_id(name))
     provenance = provenance_of(invitation)
     base = provenance.base
+    if "optim.name" in given:  # What was chosen for the founder's optimizer may not suit another.
+        taken = {
+            key: value for key, value in taken.items() if not (key.startswith("optim.") and key in provenance.chosen)
+        }
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
     if "lora.rank" in taken:
         taken.setdefault("lora.train_tokens", [])
