@@ -227,7 +227,7 @@ class Mirror:
         return {name: sorted(own.values(), key=lambda event: event["time"]) for name, own in found.items() if own}
 
     def _changes(self) -> list[tuple[str, list[Event]]]:
-        """Who started, joined and left, and the rollbacks."""
+        """Who started, joined, left or was left out, and the rollbacks."""
         changes: list[tuple[str, list[Event]]] = []
         before: dict[str, str] = {}
         names: set[str] = set()
@@ -244,6 +244,8 @@ class Mirror:
             else:
                 for name in sorted(before.keys() - members.keys()):
                     changes.append((name, [event | {"island": name, "change": "left"}]))
+            for name in record.merge.refused if record.merge else []:
+                changes.append((name, [event | {"island": name, "change": "left out"}]))
             for name, member in members.items():
                 if member.id != before.get(name):
                     joined = {"island": name, "change": "joined", "time": max(event["time"], member.started)}

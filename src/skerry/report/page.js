@@ -4,6 +4,7 @@ const COLOURS = ["#3b82f6", "#f59e0b", "#10b981", "#ef4444", "#8b5cf6", "#06b6d4
 const MARKS = {
   joined: ["triangle-right", "#10b981"], left: ["triangle-left", "#f59e0b"], healed: ["diamond", "#8b5cf6"],
   "left out": ["circle-x-open", "#ef4444"], failed: ["x", "#ef4444"], checkpoint: ["square", "#94a3b8"],
+  "rolled back": ["arrow-bar-left", "#ef4444"],
 };
 const byId = (id) => document.getElementById(id);
 const colour = (index) => COLOURS[index % COLOURS.length];

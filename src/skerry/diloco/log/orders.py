@@ -11,7 +11,7 @@ from skerry.diloco.log.records import Member, Order, Record, Rollback, Run
 from skerry.errors import InputError
 from skerry.hashing import digest
 
-_CLOCK_SLACK = 1.0
+_A_MOMENT = 0.001
 """Seconds. A rollback counts as later than every merge that it undoes, whatever the clocks say."""
 
 
@@ -41,7 +41,7 @@ def plan_rollback(last: Record, target: Header, rollback: Rollback, now: float, 
         ledger=target.ledger,
         usual_norms=target.usual_norms,
         merged_time=target.merged_time,
-        rolled_back_at=max(now, header.merged_time + _CLOCK_SLACK),
+        rolled_back_at=max(now, header.merged_time + _A_MOMENT),
         abandoned=[*target.abandoned, (target.records, header.records)],
         sound=header.records + 1,
         given_up=keep or header.given_up,
