@@ -112,7 +112,7 @@ def _disk(config: Config) -> Finding:
 def _store(config: Config) -> Finding:
     from skerry.diloco.transport.probe import MOST_BYTES, probe
     from skerry.diloco.transport.store import Store
-    from skerry.storage.bucket import check_shared_folder
+    from skerry.storage.folders import check_shared_folder
 
     if not config.diloco.has_islands:
         return Finding("skip", "Neither diloco.store nor diloco.coordinator is set.")

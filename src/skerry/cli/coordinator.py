@@ -44,7 +44,8 @@ def main(argv: list[str]) -> int:
     from skerry.diloco.transport.client import is_loopback
     from skerry.diloco.transport.secret import VARIABLE, credentials_from
     from skerry.diloco.transport.server import Server, listen, store_routes
-    from skerry.storage.bucket import Bucket, check_shared_folder
+    from skerry.storage.bucket import Bucket
+    from skerry.storage.folders import check_shared_folder
 
     credentials = credentials_from(None)
     if not is_loopback(host) and not credentials and not args.insecure:

@@ -203,7 +203,12 @@ def weights_in(
     if not is_store(where):
         from skerry.checkpoint.load.choosing import best_checkpoint, checkpoint_at
 
-        yield str(best_checkpoint(where) if best else where if step is None else checkpoint_at(where, step))
+        if best:
+            yield str(best_checkpoint(where))
+        elif step is not None:
+            yield str(checkpoint_at(where, step))
+        else:
+            yield where
         return
     from skerry.cache import cache_dir
     from skerry.diloco.weights import fetch_checkpoint

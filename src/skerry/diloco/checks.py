@@ -13,7 +13,7 @@ from skerry.diloco.transport.store import Store
 from skerry.errors import InputError, RunError
 from skerry.hashing import digest
 from skerry.models.spec import ModelSpec
-from skerry.storage.bucket import check_shared_folder
+from skerry.storage.folders import check_shared_folder
 
 _SECONDS_TO_LOOK = 5.0
 

@@ -14,7 +14,7 @@ from skerry.diloco.log.defaults import inner_steps_to_keep_up
 from skerry.diloco.log.header import Chosen, Header, LedgerLine
 from skerry.diloco.log.protocol import Outcome
 from skerry.diloco.log.records import Merge
-from skerry.diloco.log.settings import BASE_MODEL, Settings, contrast
+from skerry.diloco.log.settings import BASE_MODEL, Settings, contrast, recipe_differences
 from skerry.diloco.transport.costs import terabytes_a_month
 from skerry.diloco.transport.store import ByteCounter
 from skerry.metrics.observer import Observer
@@ -163,7 +163,7 @@ class RoundLog:
     def note_recipe(self, own: Settings, founders: Settings) -> None:
         """Lists where this island's data and optimizer differ from the founder's."""
         # A site that joins gets its first weights from the store.
-        keys = [key for key in own | founders if own.get(key) != founders.get(key) and key != BASE_MODEL]
+        keys = [key for key in recipe_differences(own, founders) if key != BASE_MODEL]
         if keys:
             differences = "; ".join(contrast(key, own, founders) for key in keys)
             log.warning("this island differs from the founder, which is allowed: %s.", differences)

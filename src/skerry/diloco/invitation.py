@@ -136,8 +136,7 @@ def _pinned(sources: object, revision: Any, commits: dict[str, str]) -> object:
 
 def _with_copies(taken: dict[str, object], copies: Copies) -> dict[str, object]:
     """A copy is tokenised and sampled already, so it takes none of the keys that say how to read a source."""
-    section: dict[str, Any] = by_section(taken)["data"]
-    data = DataConfig(**section)
+    data = DataConfig.model_validate(by_section(taken)["data"])
     if "train" in copies:
         reading = [f"data.{key}" for key in [*Reading.model_fields, "val_split"]]
         taken = {key: value for key, value in taken.items() if key not in reading}

@@ -3,8 +3,6 @@
 import math
 import os
 import re
-import stat
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -14,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 from skerry.errors import InputError, Unavailable
+from skerry.storage.folders import make_folders
 
 T = TypeVar("T")
 _S3 = ("s3", "s3a")
@@ -92,26 +91,6 @@ def folder_of(where: str) -> Path | None:
     """None for a bucket."""
     path = where.removeprefix("file://")
     return None if is_url(path) else Path(path).expanduser()
-
-
-def check_shared_folder(folder: Path) -> None:
-    """Raises InputError unless this user can do there all that a store needs. The folder need not exist yet."""
-    there = next(own for own in [folder.absolute(), *folder.absolute().parents] if own.exists())
-    for own in [there, *folder.glob("*/"), *folder.glob("*/*/")]:
-        if not os.access(own, os.R_OK | os.W_OK | os.X_OK) and own.exists():
-            raise InputError(
-                f"this user cannot write to {own}, and every island writes to the store. Give the sites' users a "
-                f"group, and run `chgrp -R GROUP {folder}` and `chmod -R g+rwXs {folder}`; or choose another folder."
-            )
-    try:
-        with tempfile.TemporaryDirectory(prefix=".links-", dir=there) as trial:
-            (Path(trial) / "first").touch()
-            os.link(Path(trial) / "first", Path(trial) / "second")
-    except OSError as error:
-        raise InputError(
-            f"cannot make a hard link in {there} ({error.strerror}), and islands agree by those. Choose a folder on "
-            "another file system. If this one is a mounted bucket, name the bucket by its URL."
-        ) from None
 
 
 def _s3_options(client: dict[str, Any]) -> dict[str, Any]:
@@ -208,16 +187,6 @@ def _request(action: Callable[[], T]) -> T:
             is_refusal = isinstance(error, refusals) or _REFUSAL.search(reason)
             raise Unavailable(reason, denied=bool(is_refusal) and not _PASSING.search(reason)) from None
     raise AssertionError
-
-
-def _make_folders(top: Path, key: str) -> None:
-    """With the top folder's permissions, whatever the umask, since other users' islands write to them too."""
-    top.mkdir(parents=True, exist_ok=True)
-    mode = stat.S_IMODE(top.stat().st_mode) & ~stat.S_ISVTX
-    for parent in reversed(Path(key).parents[:-1]):
-        with suppress(FileExistsError, FileNotFoundError):  # A folder goes with its last object.
-            (top / parent).mkdir()
-            (top / parent).chmod(mode)
 
 
 def _facts(meta: dict[str, Any]) -> Facts:
@@ -336,7 +305,7 @@ class Bucket:
     def _put(self, key: str, body: bytes, mode: str) -> bool:
         def write() -> None:
             if self._folder:
-                _make_folders(self._folder, key)
+                make_folders(self._folder, key)
             self._client(len(body)).put(key, body, mode=mode, use_multipart=False)
             if self._folder:  # obstore does not sync, and a record that a power cut has emptied would end the run.
                 with suppress(FileNotFoundError), open(self._folder / key, "rb") as file:

@@ -6,7 +6,7 @@ from typing import Any
 from skerry.config.changes import LENGTH
 from skerry.diloco.log.header import Header, Pool
 from skerry.diloco.log.records import Record, Run
-from skerry.diloco.log.settings import IDENTITY, STRUCTURE, Settings
+from skerry.diloco.log.settings import IDENTITY, STRUCTURE, Settings, recipe_differences
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def is_fixed(key: str) -> bool:
 
 
 def has_own_optimizer(wish: Wish, founders: Settings) -> bool:
-    return any(key.startswith("optim.") and wish.recipe.get(key) != founders.get(key) for key in wish.recipe | founders)
+    return any(key.startswith("optim.") for key in recipe_differences(wish.recipe, founders))
 
 
 def may_change(wish: Wish, own: Header, run: Run, end: Record | None, is_founder: bool = False) -> bool:
@@ -115,7 +115,7 @@ def belongs(wish: Wish, own: Header, run: Run, end: Record | None) -> bool:
 
 def unlike_the_run(wish: Wish, founders: Settings, run: Run, end: Record | None) -> list[str]:
     """For an island with no checkpoint: the keys of its recipe by which its command is another experiment."""
-    keys = [key for key in wish.recipe | founders if wish.recipe.get(key) != founders.get(key)]
+    keys = recipe_differences(wish.recipe, founders)
     would_train = not latest_header(run, end).done or differing(wish.settings, settings_after(run, end))
     # The recipe of an old run lacks some of those that identify one.
     return [key for key in keys if (key in founders if key in IDENTITY else not would_train)]

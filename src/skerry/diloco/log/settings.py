@@ -53,6 +53,10 @@ def recipe_of(config: Config, data: str, first_weights: str | None) -> Settings:
     }
 
 
+def recipe_differences(own: Settings, founders: Settings) -> list[str]:
+    return [key for key in own | founders if own.get(key) != founders.get(key)]
+
+
 def contrast(key: str, own: Settings, theirs: Settings) -> str:
     here, there = (repr(recipe[key]) if key in recipe else "the default" for recipe in (own, theirs))
     return f"{key} is {here} here and {there} there"
