@@ -70,14 +70,27 @@ def test_no_rank_outlives_a_second_ctrl_c_or_a_killed_launcher(tmp_path):
             assert gone(ranks)
 
 
+# The rank signals itself, once at each of these steps. From outside, a busy machine could miss so short a run.
+ACCIDENTS = """
+import os, pathlib, signal
+from skerry.launch.watch import Watch
+ask, signals = Watch.should_stop, {31: signal.SIGKILL, 62: signal.SIGKILL, 93: signal.SIGSTOP}
+def should_stop(self, step=None):
+    if step in signals and not (done := pathlib.Path(__file__).with_name(f"signalled-{step}")).exists():
+        done.touch()
+        os.kill(os.getpid(), signals[step])
+    return ask(self, step)
+Watch.should_stop = should_stop
+"""
+
+
 def test_a_supervised_run_that_is_killed_and_hangs_ends_with_the_same_bits(tmp_path):
     settings = {"run.steps": 150, "checkpoint.every": 2, "compute.threads": 1}
     skerry.train(configure(settings, {"run.dir": tmp_path / "whole"}))
-    with running(tmp_path, "launch", "--backoff", 0, "--watchdog", 25, settings=settings) as process:
-        for number in (signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP):
-            more_steps(tmp_path, 10)
-            process.children()[0].send_signal(number)
-        assert process.wait(200) == 0
+    (tmp_path / "sitecustomize.py").write_text(ACCIDENTS)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with running(tmp_path, "launch", "--backoff", 0, "--watchdog", 25, settings=settings, env=env) as process:
+        assert process.wait(300) == 0
     log = (tmp_path / "log").read_text()
     assert log.count("was killed by SIGKILL") == 2
     assert "no step for 25 s" in log

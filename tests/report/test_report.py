@@ -12,7 +12,7 @@ from skerry.cli import main
 from skerry.report import page
 from skerry.report.history import read_history
 from skerry.report.serve import ReportServer
-from tests.command import wait_for
+from tests.command import events, wait_for
 from tests.diloco.fleet import Fleet, slow_steps
 
 
@@ -76,8 +76,9 @@ def test_chromium_draws_the_report_of_a_run_with_a_killed_and_rejoined_island(tm
     with Fleet(
         tmp_path, settings | {"log.diagnostics": ["layers", "histograms"], "log.diagnostics_every": 10}
     ) as fleet:
-        for island in ("a", "<b>"):
-            fleet.start(island, before=slow_steps)
+        fleet.start("a", before=slow_steps)
+        wait_for(lambda: events(tmp_path / "a", "settings"))  # Only an island that is not the founder is warned.
+        fleet.start("<b>", before=slow_steps)
         wait_for(lambda: len(fleet.rounds("<b>")) > 6)
         fleet.signal("<b>", signal.SIGKILL)
         fleet.await_round("a")
