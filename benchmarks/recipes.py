@@ -1,77 +1,51 @@
 """Ideas for closing the gap in loss, tried on a plain one-process DiLoCo before they go into Skerry.
 
-It has Skerry's model, data and codec, and optimizers of its own. A run takes about six minutes of one core, and is
-kept in --out. Give a recipe as its differences from `Recipe`, as in `islands=1,beta2=0.987`.
+It has a Llama of its own, of width 64 in bf16, so that a run takes about 20 seconds of one core. Each result is kept in
+--out. Give a recipe as its differences from `Recipe`, as in `islands=1,beta2=0.987`.
 """
 
 import argparse
+import gzip
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
-from harness import LOSS_WORKLOAD, MIXTURE, config_of, corpus_settings, show
+import torch.nn.functional as F
+from harness import show
+from tokenizers import Tokenizer
 
-from skerry.data.sampling.loader import open_data
-from skerry.data.sources.inputs import Inputs
-from skerry.diloco.merge.codecs.entropy import Entropy
-from skerry.diloco.merge.updates import encode_update
-from skerry.metrics.observer import Observer
-from skerry.models.build import build_model, compilation_for
-from skerry.models.registry import model_spec
 from skerry.optim.newton_schulz import orthogonalise
-from skerry.optim.schedule import lr_at
-from skerry.parallel.world import World
-from skerry.run.step import Stepper
 
-DELAY = 2
-ROUND = 20
-WORKLOADS = {
-    "loss": LOSS_WORKLOAD,
-    "mixture": LOSS_WORKLOAD | MIXTURE,
-    # The same tokens, in four times the rounds.
-    "long": LOSS_WORKLOAD
-    | {
-        "data.seq_len": 64,
-        "data.batch_size": 16,
-        "run.steps": 2880,
-        "optim.lr": 3e-3,
-        "optim.warmup_steps": 160,
-        "optim.decay_steps": 1152,
-    },
-}
+DIM, LAYERS, FFN, HEAD_DIM, VOCAB = 64, 2, 192, 32, 2048
+MICRO_BATCH = 8
+HIDDEN = ("attention", "mlp")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    workload: str = "loss"
+    steps: int = 720
+    batch: int = 32
+    """Of all the islands together."""
+    seq_len: int = 64
+    lr: float = 8e-3
     islands: int = 4
+    """With 1 it is a plain run, with no merges."""
     inner: str = "muon"
-    """Or `soap`."""
-    lr_scale: float = 1.0
-    momentum: float = 0.9
-    beta1: float = 0.9
-    beta2: float = 0.95
-    weight_decay: float = 0.1
-    cautious: int = 0
-    """Decay only the weights that the update shrinks too."""
-    outer_lr: float = 0.9
-    outer_momentum: float = 0.5
-    embedding: float = 2.0
-    head: float = 1.0
-    """Both multiply the outer rate, or on one island the inner one."""
-    rescale: int = 0
-    """Keep the outer momentum in units of a round's summed inner rate."""
-    growing: int = 0
-    """As many rounds, from half the usual length to one and a half times it."""
-    iso: int = 0
-    """IsoLoCo for the hidden matrices, at its own outer rate and momentum of 1.8 and 0.8."""
+    """Or `adam`."""
+    momentum: float = 0.8
+    beta1: float = 0.6
+    beta2: float = 0.999
+    weight_decay: float = 0.02
+    round: int = 5
+    delay: int = 0
+    outer_lr: float = 1.1
+    outer_momentum: float = 0.6
+    embedding_scale: float = 2.0
     coarseness: float = 2.0
-    by_load: int = 0
-    """Weigh each island's update of an expert by the tokens that the expert saw there."""
-    unlike: int = 0
-    """Every other island trains on the built-in Python source. The loss is the mean of the two kinds'."""
+    """With 0, updates are sent as they are."""
+    all_reduce: str = ""
+    """`hidden` or `other`. Those tensors get the mean gradient at every step, which shows what the rest cost."""
 
     @classmethod
     def of(cls, text):
@@ -79,160 +53,164 @@ class Recipe:
         return cls(**{key: type(getattr(cls, key))(value) for key, value in pairs})
 
 
-class Adam:
-    def __init__(self, like, recipe):
+def rows_of(corpus, role, seq_len):
+    tokenizer = Tokenizer.from_file(str(corpus / "tokenizer/tokenizer.json"))
+    texts = []
+    for path in sorted(corpus.glob(f"{role}*.jsonl.gz")):
+        with gzip.open(path, "rt") as file:
+            texts += [json.loads(line)["text"] for line in file]
+    ids = torch.tensor([id for own in tokenizer.encode_batch(texts) for id in [*own.ids, 0]])
+    return ids.unfold(0, seq_len + 1, seq_len)
+
+
+def first_weights(generator):
+    """All the matrices of one shape are one stack."""
+    shapes = {"attention": (4 * LAYERS, DIM, DIM), "mlp": (3 * LAYERS, FFN, DIM)}
+    shapes |= {"embedding": (VOCAB, DIM), "head": (VOCAB, DIM)}
+    weights = {name: 0.02 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    weights["attention"][3::4] /= (2 * LAYERS) ** 0.5
+    weights["mlp"][2::3] /= (2 * LAYERS) ** 0.5
+    return weights | {"norms": torch.ones(2 * LAYERS + 1, DIM)}
+
+
+def normed(x, gain):
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-5) * gain).bfloat16()
+
+
+def rotated(x):
+    half = HEAD_DIM // 2
+    angles = (torch.arange(x.shape[-2])[:, None] * 1e4 ** (-torch.arange(half) / half)).repeat(1, 2)
+    return (x * angles.cos() + torch.cat([-x[..., half:], x[..., :half]], -1) * angles.sin()).bfloat16()
+
+
+@torch.compile(dynamic=False)
+def loss_of(weights, rows):
+    count, seq_len = len(rows), rows.shape[1] - 1
+    x = weights["embedding"][rows[:, :-1].flatten()]
+    future = torch.full((seq_len, seq_len), -1e9).triu(1)
+    attention = weights["attention"].bfloat16().view(LAYERS, 4 * DIM, DIM)
+    mlp = weights["mlp"].bfloat16().view(LAYERS, 3 * FFN, DIM)
+    for layer in range(LAYERS):
+        qkv, out = attention[layer].split([3 * DIM, DIM])
+        gate_and_up, down = mlp[layer].split([2 * FFN, FFN])
+        heads = (normed(x, weights["norms"][2 * layer]) @ qkv.T).view(count, seq_len, 3, -1, HEAD_DIM)
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        scores = (rotated(query) @ rotated(key).mT).float() * HEAD_DIM**-0.5 + future
+        x = x + (scores.softmax(-1).bfloat16() @ value).transpose(1, 2).reshape(-1, DIM) @ out.T
+        gate, up = (normed(x, weights["norms"][2 * layer + 1]) @ gate_and_up.T).chunk(2, -1)
+        x = x + (F.silu(gate) * up) @ down
+    logits = (normed(x, weights["norms"][-1]) @ weights["head"].bfloat16().T).float()
+    is_target = torch.arange(VOCAB) == rows[:, 1:].reshape(-1, 1)
+    return (logits.logsumexp(-1) - (logits * is_target).sum(-1)).mean()
+
+
+def gradients(weights, rows):
+    live = {name: own.detach().requires_grad_() for name, own in weights.items()}
+    for part in rows.split(MICRO_BATCH):
+        (loss_of(live, part) * len(part) / len(rows)).backward()
+    return {name: own.grad for name, own in live.items()}
+
+
+def quantised(update, coarseness):
+    """As `entropy` rounds it. Also returns the bits that an ideal code would take."""
+    blocks = update.reshape(-1, 128)
+    rms = blocks.square().mean(1, keepdim=True).sqrt()
+    step = torch.minimum(coarseness * rms, 1.5 * blocks.abs().amax(1, keepdim=True)).clamp(min=1e-12)
+    step = torch.exp2(torch.round(4 * step.log2()) / 4)
+    codes = (blocks / step).round().clamp(-7, 7)
+    counts = torch.bincount((codes.flatten() + 7).long())
+    bits = -torch.xlogy(counts, counts / counts.sum()).sum() / torch.tensor(2.0).log() + 8 * len(blocks)
+    return (codes * step).view_as(update), bits.item()
+
+
+class Island:
+    def __init__(self, weights, recipe):
         self.recipe = recipe
-        self.first = torch.zeros_like(like)
-        self.second = torch.zeros_like(like)
+        self.weights = {name: own.clone() for name, own in weights.items()}
+        self.first = {name: torch.zeros_like(own) for name, own in weights.items()}
+        self.second = {name: torch.zeros_like(own) for name, own in weights.items()}
 
-    def direction(self, grad, count):
-        beta1, beta2 = self.recipe.beta1, self.recipe.beta2
-        self.first.lerp_(grad, 1 - beta1)
-        self.second.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        spread = self.second.div(1 - beta2**count).sqrt_().add_(1e-8)
-        return torch.div(self.first, spread, out=spread).div_(1 - beta1**count)
-
-
-class Muon:
-    def __init__(self, like, recipe, matrix):
-        self.matrix = matrix
-        self.beta = recipe.momentum
-        self.momentum = torch.zeros_like(like)
-
-    def direction(self, grad, count):
-        self.momentum.mul_(self.beta).add_(grad)
-        ahead = grad.add(self.momentum, alpha=self.beta)
-        return orthogonalise(ahead.view(-1, *self.matrix), 5, 0.2 * max(self.matrix) ** 0.5, torch.float32).view_as(
-            grad
-        )
-
-
-class Soap(Adam):
-    """Adam in the eigenbases of the gradient's two Gram matrices."""
-
-    def __init__(self, like, recipe, matrix):
-        super().__init__(like, recipe)
-        self.grams = [torch.zeros(side, side) for side in matrix]
-        self.bases = [torch.eye(side) for side in matrix]
-
-    def direction(self, grad, count):
-        left, right = self.bases
-        direction = left @ super().direction(left.T @ grad @ right, count) @ right.T
-        for gram, side in zip(self.grams, (grad, grad.T), strict=True):
-            gram.lerp_(side @ side.T, 1 - self.recipe.beta2)
-        if count % 10 == 1:
-            self.bases = [torch.linalg.eigh(gram).eigenvectors for gram in self.grams]
-            to_left, to_right = self.bases[0].T @ left, right.T @ self.bases[1]
-            self.first = to_left @ self.first @ to_right
-            self.second = to_left.square() @ self.second @ to_right.square()
-        return direction
-
-
-def round_ends(recipe, steps):
-    rounds = steps // ROUND
-    lengths = np.linspace(0.5, 1.5, rounds) if recipe.growing else np.ones(rounds)
-    return set(np.rint(ROUND * lengths.cumsum()).astype(int).tolist())
-
-
-class Run:
-    def __init__(self, recipe, settings):
-        self.recipe = recipe
-        self.config = config = config_of(settings | {"data.batch_size": settings["data.batch_size"] // recipe.islands})
-        world, inputs = World(), Inputs(config)
-        spec = model_spec(config, inputs.vocab_size)
-        kinds = [config, config.replace(data={"train": "builtin", "val": "builtin"})] if recipe.unlike else [config]
-        self.data = [open_data(own, world, Inputs(own), spec.vocab_size, {}) for own in kinds]
-        model = build_model(config, spec, world, compilation_for(config, spec, world, config.run.steps))
-        self.stepper = Stepper(config, model, world, Observer(config, world))
-        self.stepper.begin(None)
-        self.live = {name: part.tensor for name, part in model.trained.items()}
-        self.spec = spec
-        self.balancer = model.network.balancer
-        self.loads = torch.zeros(recipe.islands, spec.layers, spec.experts)
-        matrices = {name: spec.matrices(name, own.shape) for name, own in self.live.items()}
-        self.hidden = {name: boxes[0].shape[-2:] for name, boxes in matrices.items() if boxes}
-        self.scales = {spec.embedding: recipe.embedding, spec.head: recipe.head}
-
-        inner = {"muon": Muon, "soap": Soap}[recipe.inner]
-        self.shared = {name: own.clone() for name, own in self.live.items()}
-        self.outer_momenta = {name: torch.zeros_like(own) for name, own in self.live.items()}
-        self.islands = [{name: own.clone() for name, own in self.live.items()} for _ in range(recipe.islands)]
-        self.optimizers = [
-            {
-                name: inner(own, recipe, self.hidden[name]) if name in self.hidden else Adam(own, recipe)
-                for name, own in self.live.items()
-            }
-            for _ in self.islands
-        ]
-
-    def load(self, weights):
-        for name, own in self.live.items():
-            own.copy_(weights[name])
-
-    def inner_step(self, island, step, lr):
-        recipe, batch = self.recipe, self.config.data.batch_size
-        self.load(self.islands[island])
-        _, grads = self.stepper.gradients(
-            self.data[island % len(self.data)].batches(np.arange(batch) + (step * recipe.islands + island) * batch)
-        )
-        if self.balancer:
-            self.loads[island] += self.balancer.take_load()
-        norm = torch.stack([grad.flatten() @ grad.flatten() for grad in grads.values()]).sum().sqrt()
-        for name, weight in self.islands[island].items():
-            direction = self.optimizers[island][name].direction(grads[name].div_(norm.clamp(min=1)), step + 1)
-            if weight.ndim > 1:
-                direction.add_(
-                    weight * (direction * weight > 0) if recipe.cautious else weight, alpha=recipe.weight_decay
-                )
-            weight.sub_(direction, alpha=lr * self.scales.get(name, 1) if recipe.islands == 1 else lr)
-
-    def sent(self, name, weight):
-        codec = Entropy(self.recipe.coarseness)
-        payload = encode_update(codec, self.shared[name].numpy().ravel(), weight.numpy().ravel(), None).payload
-        return torch.from_numpy(codec.reader(payload, weight.numel())(0, weight.numel())).view_as(weight)
-
-    def outer_step(self, name, lr_ratio):
-        """Returns the change for each island to land."""
+    def step(self, grads, lr, count):
         recipe = self.recipe
-        lr, momentum = recipe.outer_lr * self.scales.get(name, 1), recipe.outer_momentum
-        updates = [self.sent(name, island[name]) for island in self.islands]
-        mean = torch.stack(updates).mean(0)
-        if recipe.by_load and self.spec.is_of_experts(name):
-            loads = self.loads[:, self.spec.layer_of(name)] + 1
-            mean = torch.einsum("ie,ierc->erc", loads / loads.sum(0), torch.stack(updates))
-        if recipe.iso and name in self.hidden:
-            left, values, right = torch.linalg.svd(mean, full_matrices=False)
-            mean, lr, momentum = values.mean() * left @ right, 1.8, 0.8
-        moment = self.outer_momenta[name].mul_(momentum * (lr_ratio if recipe.rescale else 1)).add_(mean)
-        move = lr * (mean + momentum * moment)
-        self.shared[name] -= move
-        return [update - move for update in updates]
+        norm = torch.stack([grad.flatten() @ grad.flatten() for grad in grads.values()]).sum().sqrt()
+        for name, weight in self.weights.items():
+            grad = grads[name] / norm.clamp(min=1)
+            first, second = self.first[name], self.second[name]
+            if name in HIDDEN and recipe.inner == "muon":
+                ahead = grad.add_(first.mul_(recipe.momentum).add_(grad), alpha=recipe.momentum)
+                direction = orthogonalise(ahead, 5, 0.2 * max(weight.shape[1:]) ** 0.5, torch.bfloat16)
+            else:
+                first.lerp_(grad, 1 - recipe.beta1)
+                second.lerp_(grad.square_(), 1 - recipe.beta2)
+                spread = (second / (1 - recipe.beta2**count)).sqrt_().add_(1e-8)
+                direction = first / spread.mul_(1 - recipe.beta1**count)
+            weight.mul_(1 - lr * recipe.weight_decay * (name != "norms")).sub_(direction, alpha=lr)
 
-    def loss(self):
-        optim, steps = self.config.optim, self.config.run.steps
-        peak = optim.lr * self.recipe.lr_scale
-        ends = round_ends(self.recipe, steps) if self.recipe.islands > 1 else set()
-        summed_rates, landings = [1e30, 0.0], {}
-        for step in range(steps):
-            lr = lr_at(peak, 0.0, step, steps, optim.warmup_steps, optim.decay_steps, "linear")
-            summed_rates[-1] += lr
-            for island in range(self.recipe.islands):
-                self.inner_step(island, step, lr)
-            for name, changes in landings.pop(step, {}).items():
-                for island, change in zip(self.islands, changes, strict=True):
-                    island[name] += change
-            if step + 1 in ends:
-                ratio = summed_rates[-1] / summed_rates[-2]
-                landings[step + DELAY] = {name: self.outer_step(name, ratio) for name in self.shared}
-                summed_rates.append(0.0)
-                self.loads.zero_()
-        self.load(self.shared if ends else self.islands[0])
-        losses = []
-        for data in self.data:
-            total, targets = self.stepper.evaluate(data.val_batches())
-            losses.append(total / targets)
-            data.close()
-        return sum(losses) / len(losses)
+
+class Merger:
+    def __init__(self, weights, recipe):
+        self.recipe = recipe
+        self.weights = weights
+        self.momenta = {name: torch.zeros_like(own) for name, own in weights.items()}
+        self.bits = 0.0
+        """Sent by all the islands."""
+
+    def merge(self, islands, rescale):
+        """Takes the outer step, and returns what each island is to add to each tensor."""
+        recipe = self.recipe
+        changes = {}
+        for name, shared in self.weights.items():
+            updates = [shared - island.weights[name] for island in islands]
+            if recipe.coarseness and name != "norms":
+                updates, bits = zip(*(quantised(update, recipe.coarseness) for update in updates), strict=True)
+                self.bits += sum(bits)
+            mean = sum(updates) / len(updates)
+            moment = self.momenta[name].mul_(recipe.outer_momentum * rescale).add_(mean)
+            lr = recipe.outer_lr * (recipe.embedding_scale if name == "embedding" else 1)
+            move = lr * (mean + recipe.outer_momentum * moment)
+            shared -= move
+            changes[name] = [update - move for update in updates]
+        return changes
+
+
+def run(recipe, corpus, seed):
+    """The validation loss, and how many times fewer bytes than an all-reduce it sends."""
+    train, val = (rows_of(corpus, role, recipe.seq_len) for role in ("train", "val"))
+    generator = torch.Generator().manual_seed(seed)
+    epochs = 2 * recipe.steps * recipe.batch // len(train) + 1
+    order = torch.cat([torch.randperm(len(train), generator=generator) for _ in range(epochs)])
+    merger = Merger(first_weights(generator), recipe)
+    islands = [Island(merger.weights, recipe) for _ in range(recipe.islands)]
+    warmup, decay = round(recipe.steps / 18), round(0.4 * recipe.steps)
+    summed_lrs, landings = [0.0], {}
+
+    def land(step):
+        for name, changes in landings.pop(step, {}).items():
+            for island, change in zip(islands, changes, strict=True):
+                island.weights[name] += change
+
+    for step in range(1, recipe.steps + 1):
+        lr = recipe.lr * min(1, step / warmup, (recipe.steps - step + 1) / decay)
+        summed_lrs[-1] += lr
+        batches = train[order[(step - 1) * recipe.batch : step * recipe.batch]].chunk(recipe.islands)
+        grads = [gradients(island.weights, rows) for island, rows in zip(islands, batches, strict=True)]
+        reduced = [name for name in merger.weights if recipe.all_reduce == ("hidden" if name in HIDDEN else "other")]
+        means = {name: sum(own[name] for own in grads) / len(grads) for name in reduced}
+        for island, own in zip(islands, grads, strict=True):
+            island.step(own | means, lr, step)
+        land(step)
+        if recipe.islands > 1 and (step % recipe.round == 0 or step == recipe.steps):
+            land(next(iter(landings), None))
+            rescale = min(3, summed_lrs[-1] / summed_lrs[-2]) if len(summed_lrs) > 1 else 1
+            landings[step + recipe.delay] = merger.merge(islands, rescale)
+            summed_lrs.append(0.0)
+            land(step)
+
+    final = merger.weights if recipe.islands > 1 else islands[0].weights
+    with torch.no_grad():
+        losses = [loss_of(final, rows) for rows in val.split(MICRO_BATCH) if len(rows) == MICRO_BATCH]
+    all_reduce_bits = 24 * recipe.steps * recipe.islands * sum(own.numel() for own in final.values())
+    return torch.stack(losses).mean().item(), all_reduce_bits / merger.bits if merger.bits else None
 
 
 def main():
@@ -243,21 +221,17 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/recipes"))
     args = parser.parse_args()
     torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit = 64
     args.out.mkdir(parents=True, exist_ok=True)
     for text in args.recipes:
-        recipe = Recipe.of(text)
         for seed in args.seeds:
             if not (path := args.out / f"{text}@{seed}.json").exists():
-                own = {"run.seed": seed, "compute.compile": True}
-                run = Run(recipe, WORKLOADS[recipe.workload] | corpus_settings(args.corpus) | own)
-                path.write_text(json.dumps(run.loss()))
-    paths = sorted(args.out.glob("*.json"))
-    show(
-        [
-            ["recipe", "seed", "loss"],
-            *([*path.stem.split("@"), f"{json.loads(path.read_text()):.4f}"] for path in paths),
-        ]
-    )
+                path.write_text(json.dumps(run(Recipe.of(text), args.corpus, seed)))
+    rows = [["recipe", "seed", "loss", "times fewer bytes"]]
+    for path in sorted(args.out.glob("*.json")):
+        loss, fewer = json.loads(path.read_text())
+        rows.append([*path.stem.split("@"), f"{loss:.4f}", fewer])
+    show(rows)
 
 
 if __name__ == "__main__":

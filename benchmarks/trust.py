@@ -5,9 +5,10 @@ import tempfile
 from pathlib import Path
 
 from harness import LOSS_WORKLOAD, SKERRY, corpus_settings, events, finish, flags, run_parts, show, start
-from loss import PATIENT
 
 ISLAND = LOSS_WORKLOAD | {"data.batch_size": 8, "compute.compile": False}
+# They share a few cores, so none is taken for late or lost.
+PATIENT = {"diloco.pacing": False, "diloco.grace": 600, "diloco.stall_timeout": 600}
 FAULTS = {
     "random data": {"data.train": "random"},
     "1,000 times the learning rate": {"optim.lr": 1000 * ISLAND["optim.lr"]},

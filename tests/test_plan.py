@@ -105,3 +105,22 @@ def test_an_island_of_llama3_1b_fits_a_desktop(capsys):
     assert planned(capsys, *run, "48GB")["host"]["fits"]
     smaller = planned(capsys, *run, "24GB")["host"]
     assert (smaller["fits"], smaller["would_fit"]["settings"]) == (False, {"checkpoint.asynchronous": False})
+
+
+def test_plan_says_what_islands_are_worth(capsys):
+    def worth(*words):
+        run = ["--model.name", "llama3-1b", "--run.steps", 7200, "--memory", 80, "--step-seconds", 2]
+        return planned(capsys, *run, "--bandwidth", 1000, *words).get("worth")
+
+    four, uneven, slow = worth(), worth("--islands", "2,8"), worth("--bandwidth", 0.5)
+    assert worth("--islands", 1) is None
+    assert (four["inner_steps"], four["waiting"], four["compute"]) == (50, 0, 4)
+    assert 3 < four["times_sooner"] < 3.6
+    assert four["bytes_sent"] == pytest.approx(144 * 1.37 / 8 * 1.5e9, rel=0.2)
+    assert 1.15 < uneven["times_sooner"] < 1.25
+    assert slow["inner_steps"] == 7200 // 16
+    assert slow["times_sooner"] < 1
+
+    assert main(["plan", "--model.name", "llama3-1b", "--memory", "80", "--islands", "8,8,2"]) == 0
+    assert "3 islands should reach a given loss" in capsys.readouterr().out
+    assert main(["plan", "--islands", "8,0"]) == 2

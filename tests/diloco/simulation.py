@@ -15,10 +15,11 @@ from skerry import ranges
 from skerry.config import Config
 from skerry.diloco.log import effects, orders, snapshots
 from skerry.diloco.log.admission import Wish
+from skerry.diloco.log.defaults import ModelSize
 from skerry.diloco.log.effects import Refused
+from skerry.diloco.log.fragments import LaneSize
 from skerry.diloco.log.header import Header, Pool
 from skerry.diloco.log.liveness import Liveness
-from skerry.diloco.log.planner import ModelSize
 from skerry.diloco.log.protocol import Membership, Patience
 from skerry.diloco.log.reading import Reader
 from skerry.diloco.log.records import (
@@ -37,7 +38,6 @@ from skerry.diloco.log.records import (
     Workload,
 )
 from skerry.diloco.log.settings import settings_of
-from skerry.diloco.log.shares import LaneSize
 from skerry.errors import InputError, RunError, Unavailable
 from skerry.hashing import digest
 
@@ -272,14 +272,16 @@ class World:
         count = 32 if seed % 200 == 0 else 12 if seed % 50 == 1 else 1 + seed % 5
         self.names = [f"{'i' * (1 + number % 3)}{number}" for number in range(count)]
         diloco = {"store": "simulated", "inner_steps": 4, "fragments": draw.choice([1, 1, 2])}
+        if seed % 4 == 1:  # The round then follows the speed of the fastest island.
+            del diloco["inner_steps"]
         self.rows_per_epoch = draw.randrange(5, 25 * count)
         self.budget = 2 * self.rows_per_epoch if seed % 3 == 2 else None
-        length = {"epochs": 2} if self.budget else {"steps": 12 if count > 5 else 28}
+        length = {"epochs": 2} if self.budget else {"steps": 12 if count > 5 else 28 if "inner_steps" in diloco else 64}
         self.settings = settings_of(Config(run=length, diloco=diloco), {}, None)
         self.checks = draw.random() < 0.5
         # With the smaller mean, shares are worth it from three islands on.
         update_bytes = {"entropy": 100, "int4": draw.choice([30, 30, 300])}
-        self.size = ModelSize(2, [LaneSize(lane, 64) for lane in range(LANES)], update_bytes, 40 * count)
+        self.size = ModelSize([LaneSize(lane, 64) for lane in range(LANES)], update_bytes, 40 * count)
         self.is_coordinator = seed % 7 == 3
         self.min_islands = 1 if self.is_coordinator else draw.choice([1, 1, 1, count])
         self.paces = draw.random() < 0.8
@@ -305,6 +307,9 @@ class World:
     def note_record(self, key, record):
         if record.before:
             self.agree(key.partition("/")[0], record.number, record.before)
+        earlier = self.objects.get(key.replace(f"/{record.number}", f"/{record.number - 1}"))
+        if isinstance(earlier, Record) and record.merge:
+            self.seen["rounds changed"] += earlier.after.in_force.inner_steps != record.after.in_force.inner_steps
         if isinstance(record.change, Rollback):
             self.seen["rollbacks by the owner" if record.change.by_owner else "merges undone"] += 1
 

@@ -7,20 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry import Config, ranges
-from skerry.diloco.log import admission, defaults, shares
+from skerry.diloco.log import admission, shares
 from skerry.diloco.log.admission import Wish
+from skerry.diloco.log.defaults import ModelSize
+from skerry.diloco.log.fragments import LaneSize
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.leases import Demand, Leases
-from skerry.diloco.log.planner import ModelSize, plan_join, plan_merge
+from skerry.diloco.log.planner import plan_join, plan_merge
 from skerry.diloco.log.records import Link, Member, Offer, Run, Speed, StoredOffer, StoredUpdate, Workload
 from skerry.diloco.log.settings import settings_of
-from skerry.diloco.log.shares import LaneSize
 from skerry.diloco.merge.footprint import model_size
 from skerry.diloco.schedule import MergeSchedule
 from skerry.models.registry import model_spec
 
 RUN = Run("a1", 0, Header(["0:"], run="a1"), {}, {}, 1, 1)
-SIZE = ModelSize(8, [LaneSize(slot, 100) for slot in range(8)], {"entropy": 3 * 10**6, "int4": 10**7}, 1)
+SIZE = ModelSize([LaneSize(slot, 100) for slot in range(8)], {"entropy": 3 * 10**6, "int4": 10**7}, 1)
 
 
 def settings(steps=100, inner_steps=4, **diloco):
@@ -93,19 +94,16 @@ def test_an_island_with_other_data_walks_its_own_order():
     ]
 
 
-def test_defaults_follow_the_link_and_the_length():
+def test_the_delay_and_the_fragments_follow_the_link():
     def chosen(rate, steps):
         members = [member(name, link=Link(rate, rate, 0.1 * (rate < 1e9)), step_seconds=1.0) for name in "abcd"]
         return founded(members, settings(steps, 50, codec="int4")).after.chosen
 
-    quick, slow, hopeless = chosen(1e9, 1000), chosen(1e6, 100_000), chosen(1e4, 1000)
-    assert (quick.fragments, quick.delay, quick.outer_momentum) == (1, 5, 0.49)
+    quick, slow = chosen(1e9, 1000), chosen(1e6, 100_000)
+    assert (quick.fragments, quick.delay, quick.outer_momentum) == (1, 5, 0.59)
     assert slow.fragments == 4
     assert slow.exchange_s < slow.delay - 5 < 2 * slow.exchange_s
-    assert (slow.outer_lr, slow.outer_embedding_scale) == (0.7, 1)
-    assert slow.outer_momentum == round(0.9 * (1 - 0.2 * slow.delay / 50), 2)
-    assert defaults.inner_steps_to_keep_up(slow, 50) is None
-    assert defaults.inner_steps_to_keep_up(hopeless, 50) > 500
+    assert slow.outer_momentum == round(0.6 * (1 - 0.2 * slow.delay / 50), 2)
 
 
 def test_the_hosts_work_and_jitter_count_on_a_fast_link():
@@ -114,7 +112,7 @@ def test_the_hosts_work_and_jitter_count_on_a_fast_link():
         own = founded(members, settings(1000, 50)).after.chosen
         return own.fragments, own.delay
 
-    assert [chosen(seconds) for seconds in (0.0, 0.9, 5.0)] == [(1, 5), (1, 5 + 7), (4, 5 + 10)]
+    assert [chosen(seconds) for seconds in (0.0, 0.3, 5.0)] == [(1, 5), (1, 5 + 3), (8, 5 + 5)]
 
 
 def test_no_count_of_islands_downloads_over_8_bits_a_parameter():

@@ -126,13 +126,13 @@ def merged_rows(rounds):
     return [row for span in spans for row in range(*span)]
 
 
-def test_other_inner_steps_on_resume_start_the_rounds_afresh_from_the_global_weights(tmp_path):
+def test_other_fragments_on_resume_start_the_rounds_afresh_from_the_global_weights(tmp_path):
     with Hub({"run.steps": 20}) as hub:
         before = hub.run("ab", folder=tmp_path, stop_at=8)
         at_eight = checkpoint_of(tmp_path, "a")
         shared = {name: at_eight.weights(name).numpy() for name in SPEC.shapes()}
         hub.run("ab", folder=tmp_path, stop_at=10)  # These two steps are never merged.
-    with Hub({"run.steps": 20, "diloco.inner_steps": 6}) as hub:
+    with Hub({"run.steps": 20, "diloco.inner_steps": 6, "diloco.fragments": 2}) as hub:
         after = hub.run("ab", folder=tmp_path)
     for name, values in shared.items():
         assert np.array_equal(after["b"].joined_with[name], values)
@@ -140,6 +140,17 @@ def test_other_inner_steps_on_resume_start_the_rounds_afresh_from_the_global_wei
     assert [(event["round"], event["step"]) for event in rounds] == [(1, 4), (2, 8), (3, 14), (4, 20)]
     assert len(set(merged_rows(rounds))) == len(merged_rows(rounds)) == 20 * 3
     assert rounds[-1]["run_tokens"] == 20 * 3 * 16
+    assert digests(after["a"]) == digests(after["b"])
+
+
+def test_other_inner_steps_on_resume_hold_from_the_next_merge_and_lose_no_step(tmp_path):
+    with Hub({"run.steps": 20}) as hub:
+        before = hub.run("ab", folder=tmp_path, stop_at=10)
+        hub.settings["diloco.inner_steps"] = 6
+        after = hub.run("ab", folder=tmp_path)
+    rounds = before["a"].rounds + after["a"].rounds
+    assert [(event["round"], event["step"]) for event in rounds] == [(1, 4), (2, 8), (3, 12), (4, 18), (5, 20)]
+    assert len(before["a"].steps + after["a"].steps) == 20
     assert digests(after["a"]) == digests(after["b"])
 
 

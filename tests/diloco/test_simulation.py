@@ -12,6 +12,7 @@ def test_many_more_reach_the_rare_cases_too():
     seen = check_all(range(22, 422))
     assert seen.keys() >= {
         "late",
+        "rounds changed",
         "rollbacks by the owner",
         "merges undone",
         "expelled",

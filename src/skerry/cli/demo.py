@@ -15,7 +15,6 @@ DEMO = {
     "data": {"train": "builtin", "val": "builtin", "val_tokens": 32768, "seq_len": 128, "batch_size": 12},
     "optim": {"lr": 1e-2},
     "compute": {"device": "cpu", "precision": "fp32"},
-    "diloco": {"inner_steps": 20},
     "log": {"every": 20},
 }
 _PROMPT = "    def __init__(self"

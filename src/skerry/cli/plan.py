@@ -18,8 +18,10 @@ from skerry.text import MIB, duration, size_of, table
 
 if TYPE_CHECKING:
     from skerry.plan import HostVerdict, Plan
+    from skerry.plan.worth import Worth
 
 _USUAL_BYTES = 80 * 2**30
+_MOST_ISLANDS = 100_000
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
 
@@ -83,6 +85,33 @@ def _best(found: "Plan", ranks: int) -> str:
     return f"\nLayouts that fit, by estimated step time:\n{table(rows)}\nThe best: {best}"
 
 
+def _worth(own: "Worth", islands: int, is_timed: bool) -> str:
+    length = "assumed, since only the data can tell" if own["is_length_assumed"] else "in all"
+    timing = "" if is_timed else ", as estimated from --tflops (--step-seconds gives a measured one)"
+    rows = [
+        ["  steps", f"{own['steps']:,} {length}, each of {duration(own['step_s'])}{timing}"],
+        [
+            "  merging",
+            f"every {own['inner_steps']} steps, in {own['fragments']} fragments, with a delay of {own['delay']}",
+        ],
+        [
+            "  traffic",
+            f"{size_of(own['bytes_sent'])} from each, and {size_of(own['bytes_from_store'])} out of the store",
+        ],
+        [
+            "  compute",
+            f"{own['compute']:.3g} times the largest one's, with {own['waiting']:.0%} of the time spent waiting",
+        ],
+        ["  loss", f"about {own['loss_gap']:.1%} higher on as many tokens, which more tokens make up for"],
+    ]
+    pace = f"{own['times_sooner']:.1f} times as fast as" if own["times_sooner"] > 1 else "no sooner than"
+    return (
+        f"\n{islands} islands should reach a given loss {pace} the largest alone:\n{table(rows)}\n"
+        "That rests on runs of small models, with Muon and up to 8 islands. It holds only while their batches "
+        "together are not too large for the model."
+    )
+
+
 def _host_verdict(host: "HostVerdict") -> str:
     need = f"A machine with {host['ranks']} of the ranks needs {size_of(host['needed'])} of host memory"
     if host["fits"]:
@@ -101,6 +130,12 @@ def _bytes(flag: str, text: str) -> int:
     return int(float(size["number"]) * _UNITS[size["unit"]])
 
 
+def _island_sizes(text: str) -> list[float]:
+    if "," not in text:
+        return [1.0] * min(positive(text), _MOST_ISLANDS + 1)
+    return [amount(size) for size in text.split(",")]
+
+
 def _devices_here(config: Config) -> tuple[str, list[int]] | None:
     """The kind and the indices of those that a run would take. None if the run is for another machine."""
     try:
@@ -115,7 +150,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device [the GPU here, or 80GiB]")
     parser.add_argument("--host-memory", metavar="SIZE", help="of one machine, with parallel.nproc ranks or up to 8")
     parser.add_argument("--ranks", type=positive, metavar="N", help="in the island; unset, as `skerry train` would")
-    parser.add_argument("--islands", type=positive, default=4, metavar="N", help="[4]")
+    parser.add_argument(
+        "--islands",
+        type=_island_sizes,
+        default="4",
+        metavar="N",
+        help="how many like this one, or each one's speed, as in 8,8,2. The plan is for the largest [4]",
+    )
+    parser.add_argument("--step-seconds", type=amount, metavar="S", help="of the largest island [estimated]")
     parser.add_argument(
         "--bandwidth",
         type=amount,
@@ -137,9 +179,13 @@ def main(argv: list[str]) -> int:
     for flag in ("--bandwidth", *rates):
         if not getattr(args, flag.removeprefix("--")):
             raise InputError(f"{flag} takes a number above 0.")
+    if not all(args.islands) or len(args.islands) > _MOST_ISLANDS:
+        raise InputError(f"--islands takes a count of up to {_MOST_ISLANDS:,}, or speeds above 0, as in 8,8,2.")
+    islands = len(args.islands)
     from skerry.fitting.planned import footprint_of, planned_model
-    from skerry.plan import device_with, host_verdict, plan
+    from skerry.plan import device_with, estimated_step_seconds, host_verdict, plan
     from skerry.plan.search import best_layouts
+    from skerry.plan.worth import worth
 
     here = _devices_here(config) if device_bytes is None else None
     gpus_here = len(here[1]) if here else 0
@@ -170,13 +216,16 @@ def main(argv: list[str]) -> int:
     has_default_layout = asdict(Mesh()).keys().isdisjoint(config.parallel.changed())
     if best and has_default_layout and config.data.batch_size < ranks:
         config = config.replace(**by_section(best[0]["settings"]))
-    found = plan(config, spec, ranks, device, args.islands, args.bandwidth)
+    found = plan(config, spec, ranks, device, islands, args.bandwidth)
     found["layouts"] = best
+    if islands > 1:
+        seconds = args.step_seconds or estimated_step_seconds(config, spec, ranks, device, hardware)
+        found["worth"] = worth(config, spec, ranks, args.islands, args.bandwidth, seconds)
     if name:
         found["device"] = name
     if machine:
         fitted = config.replace(parallel={"cpu_offload": found["fit"]["cpu_offload"]})
-        found["host"] = host_verdict(fitted, spec, ranks, args.islands, machine)
+        found["host"] = host_verdict(fitted, spec, ranks, islands, machine)
     if args.json:
         print(json.dumps(found, indent=2))
     else:
@@ -184,5 +233,7 @@ def main(argv: list[str]) -> int:
         print(_verdict(found))
         if "host" in found:
             print(_host_verdict(found["host"]))
+        if "worth" in found:
+            print(_worth(found["worth"], islands, is_timed=bool(args.step_seconds)))
         print(_best(found, ranks))
     return 0

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+from skerry.config.diloco import USUAL_ROUND
 from skerry.config.schema import Config
 from skerry.hashing import digest
 from skerry.redaction import redacted
@@ -75,7 +76,7 @@ def training_digest(config: Config) -> str:
     sections = sections_of(config)
     model = dotted({"model": sections["model"], "lora": sections["lora"]})
     settings = recipe(sections) | selected(sections, (*ORDER, "data.tokenizer", "checkpoint.init_from")) | model
-    defaults = dotted(sections_of(Config()))
+    defaults = dotted(sections_of(Config())) | {"diloco.inner_steps": USUAL_ROUND}  # Stored digests leave that out.
     return digest({key: value for key, value in settings.items() if value != defaults.get(key)})[:16]
 
 

@@ -5,8 +5,13 @@ from collections.abc import Collection
 from skerry.config.changes import Sections, dotted, sections_of
 from skerry.config.schema import Config
 
-_ISLANDS_WITH_MUON: dict[str, object] = {"momentum": 0.8, "betas": [0.9, 0.987], "weight_decay": 0.02}
-"""Keys of `optim`. docs/bandwidth.md has the experiments behind them."""
+AMONG_ISLANDS: dict[str, dict[str, object]] = {
+    "muon": {"momentum": 0.8, "betas": [0.6, 0.999], "weight_decay": 0.02},
+    "adamw": {"betas": [0.9, 0.999]},
+    "adam": {"betas": [0.9, 0.999]},
+    "sgd": {},
+}
+"""Keys of `optim`, by optimizer. docs/bandwidth.md has the experiments behind them."""
 
 _BALANCE_LOSS = 0.001
 """For a mixture of experts whose config has no weight of its own. It is what most of those that have one give."""
@@ -17,7 +22,7 @@ _WIDTH_OF_THAT_LR = 576
 _LORA_FACTOR = 10
 _CHOOSABLE = (
     *("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction"),  # By `data.sampling.sizing`.
-    *(f"optim.{key}" for key in _ISLANDS_WITH_MUON),
+    *(f"optim.{key}" for key in AMONG_ISLANDS["muon"]),
 )
 
 
@@ -57,12 +62,11 @@ def with_defaults_of_its_run(
         defaults["balance_loss"] = _BALANCE_LOSS
     config = _with_optim(config, {key: saved["optim"].get(key) for key in defaults} if saved else defaults)
 
-    if config.optim.name != "muon":
-        return config
+    among_islands = AMONG_ISLANDS[config.optim.name]
     if saved:
-        kept = [key for key in _ISLANDS_WITH_MUON if f"optim.{key}" in chosen or config.diloco.has_islands]
+        kept = [key for key in among_islands if f"optim.{key}" in chosen or config.diloco.has_islands]
         return _with_optim(config, {key: saved["optim"].get(key) for key in kept})
-    return _with_optim(config, _ISLANDS_WITH_MUON) if config.diloco.has_islands else config
+    return _with_optim(config, among_islands) if config.diloco.has_islands else config
 
 
 def given_keys(config: Config) -> set[str]:

@@ -23,6 +23,8 @@ Codec = Literal["none", "bf16", "int8", "int4", "entropy", "topk"]
 _BYTES_A_MEGABIT = 125_000
 COORDINATOR_SCHEME = "skerry://"
 """Before HOST:PORT, it names a coordinator as a store, whose run an island joins and does not replace."""
+USUAL_ROUND = 50
+"""In steps, of a long run whose link keeps up."""
 LOCAL_STORE = ".store"
 """In the folder of `skerry local`, for as long as that runs."""
 
@@ -60,8 +62,9 @@ class DilocoConfig(Section):
     grace: PositiveFloat | None = None
     """Wait this many seconds for a late island's update. The default is 3, plus twice the time of a merge and a
     step."""
-    inner_steps: PositiveInt = 50
-    """The number of steps in a round. The islands merge the whole model once in each round."""
+    inner_steps: PositiveInt | None = None
+    """The number of steps in a round. The islands merge the whole model once in each round. The default follows the
+    run's length and the number of islands, up to 50, and grows if the link cannot keep up."""
     outer: Literal["nesterov", "sgd", "adam", "adamw"] = "nesterov"
     """The outer optimizer, which applies the islands' mean update to the global weights."""
     outer_lr: PositiveFloat | None = None
@@ -179,7 +182,7 @@ class DilocoConfig(Section):
     def _problems(self) -> Iterator[str]:
         steps = self.inner_steps
         for key, value in {"delay": self.delay, "fragments": self.fragments}.items():
-            if value is not None and value > steps:
+            if value and steps and value > steps:
                 yield f"diloco.{key} = {value} is more than a round's {steps} steps. Use {steps} or less."
 
         # The keys that nothing would read, each with the setting that it lacks.
@@ -202,7 +205,8 @@ class DilocoConfig(Section):
             if key in changed:
                 yield f"diloco.{key} does nothing without {wanted}. Set that, or remove it."
 
-        if self.delay_rule == "zeroband" and self.delay not in (None, steps):
-            yield f"diloco.delay_rule = 'zeroband' waits a round. Set diloco.delay = {steps}, or remove it."
+        is_other_than_a_round = self.delay == 0 or (self.delay and steps and self.delay != steps)
+        if self.delay_rule == "zeroband" and is_other_than_a_round:
+            yield "diloco.delay_rule = 'zeroband' waits a round. Make diloco.delay a round's steps, or remove it."
         if self.outer.startswith("adam") and self.outer_lr is None:
             yield "diloco.outer = 'adam' has no default learning rate. Set diloco.outer_lr, as in 0.01."

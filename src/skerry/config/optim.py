@@ -44,7 +44,8 @@ class OptimConfig(Section):
     clip: NonNegativeFloat = 1.0
     """Clip the gradient norm to this value. Set 0 to turn clipping off."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """Adam's two betas. In a run that begins with islands and `muon`, the second one defaults to 0.987."""
+    """Adam's two betas. In a run that begins with islands the second defaults to 0.999, and with `muon` the first to
+    0.6."""
     eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
     momentum: Fraction | None = None

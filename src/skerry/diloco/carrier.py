@@ -73,7 +73,9 @@ class Carrier:
             return probe(self._store.bucket, self._update_bytes), timeout
 
         link, heartbeat_timeout = self._channel.on_rank_zero(try_store)
-        self.link = self.sources.store_link = Link(*link)
+        link = Link(*link)
+        link = link._replace(up=min(link.up, self._island.config.diloco.upload_rate(ranks=1) or link.up))
+        self.link = self.sources.store_link = link
         return self.link, heartbeat_timeout
 
     # ---- Snapshots

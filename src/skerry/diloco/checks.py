@@ -39,17 +39,10 @@ def check_islands(whole: Config, spec: ModelSpec) -> None:
         check_shared_folder(folder)
     if config.serves:
         endpoint(config)
-    if config.fragments:
-        lanes = lanes_of(spec)
-
-        def none_is_empty(fragments: int) -> bool:
-            return len({lane.fragment(fragments) for lane in lanes}) == fragments
-
-        most = next(filter(none_is_empty, range(config.fragments, 0, -1)))
-        if most < config.fragments:
-            raise InputError(
-                f"diloco.fragments = {config.fragments} is more than this model has parts. Use {most} or fewer."
-            )
+    if config.fragments and config.fragments > (most := len(lanes_of(spec))):
+        raise InputError(
+            f"diloco.fragments = {config.fragments} is more than this model has parts. Use {most} or fewer."
+        )
 
 
 def has_moved_on(config: Config, own: Header) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
+from skerry.arithmetic import ceil_div
 from skerry.diloco.island import Island
 from skerry.diloco.log import shares
 from skerry.diloco.log.defaults import inner_steps_to_keep_up
@@ -22,6 +23,7 @@ from skerry.parallel.channel import Channel
 from skerry.text import duration, size_of
 
 log = logging.getLogger(__name__)
+_MUCH = 1.4
 _SHOWN_SETTINGS = ("codec", "fragments", "delay", "outer_lr", "outer_momentum", "outer_embedding_scale")
 
 
@@ -70,7 +72,7 @@ class RoundWriter:
         """Call when the time waited is counted from 0 again."""
         self._waited_seconds = 0.0
 
-    def write(self, event: RoundEvent | None, waited_seconds: float) -> None:
+    def write(self, event: RoundEvent | None, waited_seconds: float, inner_steps: int) -> None:
         """`waited_seconds` are all so far. Collective."""
         if event is None:
             return
@@ -86,13 +88,13 @@ class RoundWriter:
         )
         self._sent, self._received, self._waited_seconds = sent, received, waited_seconds
         if self._island.rank == 0 and not self._island.member.paces:
-            self._name_straggler(event, blocked_seconds)
+            self._name_straggler(event, blocked_seconds, inner_steps)
 
-    def _name_straggler(self, event: RoundEvent, blocked_seconds: float) -> None:
+    def _name_straggler(self, event: RoundEvent, blocked_seconds: float, inner_steps: int) -> None:
         """Warns if this island has spent much of a round waiting, and another is clearly slower."""
         step_seconds = {name: line["step_s"] for name, line in event["members"].items() if line["step_s"]}
         own = step_seconds.get(self._island.name)
-        if own is None or blocked_seconds < max(1.0, 0.2 * self._island.config.diloco.inner_steps * own):
+        if own is None or blocked_seconds < max(1.0, 0.2 * inner_steps * own):
             return
         slowest = max(step_seconds, key=lambda name: step_seconds[name])
         if step_seconds[slowest] > 1.2 * own and slowest not in self._named:
@@ -107,10 +109,11 @@ class RoundWriter:
 class RoundLog:
     """Tells of an island's rounds. For the exchange thread."""
 
-    def __init__(self, observer: Observer, name: str, update_bytes: Mapping[str, int] | None) -> None:
-        """`update_bytes` are by codec. None for a store whose traffic costs nothing."""
+    def __init__(self, observer: Observer, name: str, update_bytes: Mapping[str, int], charges: bool) -> None:
+        """`update_bytes` are by codec. `charges` says whether the store's traffic may cost money."""
         self._update_bytes = update_bytes
-        self._islands = 0  # For which it last gave the traffic.
+        self._charges = charges
+        self._foreseen_bytes = 0.0  # For the whole run, when it last gave the traffic.
         self._observer = observer
         self._name = name
         self._members: set[str] = set()
@@ -129,36 +132,43 @@ class RoundLog:
         """Logs who has come or gone, and what settings have changed."""
         self._note_members(header)
         chosen = header.in_force
-        given = header.merging
         shown = ", ".join(f"{key} {getattr(chosen, key)}" for key in _SHOWN_SETTINGS)
         shown += ", and each island averages a share" if chosen.mean_codec else ""
+        every = f"{chosen.inner_steps} steps" if chosen.inner_steps > 1 else "step"
+        shown = f"Merging every {every}: {shown}."
         if shown != self._shown_settings:
             self._shown_settings = shown
             self._observer.event("settings", step=header.step, **asdict(chosen))
-            # A length in tokens moves a little in each round, and the outer settings with it.
-            gist = (chosen.codec, chosen.delay, chosen.islands, header.settings)
+            # The islands' speeds move a little in each round, and the delay and the outer settings with them.
+            gist = (chosen.inner_steps, chosen.codec, chosen.step_s is None, chosen.islands, header.settings)
             level = logging.DEBUG if gist == self._gist else logging.INFO
-            log.log(level, "Merging every %d steps: %s.", given.inner_steps, shown)
+            log.log(level, "%s", shown)
             self._gist = gist
-        self._note_traffic(chosen, given.inner_steps)
-        needed = inner_steps_to_keep_up(chosen, given.inner_steps)
+        self._note_traffic(chosen, header.steps)
+        needed = inner_steps_to_keep_up(chosen)
         if needed and not self._warned_of_links:
             self._warned_of_links = True
             log.warning(
                 "the links cannot carry a round while the next is computed. diloco.inner_steps = %d would fit.", needed
             )
 
-    def _note_traffic(self, chosen: Chosen, inner_steps: int) -> None:
+    def _note_traffic(self, chosen: Chosen, steps: int) -> None:
+        """At the start, and whenever the figure for the whole run has changed by much."""
         islands = max(2, chosen.islands)
-        if self._update_bytes is None or islands <= self._islands:
+        sent, received, _ = shares.traffic(self._update_bytes, chosen.codec, islands)
+        rounds = ceil_div(steps, chosen.inner_steps)
+        in_all = rounds * islands * received
+        if not in_all or 1 / _MUCH < self._foreseen_bytes / in_all < _MUCH:
             return
-        self._islands = islands
-        a_round = islands * shares.traffic(self._update_bytes, chosen.codec, islands).received
-        seconds = chosen.step_s * inner_steps if chosen.step_s else 60
+        self._foreseen_bytes = in_all
         log.info(
-            "With %d islands, the store sends out %s a round. At one every %s, that is %g TB a month.",
-            islands, size_of(a_round), duration(seconds), terabytes_a_month(a_round, seconds),
+            "In the whole run, of %s rounds, each of %d islands uploads %s, and the store sends out %s.",
+            f"{rounds:,}", islands, size_of(rounds * sent), size_of(in_all),
         )  # fmt: skip
+        if self._charges:
+            seconds = chosen.step_s * chosen.inner_steps if chosen.step_s else 60
+            terabytes = terabytes_a_month(islands * received, seconds)
+            log.info("At a round every %s, that is %g TB a month.", duration(seconds), terabytes)
 
     def note_recipe(self, own: Settings, founders: Settings) -> None:
         """Lists where this island's data and optimizer differ from the founder's."""

@@ -91,7 +91,7 @@ class Exchange:
         self._carrier = Carrier(island, store, self._serving, size.update_bytes[codec_of(config).name], self._gives_up)
         scratch = island.config.checkpoint.stage_dir or island.config.run.dir
         self._snapshots = SnapshotThread(store, island.state, scratch, config.stall_timeout)
-        self._round_log = RoundLog(island.observer, island.name, None if config.store_folder else size.update_bytes)
+        self._round_log = RoundLog(island.observer, island.name, size.update_bytes, charges=not config.store_folder)
         self._is_turned_away = False
 
         # Of the present call.

@@ -113,6 +113,7 @@ def island_of(
         carry_on=diloco.carry_on,
         paces=diloco.pacing,
         checks=checks is not None,
+        uses_muon=config.optim.name == "muon",
     )
     tokenizer = data.tokenizer.fingerprint if data.tokenizer else None
     wish = Wish(

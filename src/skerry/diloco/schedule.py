@@ -60,6 +60,8 @@ class MergeSchedule:
     """It has begun this round after the others, so even without pacing it does not keep them waiting."""
     has_skipped: bool = False
     """It has come to the next merge early, for lack of rows."""
+    resized_at: int = 0
+    """The step at which it last learnt of a new length of round. It may be past merges of that one by then."""
 
     @classmethod
     def at(cls, header: Header, tokens: int) -> "MergeSchedule":
@@ -76,7 +78,7 @@ class MergeSchedule:
 
     @property
     def _warmup_steps(self) -> int:
-        return min(self.header.merging.inner_steps, _MOST_WARMUP)
+        return min(self.header.in_force.inner_steps, _MOST_WARMUP)
 
     @property
     def lr_scale(self) -> float:
@@ -107,29 +109,30 @@ class MergeSchedule:
         is_paced = me.paces and len(self.header.members) > 1
         stride = length.stride(step_seconds, self.header.in_force.step_s) if is_paced else 1
         self.step = min(self.step + stride, self.header.steps)
-        is_nearer_now = self._due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
+        is_nearer_now = self.due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
         if is_waited_for or (me.paces and is_nearer_now):
-            self.step = max(self.step, self._due)
+            self.step = max(self.step, self.due)
 
     @property
-    def _due(self) -> int:
-        return self.header.due(self.next_merge)
+    def due(self) -> int:
+        """The step of the next merge."""
+        return min(max(self.header.due(self.next_merge), self.resized_at), self.header.steps)
 
     def _landing(self, sent: InFlight) -> int:
         return min(sent.lands_at, self.header.steps)
 
     def next_action(self, me: Member) -> Literal["land", "send", "skip"] | None:
         """What is due at this step, in the order of the steps at which it fell due. None if it is to train."""
-        if self.in_flight and self._landing(self.in_flight[0]) <= min(self.step, self._due):
+        if self.in_flight and self._landing(self.in_flight[0]) <= min(self.step, self.due):
             return "land"
-        if self._due <= self.step:
-            return "send"
+        if self.due <= self.step:  # In a round that has just been shortened, its fragment may still be in flight.
+            return "land" if len(self.in_flight) == len(self.fragments) else "send"
         return "skip" if ranges.count(self.rows(me, 0)) < me.workload.batch else None
 
     def skip(self) -> None:
         """With no rows left, to the next step at which something is due."""
-        self.step = min([self._due, *map(self._landing, self.in_flight[:1])])
-        self.has_skipped |= self.step == self._due
+        self.step = min([self.due, *map(self._landing, self.in_flight[:1])])
+        self.has_skipped |= self.step == self.due
 
     def send(
         self, peak_lr: float, fault: str | None = None, verdict: Verdict | None = None, gain: float = 0.0
@@ -137,8 +140,10 @@ class MergeSchedule:
         """The next fragment, with whatever it has been trained on. An island that leaves sends it before it is due."""
         fragment = self.next_merge % len(self.fragments)
         unsent = self.fragments[fragment]
-        step = min(self._due, int(self.step))
-        lands_at = min(step + self.header.in_force.delay, self.header.steps)
+        step = min(self.due, int(self.step))
+        # Fragments land in order, even if the delay has fallen. The lease is kept up to there.
+        soonest = max([step + self.header.in_force.delay, *(sent.lands_at for sent in self.in_flight)])
+        lands_at = min(soonest, self.header.steps)
         offer = Offer(
             id="",
             step=step,
@@ -164,6 +169,8 @@ class MergeSchedule:
 
     def land(self, header: Header) -> InFlight:
         """The oldest fragment in flight, whose merge has led to `header`."""
+        if header.in_force.inner_steps != self.header.in_force.inner_steps:
+            self.resized_at = int(self.step)
         self.header = header
         self.step = min(max(self.step, header.step), header.steps)
         return self.in_flight.pop(0)

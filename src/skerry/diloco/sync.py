@@ -96,6 +96,11 @@ class DilocoSync:
         return self._schedule.header.steps
 
     @property
+    def inner_steps(self) -> int:
+        chosen = self._schedule.header.chosen
+        return chosen.inner_steps if chosen else 1
+
+    @property
     def done(self) -> bool:
         return self._schedule.header.done and self._thread.standing.done
 
@@ -260,7 +265,7 @@ class DilocoSync:
         self._hooks.await_written()  # This merge will change the global state.
         schedule = self._schedule
         fragments = len(schedule.fragments)
-        is_last = schedule.header.due(schedule.next_merge) == self.steps  # Then nothing is in flight.
+        is_last = schedule.due == self.steps  # Then nothing is in flight.
         if is_last and schedule.header.step < self.steps and self._island.checks:
             with self.global_weights():
                 self._audit.note_global_weights()
@@ -288,7 +293,7 @@ class DilocoSync:
             self._local.write(self._island.state.weights())
         else:
             self._local.add(flight.transit, sent.fragment, len(self._schedule.fragments))
-        self._rounds.write(settled.round, self._thread.waited_seconds)
+        self._rounds.write(settled.round, self._thread.waited_seconds, self.inner_steps)
         self._audit.landed(settled.header, is_due=sent.fragment == 0 or self.done)
         if self.done and self._audit.verdict and self._audit.verdict.harmed:
             self._appeal()
@@ -310,7 +315,7 @@ class DilocoSync:
             self._checkpointing.abandon(Abandoned(outcome.fork.step, is_set_aside=True))
         else:  # Rounds that will now never land are in the run's history all the same.
             for flight in self._flights:
-                self._rounds.write(flight.so_far().round, self._thread.waited_seconds)
+                self._rounds.write(flight.so_far().round, self._thread.waited_seconds, self.inner_steps)
             has_lost_merges = header.tokens < self._schedule.header.tokens
             self._checkpointing.abandon(Abandoned(header.step, is_set_aside=has_lost_merges))
         self._local.write(self._island.state.weights())
@@ -326,7 +331,7 @@ class DilocoSync:
         else:
             self._audit.begin(header)
         if outcome.rollback:
-            self._audit.undone(outcome.rollback, header.merging.inner_steps)
+            self._audit.undone(outcome.rollback, header.in_force.inner_steps)
 
     def _drain(self) -> None:
         """Waits until the exchange thread is idle. What it brought back still lands on its own step."""

@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from skerry.config import Config
 from skerry.config.changes import by_section
+from skerry.config.diloco import USUAL_ROUND
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
@@ -91,10 +92,13 @@ def _savings(config: Config, spec: ModelSpec, islands: int | None) -> Iterator[t
     if config.checkpoint.enabled and config.checkpoint.asynchronous:
         yield "checkpoint.asynchronous", False
     diloco = config.diloco
-    fragments = min(4, spec.layers, diloco.inner_steps)
+    inner_steps = diloco.inner_steps or USUAL_ROUND
+    fragments = min(4, spec.layers, inner_steps)
     if islands and diloco.delay_rule == "carried" and (diloco.fragments or 1) < fragments:
         yield "diloco.fragments", fragments
-        yield "diloco.delay", diloco.inner_steps // fragments
+        if diloco.inner_steps is None:
+            yield "diloco.inner_steps", inner_steps
+        yield "diloco.delay", inner_steps // fragments
 
 
 def what_would_fit(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None, machine: Machine) -> Saving | None:

@@ -11,11 +11,12 @@ from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, wha
 from skerry.fitting.memory import Device, DeviceUse
 from skerry.fitting.planned import footprint_of, likely_choice, steps_by_config
 from skerry.fitting.remedies import Alternative, mildest_alternative
-from skerry.fitting.speed import attended_in_a_row
+from skerry.fitting.speed import Hardware, attended_in_a_row, step_seconds
 from skerry.metrics.fields import FitFields
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import mesh_of
 from skerry.plan.search import Layout
+from skerry.plan.worth import Worth
 
 
 class Traffic(TypedDict):
@@ -59,6 +60,7 @@ class Plan(TypedDict):
     flops_per_step: float
     flops: float | None  # None when the length is in epochs, which only the data could turn into steps.
     round: Traffic
+    worth: NotRequired[Worth]
     layouts: NotRequired[list[Layout]]
     would_fit: NotRequired[Alternative]
     host: NotRequired[HostVerdict]
@@ -98,6 +100,12 @@ def device_with(config: Config, device_bytes: int) -> Device:
     on_cpu = compute.device == "cpu"
     usual: Precision = "fp32" if on_cpu else "bf16"
     return Device(device_bytes, device_bytes, usual if compute.precision == "auto" else compute.precision, on_cpu)
+
+
+def estimated_step_seconds(config: Config, spec: ModelSpec, ranks: int, device: Device, hardware: Hardware) -> float:
+    footprint = footprint_of(config, spec, device, ranks)
+    mesh = mesh_of(config, ranks)
+    return step_seconds(likely_choice(config, footprint, mesh).fit.applied_to(config), footprint, mesh, hardware)
 
 
 def plan(config: Config, spec: ModelSpec, ranks: int, device: Device, islands: int, mbit: float) -> Plan:

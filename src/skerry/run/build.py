@@ -88,7 +88,7 @@ def build(
 
         checks = None
         if config.optim.on_divergence != "warn":
-            checks = checks_of(data, run.alone.position, world, stepper, guard, run.spec.vocab_size)
+            checks = checks_of(data, run.alone.position, sync.steps, world, stepper, guard, run.spec.vocab_size)
         if model.compiled:  # Compiling after joining would hold up the other islands.
             with observer.phase("compile"):
                 stepper.gradients(data.batches(np.arange(config.data.batch_size)))

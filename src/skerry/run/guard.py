@@ -11,6 +11,7 @@ from pydantic import JsonValue
 from skerry import ranges
 from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.config import Config
+from skerry.config.diloco import USUAL_ROUND
 from skerry.data.sampling.loader import Data
 from skerry.errors import Diverged
 from skerry.metrics.observer import Observer
@@ -86,7 +87,7 @@ class Guard:
         self._skipped = skipped
         self._health = _saved_health(config, data, vocab_size, saved)
         # Among islands, a merge mends one that has gone wrong alone.
-        self._least_patience = 2 * config.diloco.inner_steps if config.diloco.has_islands else 0
+        self._least_patience = 2 * (config.diloco.inner_steps or USUAL_ROUND) if config.diloco.has_islands else 0
         self._unread: _Unread | None = None
         self._not_finite = 0  # Steps in a row.
         self._leading_up: deque[Ranges] = deque(maxlen=_REMEMBERED)  # The rows up to a spike's first step.

@@ -8,6 +8,7 @@ import zstandard
 from skerry.arithmetic import ceil_div, round_up
 from skerry.data.sampling.loader import Data
 from skerry.diloco.audit import Checks
+from skerry.diloco.log.defaults import round_for_the_loss
 from skerry.parallel.world import World
 from skerry.run.guard import Guard
 from skerry.run.step import Stepper
@@ -28,11 +29,17 @@ def is_noise(ids: np.ndarray) -> bool | None:
     return None if _REAL_BELOW <= ratio <= _NOISE_ABOVE else ratio > _NOISE_ABOVE
 
 
-def checks_of(data: Data, position: int, world: World, stepper: Stepper, guard: Guard, vocab_size: int) -> Checks:
-    """Its rows are those from a `position` on, which a stream has to fetch anyway. Collective."""
+def checks_of(
+    data: Data, position: int, steps: int, world: World, stepper: Stepper, guard: Guard, vocab_size: int
+) -> Checks:
+    """For a run of about so many `steps`. Its rows are those from a `position` on, which a stream has to fetch anyway.
+
+    Collective.
+    """
     config = data.config
     seq_len = config.data.seq_len
-    rows = min(1, _PART_OF_A_ROUND * config.diloco.inner_steps) * config.data.batch_size
+    inner_steps = config.diloco.inner_steps or round_for_the_loss(steps, config.diloco.min_islands)
+    rows = min(1, _PART_OF_A_ROUND * inner_steps) * config.data.batch_size
     rows = round_up(max(round(rows), ceil_div(_LEAST_TOKENS, seq_len)), world.dp_size)
     batches = data.fixed_batches(position + np.arange(rows))
 

@@ -37,6 +37,8 @@ class Solo:
     """For an island that is done, what the run still waits for."""
     must_save = False
     """Whether the newest checkpoint is of a history that the run has left."""
+    inner_steps = 1
+    """The steps after which all the global weights have changed."""
     lr_scale = 1.0
     """What the next step's learning rate is multiplied by."""
 

@@ -67,8 +67,7 @@ class Validator:
         # Validation never takes longer than the training in between.
         least = ceil_div(self._data.val_rows, _VALIDATED_ROWS_A_TRAINED_ONE * config.data.batch_size)
         every = max(least, ceil_div(self._sync.steps, _VALIDATIONS))
-        # The global weights change only once a round.
-        return round_up(every, config.diloco.inner_steps) if config.diloco.has_islands else every
+        return round_up(every, self._sync.inner_steps)
 
     @property
     def _keeps_best(self) -> bool:

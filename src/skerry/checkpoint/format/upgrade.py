@@ -37,13 +37,14 @@ def upgrade(old: _Json) -> _Json:
 
 def upgrade_header(old: _Json) -> _Json:
     """The islands' shared header, as old checkpoints and stores of format 1 have it."""
+    inner_steps = old["terms"].get("diloco.inner_steps")
     return old | {
         "leases": old["book"] | {"by_island": old["book"]["leases"]},
         "settings": old["terms"],
         "merges": old["turn"],
         "records": old["commits"],
         "record_id": old["via"],
-        "chosen": {"codec": "int4"} | old["chosen"] if old["chosen"] else None,
+        "chosen": {"codec": "int4", "inner_steps": inner_steps} | old["chosen"] if old["chosen"] else None,
     }
 
 

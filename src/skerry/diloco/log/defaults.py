@@ -1,21 +1,74 @@
 """The settings that Skerry chooses for itself. docs/bandwidth.md has the experiments behind them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from skerry.arithmetic import ceil_div
-from skerry.config.diloco import DilocoConfig
-from skerry.diloco.log.header import Chosen
-from skerry.diloco.log.records import Offer
+import numpy as np
 
-# In rounds. Short runs were tuned here; long ones get the papers' settings; those between, a blend.
-_SHORT_RUN = 50
-_LONG_RUN = 1000
+from skerry.arithmetic import ceil_div
+from skerry.config.diloco import USUAL_ROUND, DilocoConfig
+from skerry.diloco.log import shares
+from skerry.diloco.log.fragments import LaneSize, largest_part
+from skerry.diloco.log.header import Chosen
+from skerry.diloco.log.records import Offer, Speed
+from skerry.diloco.log.snapshots import UPDATE_BYTES_A_SNAPSHOT_BYTE
+
+_ROUNDS = 72
+"""Times the root of the number of islands. The loss follows the number of rounds, and hardly gains from more."""
+_FEWEST_ROUNDS = 16
+"""With fewer, making up for the loss would take longer than waiting for the link."""
+_NEAR_FOR_THE_LOSS = 1.35
+_NEAR_FOR_THE_LINK = 1.12
+"""A round stays as it is while it is within these factors of what each asks for."""
+_STEPS_FOR_A_SPARE_ONE = 1000
+"""A step of delay costs a run of this length about 0.1% of its loss."""
+_SHORT_WAIT = 0.1
+"""Of a step. Waiting that long for each merge costs less than another step of delay."""
+_DELAY_AGAINST_ROUND = 2.2
+"""What a step of delay costs in loss, over what a step of a round does."""
+_ROOM_FOR_SNAPSHOTS = 1 / UPDATE_BYTES_A_SNAPSHOT_BYTE
+_MOST_FRAGMENTS = 12
 _QUICK_SECONDS = 0.2
 """A merge this short is not worth adapting to. Runs on one machine stay below it, so they repeat exactly."""
+_TRIPS = 10
+"""The requests of a merge that have to wait for each other."""
+_TRIPS_FOR_SHARES = 5
+_OFFER_BYTES = 1000
+"""Of an offer, and of each island's part in a record. They count where the model is small and the link slow."""
+_HURRY_SECONDS = 1.0
+"""Until steps have been timed, a slow island learns that a merge is due only by polling."""
 _MOST_RESCALE = 3.0
 """What a linear warm-up gives in its second round."""
+
+# With Muon, by the number of islands. The more there are, the less noise their mean has, and the further it may go.
+_ISLANDS = (1, 2, 4, 8)
+_OUTER_LRS = (0.8, 1.0, 1.1, 1.1)
+_OUTER_MOMENTA = (0.45, 0.55, 0.6, 0.7)
+
+
+class ModelSize(NamedTuple):
+    """What the planner has to know of the model."""
+
+    lanes: list[LaneSize]
+    update_bytes: Mapping[str, int]
+    """By codec."""
+    state_bytes: int
+
+
+class Company(NamedTuple):
+    """The islands that the settings are for."""
+
+    speeds: Sequence[Speed]
+    tokens_a_step: Sequence[float]
+    """What each trains on in one step of the fastest."""
+    use_muon: bool
+    some_pace: bool
+
+    @property
+    def islands(self) -> float:
+        """The number of equal islands whose mean would have as little noise."""
+        return round(sum(self.tokens_a_step) ** 2 / sum(own**2 for own in self.tokens_a_step), 1)
 
 
 class Outer(NamedTuple):
@@ -24,60 +77,141 @@ class Outer(NamedTuple):
     embedding_scale: float
 
 
+def choose(
+    given: DilocoConfig, size: ModelSize, steps: int, company: Company, before: Chosen | None, keeps_round: bool = False
+) -> Chosen:
+    """For a run of so many steps. The fragments stay as they first were. The rest follows the islands."""
+    speeds = company.speeds
+    name = codec(given.codec, given.coarseness, given.delay_rule)
+    traffic = shares.traffic(size.update_bytes, name, max(2, len(speeds)))  # A lone island reckons with a second.
+
+    up = max(1.0, min(own.link.up for own in speeds))
+    down = max(1.0, min(own.link.down for own in speeds))
+    busy_seconds = traffic.sent / up + traffic.received / down + max(own.merge_seconds for own in speeds)
+    trips = _TRIPS + (_TRIPS_FOR_SHARES if traffic.mean_codec else 0)
+    latency = trips * max(own.link.round_trip for own in speeds) + _OFFER_BYTES * (1 + len(speeds)) / up
+    fragments = before.fragments if before else _fragments(given, size.lanes, busy_seconds, latency)
+    merge_seconds = busy_seconds / fragments + latency
+
+    timed_steps = [own.step_seconds for own in speeds if own.step_seconds]
+    step_seconds = min(timed_steps, default=before.step_s if before else None)
+    if before and keeps_round:
+        inner_steps = before.inner_steps
+    else:
+        exchanging = _steps_of(fragments * merge_seconds, step_seconds)
+        inner_steps = _inner_steps(given, steps, company.islands, exchanging, before)
+
+    if not step_seconds and len(speeds) > 1 and company.some_pace:
+        merge_seconds += _HURRY_SECONDS
+    # Even equal islands end a round at different times, and without this slack all wait for the last.
+    slack = inner_steps // 10 if len(speeds) > 1 else 0
+    delay = _delay(given, steps, inner_steps, fragments, merge_seconds, step_seconds, slack, before)
+    outer = _outer(given, company, lateness=delay / inner_steps)
+    return Chosen(
+        inner_steps=inner_steps,
+        codec=name,
+        mean_codec=traffic.mean_codec,
+        fragments=fragments,
+        delay=delay,
+        outer_lr=outer.lr,
+        outer_momentum=outer.momentum,
+        outer_embedding_scale=outer.embedding_scale,
+        islands=len(speeds),
+        exchange_s=round(merge_seconds, 3),
+        step_s=step_seconds,
+    )
+
+
 def codec(given: str | None, coarseness: float | None, delay_rule: str) -> str:
     return given or ("int4" if delay_rule == "zeroband" and not coarseness else "entropy")
 
 
-def fragments(given: DilocoConfig, layers: int, busy_seconds: float, latency: float) -> int:
-    """Several only when bytes and arithmetic, not round trips, take the time: each fragment pays those again."""
+def _fragments(given: DilocoConfig, lanes: Sequence[LaneSize], busy_seconds: float, latency: float) -> int:
+    """More of them shorten the delay. But each pays the `latency` again, which lengthens the round."""
     if given.fragments is not None:
         return given.fragments
-    worth_it = int(busy_seconds / max(1.0, 2 * latency))
-    return max(1, min(4, layers, given.inner_steps // 8, worth_it))
+    best = math.sqrt(_DELAY_AGAINST_ROUND * busy_seconds / latency) if latency else math.inf
+    most = int(min(best, busy_seconds / _QUICK_SECONDS, _MOST_FRAGMENTS, len(lanes), given.inner_steps or math.inf))
+    return min(range(1, max(1, most) + 1), key=lambda fragments: largest_part(lanes, fragments))
 
 
-def delay(
-    given: DilocoConfig, fragments: int, merge_seconds: float, step_seconds: float | None, islands: int, before: int
+def _steps_of(seconds: float, step_seconds: float | None) -> float:
+    """That pass in an exchange. 0 for one that is quick, and until steps have been timed."""
+    return seconds / step_seconds if step_seconds and seconds >= _QUICK_SECONDS else 0.0
+
+
+def round_for_the_loss(steps: int, islands: float) -> float:
+    """The steps of a round where the link sets no limit."""
+    rounds = _ROUNDS * math.sqrt(max(2, islands))
+    return max(1, min(USUAL_ROUND, steps / rounds))
+
+
+def _inner_steps(given: DilocoConfig, steps: int, islands: float, exchanging: float, before: Chosen | None) -> int:
+    """`exchanging` is the steps that a round's merges take."""
+    if given.inner_steps is not None:
+        return given.inner_steps
+    if given.delay and given.delay_rule == "zeroband":
+        return given.delay
+    for_loss = round_for_the_loss(steps, islands)
+    spare = min(exchanging * _ROOM_FOR_SNAPSHOTS, steps // _STEPS_FOR_A_SPARE_ONE)
+    for_link = min(math.ceil(exchanging + spare), steps // _FEWEST_ROUNDS)
+    shortest = max(for_loss / _NEAR_FOR_THE_LOSS, for_link / _NEAR_FOR_THE_LINK)
+    longest = max(for_loss * _NEAR_FOR_THE_LOSS, for_link * _NEAR_FOR_THE_LINK)
+    wanted = max(round(for_loss), for_link)
+    if before and shortest <= before.inner_steps <= longest:
+        wanted = before.inner_steps
+    return max(wanted, given.delay or 1)
+
+
+def _delay(
+    given: DilocoConfig,
+    steps: int,
+    inner_steps: int,
+    fragments: int,
+    merge_seconds: float,
+    step_seconds: float | None,
+    slack: int,
+    before: Chosen | None,
 ) -> int:
     """Steps enough to hide a merge. It rises at once, and falls only when well above the need."""
-    # Even equal islands end a round at different times, and without this slack all wait for the last.
-    slack = given.inner_steps // 10 if islands > 1 else 0
     if given.delay is not None:
-        return given.delay
+        return min(given.delay, inner_steps)
     if given.delay_rule == "zeroband":
-        return given.inner_steps
-    if merge_seconds < _QUICK_SECONDS:
-        return slack
-    if not step_seconds:
-        return ceil_div(given.inner_steps, 2 * fragments)
-    if merge_seconds * fragments < 0.005 * given.inner_steps * step_seconds:
-        return slack
-    needed = min(given.inner_steps, math.ceil(1.5 * merge_seconds / step_seconds) + slack)
-    return before if needed <= before <= min(needed * 1.5, given.inner_steps) else needed
+        return inner_steps
+    if merge_seconds >= _QUICK_SECONDS and not step_seconds:
+        return ceil_div(inner_steps, 2 * fragments)
+
+    merging = _steps_of(fragments * merge_seconds, step_seconds) / fragments
+    if merging * fragments < 0.005 * inner_steps:
+        merging = 0.0
+    spare = merging / 2 + slack
+    if given.inner_steps is None:  # One who sets the round has put speed first.
+        spare = min(spare, steps // _STEPS_FOR_A_SPARE_ONE)
+    needed = min(inner_steps, math.ceil(merging + spare - _SHORT_WAIT))
+    if before and merging and needed <= before.delay <= min(needed + spare, inner_steps):
+        return before.delay
+    return needed
 
 
-def outer(given: DilocoConfig, islands: int, rounds: float, lateness: float) -> Outer:
+def _outer(given: DilocoConfig, company: Company, lateness: float) -> Outer:
     """The outer optimizer's settings. `lateness` is the delay as a part of a round."""
-    # From 0 for a short run to 1 for a long one.
-    length = math.log(max(rounds, 1) / _SHORT_RUN) / math.log(_LONG_RUN / _SHORT_RUN)
-    length = min(1.0, max(0.0, length))
-
-    if given.outer == "sgd":
-        lr, momentum = 1.0, 0.0
-    elif given.outer != "nesterov":
+    islands = min(company.islands, _ISLANDS[-1])
+    if given.outer.startswith("adam"):
         lr, momentum = 1.0, 0.9
-    elif given.delay_rule == "zeroband":
+    elif given.outer == "sgd" or given.delay_rule == "zeroband":
         lr, momentum = 1.0, 0.0
     elif given.codec == "topk":
         lr, momentum = 1.8, 0.0  # Error feedback is momentum enough.
+    elif not company.use_muon:
+        lr, momentum = 1.0, 0.0  # Adam's steps are already as long as the steepest directions bear.
     else:
-        lr = 0.9 + (_papers_lr(islands) - 0.9) * length
-        momentum = (0.5 + 0.4 * length) * (1 - 0.2 * lateness)
+        lr = float(np.interp(islands, _ISLANDS, _OUTER_LRS))
+        momentum = float(np.interp(islands, _ISLANDS, _OUTER_MOMENTA)) * (1 - 0.2 * lateness)
 
     embedding_scale = 1.0
     if given.outer_lr is None and given.outer == "nesterov" and given.delay_rule != "zeroband":
         # An embedding's row moves only on the islands that met its token, so a plain mean dilutes its update.
-        embedding_scale += (math.sqrt(min(islands, 8)) - 1) * (1 - length)
+        embedding_scale = math.sqrt(islands)
     return Outer(
         lr=_unless_given(given.outer_lr, lr),
         momentum=_unless_given(given.outer_momentum, momentum),
@@ -85,27 +219,22 @@ def outer(given: DilocoConfig, islands: int, rounds: float, lateness: float) -> 
     )
 
 
-def rescale(given: DilocoConfig, offers: Sequence[Offer], part_of_a_round: float) -> float:
-    """Updates shrink with the learning rate and the steps, and momentum from larger ones would carry too far."""
-    ratios = sorted(offer.lr_ratio for offer in offers if offer.lr_ratio is not None)
-    if not ratios or given.outer != "nesterov" or given.outer_momentum is not None:
-        return 1.0
-    return min(_MOST_RESCALE, max(0.0, ratios[len(ratios) // 2])) * min(1.0, part_of_a_round)
-
-
-def _papers_lr(islands: int) -> float:
-    if islands <= 2:
-        return 0.6
-    return 0.7 if islands <= 4 else 0.8
-
-
 def _unless_given(given: float | None, default: float) -> float:
     return round(default, 2) if given is None else given
 
 
-def inner_steps_to_keep_up(chosen: Chosen, inner_steps: int) -> int | None:
-    """If a round's exchanges outlast its steps, the `inner_steps` at which they would not."""
-    if not chosen.step_s or chosen.exchange_s <= _QUICK_SECONDS:
-        return None
-    needed = chosen.exchange_s * chosen.fragments / chosen.step_s
-    return math.ceil(1.25 * needed) if needed > inner_steps else None
+def rescale(given: DilocoConfig, offers: Sequence[Offer], steps_ratio: float) -> float:
+    """Updates go with the learning rate and the steps, and momentum from larger ones would carry too far.
+
+    `steps_ratio` is the steps that this merge covers, over those of its fragment's last.
+    """
+    ratios = sorted(offer.lr_ratio for offer in offers if offer.lr_ratio is not None)
+    if not ratios or given.outer != "nesterov" or given.outer_momentum is not None:
+        return 1.0
+    return min(_MOST_RESCALE, max(0.0, ratios[len(ratios) // 2]) * steps_ratio)
+
+
+def inner_steps_to_keep_up(chosen: Chosen) -> int | None:
+    """If a round's exchanges clearly outlast its steps, the `inner_steps` at which they would not."""
+    needed = math.ceil(_steps_of(chosen.exchange_s * chosen.fragments, chosen.step_s))
+    return math.ceil(1.25 * needed) if chosen.inner_steps < needed / _NEAR_FOR_THE_LINK else None

@@ -23,6 +23,7 @@ finite = with_config(ConfigDict(allow_inf_nan=False))
 class Chosen:
     """The settings in force, whether given or chosen, and the measurements that the choice rests on."""
 
+    inner_steps: int
     codec: str
     fragments: int
     delay: int
@@ -98,11 +99,13 @@ class Header:
     """By the data's fingerprint."""
     first_step: int = 0
     first_round: int = 0
-    """Where the merges are counted from. A short merge moves the first, and a rollback both."""
+    """Where the merges are counted from. A short merge or a changed round moves the first, and a rollback both."""
     merges: int = 0
     """How many there have been, and so the number of the next."""
     merged_at: list[int] = field(default_factory=list)
     """The step at which each fragment was last merged. Empty until the first island has joined."""
+    spans: dict[int, int] = field(default_factory=dict)
+    """By fragment, the steps that its last merge covered."""
     steps: int = 0
     records: int = 0
     """How many the log has up to here, and so the number of the next."""
@@ -196,7 +199,7 @@ class Header:
 
     def scheduled(self, merge: int) -> int:
         """The step after which a merge's fragment is sent, unless the run ends sooner."""
-        inner_steps = self.merging.inner_steps
+        inner_steps = self.in_force.inner_steps
         rounds, fragment = divmod(merge, self.fragments)
         within_round = ceil_div((fragment + 1) * inner_steps, self.fragments)
         return self.first_step + rounds * inner_steps + within_round
@@ -207,7 +210,7 @@ class Header:
 
     def round_at(self, step: int) -> int:
         """The round that a step belongs to, counting from 1."""
-        return self.first_round + ceil_div(step - self.first_step, self.merging.inner_steps)
+        return self.first_round + ceil_div(step - self.first_step, self.in_force.inner_steps)
 
     def round_of(self, merge: int) -> int:
         return self.round_at(self.due(merge))

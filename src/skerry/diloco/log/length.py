@@ -56,6 +56,12 @@ def _strides(members: Sequence[Member]) -> dict[str, float]:
     return {own.name: stride(own.speed.step_seconds, fastest) if own.paces else 1 for own in members}
 
 
+def tokens_a_step(members: Sequence[Member]) -> list[float]:
+    """What each trains on in one step of the fastest."""
+    strides = _strides(members)
+    return [own.workload.batch * own.workload.seq_len / strides[own.name] for own in members]
+
+
 def _steps_to_read(header: Header, members: Sequence[Member]) -> dict[str, float]:
     """By the fingerprint of each data order that these members have, and that has a budget."""
     strides = _strides(members)
@@ -69,11 +75,9 @@ def _steps_to_read(header: Header, members: Sequence[Member]) -> dict[str, float
 
 def steps_left(header: Header, members: Sequence[Member]) -> int:
     """Until these members have done all that they can."""
-    strides = _strides(members)
-    tokens_a_step = sum(own.workload.batch * own.workload.seq_len / strides[own.name] for own in members)
     left = min(
         _limit(header, "run.steps") - header.step,
-        _tokens_left(header) / tokens_a_step,
+        _tokens_left(header) / sum(tokens_a_step(members)),
         max(_steps_to_read(header, members).values(), default=math.inf),
     )
     # Members from before the run had pools give no estimate.
@@ -92,7 +96,7 @@ def _wanted_steps(header: Header, members: Sequence[Member]) -> dict[str, int]:
     to_read = _steps_to_read(header, members)
     wanted = {}
     for member in members:
-        wanted[member.name] = min(2 * header.merging.inner_steps, left)
+        wanted[member.name] = min(2 * header.in_force.inner_steps, left)
         part = to_read.get(member.workload.data, math.inf) / max(1, left)
         if len(to_read) > 1 and part < _STRETCHED_BELOW:
             wanted[member.name] = math.ceil(part * (header.due(header.merges) - header.step))

@@ -22,7 +22,7 @@ def _following(last: Record, change: Rollback | Order, after: Header, members: l
 
 
 def plan_rollback(last: Record, target: Header, rollback: Rollback, now: float, keep: int | None = None) -> Record:
-    """Merges go on being counted, so that no object's key is used twice. The settings stay as they are.
+    """Merges go on being counted, so that no object's key is used twice. The settings that were given stay.
 
     `keep` is the state for the store to hold on to, so that the owner can undo this.
     """
@@ -33,10 +33,12 @@ def plan_rollback(last: Record, target: Header, rollback: Rollback, now: float, 
         tokens=target.tokens,
         leases=target.leases.renewed({}),
         pools=target.pools,
-        first_step=target.first_step - skipped_rounds * header.merging.inner_steps,
+        first_step=target.first_step - skipped_rounds * target.in_force.inner_steps,
         first_round=target.first_round - skipped_rounds,
         merges=target.merges + skipped_rounds * target.fragments,
         merged_at=target.merged_at,
+        spans=target.spans,
+        chosen=target.chosen,
         steps=max(header.steps, target.steps),
         ledger=target.ledger,
         usual_norms=target.usual_norms,

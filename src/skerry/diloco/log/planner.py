@@ -3,31 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from skerry import ranges
 from skerry.diloco.log import defaults, length, shares, snapshots, weighing
 from skerry.diloco.log.admission import Wish
-from skerry.diloco.log.header import Chosen, Contribution, Header, Ledger, LedgerLine, Participant
+from skerry.diloco.log.defaults import Company, ModelSize
+from skerry.diloco.log.header import Contribution, Header, Ledger, LedgerLine, Participant
 from skerry.diloco.log.records import Join, Member, Merge, Offer, OuterStep, Record, Run, Shares, StoredOffer
 from skerry.hashing import digest
 from skerry.optim.schedule import lr_at
-
-_TRIPS = 10
-"""The requests of a merge that have to wait for each other."""
-_TRIPS_FOR_SHARES = 5
-_HURRY_SECONDS = 1.0
-"""Until steps have been timed, a slow island learns that a merge is due only by polling."""
-
-
-class ModelSize(NamedTuple):
-    """What the planner has to know of the model."""
-
-    layers: int
-    lanes: list[shares.LaneSize]
-    update_bytes: Mapping[str, int]
-    """By codec."""
-    state_bytes: int
 
 
 def plan_join(
@@ -45,14 +29,16 @@ def plan_join(
     begun = length.held(header)
     reached = header.due(header.merges) + header.in_force.delay if header.founded else 0
 
+    keeps_round = header.founded  # The others learn of this record only at the round's next merge.
     is_first_merge = header.merges == run.origin.merges
     if last and is_first_merge and all(own.min_islands > len(last.members) for own in last.members):
         # No one has begun in this log. With the rows dealt afresh, it does not matter who came first.
         begun = length.held(run.origin)
         after = replace(after, leases=after.leases.renewed(length.as_demands(run.origin, begun)))
         reached = reached if any(begun.values()) else 0
+        keeps_round = run.origin.founded
 
-    after = _next_header(after, members, min(reached, header.steps), size)
+    after = _next_header(after, members, min(reached, header.steps), size, keeps_round)
     after = replace(after, leases=after.leases.renewed(length.demands(after, members, begun)))
     return Record(header.digest, Join(me.name), after, members, last.uploaded if last else 0)
 
@@ -72,9 +58,9 @@ def plan_merge(run: Run, header: Header, last: Record, offers: Mapping[str, Stor
 
     after = _with_progress(header, [own.offer for own in taken.values()], contributions, members)
     reached = max((own.offer.lands_at for own in taken.values()), default=0)
-    after = _next_header(after, members, reached, size)
-    if after.steps > after.step:  # The next merge has all its steps, even if this one came early.
-        after = replace(after, first_step=header.first_step + after.step - header.scheduled(header.merges))
+    after = _next_header(after, members, reached, size, keeps_round=False)
+    if after.steps > after.step:  # The next merge has all its steps, even if this one came early or the round changes.
+        after = replace(after, first_step=after.first_step + after.step - after.scheduled(header.merges))
     ledger = _with_merge(header.ledger, members, contributions, refused)
     ends_round = after.done or after.round_of(after.merges) != header.round_of(header.merges)
     held = length.held(after)
@@ -124,20 +110,30 @@ def _with_progress(
         step = header.steps
     # The other fragments have yet to be merged with these rows, even if that is at the same step.
     merged_at = [min(at, step - 1) if tokens else at for at in header.merged_at]
-    merged_at[header.merges % header.fragments] = step
+    fragment = header.merges % header.fragments
+    merged_at[fragment] = step
+    span = step - header.merged_at[fragment]
     return replace(
         header,
         tokens=header.tokens + tokens,
         leases=header.leases.struck_off({name: ranges.count(own.rows) for name, own in contributions.items()}),
         merges=header.merges + 1,
         merged_at=merged_at,
+        spans=header.spans | ({fragment: span} if span and contributions else {}),
     )
 
 
-def _next_header(header: Header, members: Sequence[Member], reached: int, size: ModelSize) -> Header:
+def _next_header(header: Header, members: Sequence[Member], reached: int, size: ModelSize, keeps_round: bool) -> Header:
     """With what every island's record changes."""
     header = length.estimated(header, members, reached)
-    chosen = _choose(header, members, size)
+    company = Company(
+        speeds=[member.speed for member in members],
+        tokens_a_step=length.tokens_a_step(members),
+        use_muon=all(member.uses_muon for member in members),
+        some_pace=any(member.paces for member in members),
+    )
+    keeps_round |= header.founded and header.steps <= header.step
+    chosen = defaults.choose(header.merging, size, header.steps, company, header.chosen, keeps_round)
     return replace(
         header,
         merged_at=header.merged_at or [header.step] * chosen.fragments,
@@ -168,43 +164,6 @@ def _with_merge(
     return added
 
 
-def _choose(header: Header, members: Sequence[Member], size: ModelSize) -> Chosen:
-    """The fragments are fixed when the first island joins. The rest follows the members."""
-    given = header.merging
-    before = header.chosen
-    speeds = [member.speed for member in members]
-    codec = defaults.codec(given.codec, given.coarseness, given.delay_rule)
-    traffic = shares.traffic(size.update_bytes, codec, max(2, len(members)))  # A lone island reckons with a second.
-
-    up = max(1.0, min(own.link.up for own in speeds))
-    down = max(1.0, min(own.link.down for own in speeds))
-    busy_seconds = traffic.sent / up + traffic.received / down + max(own.merge_seconds for own in speeds)
-    trips = _TRIPS + (_TRIPS_FOR_SHARES if traffic.mean_codec else 0)
-    latency = trips * max(own.link.round_trip for own in speeds)
-    fragments = header.fragments or defaults.fragments(given, size.layers, busy_seconds, latency)
-    merge_seconds = busy_seconds / fragments + latency
-
-    timed_steps = [own.step_seconds for own in speeds if own.step_seconds]
-    step_seconds = min(timed_steps, default=before.step_s if before else None)
-    if not step_seconds and len(members) > 1 and any(member.paces for member in members):
-        merge_seconds += _HURRY_SECONDS
-    delay = defaults.delay(given, fragments, merge_seconds, step_seconds, len(members), before.delay if before else 0)
-    rounds = header.steps / given.inner_steps
-    outer = defaults.outer(given, len(members), rounds, lateness=delay / given.inner_steps)
-    return Chosen(
-        codec=codec,
-        mean_codec=traffic.mean_codec,
-        fragments=fragments,
-        delay=delay,
-        outer_lr=outer.lr,
-        outer_momentum=outer.momentum,
-        outer_embedding_scale=outer.embedding_scale,
-        islands=len(members),
-        exchange_s=round(merge_seconds, 3),
-        step_s=step_seconds,
-    )
-
-
 def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> OuterStep:
     given = after.merging
     chosen = after.in_force
@@ -212,12 +171,13 @@ def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> Outer
         chosen.outer_lr,
         given.outer_end_lr,
         before.round_of(before.merges) - 1,
-        before.round_at(after.steps),
+        after.round_at(after.steps),
         given.outer_warmup_rounds,
         given.outer_decay_rounds,
         given.outer_decay,
     )
-    part_of_a_round = (after.step - before.merged_at[before.merges % before.fragments]) / given.inner_steps
+    fragment = before.merges % before.fragments
+    steps_ratio = (after.step - before.merged_at[fragment]) / before.spans.get(fragment, before.in_force.inner_steps)
     return OuterStep(
         kind=given.outer,
         lr=lr,
@@ -225,5 +185,5 @@ def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> Outer
         momentum=chosen.outer_momentum,
         beta2=given.outer_beta2,
         weight_decay=given.outer_weight_decay,
-        rescale=defaults.rescale(given, offers, part_of_a_round),
+        rescale=defaults.rescale(given, offers, steps_ratio),
     )

@@ -14,13 +14,14 @@ from dataclasses import dataclass, replace
 from skerry import ranges
 from skerry.diloco.log import admission, length, orders, weighing
 from skerry.diloco.log.admission import Wish
+from skerry.diloco.log.defaults import ModelSize
 from skerry.diloco.log.effects import Appear, Create, Look, Pause, Probe, Read, ShareData, Steps, Upload, Warn, Write
 from skerry.diloco.log.entry import Entry, check_not_expelled
 from skerry.diloco.log.follower import Follower
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.liveness import Sighting
 from skerry.diloco.log.offers import Collector, names_of
-from skerry.diloco.log.planner import ModelSize, plan_join, plan_merge
+from skerry.diloco.log.planner import plan_join, plan_merge
 from skerry.diloco.log.reading import LONGEST_PAUSE, Reader, RunIsReplaced, pause_after
 from skerry.diloco.log.records import Due, Member, Offer, Record, Rollback, Run, StoredOffer, Verdict
 from skerry.diloco.log.settings import Settings

@@ -159,6 +159,7 @@ class Member:
     """It tries the model after each merge, and gives its verdict."""
     has_own_optimizer: bool = False
     """Its `optim` settings are not the founder's."""
+    uses_muon: bool = True
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from skerry.config.diloco import DilocoConfig
 Settings = dict[str, JsonValue]
 """By their config keys, so that a difference can be named. A `diloco` key that was left unset is absent."""
 
-STRUCTURE = ("diloco.inner_steps", "diloco.fragments", "diloco.delay_rule", "diloco.outer")
+STRUCTURE = ("diloco.fragments", "diloco.delay_rule", "diloco.outer")
 """A checkpoint that was written with other values for these starts its rounds afresh."""
 
 

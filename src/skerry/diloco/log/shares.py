@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from skerry.diloco.log.effects import FetchMeans, List, Pause, Steps, StoreMeans, Warn
+from skerry.diloco.log.fragments import LaneSize, lanes_in
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.reading import Reader, pause_after
 from skerry.diloco.log.records import Record, Run
@@ -16,11 +17,6 @@ _COARSE_CODECS = ("entropy", "topk")
 """No island can carry a mean's rounding into its next update, so the means of these take `int4`, which rounds less."""
 _LEAST_SAVING = 1.5
 """Shares take a second trip through the store, so they have to save this factor of the bytes."""
-
-
-class LaneSize(NamedTuple):
-    slot: int
-    values: int
 
 
 class RoundBytes(NamedTuple):
@@ -45,8 +41,7 @@ def traffic(update_bytes: Mapping[str, int], codec: str, islands: int) -> RoundB
 
 def deal(lanes: list[LaneSize], header: Header, islands: list[str]) -> dict[int, str]:
     """The summer of each lane of the next merge. Each takes the largest left, and the order moves on every time."""
-    fragment = header.merges % header.fragments
-    due = [index for index, lane in enumerate(lanes) if lane.slot % header.fragments == fragment]
+    due = lanes_in(lanes, header.merges % header.fragments, header.fragments)
     first = header.merges * len(due) % len(islands)
     loads = dict.fromkeys(islands[first:] + islands[:first], 0)
     summers = {}

@@ -2,8 +2,9 @@
 
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log import defaults
-from skerry.diloco.log.planner import ModelSize
-from skerry.diloco.log.shares import LaneSize, traffic
+from skerry.diloco.log.defaults import ModelSize
+from skerry.diloco.log.fragments import LaneSize
+from skerry.diloco.log.shares import traffic
 from skerry.diloco.merge.codecs import make_codecs
 from skerry.diloco.merge.codecs.interface import Codec
 from skerry.diloco.merge.lanes import lanes_of
@@ -19,7 +20,6 @@ def model_size(config: DilocoConfig, spec: ModelSpec) -> ModelSize:
     lanes = [LaneSize(lane.slot, lane.length) for lane in lanes_of(spec)]
     codecs = make_codecs(config.topk, config.coarseness)
     return ModelSize(
-        layers=spec.layers,
         lanes=lanes,
         update_bytes={name: sum(codec.usual_size(lane.values) for lane in lanes) for name, codec in codecs.items()},
         state_bytes=_FP32 * LaneState.rows(config.outer) * sum(lane.values for lane in lanes),
@@ -42,7 +42,8 @@ def _share_in_flight(config: DilocoConfig) -> float:
     if config.delay_rule == "zeroband":
         return 1.0
     # A delay that is left to Skerry hides one merge, and so may reach a little into the next.
-    merges = 2 if config.delay is None else 1 + max(0, config.delay - 1) * fragments // config.inner_steps
+    shortest_round = config.inner_steps or config.delay or 1
+    merges = 2 if config.delay is None else 1 + max(0, config.delay - 1) * fragments // shortest_round
     return min(1.0, merges / fragments)
 
 

@@ -1,10 +1,11 @@
 """Lanes: the pieces in which a model crosses the wire. They depend on the model alone, never on a layout."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div, round_up
+from skerry.diloco.log.fragments import fragments_of
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import Box
 
@@ -21,10 +22,11 @@ class Piece(NamedTuple):
 class Lane:
     index: int
     slot: int
-    """Its layer, or outside the layers its own number. Its fragment is this modulo their count."""
+    """Its layer, or outside the layers its own number."""
     pieces: list[Piece]
     embedding: bool
     """It holds rows of an input embedding that is not also the head."""
+    all_slots: tuple[int, ...] = ()
 
     @property
     def filled(self) -> int:
@@ -35,7 +37,7 @@ class Lane:
         return round_up(self.filled, BLOCK)
 
     def fragment(self, fragments: int) -> int:
-        return self.slot % fragments
+        return fragments_of(self.all_slots, fragments)[self.index]
 
     def owner(self, ranks: int) -> int:
         """The rank of an island that holds this lane's shared state, and sends it."""
@@ -75,7 +77,8 @@ def lanes_of(spec: ModelSpec) -> list[Lane]:
                 room = most
             lanes[-1].pieces.append(piece)
             room = max(1, room - piece.box.numel)
-    return lanes
+    slots = tuple(lane.slot for lane in lanes)
+    return [replace(lane, all_slots=slots) for lane in lanes]
 
 
 def _is_vector(piece: Piece) -> bool:

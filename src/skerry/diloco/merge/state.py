@@ -20,7 +20,7 @@ from skerry.diloco.merge.updates import Result, Update, encode_update
 from skerry.parallel.channel import Channel
 
 T = TypeVar("T")
-_CORE_SECONDS_A_VALUE = 1e-8
+CORE_SECONDS_A_VALUE = 1e-8
 """For a merge, until one has been timed."""
 
 
@@ -42,7 +42,7 @@ class GlobalState:
         self._config = config
         self._resets = config.delay_rule == "zeroband"
         self._encode_seconds = 0.0
-        self._seconds_a_value = deque([_CORE_SECONDS_A_VALUE / cores], maxlen=3)
+        self._seconds_a_value = deque([CORE_SECONDS_A_VALUE / cores], maxlen=3)
 
     def close(self) -> None:
         self.pool.shutdown(wait=False)

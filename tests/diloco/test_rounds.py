@@ -1,0 +1,164 @@
+"""The round that a run chooses for itself, and what happens when it changes."""
+
+import logging
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log import defaults
+from skerry.diloco.log.defaults import Company, ModelSize
+from skerry.diloco.log.fragments import LaneSize, fragments_of
+from skerry.diloco.log.records import Link, Speed
+from tests.command import wait_for
+from tests.diloco.threads import Hub, Sites, drawn, train_on
+
+UNSET = dict.fromkeys(["diloco.inner_steps", "diloco.outer_lr", "diloco.outer_momentum"])
+SIZE = ModelSize([LaneSize(slot, 100) for slot in range(24)], {"entropy": 10**7, "int4": 3 * 10**7}, 1)
+FAST = Speed(1, Link(1e10, 1e10, 0.0), step_seconds=1.0)
+
+
+def chosen(steps, tokens=(1,) * 4, speed=FAST, use_muon=True, before=None, **diloco):
+    company = Company([speed] * len(tokens), tokens, use_muon, some_pace=False)
+    return defaults.choose(DilocoConfig(**diloco), SIZE, steps, company, before)
+
+
+def test_the_round_follows_the_runs_length_and_the_number_of_islands():
+    assert [chosen(steps).inner_steps for steps in (30, 720, 2880, 10**6)] == [1, 5, 20, 50]
+    assert [chosen(2880, (1,) * count).inner_steps for count in (1, 2, 8, 32)] == [28, 28, 14, 7]
+
+
+@pytest.mark.parametrize(
+    "speed",
+    [
+        replace(FAST, link=Link(1e5, 1e9, 0.0)),
+        replace(FAST, link=Link(1e9, 3e5, 0.0)),
+        replace(FAST, link=Link(1e10, 1e10, 10.0)),
+        replace(FAST, merge_seconds=100.0),
+    ],
+    ids=["uplink", "downlink", "latency", "host"],
+)
+def test_the_round_grows_until_its_merges_fit_in_it(speed):
+    own = chosen(100_000, speed=speed)
+    assert 100 <= own.fragments * own.exchange_s <= own.inner_steps < 135
+    assert own.exchange_s <= own.delay
+    assert defaults.inner_steps_to_keep_up(own) is None
+
+    # A short run rather waits, and so does one whose round is set.
+    for waits, inner_steps in ((chosen(320, speed=speed), 20), (chosen(100_000, speed=speed, inner_steps=30), 30)):
+        assert waits.inner_steps == inner_steps
+        assert defaults.inner_steps_to_keep_up(waits) > 100
+
+
+def test_the_round_does_not_follow_small_changes():
+    before = chosen(780)
+    assert [chosen(steps, before=before).inner_steps for steps in (700, 800, 900, 1440)] == [5, 5, 5, 10]
+
+
+def test_a_delay_that_is_set_fits_in_the_round():
+    assert [(own.inner_steps, own.delay) for own in (chosen(100, delay=7), chosen(7200, delay=7))] == [(7, 7), (50, 7)]
+    assert chosen(7200, delay=7, delay_rule="zeroband").inner_steps == 7
+
+
+def test_the_outer_step_goes_by_the_islands_that_count():
+    def outer(tokens, **options):
+        own = chosen(720, tokens, **options)
+        return own.outer_lr, own.outer_momentum, own.outer_embedding_scale
+
+    assert [outer((1,) * count) for count in (1, 4, 32)] == [(0.8, 0.45, 1), (1.1, 0.6, 2), (1.1, 0.7, 2.83)]
+    assert outer((8, 1)) == (0.84, 0.47, 1.1)
+    assert outer((1,) * 4, use_muon=False) == (1, 0, 2)
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=40), st.data())
+def test_every_fragment_has_a_lane(slots, data):
+    count = data.draw(st.integers(1, len(slots)))
+    assert set(fragments_of(tuple(slots), count)) == set(range(count))
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    """Every record changes the round."""
+    following = {None: 4, 4: 12, 12: 1, 1: 6, 6: 4}
+    monkeypatch.setattr(defaults, "_inner_steps", lambda *words: following[words[-1] and words[-1].inner_steps])
+
+
+@pytest.mark.parametrize(("fragments", "delay"), [(1, 0), (1, 5), (1, 12), (2, 12), (3, 2), (4, 9), (4, 12)])
+def test_a_lone_island_with_a_plain_mean_trains_as_without_merges_however_its_rounds_change(
+    tmp_path, restless, fragments, delay
+):
+    plain = {"diloco.outer": "sgd", "diloco.codec": "none", "run.steps": 50}
+    with Sites(tmp_path, UNSET | plain | {"diloco.fragments": fragments, "diloco.delay": delay}) as sites:
+        island = sites.train("a", {"data.batch_size": 1})
+    assert island.steps == [[row] for row in range(50)]
+    assert [event["round"] for event in island.rounds] == list(range(1, len(island.rounds) + 1))
+    expected = drawn(0)
+    for rows in island.steps:
+        train_on(expected, rows)
+    for name, values in expected.items():
+        np.testing.assert_allclose(island.weights[name], values, atol=1e-5)
+
+
+def test_the_outer_momentum_keeps_its_size_for_each_step_when_the_round_changes(restless):
+    with Hub(UNSET | {"diloco.codec": "none", "run.steps": 35, "diloco.outer_embedding_scale": 1}) as hub:
+        islands = hub.run("ab")
+        merges = hub.merges()
+    ends = [event["step"] for event in islands["a"].rounds]
+    assert ends == [12, 13, 19, 23, 35]
+
+    shared = drawn(0)
+    momenta = dict.fromkeys(shared, 0.0)
+    steps_before = 12
+    for (start, end), merge in zip(pairwise([0, *ends]), merges, strict=True):
+        local = {name: {key: values.copy() for key, values in shared.items()} for name in islands}
+        for name, island in islands.items():
+            for rows in island.steps[start:end]:
+                train_on(local[name], rows)
+        lr, momentum = merge.outer_step.lr, merge.outer_step.momentum
+        for key in shared:
+            mean = shared[key] - (local["a"][key] + 2 * local["b"][key]) / 3
+            momenta[key] = momentum * min(3, (end - start) / steps_before) * momenta[key] + mean
+            shared[key] = shared[key] - lr * (mean + momentum * momenta[key])
+        steps_before = end - start
+    assert momentum > 0.5
+    for island in islands.values():
+        for key, values in shared.items():
+            np.testing.assert_allclose(island.weights[key], values, atol=1e-5)
+
+
+@pytest.mark.parametrize("stop_at", [5, 14, 17])
+def test_a_run_whose_rounds_change_resumes_to_the_same_bits(tmp_path, restless, stop_at):
+    settings = UNSET | {"run.steps": 40, "diloco.fragments": 2, "diloco.delay": 3}
+    with Hub(settings) as hub:
+        whole = hub.run("ab")
+    with Hub(settings) as hub:
+        hub.run("ab", folder=tmp_path, stop_at=stop_at)
+        resumed = hub.run("ab", folder=tmp_path)
+    assert resumed["a"].rounds[-1]["digest"] == whole["a"].rounds[-1]["digest"]
+
+
+def test_the_round_changes_as_islands_come_and_go(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(defaults, "_ROUNDS", 5)
+    caplog.set_level(logging.INFO, "skerry")
+    with Sites(tmp_path, UNSET | {"run.steps": 80, "diloco.pacing": False}) as sites:
+        guests = []
+
+        def invite(step):
+            if step == 15:
+                guests.extend(sites.start(name, stop_at=40) for name in "bcd")
+                wait_for(lambda: len(sites.records()[-1].members) == 4, timeout=60)
+
+        host = sites.train("a", after_step=invite)
+        for guest in guests:
+            guest.result(60)
+        sites.merged_rows()
+    in_force = {event["step"]: event["inner_steps"] for event in host.events if event["event"] == "settings"}
+    assert in_force[0] == 11
+    assert in_force[22] == 8
+    assert in_force[max(in_force)] == 11
+    assert [event["step"] for event in host.rounds][:4] == [11, 22, 30, 38]
+    assert "In the whole run, of 8 rounds, each of 2 islands uploads" in caplog.text
