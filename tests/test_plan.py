@@ -116,10 +116,12 @@ def test_plan_says_what_islands_are_worth(capsys):
     assert worth("--islands", 1) is None
     assert (four["inner_steps"], four["waiting"], four["compute"]) == (50, 0, 4)
     assert 3 < four["times_sooner"] < 3.6
-    assert four["bytes_sent"] == pytest.approx(144 * 1.37 / 8 * 1.5e9, rel=0.2)
+    assert four["bytes_sent"] == pytest.approx(144 * 1.25 * 1.37 / 8 * 1.5e9, rel=0.2)
     assert 1.15 < uneven["times_sooner"] < 1.25
     assert slow["inner_steps"] == 7200 // 16
     assert slow["times_sooner"] < 1
+    assert worth("--diloco.max_upload_mbit", 0.5) == slow
+    assert worth("--latency", 20_000)["inner_steps"] > 100
 
     assert main(["plan", "--model.name", "llama3-1b", "--memory", "80", "--islands", "8,8,2"]) == 0
     assert "3 islands should reach a given loss" in capsys.readouterr().out

@@ -14,8 +14,10 @@ from skerry.diloco.log import defaults
 from skerry.diloco.log.defaults import Company, ModelSize
 from skerry.diloco.log.fragments import LaneSize, fragments_of
 from skerry.diloco.log.records import Link, Speed
+from skerry.diloco.merge.footprint import model_size
+from skerry.diloco.transport.costs import totals
 from tests.command import wait_for
-from tests.diloco.threads import Hub, Sites, drawn, train_on
+from tests.diloco.threads import SPEC, Hub, Sites, drawn, train_on
 
 UNSET = dict.fromkeys(["diloco.inner_steps", "diloco.outer_lr", "diloco.outer_momentum"])
 SIZE = ModelSize([LaneSize(slot, 100) for slot in range(24)], {"entropy": 10**7, "int4": 3 * 10**7}, 1)
@@ -161,4 +163,13 @@ def test_the_round_changes_as_islands_come_and_go(tmp_path, monkeypatch, caplog)
     assert in_force[22] == 8
     assert in_force[max(in_force)] == 11
     assert [event["step"] for event in host.rounds][:4] == [11, 22, 30, 38]
-    assert "In the whole run, of 8 rounds, each of 2 islands uploads" in caplog.text
+    assert "In the rest of the run, each of 4 islands uploads about" in caplog.text
+
+
+def test_a_run_sends_about_what_it_has_foreseen():
+    with Hub(UNSET | {"run.steps": 60}) as hub:
+        island = hub.run("ab")["a"]
+        in_force = hub.records()[-1].after.in_force
+    foreseen = totals(in_force, model_size(DilocoConfig(), SPEC).update_bytes, 60)
+    assert foreseen.rounds == len(island.rounds) == 60
+    assert sum(event["bytes_sent"] for event in island.rounds) == pytest.approx(foreseen.uploaded, rel=0.3)

@@ -24,12 +24,12 @@ LOCAL = {
     "format-3": [3.46944, 3.46606, 3.45085, 3.46852, 3.48256, 3.45977, 3.46156],
 }
 TWO_SITES = [3.49345, 3.47268, 3.46938]
-FOUR_SITES = [3.48238, 3.45695]
+FOUR_SITES = [3.47962, 3.46745]
 BOTH = ["ahead", "behind"]
 SECRET = "the secret of a stored sample"
 SITES_DIGEST = "5ad3dc8f8c8ec1875bfb50756d82948e"
 STORE_DIGEST = "9b9702ebc0ebd286b51e07f0945b9e61"
-SHARES_DIGEST = "57c81fdc1fe142b72e38ea33610122d1"
+SHARES_DIGEST = "beb37b2b8c9efd9778c5c13a5eca0337"
 
 
 @pytest.fixture

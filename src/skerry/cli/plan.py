@@ -1,7 +1,10 @@
 """Work out a run's parameters, memory, FLOPs and traffic, and its best layouts, without allocating anything."""
 
 import json
+import math
 import re
+from argparse import ArgumentTypeError
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 _USUAL_BYTES = 80 * 2**30
 _MOST_ISLANDS = 100_000
+_MERGING = ("inner_steps", "fragments", "delay")
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
 
@@ -86,22 +90,15 @@ def _best(found: "Plan", ranks: int) -> str:
 
 
 def _worth(own: "Worth", islands: int, is_timed: bool) -> str:
-    length = "assumed, since only the data can tell" if own["is_length_assumed"] else "in all"
+    length = "(assumed, since only the data can tell)" if own["is_length_assumed"] else "in all"
     timing = "" if is_timed else ", as estimated from --tflops (--step-seconds gives a measured one)"
+    sent, from_store = size_of(own["bytes_sent"]), size_of(own["bytes_from_store"])
     rows = [
-        ["  steps", f"{own['steps']:,} {length}, each of {duration(own['step_s'])}{timing}"],
-        [
-            "  merging",
-            f"every {own['inner_steps']} steps, in {own['fragments']} fragments, with a delay of {own['delay']}",
-        ],
-        [
-            "  traffic",
-            f"{size_of(own['bytes_sent'])} from each, and {size_of(own['bytes_from_store'])} out of the store",
-        ],
-        [
-            "  compute",
-            f"{own['compute']:.3g} times the largest one's, with {own['waiting']:.0%} of the time spent waiting",
-        ],
+        ["  steps", f"{own['steps']:,} {length}, each of {own['step_s']:.2g} s{timing}"],
+        ["  merging", ", ".join(f"{key} {value}" for key, value in own.items() if key in _MERGING)],
+        ["  traffic", f"{sent} from each, and {from_store} out of the store"],
+        ["  compute", f"{own['compute']:.3g} times the largest one's"],
+        ["  waiting", f"{own['waiting']:.0%} of the time, with this --bandwidth and --latency"],
         ["  loss", f"about {own['loss_gap']:.1%} higher on as many tokens, which more tokens make up for"],
     ]
     pace = f"{own['times_sooner']:.1f} times as fast as" if own["times_sooner"] > 1 else "no sooner than"
@@ -131,9 +128,11 @@ def _bytes(flag: str, text: str) -> int:
 
 
 def _island_sizes(text: str) -> list[float]:
-    if "," not in text:
-        return [1.0] * min(positive(text), _MOST_ISLANDS + 1)
-    return [amount(size) for size in text.split(",")]
+    with suppress(ValueError):
+        sizes = [float(size) for size in text.split(",")] if "," in text else [1.0] * min(int(text), _MOST_ISLANDS + 1)
+        if 0 < len(sizes) <= _MOST_ISLANDS and all(0 < size < math.inf for size in sizes):
+            return sizes
+    raise ArgumentTypeError(f"give a count of up to {_MOST_ISLANDS:,}, or speeds above 0, as in 8,8,2")
 
 
 def _devices_here(config: Config) -> tuple[str, list[int]] | None:
@@ -157,6 +156,7 @@ def main(argv: list[str]) -> int:
         metavar="N",
         help="how many like this one, or each one's speed, as in 8,8,2. The plan is for the largest [4]",
     )
+    parser.add_argument("--latency", type=amount, metavar="MS", help="of a request to the store [50, or 0 in a folder]")
     parser.add_argument("--step-seconds", type=amount, metavar="S", help="of the largest island [estimated]")
     parser.add_argument(
         "--bandwidth",
@@ -179,8 +179,10 @@ def main(argv: list[str]) -> int:
     for flag in ("--bandwidth", *rates):
         if not getattr(args, flag.removeprefix("--")):
             raise InputError(f"{flag} takes a number above 0.")
-    if not all(args.islands) or len(args.islands) > _MOST_ISLANDS:
-        raise InputError(f"--islands takes a count of up to {_MOST_ISLANDS:,}, or speeds above 0, as in 8,8,2.")
+    if args.step_seconds == 0:
+        raise InputError("--step-seconds takes a number above 0.")
+    mbit = min(args.bandwidth, config.diloco.max_upload_mbit or math.inf)
+    latency_ms = (0 if config.diloco.store_folder else 50) if args.latency is None else args.latency
     islands = len(args.islands)
     from skerry.fitting.planned import footprint_of, planned_model
     from skerry.plan import device_with, estimated_step_seconds, host_verdict, plan
@@ -216,11 +218,11 @@ def main(argv: list[str]) -> int:
     has_default_layout = asdict(Mesh()).keys().isdisjoint(config.parallel.changed())
     if best and has_default_layout and config.data.batch_size < ranks:
         config = config.replace(**by_section(best[0]["settings"]))
-    found = plan(config, spec, ranks, device, islands, args.bandwidth)
+    found = plan(config, spec, ranks, device, islands, mbit)
     found["layouts"] = best
     if islands > 1:
         seconds = args.step_seconds or estimated_step_seconds(config, spec, ranks, device, hardware)
-        found["worth"] = worth(config, spec, ranks, args.islands, args.bandwidth, seconds)
+        found["worth"] = worth(config, spec, ranks, args.islands, mbit, latency_ms / 1000, seconds)
     if name:
         found["device"] = name
     if machine:
@@ -230,6 +232,8 @@ def main(argv: list[str]) -> int:
         print(json.dumps(found, indent=2))
     else:
         print(table(_rows(found)))
+        if not (spec.weights or config.model.vocab_size or config.data.tokenizer):
+            print(f"That is with the preset's {spec.vocab_size:,} tokens. Give data.tokenizer if the run has another.")
         print(_verdict(found))
         if "host" in found:
             print(_host_verdict(found["host"]))

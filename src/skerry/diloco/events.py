@@ -8,7 +8,6 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic validates only this one.
 
-from skerry.arithmetic import ceil_div
 from skerry.diloco.island import Island
 from skerry.diloco.log import shares
 from skerry.diloco.log.defaults import inner_steps_to_keep_up
@@ -16,7 +15,7 @@ from skerry.diloco.log.header import Chosen, Header, LedgerLine
 from skerry.diloco.log.protocol import Outcome
 from skerry.diloco.log.records import Merge
 from skerry.diloco.log.settings import BASE_MODEL, Settings, contrast, recipe_differences
-from skerry.diloco.transport.costs import terabytes_a_month
+from skerry.diloco.transport.costs import terabytes_a_month, totals
 from skerry.diloco.transport.store import ByteCounter
 from skerry.metrics.observer import Observer
 from skerry.parallel.channel import Channel
@@ -113,7 +112,7 @@ class RoundLog:
         """`update_bytes` are by codec. `charges` says whether the store's traffic may cost money."""
         self._update_bytes = update_bytes
         self._charges = charges
-        self._foreseen_bytes = 0.0  # For the whole run, when it last gave the traffic.
+        self._told_pace = 0.0  # Updates a step, when it last gave the traffic.
         self._observer = observer
         self._name = name
         self._members: set[str] = set()
@@ -132,9 +131,12 @@ class RoundLog:
         """Logs who has come or gone, and what settings have changed."""
         self._note_members(header)
         chosen = header.in_force
+        is_about_to_change = header.merging.inner_steps not in (None, chosen.inner_steps)
         shown = ", ".join(f"{key} {getattr(chosen, key)}" for key in _SHOWN_SETTINGS)
         shown += ", and each island averages a share" if chosen.mean_codec else ""
         every = f"{chosen.inner_steps} steps" if chosen.inner_steps > 1 else "step"
+        if is_about_to_change:
+            every += f", and after the next merge every {header.merging.inner_steps}"
         shown = f"Merging every {every}: {shown}."
         if shown != self._shown_settings:
             self._shown_settings = shown
@@ -144,7 +146,9 @@ class RoundLog:
             level = logging.DEBUG if gist == self._gist else logging.INFO
             log.log(level, "%s", shown)
             self._gist = gist
-        self._note_traffic(chosen, header.steps)
+        if is_about_to_change:
+            return
+        self._note_traffic(chosen, header.steps - header.step)
         needed = inner_steps_to_keep_up(chosen)
         if needed and not self._warned_of_links:
             self._warned_of_links = True
@@ -152,23 +156,26 @@ class RoundLog:
                 "the links cannot carry a round while the next is computed. diloco.inner_steps = %d would fit.", needed
             )
 
-    def _note_traffic(self, chosen: Chosen, steps: int) -> None:
-        """At the start, and whenever the figure for the whole run has changed by much."""
-        islands = max(2, chosen.islands)
-        sent, received, _ = shares.traffic(self._update_bytes, chosen.codec, islands)
-        rounds = ceil_div(steps, chosen.inner_steps)
-        in_all = rounds * islands * received
-        if not in_all or 1 / _MUCH < self._foreseen_bytes / in_all < _MUCH:
+    def _note_traffic(self, chosen: Chosen, steps_left: int) -> None:
+        """At the start, and whenever the islands or their round have changed by much."""
+        foreseen = totals(chosen, self._update_bytes, steps_left)
+        pace = chosen.islands / chosen.inner_steps
+        if not foreseen.rounds or 1 / _MUCH < self._told_pace / pace < _MUCH:
             return
-        self._foreseen_bytes = in_all
+        self._told_pace = pace
+        who = f"each of {chosen.islands} islands" if chosen.islands > 1 else "this island"
         log.info(
-            "In the whole run, of %s rounds, each of %d islands uploads %s, and the store sends out %s.",
-            f"{rounds:,}", islands, size_of(rounds * sent), size_of(in_all),
+            "In the rest of the run, %s uploads about %s, and the store sends out %s.",
+            who, size_of(foreseen.uploaded), size_of(foreseen.from_store),
         )  # fmt: skip
         if self._charges:
+            islands = max(2, chosen.islands)
+            a_round = islands * shares.traffic(self._update_bytes, chosen.codec, islands).received
             seconds = chosen.step_s * chosen.inner_steps if chosen.step_s else 60
-            terabytes = terabytes_a_month(islands * received, seconds)
-            log.info("At a round every %s, that is %g TB a month.", duration(seconds), terabytes)
+            log.info(
+                "With %d islands and a round every %s, the store sends out %g TB a month.",
+                islands, duration(seconds), terabytes_a_month(a_round, seconds),
+            )  # fmt: skip
 
     def note_recipe(self, own: Settings, founders: Settings) -> None:
         """Lists where this island's data and optimizer differ from the founder's."""

@@ -117,7 +117,7 @@ def _island_status(heartbeat: Heartbeat, member: Member | None, header: Header) 
         heard_s_ago=round(age, 1),
         ranks=member.speed.ranks if member else None,
         address=member.addresses[0] if member and member.addresses else None,
-        problem=heartbeat.problem or (warning["message"] if is_recent else None),
+        problem=heartbeat.problem or (warning["message"] if is_recent and state != "finished" else None),
     )
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from skerry.config import Config
-from skerry.diloco.log import defaults, shares
+from skerry.diloco.log import defaults
 from skerry.diloco.log.header import Chosen
 from skerry.diloco.log.records import Link, Speed
 from skerry.diloco.merge.footprint import model_size
 from skerry.diloco.merge.state import CORE_SECONDS_A_VALUE
+from skerry.diloco.transport.costs import totals
 from skerry.fitting.planned import steps_by_config
 from skerry.models.spec import ModelSpec
 
@@ -23,7 +24,6 @@ _GAIN_A_DOUBLING = 0.039
 """What twice the tokens take off the loss."""
 
 _UNKNOWN_STEPS = 1000
-_ROUND_TRIP_SECONDS = 0.05
 _DOWN_OVER_UP = 4
 _CORES_A_RANK = 4
 
@@ -64,7 +64,9 @@ def _round_seconds(chosen: Chosen, step_seconds: float) -> float:
     return max(training, chosen.fragments * chosen.exchange_s)
 
 
-def worth(config: Config, spec: ModelSpec, ranks: int, sizes: Sequence[float], mbit: float, step_s: float) -> Worth:
+def worth(
+    config: Config, spec: ModelSpec, ranks: int, sizes: Sequence[float], mbit: float, round_trip: float, step_s: float
+) -> Worth:
     """The config and the `ranks` are the largest island's. `sizes` are the islands' speeds, in any one unit."""
     size = model_size(config.diloco, spec)
     parts = [own / max(sizes) for own in sizes]
@@ -74,14 +76,13 @@ def worth(config: Config, spec: ModelSpec, ranks: int, sizes: Sequence[float], m
 
     up = mbit * 1e6 / 8
     merge_seconds = CORE_SECONDS_A_VALUE * spec.counts.trained / (ranks * _CORES_A_RANK)
-    speed = Speed(ranks, Link(up, _DOWN_OVER_UP * up, _ROUND_TRIP_SECONDS), step_s, merge_seconds)
+    speed = Speed(ranks, Link(up, _DOWN_OVER_UP * up, round_trip), step_s, merge_seconds)
     company = defaults.Company([speed] * len(parts), parts, use_muon=config.optim.name == "muon", some_pace=False)
     chosen = defaults.choose(config.diloco, size, steps, company, before=None)
 
     gap = loss_gap(chosen, steps, company.islands) + _GAP_A_DOUBLED_BATCH * math.log2(sum(parts))
     working = chosen.inner_steps * step_s / _round_seconds(chosen, step_s)
-    rounds = math.ceil(steps / chosen.inner_steps)
-    traffic = shares.traffic(size.update_bytes, chosen.codec, len(parts))
+    traffic = totals(chosen, size.update_bytes, steps)
     return Worth(
         step_s=step_s,
         steps=steps,
@@ -89,8 +90,8 @@ def worth(config: Config, spec: ModelSpec, ranks: int, sizes: Sequence[float], m
         inner_steps=chosen.inner_steps,
         fragments=chosen.fragments,
         delay=chosen.delay,
-        bytes_sent=rounds * traffic.sent,
-        bytes_from_store=rounds * traffic.received * len(parts),
+        bytes_sent=traffic.uploaded,
+        bytes_from_store=traffic.from_store,
         compute=sum(parts),
         loss_gap=gap,
         waiting=1 - working,

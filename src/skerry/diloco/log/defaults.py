@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from skerry.arithmetic import ceil_div
 from skerry.config.diloco import USUAL_ROUND, DilocoConfig
@@ -27,14 +26,13 @@ _SHORT_WAIT = 0.1
 """Of a step. Waiting that long for each merge costs less than another step of delay."""
 _DELAY_AGAINST_ROUND = 2.2
 """What a step of delay costs in loss, over what a step of a round does."""
-_ROOM_FOR_SNAPSHOTS = 1 / UPDATE_BYTES_A_SNAPSHOT_BYTE
 _MOST_FRAGMENTS = 12
 _QUICK_SECONDS = 0.2
 """A merge this short is not worth adapting to. Runs on one machine stay below it, so they repeat exactly."""
 _TRIPS = 10
 """The requests of a merge that have to wait for each other."""
 _TRIPS_FOR_SHARES = 5
-_OFFER_BYTES = 1000
+OFFER_BYTES = 1000
 """Of an offer, and of each island's part in a record. They count where the model is small and the link slow."""
 _HURRY_SECONDS = 1.0
 """Until steps have been timed, a slow island learns that a merge is due only by polling."""
@@ -42,9 +40,8 @@ _MOST_RESCALE = 3.0
 """What a linear warm-up gives in its second round."""
 
 # With Muon, by the number of islands. The more there are, the less noise their mean has, and the further it may go.
-_ISLANDS = (1, 2, 4, 8)
-_OUTER_LRS = (0.8, 1.0, 1.1, 1.1)
-_OUTER_MOMENTA = (0.45, 0.55, 0.6, 0.7)
+_OUTER_LRS = {1: 0.8, 2: 1.0, 4: 1.1, 8: 1.1}
+_OUTER_MOMENTA = {1: 0.45, 2: 0.55, 4: 0.6, 8: 0.7}
 
 
 class ModelSize(NamedTuple):
@@ -89,7 +86,7 @@ def choose(
     down = max(1.0, min(own.link.down for own in speeds))
     busy_seconds = traffic.sent / up + traffic.received / down + max(own.merge_seconds for own in speeds)
     trips = _TRIPS + (_TRIPS_FOR_SHARES if traffic.mean_codec else 0)
-    latency = trips * max(own.link.round_trip for own in speeds) + _OFFER_BYTES * (1 + len(speeds)) / up
+    latency = trips * max(own.link.round_trip for own in speeds) + OFFER_BYTES * (1 + len(speeds)) / up
     fragments = before.fragments if before else _fragments(given, size.lanes, busy_seconds, latency)
     merge_seconds = busy_seconds / fragments + latency
 
@@ -153,8 +150,8 @@ def _inner_steps(given: DilocoConfig, steps: int, islands: float, exchanging: fl
     if given.delay and given.delay_rule == "zeroband":
         return given.delay
     for_loss = round_for_the_loss(steps, islands)
-    spare = min(exchanging * _ROOM_FOR_SNAPSHOTS, steps // _STEPS_FOR_A_SPARE_ONE)
-    for_link = min(math.ceil(exchanging + spare), steps // _FEWEST_ROUNDS)
+    for_snapshots = min(exchanging / UPDATE_BYTES_A_SNAPSHOT_BYTE, steps // _STEPS_FOR_A_SPARE_ONE)
+    for_link = min(math.ceil(exchanging + for_snapshots), steps // _FEWEST_ROUNDS)
     shortest = max(for_loss / _NEAR_FOR_THE_LOSS, for_link / _NEAR_FOR_THE_LINK)
     longest = max(for_loss * _NEAR_FOR_THE_LOSS, for_link * _NEAR_FOR_THE_LINK)
     wanted = max(round(for_loss), for_link)
@@ -195,7 +192,7 @@ def _delay(
 
 def _outer(given: DilocoConfig, company: Company, lateness: float) -> Outer:
     """The outer optimizer's settings. `lateness` is the delay as a part of a round."""
-    islands = min(company.islands, _ISLANDS[-1])
+    islands = min(company.islands, max(_OUTER_LRS))
     if given.outer.startswith("adam"):
         lr, momentum = 1.0, 0.9
     elif given.outer == "sgd" or given.delay_rule == "zeroband":
@@ -205,8 +202,8 @@ def _outer(given: DilocoConfig, company: Company, lateness: float) -> Outer:
     elif not company.use_muon:
         lr, momentum = 1.0, 0.0  # Adam's steps are already as long as the steepest directions bear.
     else:
-        lr = float(np.interp(islands, _ISLANDS, _OUTER_LRS))
-        momentum = float(np.interp(islands, _ISLANDS, _OUTER_MOMENTA)) * (1 - 0.2 * lateness)
+        lr = _interpolated(_OUTER_LRS, islands)
+        momentum = _interpolated(_OUTER_MOMENTA, islands) * (1 - 0.2 * lateness)
 
     embedding_scale = 1.0
     if given.outer_lr is None and given.outer == "nesterov" and given.delay_rule != "zeroband":
@@ -217,6 +214,11 @@ def _outer(given: DilocoConfig, company: Company, lateness: float) -> Outer:
         momentum=_unless_given(given.outer_momentum, momentum),
         embedding_scale=_unless_given(given.outer_embedding_scale, embedding_scale),
     )
+
+
+def _interpolated(values: Mapping[int, float], at: float) -> float:
+    low, high = next(pair for pair in pairwise(values) if at <= pair[1])
+    return values[low] + (values[high] - values[low]) * (at - low) / (high - low)
 
 
 def _unless_given(given: float | None, default: float) -> float:

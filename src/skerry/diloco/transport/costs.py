@@ -1,10 +1,15 @@
 """The requests and the traffic that a store charges for."""
 
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import NamedTuple, TypedDict
 
 from skerry.arithmetic import ceil_div
 from skerry.config.diloco import DilocoConfig
+from skerry.diloco.log import shares
+from skerry.diloco.log.defaults import OFFER_BYTES
+from skerry.diloco.log.header import Chosen
 from skerry.diloco.log.reading import LONGEST_PAUSE
+from skerry.diloco.log.snapshots import UPDATE_BYTES_A_SNAPSHOT_BYTE
 from skerry.diloco.transport.heartbeats import BEATS_A_TIMEOUT, LOOKS_A_BEAT
 from skerry.diloco.transport.transfer import OBJECT_BYTES
 
@@ -42,6 +47,24 @@ def requests_a_round(config: DilocoConfig, update_bytes: int, means: int, island
         writes_a_minute=round(beats),
         reads_a_minute=round(beats * (1 + min(others, LOOKS_A_BEAT)) + polls),
     )
+
+
+class Totals(NamedTuple):
+    rounds: int
+    uploaded: float
+    """By each island, with its offers, its records and its part of the snapshots."""
+    from_store: float
+    """To all the islands."""
+
+
+def totals(chosen: Chosen, update_bytes: Mapping[str, int], steps: int) -> Totals:
+    """Over so many steps."""
+    islands = chosen.islands
+    rounds = ceil_div(steps, chosen.inner_steps)
+    sent, received, _ = shares.traffic(update_bytes, chosen.codec, islands)
+    small_objects = chosen.fragments * OFFER_BYTES * (1 + islands)
+    snapshots = update_bytes[chosen.codec] / UPDATE_BYTES_A_SNAPSHOT_BYTE
+    return Totals(rounds, rounds * (sent + small_objects + snapshots), rounds * islands * (received + small_objects))
 
 
 def terabytes_a_month(bytes_a_round: float, round_seconds: float) -> float:
