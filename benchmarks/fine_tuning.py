@@ -121,7 +121,7 @@ def chat(args):
     """LoRA learns to answer as a harbour master, on one island and on two that share its rows."""
     outers = {
         "two islands": {},
-        "two islands, plain mean": {"diloco.outer": "sgd"},
+        "two islands, 0.9 and 0.5": {"diloco.outer_lr": 0.9, "diloco.outer_momentum": 0.5},
         "two islands, DiLoCo's 0.7 and 0.9": {"diloco.outer_lr": 0.7, "diloco.outer_momentum": 0.9},
     }
     with tempfile.TemporaryDirectory() as name:

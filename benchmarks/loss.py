@@ -58,20 +58,21 @@ class Case:
 
 
 FOUR = [8] * 4
+FP32 = {"compute.precision": "fp32"}
 # Eager and with attention written out, more is rounded to 16 bits than on any GPU.
 IMITATED = {"compute.compile": False, "compute.attention": "math"}
 # So many share a few cores that some would be taken for late or lost.
 PATIENT = {"diloco.pacing": False, "diloco.grace": 600, "diloco.stall_timeout": 600, "diloco.min_islands": 32}
-THIRTY_TWO = PATIENT | {"diloco.inner_steps": 20, "diloco.delay": 2, "compute.compile": False}
+THIRTY_TWO = PATIENT | FP32 | {"diloco.inner_steps": 20, "diloco.delay": 2, "compute.compile": False}
 CASES = {
     "one": Case(),
     "one-untuned": Case(is_tuned=False),
     "one-adamw": Case(settings={"optim.name": "adamw", "optim.lr": 3e-3}, is_tuned=False),
-    "one-fp32": Case(settings={"compute.precision": "fp32"}, is_tuned=False),
+    "one-fp32": Case(settings=FP32, is_tuned=False),
     "one-fp16": Case(settings=IMITATED | {"compute.precision": "fp16"}, is_tuned=False, script=["imitated.py"]),
     "one-bf16": Case(settings=IMITATED | {"compute.precision": "bf16"}, is_tuned=False, script=["imitated.py"]),
-    "one-unbalanced": Case(settings={"optim.balance_loss": 0}, is_tuned=False),
-    "one-weakly-balanced": Case(settings={"optim.balance_loss": 0.001}, is_tuned=False),
+    "one-unbalanced": Case(settings=FP32 | {"optim.balance_loss": 0}, is_tuned=False),
+    "one-weakly-balanced": Case(settings=FP32 | {"optim.balance_loss": 0.001}, is_tuned=False),
     "alone": Case([8]),
     "alone-and-small": Case([8, 1]),
     "four": Case(FOUR),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import LOSS_WORKLOAD, SKERRY, corpus_settings, events, finish, flags, run_parts, show, start
 
-ISLAND = LOSS_WORKLOAD | {"data.batch_size": 8, "compute.compile": False}
+ISLAND = LOSS_WORKLOAD | {"data.batch_size": 8, "compute.compile": False, "diloco.inner_steps": 50}
 # They share a few cores, so none is taken for late or lost.
 PATIENT = {"diloco.pacing": False, "diloco.grace": 600, "diloco.stall_timeout": 600}
 FAULTS = {

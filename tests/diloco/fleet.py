@@ -60,8 +60,8 @@ class Fleet(ExitStack):
         own = {"run.dir": self.folder / name, "diloco.island": name}
         self._start(name, ["train", *flags(self.settings | own | (settings or {}))], env, before, fresh)
 
-    def resume(self, name, run_dir, settings):
-        self._start(name, ["train", str(run_dir), *flags(settings)], None, None, False)
+    def resume(self, name, run_dir, settings, before=None):
+        self._start(name, ["train", str(run_dir), *flags(settings)], None, before, False)
 
     def join(self, name, settings=None, env=None, before=None, fresh=False):
         own = {key: value for key, value in self.settings.items() if key.startswith(("compute.", "log.every"))}

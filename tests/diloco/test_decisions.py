@@ -161,3 +161,17 @@ def test_the_schedule_sends_each_fragment_once_a_round_and_lands_it_after_the_de
             (sent if action == "send" else landed).append((step, own.fragment))
     assert sent == ([(4, 0)] if fragments == 1 else [(2, 0), (4, 1), (6, 0)])
     assert landed == [(step + delay, fragment) for step, fragment in sent if step + delay < 8]
+
+
+def test_an_island_that_is_hurried_counts_its_steps_only_up_to_the_merge_of_a_shortened_round():
+    me = member("a", paces=True)
+    header = founded([me], settings(100, 20, delay=10)).after
+    schedule = MergeSchedule.at(header, 0)
+    for _ in range(20):
+        schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=False)
+    schedule.send(1.0)
+    schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=True)
+    assert (schedule.next_action(me), schedule.step) == ("land", 30)
+    schedule.land(replace(header, chosen=replace(header.chosen, inner_steps=12), first_step=8))
+    assert schedule.next_action(me) == "send"
+    assert schedule.send(1.0).offer.step == 32

@@ -123,7 +123,7 @@ def test_too_little_memory_is_refused_with_the_settings_that_would_fit(tmp_path)
     for gigabytes, advice in {
         30: "at 25.0 GB, with: --checkpoint.asynchronous false$",
         23: "with: --checkpoint.asynchronous false --diloco.fragments 4$",
-        22: "with: --checkpoint.asynchronous false --diloco.fragments 4 --diloco.delay 12$",
+        22: "--checkpoint.asynchronous false --diloco.fragments 4 --diloco.inner_steps 50 --diloco.delay 12$",
         10: "No setting would make it fit",
     }.items():
         with pytest.raises(skerry.InputError, match=f"needs at least 3.* GB .* has {gigabytes}.0 GB.*{advice}"):

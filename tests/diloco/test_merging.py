@@ -32,7 +32,7 @@ def plain_diloco(corpus, folder, batches, delay=0, zeroband=False):
         data = {n: [run.data.batches(own).batches[0] for own in np.reshape(rows[n], (12, batches[n]))] for n in batches}
     models = {name: copy.deepcopy(shared) for name in batches}
     inner = {
-        name: torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.95), 1e-4, 0.1) for name, model in models.items()
+        name: torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.999), 1e-4, 0.1) for name, model in models.items()
     }
     outer = torch.optim.SGD(shared.parameters(), 0.7, 0.6, nesterov=True)
 

@@ -56,6 +56,11 @@ def test_the_round_grows_until_its_merges_fit_in_it(speed):
         assert defaults.inner_steps_to_keep_up(waits) > 100
 
 
+def test_the_first_round_is_short_unless_it_is_set():
+    untimed = replace(FAST, step_seconds=None)
+    assert [chosen(10**6, speed=untimed, inner_steps=own).inner_steps for own in (None, 30)] == [5, 30]
+
+
 def test_the_round_does_not_follow_small_changes():
     before = chosen(780)
     assert [chosen(steps, before=before).inner_steps for steps in (700, 800, 900, 1440)] == [5, 5, 5, 10]
@@ -85,6 +90,7 @@ def test_every_fragment_has_a_lane(slots, data):
 @pytest.fixture
 def restless(monkeypatch):
     """Every record changes the round."""
+    monkeypatch.setattr(defaults, "_FIRST_ROUND", 12)
     following = {None: 4, 4: 12, 12: 1, 1: 6, 6: 4}
     monkeypatch.setattr(defaults, "_inner_steps", lambda *words: following[words[-1] and words[-1].inner_steps])
 
@@ -150,7 +156,7 @@ def test_the_round_changes_as_islands_come_and_go(tmp_path, monkeypatch, caplog)
         guests = []
 
         def invite(step):
-            if step == 15:
+            if step == 10:
                 guests.extend(sites.start(name, stop_at=40) for name in "bcd")
                 wait_for(lambda: len(sites.records()[-1].members) == 4, timeout=60)
 
@@ -159,10 +165,9 @@ def test_the_round_changes_as_islands_come_and_go(tmp_path, monkeypatch, caplog)
             guest.result(60)
         sites.merged_rows()
     in_force = {event["step"]: event["inner_steps"] for event in host.events if event["event"] == "settings"}
-    assert in_force[0] == 11
-    assert in_force[22] == 8
+    assert (in_force[0], in_force[5], in_force[16]) == (5, 11, 8)
     assert in_force[max(in_force)] == 11
-    assert [event["step"] for event in host.rounds][:4] == [11, 22, 30, 38]
+    assert [event["step"] for event in host.rounds][:4] == [5, 16, 24, 32]
     assert "In the rest of the run, each of 4 islands uploads about" in caplog.text
 
 

@@ -294,7 +294,7 @@ def test_settings_that_the_store_refuses_do_not_stay_in_the_run_folder(tmp_path,
     run_dir = tmp_path / "a"
     settings = TINY | {"diloco.store": tmp_path / "store", "diloco.inner_steps": 4, "run.steps": 12, "run.dir": run_dir}
     output_of(capsys, "train", *flags(settings | {"run.stop_after": 4}))
-    output_of(capsys, "train", run_dir, "--diloco.inner_steps", 2, status=2)
+    output_of(capsys, "train", run_dir, "--diloco.fragments", 2, status=2)
     output_of(capsys, "train", run_dir, "--optim.lr", 0.001, "--run.stop_after", 8)
     output_of(capsys, "train", run_dir)
     assert events(run_dir, "start")[-1]["config"]["optim"]["lr"] == 0.001

@@ -8,9 +8,10 @@ import pytest
 
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.cli import main
+from skerry.diloco.log import defaults
 from skerry.diloco.transport.sealing import Sealer
 from skerry.diloco.transport.secret import Credentials
-from tests.command import events
+from tests.command import events, flags
 from tests.diloco.fleet import Fleet
 
 UNBROKEN = [5.55158, 5.54807, 5.52824, 5.5385, 5.5243, 5.52024, 5.48013, 5.47534]
@@ -25,6 +26,8 @@ LOCAL = {
 }
 TWO_SITES = [3.49345, 3.47268, 3.46938]
 FOUR_SITES = [3.47962, 3.46745]
+# What that release chose for its samples, and so what their losses follow from.
+OUTER_STEP_OF_FORMAT_3 = {"diloco.outer_lr": 0.9, "diloco.outer_momentum": 0.45, "diloco.outer_embedding_scale": 1.41}
 BOTH = ["ahead", "behind"]
 SECRET = "the secret of a stored sample"
 SITES_DIGEST = "5ad3dc8f8c8ec1875bfb50756d82948e"
@@ -35,6 +38,10 @@ SHARES_DIGEST = "beb37b2b8c9efd9778c5c13a5eca0337"
 @pytest.fixture
 def enter(tmp_path, monkeypatch):
     return lambda name: monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(name), tmp_path / "copy"))
+
+
+def outer_step_of_format_3():
+    defaults._outer = lambda *words, **options: defaults.Outer(*OUTER_STEP_OF_FORMAT_3.values())
 
 
 def losses(run_dir):
@@ -106,7 +113,7 @@ def test_a_format_1_run_with_results_in_flight_resumes_from_its_token_store(tmp_
 @pytest.mark.parametrize("sample", list(LOCAL))
 def test_a_folder_of_direct_islands_goes_on_in_the_middle_of_a_round(enter, sample):
     enter(sample)
-    assert main(["train", "local"]) == 0
+    assert main(["train", "local", *flags(OUTER_STEP_OF_FORMAT_3 if sample == "format-3" else {})]) == 0
     assert losses("local/island-1")[-len(LOCAL[sample]) :] == pytest.approx(LOCAL[sample], abs=1e-3)
     first, second = (events(f"local/island-{number}", "round") for number in (0, 1))
     assert [(own["digest"], own["run_tokens"]) for own in first] == [
@@ -135,7 +142,12 @@ def test_two_sites_go_on_in_their_encrypted_store_of_format_1(tmp_path, enter, m
     assert SITES_DIGEST in capsys.readouterr().out
     with Fleet(tmp_path, store=Path("sites/store").resolve()) as fleet:
         for name in "ab":
-            fleet.resume(name, Path("sites", name).resolve(), {"diloco.store": fleet.settings["diloco.store"]})
+            fleet.resume(
+                name,
+                Path("sites", name).resolve(),
+                {"diloco.store": fleet.settings["diloco.store"]},
+                outer_step_of_format_3,
+            )
         fleet.wait("a", "b")
     assert losses("sites/b")[-3:] == pytest.approx(TWO_SITES, abs=1e-4)
     assert main(["verify", "sites/store"]) == 0

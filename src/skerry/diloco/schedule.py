@@ -60,6 +60,8 @@ class MergeSchedule:
     """It has begun this round after the others, so even without pacing it does not keep them waiting."""
     has_skipped: bool = False
     """It has come to the next merge early, for lack of rows."""
+    is_hurried: bool = False
+    """Another island waits at the next merge, so this one takes no further step before it."""
     resized_at: int = 0
     """The step at which it last learnt of a new length of round. It may be past merges of that one by then."""
 
@@ -110,8 +112,19 @@ class MergeSchedule:
         stride = length.stride(step_seconds, self.header.in_force.step_s) if is_paced else 1
         self.step = min(self.step + stride, self.header.steps)
         is_nearer_now = self.due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
-        if is_waited_for or (me.paces and is_nearer_now):
+        if me.paces and is_nearer_now:
             self.step = max(self.step, self.due)
+        self.is_hurried = is_waited_for
+        self._hurry()
+
+    def _hurry(self) -> None:
+        """To the next merge, by way of each landing before it, since that may bring the merge forward."""
+        if self.is_hurried:
+            self.step = max(self.step, self._next_event)
+
+    @property
+    def _next_event(self) -> int:
+        return min([self.due, *map(self._landing, self.in_flight[:1])])
 
     @property
     def due(self) -> int:
@@ -131,7 +144,7 @@ class MergeSchedule:
 
     def skip(self) -> None:
         """With no rows left, to the next step at which something is due."""
-        self.step = min([self.due, *map(self._landing, self.in_flight[:1])])
+        self.step = self._next_event
         self.has_skipped |= self.step == self.due
 
     def send(
@@ -163,6 +176,7 @@ class MergeSchedule:
         self.unsent_rows = 0
         self.is_late = False
         self.has_skipped = False
+        self.is_hurried = False
         self.fragments[fragment] = Unsent(lr_before=unsent.mean_lr)
         self.next_merge += 1
         return self.in_flight[-1]
@@ -173,7 +187,9 @@ class MergeSchedule:
             self.resized_at = int(self.step)
         self.header = header
         self.step = min(max(self.step, header.step), header.steps)
-        return self.in_flight.pop(0)
+        landed = self.in_flight.pop(0)
+        self._hurry()
+        return landed
 
     def let_in(self, header: Header) -> None:
         """Joining renews the lease, without a merge. Nothing may be in flight."""

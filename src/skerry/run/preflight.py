@@ -6,6 +6,7 @@ from pathlib import Path
 
 from skerry.checkpoint.format.manifest import Manifest
 from skerry.config import Config
+from skerry.config.diloco import USUAL_ROUND
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
 from skerry.parallel.mesh import check_rows, fewest_ranks, mesh_of
@@ -33,6 +34,8 @@ def _keys_for_islands(config: Config) -> list[str]:
     harmless = ["island"]
     if config.diloco.codec == "int4":  # The config.toml of every run folder of format 1 has it.
         harmless.append("codec")
+    if config.diloco.inner_steps == USUAL_ROUND:  # And those of formats 1 to 3 have this.
+        harmless.append("inner_steps")
     changed = [f"diloco.{key}" for key in config.diloco.changed() if key not in harmless]
     return [*changed, "data.share"] if config.data.share else changed
 

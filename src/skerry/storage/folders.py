@@ -1,5 +1,6 @@
 """Folders that the islands of several users write to."""
 
+import glob
 import os
 import stat
 import tempfile
@@ -12,7 +13,9 @@ from skerry.errors import InputError
 def check_shared_folder(folder: Path) -> None:
     """Raises InputError unless this user can do there all that a store needs. The folder need not exist yet."""
     there = next(own for own in [folder.absolute(), *folder.absolute().parents] if own.exists())
-    for own in [there, *folder.glob("*/"), *folder.glob("*/*/")]:
+    # Unlike pathlib's, this glob passes over a folder that another island has just deleted.
+    inside = [folder / own for pattern in ("*/", "*/*/") for own in glob.glob(pattern, root_dir=folder)]
+    for own in [there, *inside]:
         if not os.access(own, os.R_OK | os.W_OK | os.X_OK) and own.exists():
             raise InputError(
                 f"this user cannot write to {own}, and every island writes to the store. Give the sites' users a "

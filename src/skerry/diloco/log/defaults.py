@@ -17,6 +17,8 @@ _ROUNDS = 72
 """Times the root of the number of islands. The loss follows the number of rounds, and hardly gains from more."""
 _FEWEST_ROUNDS = 16
 """With fewer, making up for the loss would take longer than waiting for the link."""
+_FIRST_ROUND = 5
+"""At most, in steps. It times them, and the islands that start with the founder are in the run by its end."""
 _NEAR_FOR_THE_LOSS = 1.35
 _NEAR_FOR_THE_LINK = 1.12
 """A round stays as it is while it is within these factors of what each asks for."""
@@ -97,6 +99,8 @@ def choose(
     else:
         exchanging = _steps_of(fragments * merge_seconds, step_seconds)
         inner_steps = _inner_steps(given, steps, company.islands, exchanging, before)
+        if not step_seconds and given.inner_steps is None:
+            inner_steps = min(inner_steps, max(_FIRST_ROUND, given.delay or 0))
 
     if not step_seconds and len(speeds) > 1 and company.some_pace:
         merge_seconds += _HURRY_SECONDS

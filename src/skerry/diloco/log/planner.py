@@ -112,15 +112,20 @@ def _with_progress(
     merged_at = [min(at, step - 1) if tokens else at for at in header.merged_at]
     fragment = header.merges % header.fragments
     merged_at[fragment] = step
-    span = step - header.merged_at[fragment]
+    span = _span_of(offers)
     return replace(
         header,
         tokens=header.tokens + tokens,
         leases=header.leases.struck_off({name: ranges.count(own.rows) for name, own in contributions.items()}),
         merges=header.merges + 1,
         merged_at=merged_at,
-        spans=header.spans | ({fragment: span} if span and contributions else {}),
+        spans=header.spans | ({fragment: span} if span else {}),
     )
+
+
+def _span_of(offers: Sequence[Offer]) -> int:
+    """The steps that were really taken. An island that is hurried counts more."""
+    return max((offer.steps for offer in offers), default=0)
 
 
 def _next_header(header: Header, members: Sequence[Member], reached: int, size: ModelSize, keeps_round: bool) -> Header:
@@ -177,7 +182,7 @@ def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> Outer
         given.outer_decay,
     )
     fragment = before.merges % before.fragments
-    steps_ratio = (after.step - before.merged_at[fragment]) / before.spans.get(fragment, before.in_force.inner_steps)
+    steps_ratio = _span_of(offers) / before.spans.get(fragment, before.in_force.inner_steps)
     return OuterStep(
         kind=given.outer,
         lr=lr,
