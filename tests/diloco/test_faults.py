@@ -261,7 +261,8 @@ def test_descriptors_threads_and_memory_are_level_after_50_membership_changes(tm
 
 
 def test_islands_that_diverge_stop_and_go_on_from_a_healthy_checkpoint(corpus, tmp_path):
-    settings = {"run.steps": 60, "data.train": corpus, "checkpoint.every": 4, "checkpoint.keep": 1, "diloco.delay": 1}
+    settings = {"data.train": corpus, "checkpoint.every": 4, "checkpoint.keep": 1, "diloco.delay": 1}
+    settings["run.tokens"] = 2 * 60 * 64  # A length in steps would let an island that starts late skip some.
     with Fleet(tmp_path, settings | {"optim.decay": "none", "diloco.stall_timeout": 3}) as fleet:
         for changes, status in (({"run.stop_after": 14}, 0), ({"optim.lr": 1e30, "optim.max_skipped": 99}, 1), ({}, 0)):
             for name in "ab":
@@ -333,7 +334,12 @@ def test_a_joiner_is_waited_for_and_outlives_a_coordinator_that_loses_its_files(
         fleet.start_coordinator()
         for _ in range(3):
             fleet.await_round("founder", "joiner")
-    for event in fleet.rounds("founder"):
+    # If only one had the last merge, the other fetches it, and its next update has only the steps since.
+    changes = [event for name in ("founder", "joiner") for event in events(tmp_path / name, "member")]
+    healed = [event["step"] for event in changes if event["change"] == "healed"]
+    whole = [event for event in fleet.rounds("founder") if all(not 0 <= event["step"] - at <= 4 for at in healed)]
+    assert len(whole) >= 2
+    for event in whole:
         assert len({own["tokens"] for own in event["members"].values()}) == 1
 
 

@@ -12,7 +12,7 @@ from skerry.cli import main
 from skerry.report import page
 from skerry.report.history import read_history
 from skerry.report.serve import ReportServer
-from tests.command import events, wait_for
+from tests.command import wait_for
 from tests.diloco.fleet import Fleet, slow_steps
 
 
@@ -77,7 +77,7 @@ def test_chromium_draws_the_report_of_a_run_with_a_killed_and_rejoined_island(tm
         tmp_path, settings | {"log.diagnostics": ["layers", "histograms"], "log.diagnostics_every": 10}
     ) as fleet:
         fleet.start("a", before=slow_steps)
-        wait_for(lambda: events(tmp_path / "a", "settings"))  # Only an island that is not the founder is warned.
+        wait_for((tmp_path / "coordinator" / "run").exists)  # Only an island that is not the founder is warned.
         fleet.start("<b>", before=slow_steps)
         wait_for(lambda: len(fleet.rounds("<b>")) > 6)
         fleet.signal("<b>", signal.SIGKILL)
