@@ -42,8 +42,8 @@ def _pieces(run: Run, shard: SharedShard, prefix: Path) -> list[_Piece]:
 
 
 def _described(shard: StoredShard) -> SharedShard:
-    counts: dict[str, Any] = dict(shard.counts)
-    counts.pop("name", None)  # A prepared folder's list adds it, and it is no part of what the shard holds.
+    # The digest is of what the shard holds, so it leaves out the name that a prepared folder's list adds.
+    counts: dict[str, Any] = {key: value for key, value in shard.counts.items() if key != "name"}
     return SharedShard(digest(counts), counts, {"bin": shard.bytes, "idx": prepared.idx_bytes(shard.counts)})
 
 
