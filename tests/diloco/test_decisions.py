@@ -175,3 +175,13 @@ def test_an_island_that_is_hurried_counts_its_steps_only_up_to_the_merge_of_a_sh
     schedule.land(replace(header, chosen=replace(header.chosen, inner_steps=12), first_step=8))
     assert schedule.next_action(me) == "send"
     assert schedule.send(1.0).offer.step == 32
+
+
+def test_a_step_that_spans_many_rounds_takes_no_steps_from_the_run_when_the_round_changes():
+    me = member("a", paces=True)
+    header = founded([me, member("b", step_seconds=1.0)], settings(100, 5, delay=0)).after
+    schedule = MergeSchedule.at(header, 0)
+    schedule.add_step(me, targets=1, lr=1.0, step_seconds=40.0, is_waited_for=False)
+    assert (schedule.step, schedule.send(1.0).offer.step) == (40, 5)
+    schedule.land(replace(header, chosen=replace(header.chosen, inner_steps=6), first_step=-1))
+    assert schedule.send(1.0).offer.step == 11

@@ -1,6 +1,7 @@
 """The round that a run chooses for itself, and what happens when it changes."""
 
 import logging
+import time
 from dataclasses import replace
 from itertools import pairwise
 
@@ -16,7 +17,9 @@ from skerry.diloco.log.fragments import LaneSize, fragments_of
 from skerry.diloco.log.records import Link, Speed
 from skerry.diloco.merge.footprint import model_size
 from skerry.diloco.transport.costs import totals
-from tests.command import wait_for
+from skerry.run.step import Stepper
+from tests.command import events, wait_for
+from tests.diloco.fleet import Fleet
 from tests.diloco.threads import SPEC, Hub, Sites, drawn, train_on
 
 UNSET = dict.fromkeys(["diloco.inner_steps", "diloco.outer_lr", "diloco.outer_momentum"])
@@ -90,7 +93,6 @@ def test_every_fragment_has_a_lane(slots, data):
 @pytest.fixture
 def restless(monkeypatch):
     """Every record changes the round."""
-    monkeypatch.setattr(defaults, "_FIRST_ROUND", 12)
     following = {None: 4, 4: 12, 12: 1, 1: 6, 6: 4}
     monkeypatch.setattr(defaults, "_inner_steps", lambda *words: following[words[-1] and words[-1].inner_steps])
 
@@ -130,7 +132,8 @@ def test_the_outer_momentum_keeps_its_size_for_each_step_when_the_round_changes(
         for key in shared:
             mean = shared[key] - (local["a"][key] + 2 * local["b"][key]) / 3
             momenta[key] = momentum * min(3, (end - start) / steps_before) * momenta[key] + mean
-            shared[key] = shared[key] - lr * (mean + momentum * momenta[key])
+            own_lr = lr if mean.ndim > 1 else lr * round((1 - momentum) / lr, 2)
+            shared[key] = shared[key] - own_lr * (mean + momentum * momenta[key])
         steps_before = end - start
     assert momentum > 0.5
     for island in islands.values():
@@ -178,3 +181,25 @@ def test_a_run_sends_about_what_it_has_foreseen():
     foreseen = totals(in_force, model_size(DilocoConfig(), SPEC).update_bytes, 60)
     assert foreseen.rounds == len(island.rounds) == 60
     assert sum(event["bytes_sent"] for event in island.rounds) == pytest.approx(foreseen.uploaded, rel=0.3)
+
+
+def slow_first_step():
+    """As if it compiled."""
+    step = Stepper.step
+    pauses = iter([1.5])
+    Stepper.step = lambda *arguments: (time.sleep(next(pauses, 0.02)), step(*arguments))[1]
+
+
+@pytest.mark.slow
+def test_islands_that_start_one_by_one_on_the_defaults_lose_no_merge(tmp_path):
+    settings = UNSET | {"data.train": "builtin", "data.val_fraction": 0, "model.vocab_size": None, "run.steps": 150}
+    with Fleet(tmp_path, settings, store=tmp_path / "store") as fleet:
+        for count, name in enumerate("abc", 1):
+            fleet.start(name, before=slow_first_step)
+            fleet.await_round(*"abc"[:count])
+        fleet.wait(*"abc")
+        fleet.assert_one_history(*"abc")
+    members = [own for event in fleet.rounds("a") for own in event["members"].values()]
+    assert not [own for own in members if "left_out" in own]
+    assert max(own.get("step_s") or 0 for own in members) < 1.5
+    assert not any(events(tmp_path / name, "rollback") for name in "abc")

@@ -183,11 +183,11 @@ class MergeSchedule:
 
     def land(self, header: Header) -> InFlight:
         """The oldest fragment in flight, whose merge has led to `header`."""
+        landed = self.in_flight.pop(0)
         if header.in_force.inner_steps != self.header.in_force.inner_steps:
-            self.resized_at = int(self.step)
+            self.resized_at = min(int(self.step), landed.lands_at)  # A slow island's one step may span many rounds.
         self.header = header
         self.step = min(max(self.step, header.step), header.steps)
-        landed = self.in_flight.pop(0)
         self._hurry()
         return landed
 

@@ -40,6 +40,7 @@ class _StepTimer:
         """What a step takes, as the ranks last agreed."""
         self._timeout = timeout
         self._recent: deque[float] = deque(maxlen=9)
+        self._is_warm = False
         self._began = self._last_alive = time.monotonic()
 
     def begin(self) -> None:
@@ -47,7 +48,9 @@ class _StepTimer:
 
     def end(self) -> None:
         self.note_alive()
-        self._recent.append(self._last_alive - self._began)
+        if self._is_warm:  # A job's first step may compile, and would make a fast island seem the slowest.
+            self._recent.append(self._last_alive - self._began)
+        self._is_warm = True
 
     def agree(self, world: World) -> None:
         if self._recent:

@@ -18,7 +18,7 @@ _ROUNDS = 72
 _FEWEST_ROUNDS = 16
 """With fewer, making up for the loss would take longer than waiting for the link."""
 _FIRST_ROUND = 5
-"""At most, in steps. It times them, and the islands that start with the founder are in the run by its end."""
+"""At most, in steps. The islands time their steps in it, and one that starts a little late misses little."""
 _NEAR_FOR_THE_LOSS = 1.35
 _NEAR_FOR_THE_LINK = 1.12
 """A round stays as it is while it is within these factors of what each asks for."""
@@ -34,8 +34,8 @@ _QUICK_SECONDS = 0.2
 _TRIPS = 10
 """The requests of a merge that have to wait for each other."""
 _TRIPS_FOR_SHARES = 5
-OFFER_BYTES = 1000
-"""Of an offer, and of each island's part in a record. They count where the model is small and the link slow."""
+_OFFER_BYTES = 1000
+"""Also of each island's part in a record."""
 _HURRY_SECONDS = 1.0
 """Until steps have been timed, a slow island learns that a merge is due only by polling."""
 _MOST_RESCALE = 3.0
@@ -76,6 +76,24 @@ class Outer(NamedTuple):
     embedding_scale: float
 
 
+class _Pace(NamedTuple):
+    step_seconds: float | None
+    """The fastest island's. None until steps have been timed."""
+    merge_seconds: float
+    fragments: int
+
+    @property
+    def exchanging(self) -> float:
+        """The steps that pass in a round's merges. 0 if those are quick, and until steps have been timed."""
+        seconds = self.fragments * self.merge_seconds
+        return seconds / self.step_seconds if self.step_seconds and seconds >= _QUICK_SECONDS else 0.0
+
+
+def small_objects_bytes(islands: int) -> int:
+    """Of an offer and a record. They count where the model is small and the link slow."""
+    return _OFFER_BYTES * (1 + islands)
+
+
 def choose(
     given: DilocoConfig, size: ModelSize, steps: int, company: Company, before: Chosen | None, keeps_round: bool = False
 ) -> Chosen:
@@ -88,25 +106,20 @@ def choose(
     down = max(1.0, min(own.link.down for own in speeds))
     busy_seconds = traffic.sent / up + traffic.received / down + max(own.merge_seconds for own in speeds)
     trips = _TRIPS + (_TRIPS_FOR_SHARES if traffic.mean_codec else 0)
-    latency = trips * max(own.link.round_trip for own in speeds) + OFFER_BYTES * (1 + len(speeds)) / up
+    latency = trips * max(own.link.round_trip for own in speeds) + small_objects_bytes(len(speeds)) / up
     fragments = before.fragments if before else _fragments(given, size.lanes, busy_seconds, latency)
     merge_seconds = busy_seconds / fragments + latency
 
     timed_steps = [own.step_seconds for own in speeds if own.step_seconds]
-    step_seconds = min(timed_steps, default=before.step_s if before else None)
+    pace = _Pace(min(timed_steps, default=before.step_s if before else None), merge_seconds, fragments)
     if before and keeps_round:
         inner_steps = before.inner_steps
     else:
-        exchanging = _steps_of(fragments * merge_seconds, step_seconds)
-        inner_steps = _inner_steps(given, steps, company.islands, exchanging, before)
-        if not step_seconds and given.inner_steps is None:
-            inner_steps = min(inner_steps, max(_FIRST_ROUND, given.delay or 0))
+        inner_steps = _inner_steps(given, steps, company.islands, pace, before)
 
-    if not step_seconds and len(speeds) > 1 and company.some_pace:
-        merge_seconds += _HURRY_SECONDS
-    # Even equal islands end a round at different times, and without this slack all wait for the last.
-    slack = inner_steps // 10 if len(speeds) > 1 else 0
-    delay = _delay(given, steps, inner_steps, fragments, merge_seconds, step_seconds, slack, before)
+    if not pace.step_seconds and len(speeds) > 1 and company.some_pace:
+        pace = pace._replace(merge_seconds=merge_seconds + _HURRY_SECONDS)
+    delay = _delay(given, steps, inner_steps, len(speeds), pace, before)
     outer = _outer(given, company, lateness=delay / inner_steps)
     return Chosen(
         inner_steps=inner_steps,
@@ -118,8 +131,8 @@ def choose(
         outer_momentum=outer.momentum,
         outer_embedding_scale=outer.embedding_scale,
         islands=len(speeds),
-        exchange_s=round(merge_seconds, 3),
-        step_s=step_seconds,
+        exchange_s=round(pace.merge_seconds, 3),
+        step_s=pace.step_seconds,
     )
 
 
@@ -136,55 +149,42 @@ def _fragments(given: DilocoConfig, lanes: Sequence[LaneSize], busy_seconds: flo
     return min(range(1, max(1, most) + 1), key=lambda fragments: largest_part(lanes, fragments))
 
 
-def _steps_of(seconds: float, step_seconds: float | None) -> float:
-    """That pass in an exchange. 0 for one that is quick, and until steps have been timed."""
-    return seconds / step_seconds if step_seconds and seconds >= _QUICK_SECONDS else 0.0
-
-
 def round_for_the_loss(steps: int, islands: float) -> float:
     """The steps of a round where the link sets no limit."""
     rounds = _ROUNDS * math.sqrt(max(2, islands))
     return max(1, min(USUAL_ROUND, steps / rounds))
 
 
-def _inner_steps(given: DilocoConfig, steps: int, islands: float, exchanging: float, before: Chosen | None) -> int:
-    """`exchanging` is the steps that a round's merges take."""
+def _inner_steps(given: DilocoConfig, steps: int, islands: float, pace: _Pace, before: Chosen | None) -> int:
     if given.inner_steps is not None:
         return given.inner_steps
     if given.delay and given.delay_rule == "zeroband":
         return given.delay
     for_loss = round_for_the_loss(steps, islands)
-    for_snapshots = min(exchanging / UPDATE_BYTES_A_SNAPSHOT_BYTE, steps // _STEPS_FOR_A_SPARE_ONE)
-    for_link = min(math.ceil(exchanging + for_snapshots), steps // _FEWEST_ROUNDS)
+    for_snapshots = min(pace.exchanging / UPDATE_BYTES_A_SNAPSHOT_BYTE, steps // _STEPS_FOR_A_SPARE_ONE)
+    for_link = min(math.ceil(pace.exchanging + for_snapshots), steps // _FEWEST_ROUNDS)
     shortest = max(for_loss / _NEAR_FOR_THE_LOSS, for_link / _NEAR_FOR_THE_LINK)
     longest = max(for_loss * _NEAR_FOR_THE_LOSS, for_link * _NEAR_FOR_THE_LINK)
     wanted = max(round(for_loss), for_link)
     if before and shortest <= before.inner_steps <= longest:
         wanted = before.inner_steps
+    if not pace.step_seconds:
+        wanted = min(wanted, _FIRST_ROUND)
     return max(wanted, given.delay or 1)
 
 
-def _delay(
-    given: DilocoConfig,
-    steps: int,
-    inner_steps: int,
-    fragments: int,
-    merge_seconds: float,
-    step_seconds: float | None,
-    slack: int,
-    before: Chosen | None,
-) -> int:
+def _delay(given: DilocoConfig, steps: int, inner_steps: int, islands: int, pace: _Pace, before: Chosen | None) -> int:
     """Steps enough to hide a merge. It rises at once, and falls only when well above the need."""
     if given.delay is not None:
         return min(given.delay, inner_steps)
     if given.delay_rule == "zeroband":
         return inner_steps
-    if merge_seconds >= _QUICK_SECONDS and not step_seconds:
-        return ceil_div(inner_steps, 2 * fragments)
+    if pace.merge_seconds >= _QUICK_SECONDS and not pace.step_seconds:
+        return ceil_div(inner_steps, 2 * pace.fragments)
 
-    merging = _steps_of(fragments * merge_seconds, step_seconds) / fragments
-    if merging * fragments < 0.005 * inner_steps:
-        merging = 0.0
+    merging = pace.exchanging / pace.fragments if pace.exchanging >= 0.005 * inner_steps else 0.0
+    # Even equal islands end a round at different times, and without this slack all wait for the last.
+    slack = inner_steps // 10 if islands > 1 else 0
     spare = merging / 2 + slack
     if given.inner_steps is None:  # One who sets the round has put speed first.
         spare = min(spare, steps // _STEPS_FOR_A_SPARE_ONE)
@@ -229,6 +229,12 @@ def _unless_given(given: float | None, default: float) -> float:
     return round(default, 2) if given is None else given
 
 
+def vector_scale(given: DilocoConfig, chosen: Chosen) -> float:
+    """Vectors move only as far as the mean does. Their gradients have little noise, so that is not too short."""
+    is_chosen = given.outer == "nesterov" and given.outer_lr is None and given.outer_momentum is None
+    return round((1 - chosen.outer_momentum) / chosen.outer_lr, 2) if is_chosen and chosen.outer_momentum else 1.0
+
+
 def rescale(given: DilocoConfig, offers: Sequence[Offer], steps_ratio: float) -> float:
     """Updates go with the learning rate and the steps, and momentum from larger ones would carry too far.
 
@@ -242,5 +248,5 @@ def rescale(given: DilocoConfig, offers: Sequence[Offer], steps_ratio: float) ->
 
 def inner_steps_to_keep_up(chosen: Chosen) -> int | None:
     """If a round's exchanges clearly outlast its steps, the `inner_steps` at which they would not."""
-    needed = math.ceil(_steps_of(chosen.exchange_s * chosen.fragments, chosen.step_s))
+    needed = math.ceil(_Pace(chosen.step_s, chosen.exchange_s, chosen.fragments).exchanging)
     return math.ceil(1.25 * needed) if chosen.inner_steps < needed / _NEAR_FOR_THE_LINK else None

@@ -56,8 +56,9 @@ def plan_merge(run: Run, header: Header, last: Record, offers: Mapping[str, Stor
     fragment = header.merges % header.fragments
     contributions = weighing.contributions(taken, clips)
 
-    after = _with_progress(header, [own.offer for own in taken.values()], contributions, members)
-    reached = max((own.offer.lands_at for own in taken.values()), default=0)
+    taken_offers = [own.offer for own in taken.values()]
+    after = _with_progress(header, taken_offers, contributions, members)
+    reached = max((offer.lands_at for offer in taken_offers), default=0)
     after = _next_header(after, members, reached, size, keeps_round=False)
     if after.steps > after.step:  # The next merge has all its steps, even if this one came early or the round changes.
         after = replace(after, first_step=after.first_step + after.step - after.scheduled(header.merges))
@@ -87,7 +88,7 @@ def plan_merge(run: Run, header: Header, last: Record, offers: Mapping[str, Stor
         dealt = Shares(mean_codec, shares.deal(size.lanes, header, names))
     merge = Merge(
         fragment=fragment,
-        outer_step=_outer_step(header, after, [own.offer for own in taken.values()]),
+        outer_step=_outer_step(header, after, taken_offers),
         contributions=contributions,
         updates=updates,
         shares=dealt,
@@ -187,6 +188,7 @@ def _outer_step(before: Header, after: Header, offers: Sequence[Offer]) -> Outer
         kind=given.outer,
         lr=lr,
         embedding_scale=chosen.outer_embedding_scale,
+        vector_scale=defaults.vector_scale(given, chosen),
         momentum=chosen.outer_momentum,
         beta2=given.outer_beta2,
         weight_decay=given.outer_weight_decay,

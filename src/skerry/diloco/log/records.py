@@ -277,6 +277,8 @@ class OuterStep:
     kind: str
     lr: float
     embedding_scale: float = 1.0
+    vector_scale: float = 1.0
+    """Of the step's move, for the norms' gains and the biases."""
     momentum: float
     beta2: float
     weight_decay: float

@@ -1,7 +1,7 @@
 """Lanes: the pieces in which a model crosses the wire. They depend on the model alone, never on a layout."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div, round_up
@@ -26,7 +26,8 @@ class Lane:
     pieces: list[Piece]
     embedding: bool
     """It holds rows of an input embedding that is not also the head."""
-    all_slots: tuple[int, ...] = ()
+    all_slots: tuple[int, ...]
+    """Of the model's lanes, in order."""
 
     @property
     def filled(self) -> int:
@@ -35,6 +36,11 @@ class Lane:
     @property
     def length(self) -> int:
         return round_up(self.filled, BLOCK)
+
+    @property
+    def vectors(self) -> slice:
+        """They follow the matrices."""
+        return slice(sum(piece.box.numel for piece in self.pieces if not _is_vector(piece)), self.filled)
 
     def fragment(self, fragments: int) -> int:
         return fragments_of(self.all_slots, fragments)[self.index]
@@ -66,19 +72,18 @@ def lanes_of(spec: ModelSpec) -> list[Lane]:
         group = _LaneKind(spec.layer_of(name), embedding=name == spec.embedding and name != spec.head)
         groups.setdefault(group, []).extend(Piece(name, box) for box in boxes if box.numel)
 
-    lanes: list[Lane] = []
+    filled: list[tuple[_LaneKind, list[Piece]]] = []
     for group, pieces in groups.items():
         room = 0  # Stays at least 1 once the group has a lane.
         for piece in sorted(pieces, key=_is_vector):
             rides_along = _is_vector(piece) and room > 0  # A vector is too small to be worth a lane.
             if piece.box.numel > room and not rides_along:
-                slot = len(lanes) if group.layer is None else group.layer
-                lanes.append(Lane(len(lanes), slot, [], group.embedding))
+                filled.append((group, []))
                 room = most
-            lanes[-1].pieces.append(piece)
+            filled[-1][1].append(piece)
             room = max(1, room - piece.box.numel)
-    slots = tuple(lane.slot for lane in lanes)
-    return [replace(lane, all_slots=slots) for lane in lanes]
+    slots = tuple(index if group.layer is None else group.layer for index, (group, _) in enumerate(filled))
+    return [Lane(index, slots[index], pieces, group.embedding, slots) for index, (group, pieces) in enumerate(filled)]
 
 
 def _is_vector(piece: Piece) -> bool:

@@ -55,9 +55,15 @@ class LaneState:
 
     def apply(self, result: Result, landing: Landing | None = None) -> float:
         """The outer step. Returns the squared norm of the mean update."""
+        before = self.weights[result.vectors].copy()
         squared_norm = self._apply_fused(result, landing)
         if squared_norm is None:
             squared_norm = self._apply_any(result, landing)
+        if result.step.vector_scale != 1:
+            taken_back = (before - self.weights[result.vectors]) * f32(1 - result.step.vector_scale)
+            self.weights[result.vectors] += taken_back
+            if landing:
+                landing.change[result.vectors] += taken_back
         self.seal(self.version + 1)
         return squared_norm
 
@@ -77,7 +83,7 @@ class LaneState:
     def _apply_fused(self, result: Result, landing: Landing | None) -> float | None:
         """None, with nothing changed, unless it is a merge that the kernel can take."""
         length = len(self.weights)
-        step, summands = result
+        step, summands, _ = result
         if step.kind != "nesterov" or step.weight_decay:
             return None
         if not all(isinstance(own.codec, Entropy) for own in summands):

@@ -113,3 +113,5 @@ class Result(NamedTuple):
 
     step: OuterStep
     summands: list[Summand]
+    vectors: slice = slice(0)
+    """Where the lane has its vectors."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 from skerry.arithmetic import ceil_div
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log import shares
-from skerry.diloco.log.defaults import OFFER_BYTES
+from skerry.diloco.log.defaults import small_objects_bytes
 from skerry.diloco.log.header import Chosen
 from skerry.diloco.log.reading import LONGEST_PAUSE
 from skerry.diloco.log.snapshots import UPDATE_BYTES_A_SNAPSHOT_BYTE
@@ -62,7 +62,7 @@ def totals(chosen: Chosen, update_bytes: Mapping[str, int], steps: int) -> Total
     islands = chosen.islands
     rounds = ceil_div(steps, chosen.inner_steps)
     sent, received, _ = shares.traffic(update_bytes, chosen.codec, islands)
-    small_objects = chosen.fragments * OFFER_BYTES * (1 + islands)
+    small_objects = chosen.fragments * small_objects_bytes(islands)
     snapshots = update_bytes[chosen.codec] / UPDATE_BYTES_A_SNAPSHOT_BYTE
     return Totals(rounds, rounds * (sent + small_objects + snapshots), rounds * islands * (received + small_objects))
 

@@ -268,7 +268,7 @@ class Transfer:
             else:
                 summands = self._summands(merge, lane.index)
                 assert len(summands) == len(merge.updates)
-            results[lane.index] = Result(merge.outer_step.for_lane(lane.embedding), summands)
+            results[lane.index] = Result(merge.outer_step.for_lane(lane.embedding), summands, lane.vectors)
 
         own = merge.contributions.get(me or "")
         squared_norm = self._state.commit(results, self._own, own if own and own.offer == self._offer else None)
