@@ -52,8 +52,8 @@ def save_tokenizer(folder, template=TEMPLATE, specials=("<turn>", "<end>"), bos=
     return folder
 
 
-def chat_model(kind, folder, tokenizer):
+def chat_model(kind, folder, tokenizer, **changes):
     """Saves a model with that tokenizer. Returns it, and the settings that train it."""
-    model = saved_model(kind, folder)
+    model = saved_model(kind, folder, **changes)
     shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
     return model, NO_MODEL_KEYS | {"model.name": folder, "data.seq_len": 64}

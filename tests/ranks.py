@@ -47,7 +47,7 @@ def assembled(config, world=None, initialised=True):
     data = open_data(config, world, inputs, spec.vocab_size, {})
     model = build_model(config, spec, world)
     for part in model.parts.values():
-        part.tensor.fill_(float("nan"))
+        part.tensor.fill_(float("nan") if part.tensor.is_floating_point() else 255)
     stepper = Stepper(config, model, world, Observer(config, world))
     if not initialised:
         spec.initialise = lambda parts, seed: None

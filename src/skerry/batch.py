@@ -24,6 +24,14 @@ class Batch:
     """On the CPU, int32: 0, then the end of each segment of the B x T tokens. None if each row is one."""
     scored: torch.Tensor | None = None
     """Which of this rank's share of the B x T tokens the head has to see, where some have no target. None for all."""
+    host_inputs: torch.Tensor | None = None
+    """`inputs` as they were on the CPU, if they came from there."""
+
+    @property
+    def all_bounds(self) -> torch.Tensor:
+        """`bounds`, even if each row is one segment."""
+        rows, length = self.inputs.shape
+        return torch.arange(rows + 1, dtype=torch.int32) * length if self.bounds is None else self.bounds
 
     @property
     def is_real(self) -> torch.Tensor:
@@ -34,7 +42,7 @@ class Batch:
         moved = (t.to(device, non_blocking=True) for t in (self.inputs, self.targets, self.positions))
         inputs, targets, positions = moved
         scored = None if self.scored is None else self.scored.to(device, non_blocking=True)
-        return Batch(inputs, targets, positions, self.bounds, scored)
+        return Batch(inputs, targets, positions, self.bounds, scored, self.inputs if self.inputs.is_cpu else None)
 
 
 @dataclass(frozen=True)

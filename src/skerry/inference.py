@@ -5,6 +5,7 @@ Each takes a run, a checkpoint, an export, an adapter, or a model on the Hub.
 
 import datetime
 import gc
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -34,15 +35,21 @@ from skerry.metrics.meter import scores
 from skerry.models import peft
 from skerry.models.build import build_model
 from skerry.models.hf.architecture import auto_class_of
+from skerry.models.hf.experts import use_grouped_kernels
 from skerry.models.hub import HUB_ID, ModelSource
+from skerry.models.quantized.layers import PACKED
 from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
-from skerry.models.tuning import merged
+from skerry.models.tuning import TunedSpec, merged
 from skerry.models.unread import check_all_is_read
 from skerry.objectives.likelihood import Likelihood
 from skerry.parallel import device as devices
+from skerry.parallel.mesh import Mesh
+from skerry.parallel.parts import Part
 from skerry.parallel.world import open_world
 from skerry.run.step import summed_loss
+
+log = logging.getLogger(__name__)
 
 
 class ModelLocation(NamedTuple):
@@ -84,6 +91,15 @@ def _data_defaults(saved: Checkpoint, own_data: bool) -> dict[str, object]:
     return data
 
 
+def _say_which_base(spec: ModelSpec, is_run: bool) -> None:
+    if not isinstance(spec, TunedSpec):
+        return
+    if spec.quantization:
+        log.info("The base is in %s%s.", spec.quantization.format, ", as it was in training" if is_run else "")
+    elif spec.lora and not is_run:
+        log.info("The adapter is on its base as that is published, with no rounding.")
+
+
 @contextmanager
 def _in_memory() -> Iterator[None]:
     try:
@@ -95,6 +111,8 @@ def _in_memory() -> Iterator[None]:
 def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
     trained = place.trained()
     named = {key.replace("-", "_") for key, _ in flags}
+    if trained and "model.quantize" in named:
+        raise InputError("a run is scored on the base that it was trained on. Remove --model.quantize.")
     if trained:
         defaults = {"data": _data_defaults(trained.saved, own_data="data.val" in named)}
         defaults["run"] = {"seed": trained.saved.manifest.settings.run.seed}  # It draws a `data.limit`.
@@ -112,6 +130,7 @@ def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
     spec = trained.spec if trained else model_spec(config, inputs.vocab_size)
     if spec.weights:
         check_all_is_read(spec)
+    _say_which_base(spec, is_run=bool(trained))
     sizing = Sizing()
     if "data.seq_len" not in named and "data.val" in named:
         sizing = WholeConversations(spec.context)
@@ -156,12 +175,27 @@ class Loaded(NamedTuple):
     chat_date: datetime.date | None = None
 
 
-def _assembled(spec: ModelSpec, settings: Mapping[str, Any], weights: Mapping[str, torch.Tensor]) -> Any:
-    model = spec.files.hf_model(dict(settings))
+def _holding(model: Any, weights: Mapping[str, torch.Tensor]) -> Any:
     # A tied matrix is held once, so the head may be missing until it is tied again.
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()
     return model
+
+
+def _still_quantised(trained: TrainedModel, spec: TunedSpec, settings: Mapping[str, Any]) -> Any:
+    """With its adapters beside the packed weights. Merged, it might not fit the device that trained it."""
+    model = spec.files.hf_model(dict(settings))
+    use_grouped_kernels(model)
+    spec.equip(model, Mesh(), torch.float32)
+    weights = {}
+    for key, empty in model.named_parameters():
+        name = key.removesuffix(PACKED)
+        if spec.layer_of(name) is None:
+            weights[key] = trained.tensor(name)
+        else:
+            weights[key] = torch.empty_like(empty, device="cpu")
+            trained.fill({name: Part.whole(weights[key])})
+    return _holding(model, weights | {name: trained.tensor(name) for name in trained.held - spec.shapes().keys()})
 
 
 def _as_published(config: Config) -> Any:
@@ -182,10 +216,14 @@ def _on_the_host(place: ModelLocation) -> Loaded:
     generation = None
     chat_date = None
     if trained := place.trained():
+        _say_which_base(trained.spec, is_run=True)
         tokenizer = trained.tokenizer
         settings, generation = settings_of(trained, tokenizer if trained.record else None, is_whole=True)
-        names = [*trained.spec.untuned.shapes(), *trained.held - trained.spec.shapes().keys()]
-        model = _assembled(trained.spec, settings, {name: trained.tensor(name) for name in names})
+        if isinstance(trained.spec, TunedSpec) and trained.spec.packings:
+            model = _still_quantised(trained, trained.spec, settings)
+        else:
+            names = [*trained.spec.untuned.shapes(), *trained.held - trained.spec.shapes().keys()]
+            model = _holding(trained.spec.files.hf_model(settings), {name: trained.tensor(name) for name in names})
         generation = generation or {"eos_token_id": stop_ids(settings) or None}
         if date := trained.saved.manifest.config["data"].get("chat_date"):
             chat_date = datetime.date.fromisoformat(date)
@@ -195,10 +233,11 @@ def _on_the_host(place: ModelLocation) -> Loaded:
         if adapter := config.lora.adapter:
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
             check_all_is_read(spec)
+            _say_which_base(spec, is_run=False)
             weights = {
                 name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
             }
-            model = _assembled(spec, spec.files.hf_config(), weights)
+            model = _holding(spec.files.hf_model(spec.files.hf_config()), weights)
             sources = [ModelSource(adapter), ModelSource(config.model.name, config.model.revision)]
             generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
         else:

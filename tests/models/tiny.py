@@ -47,6 +47,27 @@ OTHERS = {
     "llama dynamic": GROUPED
     | {"max_position_embeddings": 6, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
 }
+DELTA = GROUPED | {"layer_types": ["linear_attention", "full_attention"], "eos_token_id": 1}
+DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_num_value_heads": 4, "linear_value_head_dim": 6}
+DELTA |= {"head_dim": 16, "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 1e3}}
+SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 8}
+INDEXED = {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8, "indexer_n_heads": 8}
+INDEXED |= {"indexer_head_dim": 16, "indexer_budget": 8}
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 16, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+HYBRIDS = {
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | SHARED,
+    "qwen3_next": DELTA | SHARED,
+    "olmo_hybrid": {key: value for key, value in DELTA.items() if key != "rope_parameters"},
+    "qwen4_text": DELTA | INDEXED,
+    "qwen4_moe_text": DELTA | SHARED | INDEXED | NGRAMS,
+}
+MIXTURES = {
+    "glm4_moe": MIXTURE | {"n_routed_experts": 4, "first_k_dense_replace": 1},
+    "gemma4_text": GROUPED
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+    | {"global_head_dim": 8, "hidden_size_per_layer_input": 0, "sliding_window": 4},
+}
 NO_MODEL_KEYS = dict.fromkeys(f"model.{key}" for key in ("dim", "layers", "heads", "kv_heads", "ffn_dim", "vocab_size"))
 
 
@@ -63,7 +84,7 @@ def saved_model(kind, folder, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    settings = copy.deepcopy((KINDS | NATIVE | OTHERS)[kind] | changes)
+    settings = copy.deepcopy((KINDS | NATIVE | OTHERS | HYBRIDS | MIXTURES)[kind] | changes)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.split()[0], **settings))
     with torch.no_grad():
         for parameter in model.parameters():

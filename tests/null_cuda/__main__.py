@@ -9,7 +9,7 @@ from tests.null_cuda.install import RELEASES, environment
 
 parser = argparse.ArgumentParser(prog="python -m tests.null_cuda", description=__doc__)
 parser.add_argument("--torch", choices=RELEASES, default="newest")
-parser.add_argument("--card", default="h100", help="h100, a100, 4090, 3090, t4 or b200")
+parser.add_argument("--card", default="h100", help="h100, a100, 4090, 3090, 3060, 4060, t4 or b200")
 parser.add_argument("--gpus", type=int, default=1)
 parser.add_argument("command", nargs=argparse.REMAINDER)
 args = parser.parse_args()

@@ -74,6 +74,8 @@ static const Card CARDS[] = {
     {"a100", "NVIDIA A100-SXM4-80GB", 8, 0, 81151, 108, 2048, 163, 40},
     {"4090", "NVIDIA GeForce RTX 4090", 8, 9, 24080, 128, 1536, 99, 72},
     {"3090", "NVIDIA GeForce RTX 3090", 8, 6, 24135, 82, 1536, 99, 6},
+    {"3060", "NVIDIA GeForce RTX 3060", 8, 6, 11910, 28, 1536, 99, 3},
+    {"4060", "NVIDIA GeForce RTX 4060", 8, 9, 7806, 24, 1536, 99, 24},
     {"t4", "Tesla T4", 7, 5, 14913, 40, 1024, 64, 4},
     {"b200", "NVIDIA B200", 10, 0, 182632, 148, 2048, 227, 126},
 };
@@ -534,7 +536,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *st
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *stub) {
-    const int version = 10 * card()->major + card()->minor;
+    // torch has no build for 8.9. Such a card runs that for 8.6, and CUB refuses a version that it was not built for.
+    const int version = 10 * card()->major + (card()->minor == 9 ? 6 : card()->minor);
     *attributes = (struct cudaFuncAttributes){
         .maxThreadsPerBlock = 1024,
         .numRegs = 32,

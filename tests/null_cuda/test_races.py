@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from skerry.checkpoint.save import saver
 from skerry.diloco.merge import gather, state
@@ -22,11 +23,13 @@ RUN = {"model.dim": 64, "data.micro_batch_size": 1, "run.steps": 4, "checkpoint.
 MERGING = {"diloco.inner_steps": 2, "diloco.delay": 1, "diloco.pacing": False}
 # The host divides by what it reads from the card, which is zero, so its weights are not finite.
 OFFLOAD = {"parallel.cpu_offload": True, "optim.on_divergence": "warn"}
+STREAMED = {"model.quantize": "nf4", "lora.rank": 4, "model.layers": 4, "parallel.host_blocks": 3}
 # Each takes one wait out.
 PLANTED = {
     "a wave": lambda: mock.patch.object(parts, "AllToAll", lambda moves, pieces, work: AllToAll(moves, pieces)),
     "an offloaded update": lambda: mock.patch.object(muon, "synchronize"),
     "a save": lambda: mock.patch.object(saver, "synchronize"),
+    "a streamed block": lambda: mock.patch.object(torch.cuda.Event, "wait"),
     "a merge": lambda: mock.patch.object(gather, "Fence"),
 }
 
@@ -65,6 +68,7 @@ def test_a_run_that_saves_and_merges_has_no_race(corpus, tmp_path, ranks, settin
     [
         ("a wave", 2, {"checkpoint.enabled": False, "checkpoint.every": None}, "muon.py"),
         ("an offloaded update", 1, OFFLOAD, "muon.py"),
+        ("a streamed block", 1, STREAMED, "streaming.py"),
         ("a save", 1, {}, "saver.py"),
         ("a merge", 1, MERGING | {"checkpoint.enabled": False, "checkpoint.every": None}, "gather.py"),
     ],
@@ -74,3 +78,10 @@ def test_a_planted_race_is_seen(tmp_path, planted, ranks, settings, place):
     places = {"run.dir": tmp_path / "run", "diloco.store": tmp_path / "store" if planted == "a merge" else None}
     found, _ = on_card("h100", races, RUN | places | settings, planted, ranks=ranks)
     assert any(place in race for race in found)
+
+
+def test_streamed_blocks_have_no_race(tmp_path):
+    unsaved = {"run.dir": tmp_path, "checkpoint.enabled": False, "checkpoint.every": None}
+    found, streams = on_card("3060", races, RUN | STREAMED | unsaved, None)
+    assert not found, "\n".join(found)
+    assert len(streams) == 2

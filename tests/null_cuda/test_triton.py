@@ -7,8 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+from skerry.models.quantized import codes
+from skerry.models.quantized.formats import Packing
 from skerry.optim.newton_schulz import orthogonalise
-from skerry.parallel import experts
+from skerry.parallel import experts, grouped
 from tests.models.references import check_experts
 from tests.optim.references import plain_newton_schulz
 
@@ -88,3 +90,32 @@ def check_grouped(_, *arguments):
 )
 def test_tokens_through_experts(interpreted, dtype, tokens, dim, width, keeps_hidden):
     interpreted(check_grouped, dtype, tokens, dim, width, keeps_hidden)
+
+
+def check_decode(gpu, format, block):
+    packing = Packing(format, block, 1, 70, block)
+    blocks = codes.rounded(torch.randn(70, block), format)
+    found = torch.full((70, block), torch.nan)
+    gpu.decode(blocks, codes.levels_of(format, blocks.device), found)
+    assert torch.equal(found, codes.decoded(blocks, packing, torch.float32)[0])
+
+
+@pytest.mark.parametrize(("format", "block"), [("nf4", 64), ("mxfp4", 32), ("int8", 333), ("fp8", 16)])
+def test_decoding_gives_the_cpus_bits(interpreted, format, block):
+    interpreted(check_decode, format, block)
+
+
+def check_grouped_linear(_, is_transposed):
+    grouped.has_grouped_kernels = lambda device, dtype: True
+    x, stack = torch.randn(150, 33, requires_grad=True), torch.randn(3, 33, 33, requires_grad=True)
+    found = grouped.grouped_linear(x, stack, torch.tensor([0, 140, 140, 147], dtype=torch.int32), is_transposed)
+    matrices = stack if is_transposed else stack.mT
+    expected = torch.cat([x[:140] @ matrices[0], x[140:147] @ matrices[2], 0 * x[147:]])
+    grad = torch.randn(150, 33)
+    results = ([out, *torch.autograd.grad(out, (x, stack), grad)] for out in (found, expected))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_product_with_a_stack(interpreted, is_transposed):
+    interpreted(check_grouped_linear, is_transposed)

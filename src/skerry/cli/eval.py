@@ -6,10 +6,12 @@ It runs on one device, and takes the data and compute keys of `skerry train`.
 import json
 
 from skerry.cli.arguments import Parser, add_model_arguments
+from skerry.cli.messages import messages_shown
 from skerry.cli.stores import weights_in
 from skerry.errors import InputError
 
 
+@messages_shown("skerry.inference", is_aside=True)
 def main(argv: list[str]) -> int:
     parser = Parser("eval", __doc__)
     add_model_arguments(parser)
@@ -17,7 +19,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     args, flags = parser.parse_with_flags(argv)
     for key, _ in flags:
-        if not key.startswith(("data.", "compute.")) or key == "data.train":
+        if not key.startswith(("data.", "compute.", "model.quantize")) or key == "data.train":
             raise InputError(f"--{key} has no effect on `skerry eval`, which takes --data.val and how to compute.")
     from skerry.inference import ModelLocation, evaluate
     from skerry.metrics.lines import eval_status

@@ -3,11 +3,15 @@
 For a run of several islands it writes the global weights.
 """
 
+import logging
+
 from skerry.cli.arguments import Parser, add_model_arguments, amount
 from skerry.cli.messages import messages_shown
 from skerry.cli.stores import weights_in
 from skerry.errors import InputError
 from skerry.storage.bucket import folder_of
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -27,6 +31,7 @@ def export(
     from skerry.checkpoint.load.checkpoint import open_checkpoint
     from skerry.checkpoint.load.trained import TrainedModel
     from skerry.exporting.adapter import check_has_adapter, export_adapter
+    from skerry.exporting.card import base_note
     from skerry.exporting.destination import destination
     from skerry.exporting.model import export_model
     from skerry.parallel.device import DTYPES
@@ -48,6 +53,8 @@ def export(
                 export_model(
                     model, folder, DTYPES[dtype] if dtype else None, 1e9 * (5 if shard_gb is None else shard_gb)
                 )
+    if note := base_note(model, adapter):
+        log.info("%s", note)
     return model.saved.step
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from skerry.cli.arguments import Parser, add_model_arguments, amount, positive, whole
+from skerry.cli.messages import messages_shown
 from skerry.cli.stores import weights_in
 from skerry.errors import InputError
 from skerry.text import printable
@@ -27,6 +28,7 @@ def _show(text: str) -> None:
         print(printable(line), flush=True)
 
 
+@messages_shown("skerry.inference", is_aside=True)
 def main(argv: list[str]) -> int:
     parser = Parser("generate", __doc__)
     add_model_arguments(parser)

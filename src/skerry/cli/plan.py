@@ -12,7 +12,7 @@ from skerry.cli.arguments import Parser, amount, positive
 from skerry.config import Config
 from skerry.config.changes import by_section
 from skerry.errors import InputError
-from skerry.fitting.host import Machine, as_flags, holds_offloaded
+from skerry.fitting.host import Machine, as_flags, holds_offloaded, spare_bytes
 from skerry.fitting.speed import USUAL_HARDWARE, Hardware
 from skerry.metrics.lines import fit_settings
 from skerry.parallel.mesh import Mesh
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _USUAL_BYTES = 80 * 2**30
 _MOST_ISLANDS = 100_000
+_ON_HOST = ("cpu_offload", "host_blocks", "host_embedding")
 _MERGING = ("inner_steps", "fragments", "delay")
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
@@ -79,7 +80,8 @@ def _best(found: "Plan", ranks: int) -> str:
         verdict = f"No layout of this batch fits on {ranks} ranks"
         if not found["fits"]:
             return f"{verdict}."
-        caveat = "without offload" if found["fit"]["cpu_offload"] else "with room for FSDP's buffers to spare"
+        is_on_host = any(map(found["fit"].get, _ON_HOST))
+        caveat = "without offload" if is_on_host else "with room for FSDP's buffers to spare"
         return f"{verdict} {caveat}."
     rows = [["time", "peak", "flags"]]
     rows += [
@@ -210,7 +212,10 @@ def main(argv: list[str]) -> int:
         given = config.compute.device_memory_gb
         device = device_with(config, device_bytes or int(given * 1e9 if given else _USUAL_BYTES))
     if machine and not device.is_cpu:
-        device = device._replace(may_offload=holds_offloaded(config, spec, sharded, machine))
+        device = device._replace(
+            may_offload=holds_offloaded(config, spec, sharded, machine),
+            host_room=spare_bytes(config, spec, sharded, machine),
+        )
 
     hardware = Hardware(machine_ranks, args.tflops * 1e12, args.link * 1e9, args.network * 1e9)
     best = best_layouts(config, footprint_of(config, spec, device, ranks), ranks, hardware)
@@ -226,7 +231,7 @@ def main(argv: list[str]) -> int:
     if name:
         found["device"] = name
     if machine:
-        fitted = config.replace(parallel={"cpu_offload": found["fit"]["cpu_offload"]})
+        fitted = config.replace(parallel={key: found["fit"].get(key) for key in _ON_HOST})
         found["host"] = host_verdict(fitted, spec, ranks, islands, machine)
     if args.json:
         print(json.dumps(found, indent=2))
@@ -235,6 +240,9 @@ def main(argv: list[str]) -> int:
         if not (spec.weights or config.model.vocab_size or config.data.tokenizer):
             print(f"That is with the preset's {spec.vocab_size:,} tokens. Give data.tokenizer if the run has another.")
         print(_verdict(found))
+        if smaller := found.get("smaller_training"):
+            how = "with less on the host" if found["fits"] else "on these devices"
+            print(f"It would fit {how} with {as_flags(smaller['settings'])}, which changes the result.")
         if "host" in found:
             print(_host_verdict(found["host"]))
         if "worth" in found:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from skerry.config.section import Section
 
@@ -40,6 +40,11 @@ class ParallelConfig(Section):
     """The precision in which ranks sum their gradients."""
     cpu_offload: bool | None = None
     """Keep the sharded weights, gradients and optimizer in host memory. By default this is a last resort on a GPU."""
+    host_blocks: NonNegativeInt | None = None
+    """With one rank, keep the frozen matrices of this many blocks in host memory, and copy each in as it is needed. By
+    default a GPU does so for as few as will make the run fit."""
+    host_embedding: bool | None = None
+    """With one rank, keep a frozen embedding in host memory. By default a GPU does so if the run needs the room."""
     async_tp: bool = False
     """Overlap tensor-parallel collectives with their matmuls. This needs the compiler, and CUDA with NVLink."""
     timeout: PositiveFloat = 1800.0
@@ -48,6 +53,13 @@ class ParallelConfig(Section):
     def _problems(self) -> Iterator[str]:
         if self.async_tp and self.tp == 1:
             yield "parallel.async_tp does nothing with parallel.tp = 1. Remove it, or raise tp."
+        if self.cpu_offload and self.streams:
+            yield "parallel.cpu_offload leaves all the weights on the host. Remove host_blocks and host_embedding."
+
+    @property
+    def streams(self) -> bool:
+        """Whether some frozen weights are on the host."""
+        return bool(self.host_blocks or self.host_embedding)
 
 
 class ComputeConfig(Section):

@@ -15,7 +15,11 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """An adapter's output is scaled by `alpha / rank`. With the default of 32, one learning rate suits most ranks."""
     targets: Patterns | None = None
-    """The linear layers to adapt, as patterns like those of `model.freeze`. The default is all those in the blocks."""
+    """The linear layers and the stacks of experts to adapt, as patterns like those of `model.freeze`. The default is
+    all those in the blocks."""
+    expert_rank: NonNegativeInt | None = Field(None, le=4096)
+    """The rank of each stacked expert's adapters, or 0 for none. The default is `rank`, divided among the experts that
+    a token is routed to."""
     also_train: Patterns | None = None
     """Tensors to train in full as well. If tokens were added, the default is the embedding and the output head."""
     train_tokens: list[NonNegativeInt] | None = None

@@ -74,7 +74,7 @@ class DilocoSync:
         self._hooks = hooks
         self._timer = _StepTimer(island.config.diloco.step_timeout)
         self._audit = Audit(island.checks, island.name)
-        self._local = LocalWeights(lanes_of(island.spec), model.parts, world)
+        self._local = LocalWeights(lanes_of(island.spec), model.trained, world)
         self._checkpointing = Checkpointing(island, self._local, world.host, saved)
         # Each of the schedule's fragments in flight has a flight, in the same order.
         self._schedule, self._flights, header = self._checkpointing.restore()

@@ -16,7 +16,8 @@ from skerry.exporting.settings import settings_of, write_json
 from skerry.exporting.tensors import Entries, LazyTensor, write_entries
 from skerry.models import peft
 from skerry.models.hub import CARD, ModelSource
-from skerry.models.tuning import TunedSpec, shortest_patterns
+from skerry.models.patterns import shortest_patterns
+from skerry.models.tuning import TunedSpec
 from skerry.parallel.parts import Part
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,14 @@ def _held(model: TrainedModel, name: str) -> torch.Tensor:
     part = Part.whole(torch.empty(model.spec.shapes()[name]))
     model.fill({name: part})
     return part.tensor
+
+
+def _stacked_down(model: TrainedModel, name: str) -> torch.Tensor:
+    return _held(model, name).flatten(0, 1)
+
+
+def _stacked_up(model: TrainedModel, name: str) -> torch.Tensor:
+    return _held(model, name).permute(1, 2, 0).flatten(1)
 
 
 def _rows(model: TrainedModel, name: str, tokens: list[int]) -> torch.Tensor:
@@ -61,11 +70,18 @@ def _entries(model: TrainedModel, spec: TunedSpec, names: Mapping[str, str], dty
         key = peft.PREFIX + theirs
         if module in in_full:
             entries[key] = LazyTensor(shapes[name], dtype, partial(_held, model, name))
+        down, up = peft.adapter_of(name)
+        linear = spec.adapted.get(name)
+        if linear and linear.experts:  # PEFT has one wide matrix for all the experts.
+            holder = peft.PREFIX + peft.holder_of(theirs, [names[own] for own in spec.adapted])
+            ranks = linear.experts * spec.lora.expert_rank
+            entries[holder + peft.DOWN] = LazyTensor((ranks, linear.inputs), dtype, partial(_stacked_down, model, down))
+            entries[holder + peft.UP] = LazyTensor((linear.outputs, ranks), dtype, partial(_stacked_up, model, up))
+        elif linear:
+            entries[_module(key) + peft.DOWN] = LazyTensor(shapes[down], dtype, partial(_held, model, down))
+            entries[_module(key) + peft.UP] = LazyTensor(shapes[up], dtype, partial(_held, model, up))
         if name != f"{module}.weight":
             continue
-        for ending in (peft.DOWN, peft.UP) if module in spec.adapted else ():
-            own = module + ending
-            entries[_module(key) + ending] = LazyTensor(shapes[own], dtype, partial(_held, model, own))
         if shape := shapes.get(module + peft.ROWS):
             rows = partial(_rows, model, name, spec.lora.train_tokens)
             entries[_module(key) + peft.STORED_ROWS] = LazyTensor(shape, dtype, rows)
@@ -100,17 +116,21 @@ def export_adapter(model: TrainedModel, folder: Path, dtype: torch.dtype) -> Non
         return {_module(spelt) for name in names for spelt in (name, their_names[name])}
 
     base = _base_of(model)
-    adapted = in_both(f"{module}.weight" for module in spec.adapted)
+    linears = {name: linear for name, linear in spec.adapted.items() if not linear.experts}
+    stacks = sorted({spelt for name in spec.adapted.keys() - linears.keys() for spelt in (name, their_names[name])})
     settings = peft.adapter_config(
         base,
         spec.lora.rank,
         spec.lora.alpha,
-        model.saved.manifest.settings.lora.dropout or 0.0,
-        # PEFT looks for its targets in the whole model, towers too, and not only in the blocks.
-        targets=shortest_patterns(adapted, map(_module, [*declared, *own_names])),
+        0.0 if stacks else model.saved.manifest.settings.lora.dropout or 0.0,  # PEFT refuses dropout with stacks.
+        # PEFT looks for its targets in the whole model, towers and stacks too, and not only among the blocks' layers.
+        targets=shortest_patterns(in_both(linears), [*map(_module, [*declared, *own_names]), *spec.stacks()]),
         in_full=in_both(filter(spec.trains, own_names)),
-        is_transposed=any(linear.is_transposed for linear in spec.adapted.values()),
+        is_transposed=any(linear.is_transposed for linear in linears.values()),
     )
+    if stacks:
+        endings = sorted({".".join(stack.split(".")[-2:]) for stack in stacks})
+        settings |= {"target_parameters": stacks, "rank_pattern": dict.fromkeys(endings, spec.lora.expert_rank)}
     if with_rows := [name for name in own_names if name.endswith(".weight") and spec.trains(_module(name) + peft.ROWS)]:
         modules = [_shared_ending(_module(name), _module(their_names[name])) for name in with_rows]
         settings["trainable_token_indices"] = dict.fromkeys(modules, spec.lora.train_tokens)

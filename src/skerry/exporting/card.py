@@ -30,6 +30,8 @@ def _facts(model: TrainedModel) -> dict[str, str]:
     facts = {"Parameters": f"{spec.untuned.counts.parameters:,}", "Trained parameters": f"{spec.counts.trained:,}"}
     if isinstance(spec, TunedSpec) and spec.lora:
         facts["LoRA"] = f"rank {spec.lora.rank}, alpha {spec.lora.alpha:g}"
+    if isinstance(spec, TunedSpec) and spec.quantization:
+        facts["Frozen matrices in training"] = spec.quantization.format
     facts["Steps"] = f"{model.saved.step:,}"
     facts["Tokens, with padding"] = f"{manifest.sync.run_tokens:,}"
     facts["Sequence length"] = f"{manifest.settings.data.seq_len:,}"
@@ -39,6 +41,18 @@ def _facts(model: TrainedModel) -> dict[str, str]:
         before = f", from {losses[0]:.4f} at the start" if 0 in losses else ""
         facts["Validation loss"] = f"{losses[model.saved.step]:.4f}{before}"
     return facts
+
+
+def base_note(model: TrainedModel, is_adapter: bool) -> str | None:
+    """Which base an export has or needs, if the run's was quantised."""
+    if not isinstance(model.spec, TunedSpec) or model.spec.quantization is None:
+        return None
+    format = model.spec.quantization.format
+    if is_adapter:
+        return (
+            f"The adapter was trained beside its base in {format}, and is closest to that model on the same rounding."
+        )
+    return f"The weights are those of the base in {format}, as in training, decoded and with any adapters merged in."
 
 
 def write_card(folder: Path, model: TrainedModel, base_card: Path | None, is_adapter: bool) -> None:
@@ -58,6 +72,8 @@ def write_card(folder: Path, model: TrainedModel, base_card: Path | None, is_ada
         how = f"fine-tuned from [{base}](https://huggingface.co/{base})" if base else "fine-tuned from a local model"
     lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
     lines += [f"This is {what}, {how} with Skerry.", ""]
+    if note := base_note(model, is_adapter):
+        lines += [note, ""]
     if model.provenance.end_of_turn is not None:
         lines += ["It was trained on conversations, so give it messages through its chat template.", ""]
         if is_adapter:

@@ -10,6 +10,7 @@ import torch
 from skerry.checkpoint.load.trained import TrainedModel
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.models.hub import HfConfig
+from skerry.models.quantized.published import without_quantization
 
 # transformers 5 reads the first, and 4 the second.
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -50,7 +51,8 @@ def _has_other_ends(used: Tokenizer, own: Tokenizer | None, stops: list[int]) ->
 def settings_of(model: TrainedModel, own: Tokenizer | None, is_whole: bool) -> ExportedConfigs:
     """`own` is the base's tokenizer. `is_whole` is as for `ModelSpec.export_config`."""
     record = model.record
-    config = copy.deepcopy(model.spec.files.export_config(record.config if record else None, is_whole))
+    published = without_quantization(record.config) if record else None
+    config = copy.deepcopy(model.spec.files.export_config(published, is_whole))
     generation = copy.deepcopy(record.generation) if record else None
     text = config.get("text_config") or config
     _lengthen(text, model.saved.manifest.settings.data.seq_len)

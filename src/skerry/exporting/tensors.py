@@ -12,7 +12,8 @@ import torch
 
 from skerry.checkpoint.format.tensors import write_tensors
 from skerry.checkpoint.load.trained import TrainedModel
-from skerry.models.published import Group, Published, Stored, Tensors
+from skerry.models.published import Group, Published, Tensors
+from skerry.models.tensor_files import Stored
 from skerry.models.tuning import has_adapter
 from skerry.parallel.mesh import Shape
 
@@ -35,7 +36,8 @@ def main_dtype(tensors: Iterable[LazyTensor | Stored]) -> torch.dtype:
 
 def _is_unchanged(model: TrainedModel, name: str, published: Published) -> bool:
     has_grown = name in model.spec.by_token and published.rows(name) != model.spec.vocab_size
-    return name not in model.held and not has_adapter(model.spec, name) and not has_grown
+    is_changed = name in model.held or name in model.spec.packings or has_adapter(model.spec, name)
+    return not is_changed and not has_grown
 
 
 def model_entries(model: TrainedModel, published: Published | None, dtype: torch.dtype | None) -> Entries:

@@ -12,6 +12,7 @@ from skerry.config import Config
 from skerry.config.changes import by_section
 from skerry.config.diloco import USUAL_ROUND
 from skerry.errors import InputError
+from skerry.models.on_host import bytes_on_host
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
 from skerry.parallel.mesh import Mesh
@@ -31,8 +32,9 @@ def _saved_bytes(config: Config, spec: ModelSpec, element: int) -> int:
 
 
 def weight_bytes(spec: ModelSpec, element: int) -> int:
-    """Trained weights are in fp32, and frozen ones in the precision that a step computes in."""
-    return FP32 * spec.counts.trained + element * (spec.counts.parameters - spec.counts.trained)
+    """Trained weights are in fp32, and frozen ones packed or in the precision that a step computes in."""
+    counts = spec.counts
+    return FP32 * counts.trained + counts.packed_bytes + element * (counts.parameters - counts.trained - counts.packed)
 
 
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
@@ -56,10 +58,12 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
     # Unlike the outer state, these are not split over replicas.
     element = FP32 if config.compute.precision == "fp32" else BF16
     offloaded = weight_bytes(spec, element) + FP32 * (spec.counts.trained + state_values(config.optim, spec))
+    if not config.parallel.cpu_offload:
+        offloaded = bytes_on_host(spec, config.parallel.host_blocks, config.parallel.host_embedding, element)
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous
     return {
         "outer state": outer_state,
-        "offloaded": offloaded / mesh.replica_size if config.parallel.cpu_offload else 0.0,
+        "offloaded": offloaded / mesh.replica_size,
         "checkpoint copy": _saved_bytes(config, spec, element) / mesh.replica_size if is_copied else 0.0,
     }
 
@@ -71,10 +75,15 @@ class Machine(NamedTuple):
     on_cpu: bool
 
 
+def _placed(config: Config, cpu_offload: bool) -> Config:
+    """With all the weights on the host, or none."""
+    return config.replace(parallel={"cpu_offload": cpu_offload, "host_blocks": None, "host_embedding": None})
+
+
 def needed_bytes(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None, machine: Machine) -> float:
     """The least that a machine must have. On a CPU, activations come on top."""
     if machine.on_cpu:  # The weights, gradients and optimizer are on the host, just as if they were offloaded.
-        config = config.replace(parallel={"cpu_offload": True})
+        config = _placed(config, cpu_offload=True)
     uses = host_memory(config, spec, mesh, islands)
     uses["checkpoint copy"] /= mesh.replicate  # Only one replica saves.
     return machine.ranks * (_PROCESS_BYTES + sum(uses.values()))
@@ -151,8 +160,13 @@ def islands_of(config: Config) -> int | None:
 
 
 def holds_offloaded(config: Config, spec: ModelSpec, mesh: Mesh, machine: Machine) -> bool:
-    offloaded = config.replace(parallel={"cpu_offload": True})
-    return needed_bytes(offloaded, spec, mesh, islands_of(config), machine) <= machine.bytes
+    return needed_bytes(_placed(config, cpu_offload=True), spec, mesh, islands_of(config), machine) <= machine.bytes
+
+
+def spare_bytes(config: Config, spec: ModelSpec, mesh: Mesh, machine: Machine) -> float:
+    """What each rank could keep of its weights on the host."""
+    needed = needed_bytes(_placed(config, cpu_offload=False), spec, mesh, islands_of(config), machine)
+    return (machine.bytes - needed) / machine.ranks
 
 
 def check_memory(config: Config, spec: ModelSpec, mesh: Mesh, ranks_here: int, on_cpu: bool) -> None:

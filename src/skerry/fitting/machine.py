@@ -43,7 +43,8 @@ def device_here(device: torch.device, config: Config, spec: ModelSpec, mesh: Mes
     precision = devices.precision_on(device, config.compute)
     machine = host.this_machine(config, ranks_here * sharers)
     may_offload = not on_cpu and host.holds_offloaded(config, spec, mesh, machine)
-    return Device(total, free, precision, on_cpu, may_offload, sharers)
+    host_room = 0 if on_cpu else host.spare_bytes(config, spec, mesh, machine)
+    return Device(total, free, precision, on_cpu, may_offload, sharers, host_room)
 
 
 def doubts_about(config: Config, device: Device, real: torch.device) -> Iterator[str]:

@@ -9,6 +9,7 @@ from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.compute import Precision
 from skerry.fitting.host import BF16, FP32, weight_bytes
+from skerry.models.on_host import bytes_on_host, streamed_bytes
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
 from skerry.parallel.budget import MemoryChoices, chunk_tokens, memory_choices, needs_fsdp, needs_room
@@ -33,6 +34,8 @@ class Device(NamedTuple):
     """Whether its host could hold the weights, the gradients and the optimizer."""
     sharers: int = 1
     """The ranks, of any island, that compute on it."""
+    host_room: float = 0
+    """The bytes of frozen weights that its host could hold."""
 
     @property
     def element(self) -> int:
@@ -193,6 +196,19 @@ class Footprint:
         head = math.prod(spec.shapes()[spec.head]) / mesh.tp if spec.trains(spec.head) else 0
         return FP32 * head + logits * bytes_per_logit
 
+    @cached_property
+    def _decoded_bytes(self) -> int:
+        """A product holds its whole weight decoded, except that a CPU takes one expert at a time."""
+        packings = self.spec.packings.values()
+        values = (own.outputs * own.inputs * (1 if self.device.is_cpu else own.matrices) for own in packings)
+        return self.device.element * max(values, default=0)
+
+    def _saved_by_host(self, config: Config) -> int:
+        """Streamed blocks take turns at two slots on the device."""
+        blocks, embedding = config.parallel.host_blocks, config.parallel.host_embedding
+        slots = sorted(streamed_bytes(self.spec, blocks, self.device.element))[-2:]
+        return bytes_on_host(self.spec, blocks, embedding, self.device.element) - len(slots) * max(slots, default=0)
+
     def choices(self, config: Config, mesh: Mesh) -> MemoryChoices:
         device = self.device
         return memory_choices(config, self.spec.counts.gathered(mesh), device.element, device.bytes, device.is_cpu)
@@ -202,10 +218,10 @@ class Footprint:
         spec = self.spec
         element = self.device.element
         trained = spec.counts.trained
-        # Parameters that a rank computes with: in all, outside the blocks, and in one block.
+        # Parameters that a rank computes with: in all, and outside the blocks. And the bytes of one block's.
         own = spec.counts.gathered(mesh)
         root = sum(self._outside_blocks.values()) / mesh.tp
-        block = (own.parameters - root) / spec.layers
+        block_bytes = (element * (own.parameters - root - spec.counts.packed) + spec.counts.packed_bytes) / spec.layers
         trained_root = sum(size for name, size in self._outside_blocks.items() if spec.trains(name)) / mesh.tp
         head = self._outside_blocks[spec.head] / mesh.tp
         trained_head = head if spec.trains(spec.head) else 0
@@ -220,7 +236,7 @@ class Footprint:
             optimizer = 0.0
             gradients = 0.0
         else:
-            weights = weight_bytes(spec, element) / mesh.replica_size
+            weights = weight_bytes(spec, element) / mesh.replica_size - self._saved_by_host(config)
             optimizer = FP32 * self._state_values / mesh.replica_size
             gradients = FP32 * trained / mesh.replica_size
         if fsdp and keep_gradients and accumulates:
@@ -228,7 +244,7 @@ class Footprint:
 
         if fsdp:
             gathered_blocks = min(3, spec.layers) if reshard else spec.layers + 1
-            gathered = element * (root + block * gathered_blocks)
+            gathered = element * root + block_bytes * gathered_blocks
         elif mixed_precision:
             gathered = element * trained  # A bf16 copy of each.
         else:
@@ -242,13 +258,13 @@ class Footprint:
 
         # Memory peaks at one of three moments. The first is around the loss, when all the activations are still held.
         earlier_gradients = gradients if accumulates else 0.0
-        in_backward = head_gradient + activations.working
+        in_backward = head_gradient + activations.working + self._decoded_bytes
         at_loss = gathered + earlier_gradients + activations.kept + max(loss, in_backward)
 
         # The second is in the first block's backward pass. FSDP then has that block's whole gradients, and the copy
         # of the next block's that is being reduced.
         block_gradients = (own.trained - trained_root) / spec.layers * (element + FP32) if fsdp else 0
-        still_gathered = element * (root + 2 * block) if fsdp else gathered
+        still_gathered = element * root + 2 * block_bytes if fsdp else gathered
         at_first_block = gradients + still_gathered + block_gradients + in_backward
         if is_head_early:
             at_first_block -= element * head + head_gradient

@@ -100,6 +100,8 @@ def _ways_to_fit(config: Config, footprint: Footprint, ranks: int) -> Iterator[s
         "data.micro_batch_size": config.data.micro_batch_size,
         "compute.activation_checkpoint": config.compute.activation_checkpoint,
         "parallel.cpu_offload": config.parallel.cpu_offload,
+        "parallel.host_blocks": config.parallel.host_blocks,
+        "parallel.host_embedding": config.parallel.host_embedding,
     }
     keys = [key for key, value in given.items() if value is not None]
     if keys and fits(with_fit_unset(config)):
@@ -120,11 +122,30 @@ def _ways_to_fit(config: Config, footprint: Footprint, ranks: int) -> Iterator[s
     if seq_len >= _SHORTEST_SEQUENCE:
         yield f"with --data.seq_len {seq_len}"
 
+    if smaller := smaller_training(config, footprint, ranks):
+        yield f"with {as_flags(smaller['settings'])}"
+
+
+def smaller_training(config: Config, footprint: Footprint, ranks: int) -> Alternative | None:
+    """LoRA and a quantised base change the result, so they are only ever suggested.
+
+    A way that needs nothing on the host comes before one that does.
+    """
     spec = footprint.spec
-    if spec.weights and not config.lora.rank and not config.compute.float8 and spec.linears():
-        with_lora = config.replace(lora={"rank": _USUAL_RANK})
-        if fits(with_lora, replace(footprint, config=with_lora, spec=tuned(spec.untuned, with_lora))):
-            yield f"with --lora.rank {_USUAL_RANK}"
+    if not (spec.weights or config.lora.rank) or config.compute.float8 or not spec.linears():
+        return None
+    lora: dict[str, JsonValue] = {} if config.lora.rank else {"lora.rank": _USUAL_RANK}
+    ways = [lora] if lora else []
+    has_four_bits = spec.counts.packed_bytes < 0.75 * spec.counts.packed
+    if not has_four_bits:
+        ways.append(lora | {"model.quantize": "nf4"})
+    for own, settings in product([footprint.with_device(may_offload=False, host_room=0), footprint], ways):
+        with suppress(InputError):
+            changed = config.replace(**by_section(settings))
+            peak = _least_peak(changed, replace(own, config=changed, spec=tuned(spec.untuned, changed)), ranks)
+            if peak <= own.device.usable:
+                return Alternative(ranks=ranks, settings=settings, peak=peak)
+    return None
 
 
 def advice(config: Config, footprint: Footprint, ranks: int) -> str:

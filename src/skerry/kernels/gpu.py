@@ -7,6 +7,7 @@ import triton.language as tl
 _TILE = 128
 _TERMS = 64  # Of each sum, taken at a time.
 _ROW_BLOCK = 4096
+_DECODED_BYTES = 2048  # By one program.
 
 
 @triton.jit
@@ -112,3 +113,43 @@ def exponentiate(logits: torch.Tensor, top: torch.Tensor) -> torch.Tensor:
     sums = logits.new_empty(len(logits), dtype=torch.float32)
     _exponentiate[(len(logits),)](logits, top.contiguous(), sums, logits.shape[1], BLOCK=_ROW_BLOCK, num_warps=8)
     return sums
+
+
+@triton.jit
+def _decode(  # type: ignore[no-untyped-def]
+    blocks,
+    levels,
+    out,
+    count,
+    CODE_BYTES: tl.constexpr,
+    SCALE_BYTES: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    is_row = rows < count
+    starts = blocks + rows * (CODE_BYTES + SCALE_BYTES)
+    scale_bits = tl.zeros((ROWS, 1), tl.uint32)
+    for number in tl.static_range(SCALE_BYTES):  # A shard of FSDP's may lie at any address, so no wider load is safe.
+        byte = tl.load(starts + CODE_BYTES + number, is_row, 0).to(tl.uint32)
+        scale_bits |= byte << (8 * (4 - SCALE_BYTES + number))
+
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    codes = tl.load(starts + columns, is_row & (columns < CODE_BYTES), 0).to(tl.int32)
+    if PER_BYTE == 2:
+        codes = tl.interleave(codes >> 4, codes & 15)
+    values = tl.load(levels + codes) * scale_bits.to(tl.float32, bitcast=True)
+    places = tl.program_id(1) * COLUMNS * PER_BYTE + tl.arange(0, COLUMNS * PER_BYTE)[None, :]
+    width = CODE_BYTES * PER_BYTE
+    tl.store(out + rows * width + places, values.to(out.dtype.element_ty), is_row & (places < width))
+
+
+def decode(blocks: torch.Tensor, levels: torch.Tensor, out: torch.Tensor) -> None:
+    """Fills each row of `out` with its block's levels times its scale. Both are contiguous."""
+    per_byte = 2 if len(levels) == 16 else 1
+    code_bytes = out.shape[1] // per_byte
+    columns = min(triton.next_power_of_2(code_bytes), _TILE)
+    rows = _DECODED_BYTES // columns
+    grid = (triton.cdiv(len(blocks), rows), triton.cdiv(code_bytes, columns))
+    _decode[grid](blocks, levels, out, len(blocks), code_bytes, blocks.shape[1] - code_bytes, per_byte, rows, columns)

@@ -61,6 +61,8 @@ class FitFields(TypedDict):
     micro_batch_size: int
     activation_checkpoint: str
     cpu_offload: bool
+    host_blocks: NotRequired[int]
+    host_embedding: NotRequired[bool]
     planned_mib: float
     """The peak of a rank's tensors."""
     free_mib: float

@@ -55,6 +55,11 @@ def fit_settings(fit: FitFields) -> str:
     parts = [f"micro-batches of {fit['micro_batch_size']}", f"{checkpointing} checkpointing"]
     if fit["cpu_offload"]:
         parts.append("offloaded to the host")
+    on_host = ["the embedding"] if fit.get("host_embedding") else []
+    if blocks := fit.get("host_blocks"):
+        on_host.append(f"{blocks} frozen blocks")
+    if on_host:
+        parts.append(f"{' and '.join(on_host)} on the host")
     return ", ".join(parts)
 
 

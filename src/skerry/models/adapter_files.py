@@ -7,9 +7,10 @@ import torch
 from skerry.errors import InputError
 from skerry.models import peft
 from skerry.models.hub import ModelSource
-from skerry.models.published import TensorFiles
+from skerry.models.lora import Lora
 from skerry.models.spec import ModelSpec
-from skerry.parallel.mesh import Box
+from skerry.models.tensor_files import TensorFiles
+from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
 
 _ENDINGS = (peft.DOWN, peft.UP, peft.STORED_ROWS)
@@ -33,8 +34,8 @@ def own_patterns(
 ) -> tuple[list[str], list[str]]:
     """An adapter's `lora.targets` and `lora.also_train`, in this model's names. Any that a user has set stay."""
     adapted = {name.partition(".lora_")[0] for name in map(peft.name_in, _files(adapter).stored)}
-    names = _own_names(spec, [*(f"{target}.weight" for target in targets), *also_train])
-    own_targets = [names.get(f"{target}.weight", target).removesuffix(".weight") for target in targets]
+    names = _own_names(spec, [*targets, *(f"{target}.weight" for target in targets), *also_train])
+    own_targets = [names.get(f"{own}.weight", names.get(own, own)).removesuffix(".weight") for own in targets]
     linears = spec.linears().keys() - spec.bypassed()
     for target, own in zip(targets, own_targets, strict=True):
         if target in adapted and own not in linears:
@@ -78,11 +79,39 @@ def _changes(adapter: ModelSource, spec: ModelSpec, name: str, tokens: list[int]
     return changes
 
 
-def read_adapter(adapter: ModelSource, spec: ModelSpec, tokens: list[int], parts: Mapping[str, Part]) -> None:
-    """`spec` has the adapters, and trains the rows of `tokens`."""
+def _not_trained(adapter: ModelSource, name: str, shape: Shape) -> InputError:
+    return InputError(
+        f"{adapter.name} has {name} of shape {shape}, which this run does not train. Check that "
+        "model.name is its base, and leave lora.rank, lora.targets and lora.also_train unset."
+    )
+
+
+def _read_stack(
+    adapter: ModelSource, spec: ModelSpec, lora: Lora, stack: str, own: peft.StackAdapter, parts: Mapping[str, Part]
+) -> None:
+    """PEFT may give stacks unlike ranks and scales. Spare ranks stay as they were drawn, and B takes up the scale."""
     files = _files(adapter)
-    split = {key: _split(key) for key in files.stored}
-    names = _own_names(spec.untuned, [name for name, _ in split.values()])
+    down = files.tensor(own.holder + peft.DOWN).float().unflatten(0, (-1, own.rank))
+    up = files.tensor(own.holder + peft.UP).float().unflatten(1, (own.rank, -1)).permute(2, 0, 1)
+    linear = spec.stacks().get(stack)
+    fits = linear and (len(down), down.shape[2], up.shape[1]) == (linear.experts, linear.inputs, linear.outputs)
+    names = peft.adapter_of(stack)
+    if not (linear and fits and spec.trains(names[0]) and own.rank <= lora.expert_rank):
+        raise _not_trained(adapter, names[0], tuple(down.shape))
+    for name, values in zip(names, (down, up * (own.scale / lora.scale_for(linear))), strict=True):
+        if name in parts:
+            parts[name].fill_from(values, Box.whole(tuple(values.shape)))
+
+
+def read_adapter(adapter: ModelSource, spec: ModelSpec, lora: Lora, parts: Mapping[str, Part]) -> None:
+    """`spec` has the adapters that `lora` describes."""
+    files = _files(adapter)
+    tokens = lora.train_tokens
+    stacks = peft.stack_adapters(adapter, files.stored)
+    split = {key: _split(key) for key in peft.keys_beside(stacks, files.stored)}
+    names = _own_names(spec.untuned, [*stacks, *(name for name, _ in split.values())])
+    for stack, own in stacks.items():
+        _read_stack(adapter, spec, lora, names.get(stack, stack), own, parts)
     whole_heads = [key for key, (name, ending) in split.items() if not ending and names.get(name) == spec.head]
     if whole_heads and spec.head == spec.embedding:
         _check_still_tied(adapter, files, whole_heads)
@@ -93,10 +122,7 @@ def read_adapter(adapter: ModelSource, spec: ModelSpec, tokens: list[int], parts
         name = matrix.removesuffix(".weight") + (peft.ROWS if is_rows else ending) if ending else matrix
         shape = files.stored[key].shape
         if not spec.trains(name) or not (is_rows or shape == spec.shapes()[name]):
-            raise InputError(
-                f"{adapter.name} has {name} of shape {shape}, which this run does not train. Check that "
-                "model.name is its base, and leave lora.rank, lora.targets and lora.also_train unset."
-            )
+            raise _not_trained(adapter, name, shape)
         if name in parts and is_rows:
             parts[name].fill_from(_changes(adapter, spec, matrix, tokens, key), Box.whole(parts[name].shape))
         elif name in parts:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from skerry.parallel.mesh import Shape
 from skerry.parallel.tensor import TensorParallel
 
 
@@ -31,14 +32,17 @@ def _adapting(kind: Any) -> type:
     return Adapted
 
 
-def attach(linear: Any, rank: int, scale: float, dropout: float, is_transposed: bool) -> None:
-    """Gives a layer, or a rank's slice of one, an adapter on the meta device."""
-    outputs, inputs = linear.weight.T.shape if is_transposed else linear.weight.shape
-    linear.lora_A = _matrix(rank, inputs)
-    linear.lora_B = _matrix(outputs, rank)
-    linear.lora_scale = scale
-    linear.lora_dropout = dropout
-    linear.__class__ = _adapting(linear.__class__)
+def attach(module: Any, name: str, down: Shape, up: Shape, scale: float, dropout: float) -> None:
+    """Gives a layer's `weight` or a stack of experts, or a rank's slice of either, an adapter on the meta device."""
+    if not _has_adapter(module):
+        module.lora_A = nn.Module()
+        module.lora_B = nn.Module()
+    module.lora_A.register_parameter(name, nn.Parameter(torch.empty(down, device="meta")))
+    module.lora_B.register_parameter(name, nn.Parameter(torch.empty(up, device="meta")))
+    module.lora_scale = scale
+    module.lora_dropout = dropout
+    if name == "weight":
+        module.__class__ = _adapting(module.__class__)
 
 
 def _has_adapter(linear: Any) -> bool:

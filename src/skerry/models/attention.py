@@ -17,7 +17,7 @@ from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.cpu_attention import AttendByDocument
 from skerry.parallel import flash
-from skerry.parallel.device import host_buffer, is_nvidia
+from skerry.parallel.device import is_nvidia, sent_to
 
 # Hopper and the large Blackwells have 227 KiB. An A100 has 163, and a 3090, 4090, 5090, L4 or A10 has 99.
 _SHARED_BYTES_FOR_WIDE_HEADS = 200 << 10
@@ -106,6 +106,30 @@ class Sdpa(Attention):
         )
 
 
+class Cached(Sdpa):
+    """For one block, and passes that each go on from the last. Every row is one document, and all are as long."""
+
+    def __init__(self, dtype: torch.dtype, window: int | None) -> None:
+        super().__init__(seq_len=0, masked=False, dtype=dtype, takes_groups=False)
+        self.window = window
+        self._past: list[torch.Tensor] = []
+
+    def documents(self, batch: Batch) -> Any:
+        return len(batch.inputs)
+
+    def by_tokens(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float
+    ) -> torch.Tensor:
+        q, k, v = (t.unflatten(0, (documents, -1)).transpose(1, 2) for t in (q, k, v))
+        if self._past:
+            k, v = (torch.cat(pair, dim=2) for pair in zip(self._past, (k, v), strict=True))
+        self._past = [k, v]
+        columns = torch.arange(k.shape[2], device=q.device)
+        behind = columns[-q.shape[2] :, None] - columns
+        visible = (behind >= 0) & (behind < (self.window or len(columns)))
+        return self.by_rows(q, k, v, visible, scale).transpose(1, 2).flatten(0, 1)
+
+
 class Math(Attention):
     """The formula, written out."""
 
@@ -175,10 +199,7 @@ class Varlen(Attention):
         self._options = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
     def documents(self, batch: Batch) -> Any:
-        device, bounds = batch.inputs.device, batch.bounds
-        if bounds is None:
-            bounds = torch.arange(len(batch.inputs) + 1) * self.seq_len
-        bounds = host_buffer((len(bounds),), torch.int32, device).copy_(bounds).to(device, non_blocking=True)
+        bounds = sent_to(batch.inputs.device, batch.all_bounds.int())
         torch._dynamo.maybe_mark_dynamic(bounds, 0)
         return bounds
 

@@ -1,5 +1,7 @@
 """Builds a model on the meta device, parallelises it, and fills each rank's shards."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +10,15 @@ from torch import nn
 
 from skerry.config import Config
 from skerry.models.network import Network
+from skerry.models.on_host import streamed
+from skerry.models.quantized.layers import PACKED
 from skerry.models.spec import ModelSpec
 from skerry.parallel import device as devices
 from skerry.parallel.apply import parallelize, shard
 from skerry.parallel.budget import memory_choices, needs_fsdp, needs_room
 from skerry.parallel.compiler import Compilation, choose_compilation
 from skerry.parallel.parts import Part
+from skerry.parallel.streaming import Streamer
 from skerry.parallel.world import World
 
 
@@ -26,7 +31,7 @@ class Model:
     spec: ModelSpec
     network: Network
     parts: dict[str, Part]
-    """This rank's weights: fp32 masters of the trained ones, and the frozen ones in `dtype`.
+    """This rank's weights: fp32 masters of the trained ones, and the frozen ones in `dtype` or as packed bytes.
 
     Writing to them changes the model.
     """
@@ -83,9 +88,10 @@ def _allocate(network: Network, device: torch.device, dtype: torch.dtype) -> Non
     def place(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
             return tensor
+        is_packed = tensor.element_size() == 1
         if hasattr(tensor, "to_local"):
-            return torch.empty_like(tensor, device=device)
-        return torch.empty(tensor.shape, dtype=dtype, device=device)
+            return torch.empty_like(tensor, dtype=torch.uint8 if is_packed else None, device=device)
+        return torch.empty(tensor.shape, dtype=torch.uint8 if is_packed else dtype, device=device)
 
     # `_apply` may make a new parameter in each place where a tied one stands, so they are tied again afterwards.
     slots = [
@@ -100,11 +106,29 @@ def _allocate(network: Network, device: torch.device, dtype: torch.dtype) -> Non
         setattr(module, key, getattr(first_module, first_key))
 
 
-def _master_weights(spec: ModelSpec, parameters: dict[str, nn.Parameter], world: World) -> dict[str, Part]:
+def _leave_on_host(network: Network, config: Config, spec: ModelSpec, device: torch.device) -> dict[str, torch.Tensor]:
+    """Gives those frozen tensors their storage. Returns the streamed ones, whose parameters are only their slots."""
+    core = network.core
+    if config.parallel.host_embedding:
+        embedding: Any = core.get_submodule(spec.embedding.removesuffix(".weight"))
+        embedding.weight = nn.Parameter(torch.empty_like(embedding.weight, device="cpu"), requires_grad=False)
+        network.leave_embedding_on_host()
+
+    places = Counter(id(parameter) for _, parameter in core.named_parameters(remove_duplicate=False))
+    blocks = {}
+    for number, weights in streamed(spec, config.parallel.host_blocks).items():
+        names = [name + PACKED if name in spec.packings else name for name in weights]
+        # One that other blocks use too has to stay.
+        blocks[network.blocks()[number]] = [name for name in names if places[id(core.get_parameter(name))] == 1]
+    on_host = Streamer(core, blocks, device).on_host if blocks else {}
+    return {name.removesuffix(PACKED): tensor for name, tensor in on_host.items()}
+
+
+def _master_weights(spec: ModelSpec, parameters: Mapping[str, torch.Tensor], world: World) -> dict[str, Part]:
     """A parameter in fp32 is its own master. Any other gets one beside it, unless it is frozen."""
     mesh = world.mesh
     parts = {}
-    for name, shape in spec.shapes().items():
+    for name, shape in (spec.shapes() | {name: own.shape for name, own in spec.packings.items()}).items():
         cut = spec.sharding.cut(name)
         box = mesh.box(shape, cut, world.rank)
         tensor = _local(parameters[name]).view(box.shape)
@@ -146,7 +170,7 @@ def build_model(config: Config, spec: ModelSpec, world: World, compilation: Comp
 
     network = spec.network(config, world, dtype, compiled)
     for name, parameter in network.core.named_parameters():
-        if not spec.trains(name):
+        if parameter.is_floating_point() and not spec.trains(name):
             parameter.requires_grad_(False)
             parameter.data = parameter.data.to(dtype)
     copies = dtype != torch.float32 and needs_room(spec.counts.trained, spec.counts.parameters)
@@ -154,11 +178,12 @@ def build_model(config: Config, spec: ModelSpec, world: World, compilation: Comp
     parallelize(network.blocks(), config, world, compilation)
     if sharded:
         shard(network, config, world, dtype, reshard)
+    on_host = _leave_on_host(network, config, spec, world.device)
     home = torch.device("cpu") if config.parallel.cpu_offload else world.device
     _allocate(network, home, torch.float32 if sharded else dtype)
 
-    parameters = dict(network.core.named_parameters())
-    parts = _master_weights(spec, parameters, world)
+    parameters = {name.removesuffix(PACKED): own for name, own in network.core.named_parameters()}
+    parts = _master_weights(spec, parameters | on_host, world)
     return Model(
         spec=spec,
         network=network,

@@ -9,6 +9,9 @@ from skerry.parallel.mesh import Mesh
 class Counts(NamedTuple):
     parameters: int
     trained: int
+    packed: int
+    packed_bytes: int
+    """The parameters that are held quantised, and what they take."""
     active: int
     """How many of the weights one token meets."""
     experts: Gathered

@@ -32,7 +32,7 @@ class Family:
 
 def overridden_keys(model: ModelConfig) -> list[str]:
     """The keys that the user has set to change a model's shape."""
-    return [key for key in model.changed() if key not in ("name", "freeze", *HUB_KEYS)]
+    return [key for key in model.changed() if key not in ("name", "freeze", "quantize", *HUB_KEYS)]
 
 
 def rows_for(published: int, model: ModelConfig, tokens: int | None) -> int:

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -134,6 +135,17 @@ class ModelSource:
             f"{self.name} has no weights: there is no {' or '.join(_WEIGHT_FILES)}. "
             "Set model.pretrained = false to train from its config alone."
         )
+
+    def weight_keys(self) -> set[str]:
+        """Of its safetensors files. If they have an index, none of them is downloaded."""
+        from safetensors import SafetensorError, safe_open
+
+        if index := self.json(f"{_WEIGHT_FILES[0]}.index.json"):
+            return set(index.get("weight_map", {}))
+        if path := self.file(_WEIGHT_FILES[0]):
+            with suppress(SafetensorError), safe_open(path, "np") as file:  # Loading it will say what is wrong.
+                return set(file.keys())
+        return set()
 
     def _shards(self, index: str) -> list[Path]:
         paths = []

@@ -1,7 +1,7 @@
 """The module that FSDP wraps: a model's body and its head, so that a tied head's weight is whole for both."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from skerry.batch import Batch
 from skerry.models.adapters import TokenRows
 from skerry.models.balancing import Balancer
 from skerry.models.head import Head
+from skerry.parallel.device import host_buffer
 from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.peers import Peers
@@ -30,6 +31,7 @@ class Network(nn.Module):
 
     core: nn.Module
     draws_random_numbers = False
+    embeds_on_host = False
     cp = Peers()
     balancer: Balancer | None = None
     """Of a mixture of experts."""
@@ -71,9 +73,13 @@ class Network(nn.Module):
         """Micro-batches with the same targets, in the form in which this network takes them. Collective."""
         return batches
 
-    def rows_of(self, length: int) -> AbstractContextManager[None]:
-        """While this is open, the network takes whole rows of one document with this length, in place of the run's."""
-        return nullcontext()
+    def continuing(self) -> AbstractContextManager[None]:
+        """While this is open, each pass has the next tokens of the last one's rows, and each row is one document."""
+        raise NotImplementedError
+
+    def leave_embedding_on_host(self) -> None:
+        """From here `features` has to look its rows up with `embedded_on_host`."""
+        self.embeds_on_host = True
 
     def forward(self, batch: Batch, readout: Readout[T]) -> tuple[T, torch.Tensor | None]:
         """The readout of this rank's tokens, and any sum that the model itself adds to the objective."""
@@ -95,6 +101,13 @@ def with_exact_gradient(embedded: torch.Tensor, ids: torch.Tensor, vocab_size: i
         return embedded
     token_of_id = ids.new_empty(vocab_size).scatter_(0, ids.flatten(), torch.arange(ids.numel()))
     return nn.functional.embedding(token_of_id[ids], embedded.flatten(0, -2).float()).to(embedded.dtype)
+
+
+def embedded_on_host(table: torch.Tensor, ids: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """[tokens, dim] on the device of `ids`. Unless those are the batch's own, it waits for the device."""
+    host_ids = batch.host_inputs if ids is batch.inputs and batch.host_inputs is not None else ids.cpu()
+    rows = host_buffer((ids.numel(), table.shape[1]), table.dtype, ids.device)
+    return torch.index_select(table, 0, host_ids.flatten(), out=rows).to(ids.device, non_blocking=True)
 
 
 def seed_of(*key: object) -> int:

@@ -1,16 +1,15 @@
 """A pretrained model's tensors as its files hold them, and reading canonical ones from those."""
 
-import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from skerry.errors import InputError
 from skerry.models.hub import ModelSource
+from skerry.models.quantized.files import DecodingFiles, Plane
+from skerry.models.quantized.published import tile_in
 from skerry.parallel.mesh import Box, Shape
 from skerry.parallel.parts import Part
 
@@ -43,59 +42,6 @@ class Group(NamedTuple):
     """None if there is one of each, and they differ in name at most."""
 
 
-class Stored(NamedTuple):
-    path: Path
-    shape: Shape
-    dtype: torch.dtype
-
-
-class TensorFiles:
-    """A file is open only while a tensor is read from it, as mapped pages count as the process's memory."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.stored: dict[str, Stored] = {}
-        for path in paths:
-            with _opened(path) as (keys, view):
-                for key in keys:
-                    self.stored[key] = _describe(path, view(key))
-
-    def fill(self, key: str, part: Part) -> None:
-        """Reads only the part's box."""
-        stored = self.stored[key]
-        with _opened(stored.path) as (_, view):
-            part.fill_from(view(key), Box.whole(stored.shape))
-
-    def tensor(self, key: str) -> torch.Tensor:
-        stored = self.stored[key]
-        whole = Part.whole(torch.empty(stored.shape, dtype=stored.dtype))
-        self.fill(key, whole)
-        return whole.tensor
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Collection[str], Callable[[str], Any]]]:
-    """A file's keys, and a function from a key to something that slices as its tensor does."""
-    if path.suffix == ".bin":
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))  # It runs no code.
-        yield tensors.keys(), tensors.__getitem__
-        return
-    try:
-        with safe_open(path, "pt") as file:
-            # A scalar cannot be sliced.
-            yield (
-                file.keys(),
-                lambda key: file.get_slice(key) if file.get_slice(key).get_shape() else file.get_tensor(key),
-            )
-    except SafetensorError as error:
-        raise InputError(f"cannot read {path}: {error}. Download it again.") from None
-
-
-def _describe(path: Path, view: Any) -> Stored:
-    if isinstance(view, torch.Tensor):
-        return Stored(path, tuple(view.shape), view.dtype)
-    return Stored(path, tuple(view.get_shape()), view[:0].dtype)
-
-
 class Published:
     def __init__(
         self, source: ModelSource, group: Callable[[Collection[str]], list[Group]], by_token: set[str]
@@ -103,13 +49,23 @@ class Published:
         """`by_token` names the tensors that may have more rows in the model than in the files."""
         self._source = source
         self._by_token = by_token
-        self.files = TensorFiles(source.weight_files())
+        self.files = DecodingFiles(source.weight_files(), tile_in(source.config()))
         self.groups = group(self.files.stored.keys())
         self._groups_of: dict[str, list[Group]] = {}
         """Tied tensors may be stored under each of their names."""
         for own in self.groups:
             for name in own.names:
                 self._groups_of.setdefault(name, []).append(own)
+
+    def format_of(self, name: str) -> str | None:
+        """Of a tensor that is published quantised, and all in one way."""
+        formats = {self.files.forms[key].format for group in self._groups_of.get(name, []) for key in group.keys}
+        return formats.pop() if len(formats) == 1 else None
+
+    def of_plane(self, plane: Plane) -> "Published":
+        other = copy.copy(self)
+        other.files = self.files.of_plane(plane)
+        return other
 
     def rows(self, name: str) -> int:
         """Of a tensor with one for each token."""

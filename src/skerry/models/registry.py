@@ -10,6 +10,8 @@ from skerry.models.family import HUB_KEYS, Family
 from skerry.models.hf.family import TRANSFORMERS
 from skerry.models.hub import HUB_ID, ModelSource
 from skerry.models.native.family import NATIVE
+from skerry.models.on_host import check_on_host
+from skerry.models.quantized.published import check_method, without_quantization
 from skerry.models.spec import Description, ModelSpec
 from skerry.models.tuning import tuned, tuned_as, untuned
 
@@ -34,6 +36,7 @@ def model_spec(config: Config, tokens: int | None, tuning: Description | None = 
         )
     spec = tuned_as(spec, tuning) if tuning else tuned(spec, config)
     spec.check(config)
+    check_on_host(config, spec)
     return spec
 
 
@@ -91,7 +94,9 @@ def _from_preset(model: ModelConfig, tokens: int | None) -> ModelSpec | None:
 
 def _from_hub(model: ModelConfig, tokens: int | None) -> ModelSpec:
     source = ModelSource(model.name, model.revision)
-    settings = source.config()
+    if model.pretrained:
+        check_method(source.config(), source.name)
+    settings = without_quantization(source.config())
     families = FAMILIES if model.implementation == "auto" else [TRANSFORMERS]
     for family in families:
         spec = family.from_hub(settings, source, model, tokens)

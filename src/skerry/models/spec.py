@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from skerry.config import Config
@@ -13,6 +14,7 @@ from skerry.errors import InputError
 from skerry.models.counts import Counts
 from skerry.models.files import ModelFiles
 from skerry.models.hub import ModelSource
+from skerry.models.quantized.formats import Packing
 from skerry.models.sharding import Sharding
 from skerry.parallel.budget import Gathered
 from skerry.parallel.mesh import Box, Shape
@@ -33,6 +35,8 @@ class LinearShape(NamedTuple):
     outputs: int
     is_transposed: bool = False
     """Its weight is [inputs, outputs], as in GPT-2."""
+    experts: int = 0
+    """In a stack, which has such a matrix for each."""
 
 
 class ModelSpec(ABC):
@@ -64,6 +68,8 @@ class ModelSpec(ABC):
     """The model's own weight for it, if it has one."""
     towers: Sequence[str] = ()
     """The modules that text never passes through."""
+    packings: Mapping[str, Packing] = MappingProxyType({})
+    """The frozen tensors that are held quantised."""
 
     @abstractmethod
     def describe(self) -> Description:
@@ -80,6 +86,33 @@ class ModelSpec(ABC):
     @abstractmethod
     def linears(self) -> dict[str, LinearShape]:
         """The blocks' linear layers, which can take an adapter."""
+
+    @abstractmethod
+    def stacks(self) -> dict[str, LinearShape]:
+        """The tensors that have a matrix for each expert, and can take an adapter."""
+
+    def quantizable(self) -> dict[str, LinearShape]:
+        """The linear layers and the stacks that do no more with their weights than multiply by them."""
+        return self.linears() | self.stacks()
+
+    def weight_of(self, layer: str) -> str:
+        """The tensor of a linear layer. A stack is its own."""
+        return layer if layer in self._shapes else f"{layer}.weight"
+
+    @cached_property
+    def frozen_matrices(self) -> dict[int, list[str]]:
+        """By block, the weights of `quantizable` that are frozen. A block with none is left out."""
+        by_block: dict[int, list[str]] = {}
+        for name in map(self.weight_of, self.untuned.quantizable()):
+            if not self.trains(name):
+                by_block.setdefault(self.layer_of(name) or 0, []).append(name)
+        return dict(sorted(by_block.items()))
+
+    def frozen_bytes(self, name: str, element: int) -> int:
+        """That hold a tensor, where a value has `element` bytes. 0 for one that is trained."""
+        if name in self.packings:
+            return math.prod(self.packings[name].shape)
+        return 0 if self.trains(name) else element * math.prod(self._shapes[name])
 
     def shapes(self) -> dict[str, Shape]:
         """Every parameter, trained or not."""
@@ -150,6 +183,8 @@ class ModelSpec(ABC):
         return Counts(
             parameters=sum(sizes.values()),
             trained=sum(sizes[name] for name in sizes if self.trains(name)),
+            packed=sum(sizes[name] for name in self.packings),
+            packed_bytes=sum(math.prod(packing.shape) for packing in self.packings.values()),
             active=sum(map(self._active, sizes)),
             experts=Gathered(
                 parameters=sum(sizes[name] for name in experts),

@@ -31,8 +31,8 @@ def check_all_is_read(spec: ModelSpec) -> None:
         dtypes = {published.files.stored[key].dtype for key in group.keys} - set(_PLAIN_DTYPES)
         if dtypes and spec.shapes().keys() & group.names:
             raise InputError(
-                f"the weights of {name} are quantised ({group.keys[0]} is {dtypes.pop()}), and cannot be trained. "
-                "Use the original."
+                f"the weights of {name} are quantised ({group.keys[0]} is {dtypes.pop()}), and not as bnb-4bit, block "
+                "FP8 or MXFP4. Use the original, with model.quantize if memory is short."
             )
 
     homes = {_home(key) for group in published.groups if group.names for key in group.keys}

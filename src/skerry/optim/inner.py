@@ -29,7 +29,7 @@ class Optimizer:
             kind: {name: torch.zeros_like(self._parts[name].tensor) for name in self._rest}
             for kind in moment_kinds(config)
         }
-        device = next(iter(model.parts.values())).tensor.device
+        device = next(iter(model.trained.values())).tensor.device
         # The steps that were not skipped. Adam's kernel wants a copy for each tensor, which it advances itself.
         self._count = Part.whole(torch.zeros((), device=device), primary=world.rank == 0)
         self._counts = torch.zeros(len(self._rest), device=device)

@@ -1,6 +1,8 @@
 """float8, activation checkpointing, compile and FSDP, applied in that order to a model on the meta device."""
 
 import logging
+from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -24,6 +26,15 @@ def _keep_addresses(unit: Any) -> None:
         return
     for parameter in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:  # Older releases have no switch.
         parameter.free_unsharded_param = lambda: None
+
+
+def _gather_bytes_as_they_are(unit: Any, precision: Any) -> None:
+    """torch 2.11 would cast packed weights to the precision of the others."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    for parameter in group.fsdp_params if group else []:
+        if parameter.sharded_param.element_size() == 1:
+            uncast = partial(parameter.init_dtype_attrs, replace(precision, param_dtype=None))
+            parameter.init_dtype_attrs = lambda _, uncast=uncast: uncast()
 
 
 def _call_around(block: nn.Module, inner: nn.Module) -> None:
@@ -61,12 +72,18 @@ def shard(root: Any, config: Config, world: World, dtype: torch.dtype, reshard: 
         unit: Any = fully_shard(
             module, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload
         )
+        _gather_bytes_as_they_are(unit, precision)
         # The loss is divided by the island's targets already, so gradients are summed. A lone rank would spend a
         # pass over them on dividing by one.
         if mesh.size() > 1:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         return unit
+
+    for parameter in root.parameters():
+        # torch 2.11 shards only floats. Packed weights get their own dtype again with their storage.
+        if parameter.dtype == torch.uint8:
+            parameter.data = parameter.data.view(torch.float8_e4m3fn)
 
     layers = []  # The units of each block, in the order in which they are gathered.
     for number, block in enumerate(blocks):

@@ -50,7 +50,7 @@ def needs_fsdp(config: Config, mesh: Mesh, short_of_memory: bool) -> bool:
 
     FSDP's hooks would take its host about as long as the step takes an H100.
     """
-    return mesh.size > 1 or bool(config.parallel.cpu_offload) or short_of_memory
+    return mesh.size > 1 or bool(config.parallel.cpu_offload) or (short_of_memory and not config.parallel.streams)
 
 
 def chunk_tokens(config: Config, vocab_size: int, on_cpu: bool) -> int:

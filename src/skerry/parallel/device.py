@@ -269,6 +269,11 @@ def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.empty(shape, dtype=dtype, pin_memory=device.type != "cpu")
 
 
+def sent_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of a tensor on the host, made without waiting for the device."""
+    return host_buffer(tuple(tensor.shape), tensor.dtype, device).copy_(tensor).to(device, non_blocking=True)
+
+
 def host_buffers(kinds: Sequence[tuple[tuple[int, ...], torch.dtype]], device: torch.device) -> list[torch.Tensor]:
     """Many, by shape and dtype. torch rounds pinned memory up to a power of two, so they share slabs of such a size."""
     if device.type == "cpu":

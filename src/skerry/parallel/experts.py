@@ -210,7 +210,7 @@ _library.impl("experts_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("experts_backward", _empty_grads, "Meta")
 
 
-def _routing_of(chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> Routing:
+def routing_of(chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> Routing:
     is_here = (chosen >= 0) & (chosen < experts)
     in_order, order = chosen.where(is_here, experts).flatten().int().sort(stable=True)
     bounds = torch.searchsorted(in_order, torch.arange(experts + 1, dtype=torch.int32, device=chosen.device))
@@ -229,7 +229,7 @@ class _ThroughExperts(torch.autograd.Function):
         down: torch.Tensor,
         keeps_hidden: bool,
     ) -> Any:
-        routing = _routing_of(chosen, weights, len(down))
+        routing = routing_of(chosen, weights, len(down))
         out, kept = torch.ops.skerry.experts(x, gate_up, down, list(routing), keeps_hidden)
         ctx.save_for_backward(x, gate_up, down, kept, *routing)
         ctx.trained = [gate_up.requires_grad, down.requires_grad]

@@ -134,6 +134,12 @@ class Mesh:
         slices, ranks_left = divmod(self.replica_size, experts)
         return slices if slices and not ranks_left and rows % slices == 0 else 1
 
+    def own_stack(self, shape: Shape) -> Shape:
+        """A rank's experts, in as many slices as FSDP needs in order to cut them along the first dimension."""
+        experts, rows, columns = shape
+        slices = self.slices_an_expert(shape)
+        return experts // self.ep * slices, rows // slices, columns
+
     def box(self, shape: Shape, cut: Cut, rank: int) -> Box:
         """Tensor or expert parallelism cuts first, and FSDP then cuts the rows."""
         box = Box.whole(shape)
@@ -196,6 +202,11 @@ def mesh_of(config: Config, ranks: int) -> Mesh:
         raise InputError(
             f"parallel.ep = {mesh.ep} does not divide shard x cp x tp = {mesh.replica_size}. "
             f"Use {either(divisors(mesh.replica_size))}, or start more ranks (parallel.nproc)."
+        )
+    if ranks > 1 and parallel.streams:
+        raise InputError(
+            f"parallel.host_blocks and host_embedding are for one rank, and there are {ranks}. Remove them; with "
+            "parallel.cpu_offload, FSDP keeps its shards on the host."
         )
     if "batch_size" in config.data.model_fields_set:  # Otherwise it may yet follow the data.
         check_rows(config, mesh)

@@ -1,5 +1,6 @@
 """A run's memory, FLOPs and traffic, and its best layouts, worked out from its shapes alone."""
 
+import math
 from typing import NotRequired, TypedDict
 
 from skerry.config import Config
@@ -10,7 +11,7 @@ from skerry.diloco.transport.costs import Requests, requests_a_round, terabytes_
 from skerry.fitting.host import HostUse, Machine, host_memory, needed_bytes, what_would_fit
 from skerry.fitting.memory import Device, DeviceUse
 from skerry.fitting.planned import footprint_of, likely_choice, steps_by_config
-from skerry.fitting.remedies import Alternative, mildest_alternative
+from skerry.fitting.remedies import Alternative, mildest_alternative, smaller_training
 from skerry.fitting.speed import Hardware, attended_in_a_row, step_seconds
 from skerry.metrics.fields import FitFields
 from skerry.models.spec import ModelSpec
@@ -63,6 +64,8 @@ class Plan(TypedDict):
     worth: NotRequired[Worth]
     layouts: NotRequired[list[Layout]]
     would_fit: NotRequired[Alternative]
+    smaller_training: NotRequired[Alternative]
+    """LoRA or a quantised base, for a run that does not fit or that streams its blocks."""
     host: NotRequired[HostVerdict]
 
 
@@ -99,7 +102,8 @@ def device_with(config: Config, device_bytes: int) -> Device:
     compute = config.compute
     on_cpu = compute.device == "cpu"
     usual: Precision = "fp32" if on_cpu else "bf16"
-    return Device(device_bytes, device_bytes, usual if compute.precision == "auto" else compute.precision, on_cpu)
+    precision = usual if compute.precision == "auto" else compute.precision
+    return Device(device_bytes, device_bytes, precision, on_cpu, host_room=0 if on_cpu else math.inf)
 
 
 def estimated_step_seconds(config: Config, spec: ModelSpec, ranks: int, device: Device, hardware: Hardware) -> float:
@@ -138,4 +142,7 @@ def plan(config: Config, spec: ModelSpec, ranks: int, device: Device, islands: i
         alternative = mildest_alternative(config, footprint, ranks)
         if alternative is not None:
             found["would_fit"] = alternative
+    is_short = not found["fits"] or chosen.fit.on_host.host_blocks
+    if is_short and (smaller := smaller_training(config, footprint, ranks)):
+        found["smaller_training"] = smaller
     return found

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from skerry.config import Config
 from skerry.config.changes import dotted
 from skerry.errors import InputError
-from skerry.fitting.choice import fits_of, with_fit_unset
+from skerry.fitting.choice import fits_of, on_host_as_given, with_fit_unset
 from skerry.fitting.memory import Footprint
 from skerry.fitting.speed import Hardware, step_seconds
 from skerry.models.spec import ModelSpec
@@ -53,8 +53,8 @@ def _meshes(config: Config, spec: ModelSpec, ranks: int, machine_ranks: int) -> 
 
 def _variants(config: Config, mesh: Mesh) -> Iterator[Config]:
     """Each kind of checkpointing, with each micro-batch that divides a rank's rows."""
-    free = with_fit_unset(config).replace(parallel={"cpu_offload": config.parallel.cpu_offload})
-    return (fit.applied_to(free) for fit in fits_of(free, mesh, may_offload=False))
+    free = with_fit_unset(config)
+    return (fit.applied_to(free) for fit in fits_of(free, mesh, [on_host_as_given(config)]))
 
 
 def _flags(given: Config, chosen: Config) -> dict[str, JsonValue]:

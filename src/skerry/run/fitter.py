@@ -10,9 +10,10 @@ from skerry.config.compute import Precision
 from skerry.errors import InputError, RunError, StartOver
 from skerry.fitting import shortage
 from skerry.fitting.choice import Option, fastest_within, options_of, smallest
+from skerry.fitting.host import as_flags
 from skerry.fitting.machine import device_here, doubts_about
 from skerry.fitting.memory import Device, Footprint
-from skerry.fitting.remedies import advice
+from skerry.fitting.remedies import advice, smaller_training
 from skerry.fitting.shortage import Shortage
 from skerry.metrics.fields import FitFields
 from skerry.models.spec import ModelSpec
@@ -54,6 +55,7 @@ class Fitter:
             free=min(rank.free for rank in ranks),
             precision="fp32" if self._has_overflowed else _common_precision({rank.precision for rank in ranks}),
             may_offload=all(rank.may_offload for rank in ranks),
+            host_room=min(rank.host_room for rank in ranks),
         )
 
     def _after_shortage(self, options: list[Option], config: Config, device: Device) -> list[Option]:
@@ -104,6 +106,8 @@ class Fitter:
         elif world.rank == 0:
             for doubt in doubts_about(config, device, world.device):
                 log.warning("%s", doubt)
+            if chosen.fit.on_host.host_blocks and (smaller := smaller_training(config, footprint, world.size)):
+                log.info("Less would come from the host with %s.", as_flags(smaller["settings"]))
             if chosen != fastest_within(options, device.usable):
                 log.info("Faster settings ran out of memory. To try them again, delete %s.", shortage.path_for(config))
         self._is_first_try = False

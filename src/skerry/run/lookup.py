@@ -40,7 +40,8 @@ def look_up(given: Config, saved: Manifest | None, first_weights: Manifest | Non
 
 def with_model(config: Config, pinned: Config, lookups: Lookups, saved: Manifest | None) -> LookedUp:
     """A run keeps the frozen tensors and the adapters that it began with, unless their settings have changed."""
-    has_same_frozen = saved and config.model.freeze == saved.settings.model.freeze
+    before = saved.settings.model if saved else None
+    has_same_frozen = before and (config.model.freeze, config.model.quantize) == (before.freeze, before.quantize)
     tuning = saved.model if saved and has_same_frozen and sections_of(config)["lora"] == saved.config["lora"] else None
     inputs = Inputs(pinned, lookups=lookups)
     return LookedUp(config, pinned, inputs, model_spec(pinned, inputs.vocab_size, tuning))

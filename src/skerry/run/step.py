@@ -15,12 +15,12 @@ from skerry.checkpoint.load.trained import TrainedModel
 from skerry.config import Config
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
+from skerry.models.filling import fill_rounded
 from skerry.models.network import seed_of
 from skerry.objectives.likelihood import Likelihood
 from skerry.optim.inner import Optimizer
 from skerry.parallel.crowding import Crowding
 from skerry.parallel.device import is_out_of_memory
-from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 from skerry.parallel.world import World
 from skerry.run import loss_scale
@@ -196,9 +196,8 @@ class Stepper:
             adapters = model.parts.keys() - model.spec.untuned.shapes().keys()
             if adapters:
                 model.spec.initialise({name: model.parts[name] for name in adapters}, seed)
-            for name, part in tensors.items():
-                if name not in adapters:
-                    part.fill_from(first_weights.tensor(name), Box.whole(part.shape))
+            base = {name: part for name, part in tensors.items() if name not in adapters}
+            fill_rounded(model.spec, base, first_weights.fill_merged)
         model.ready(self._world.device)
 
     def close(self) -> None:

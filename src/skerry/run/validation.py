@@ -10,7 +10,7 @@ from skerry.exporting.settings import stop_ids
 from skerry.metrics.fields import Sample
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
-from skerry.objectives.sampling import continuations
+from skerry.objectives.sampling import Limits, continuations
 from skerry.parallel.world import World
 from skerry.run.resolve import ResolvedRun, sample_room
 from skerry.run.step import Stepper
@@ -19,6 +19,8 @@ from skerry.run.sync import Sync
 log = logging.getLogger(__name__)
 _ROUNDING = 1e-4
 """Another layout or precision changes a loss by about this share."""
+_FLOAT8_TOKENS = 16
+"""Its matmuls take a multiple of this many."""
 _VALIDATIONS = 10
 _VALIDATED_ROWS_A_TRAINED_ONE = 3
 """They take about the same time."""
@@ -103,16 +105,15 @@ class Validator:
         tokenizer = self._data.tokenizer
         assert tokenizer
         stops = {tokenizer.eos_id, *self._stops}
+        limits = Limits(
+            most=config.log.sample_tokens,
+            longest=sample_room(config, self._model.spec),
+            stops=stops,
+            vocab_size=tokenizer.vocab_size,
+            rows_multiple=config.parallel.tp * (_FLOAT8_TOKENS if config.compute.float8 else 1),
+        )
         with self._observer.section("eval"):
-            replies = continuations(
-                self._model,
-                self._world,
-                self._prompts,
-                config.log.sample_tokens,
-                sample_room(config, self._model.spec),
-                stops,
-                tokenizer.vocab_size,
-            )
+            replies = continuations(self._model, self._world, self._prompts, limits)
         samples = []
         for prompt, ids, reply in zip(config.log.prompts, self._prompts, replies, strict=True):
             stopped = reply[-1] in stops

@@ -1,7 +1,7 @@
 """A checkpoint's model as a whole: the tensors that it holds, and the frozen ones that it leaves to its base."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -10,10 +10,12 @@ from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.checkpoint.load.provenance import base_of, find_base
 from skerry.data.tokens.tokenizer import Tokenizer, load_tokenizer
 from skerry.errors import InputError
+from skerry.models.filling import fill_decoded, fill_rounded
 from skerry.models.hub import ModelSource
 from skerry.models.published import Published
 from skerry.models.registry import spec_from
 from skerry.models.tuning import merged
+from skerry.parallel.mesh import Box
 from skerry.parallel.parts import Part
 
 
@@ -55,10 +57,17 @@ class TrainedModel:
     def fill(self, parts: Mapping[str, Part]) -> None:
         """With the global weights, for a run of islands."""
         left = {name: part for name, part in parts.items() if name not in self.held} if self.needs_base else {}
-        self.saved.fill({self.saved.weights_key(name): part for name, part in parts.items() if name not in left})
+        fill_decoded(self.spec, {name: part for name, part in parts.items() if name not in left}, self._fill_held)
         if left:
-            self.published.fill(left, required=self.spec.shapes())
+            fill_rounded(self.spec, left, partial(self.published.fill, required=self.spec.shapes()), self.published)
+
+    def _fill_held(self, parts: Mapping[str, Part]) -> None:
+        self.saved.fill({self.saved.weights_key(name): part for name, part in parts.items()})
 
     def tensor(self, name: str) -> torch.Tensor:
         """A whole parameter in fp32, with any adapter merged into it; or a buffer as it is stored."""
         return merged(self.spec, name, self.fill) if name in self.spec.shapes() else self.saved.weights(name)
+
+    def fill_merged(self, parts: Mapping[str, Part]) -> None:
+        for name, part in parts.items():
+            part.fill_from(self.tensor(name), Box.whole(part.shape))

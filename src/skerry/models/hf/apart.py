@@ -1,4 +1,4 @@
-"""A row for each document, for models that look across documents whatever their positions say."""
+"""Other passes than the micro-batches, for models that would look across documents in those."""
 
 from collections.abc import Iterator
 
@@ -52,7 +52,28 @@ def in_own_rows(batches: list[Batch], host: Channel) -> list[Batch]:
             continue
         lengths = batch.bounds.diff()
         passes += [_rows(batch, batch.bounds[group], lengths[group]) for group in _alike(lengths.tolist())]
-    # FSDP needs every rank in every pass.
+    return _as_many_as_any(passes, host)
+
+
+def each_row(batch: Batch) -> list[Batch]:
+    if batch.bounds is None or len(batch.inputs) == 1:
+        return [batch]
+    rows, length = batch.inputs.shape
+    passes = []
+    for row in range(rows):
+        bounds = batch.bounds - row * length
+        inputs, targets, positions = (own[row : row + 1] for own in (batch.inputs, batch.targets, batch.positions))
+        passes.append(Batch(inputs, targets, positions, bounds[(bounds >= 0) & (bounds <= length)]))
+    return passes
+
+
+def row_by_row(batches: list[Batch], host: Channel) -> list[Batch]:
+    """A packed row is a pass of its own. Collective."""
+    return _as_many_as_any([row for batch in batches for row in each_row(batch)], host)
+
+
+def _as_many_as_any(passes: list[Batch], host: Channel) -> list[Batch]:
+    """FSDP needs every rank in every pass."""
     idle = max(host.gather(len(passes))) - len(passes)
     nothing = torch.zeros(1, dtype=torch.int32)
-    return passes + [_rows(batches[0], nothing, nothing) for _ in range(idle)]
+    return passes + [_rows(passes[0], nothing, nothing) for _ in range(idle)]

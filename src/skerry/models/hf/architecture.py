@@ -149,8 +149,6 @@ class Architecture:
         from transformers import CONFIG_MAPPING, AutoConfig
 
         kind = self.settings["model_type"]
-        if "quantization_config" in self.settings:
-            raise InputError("this model's weights are quantised, and cannot be trained. Use the original.")
         if self.own_code and not self.trust:
             raise InputError(
                 f"this {kind} model comes with Python code of its own, which Skerry runs only when told to. "
@@ -158,6 +156,7 @@ class Architecture:
             )
         if source := self.code_from:
             config = AutoConfig.from_pretrained(source.name, revision=source.revision, trust_remote_code=True)
+            vars(config).pop("quantization_config", None)
             config.update({key: self.settings[key] for key in self.settings.keys() & {"vocab_size"}})
             return config
         if kind not in CONFIG_MAPPING:

@@ -15,15 +15,18 @@ from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError, first_line
 from skerry.models.adapters import TokenRows, adapted
-from skerry.models.attention import Attention, Sdpa, choose_attention, flex_tiles, kernel_width
+from skerry.models.attention import Attention, choose_attention, flex_tiles, kernel_width
 from skerry.models.balancing import Balancer, weight_for
 from skerry.models.head import Head
 from skerry.models.hf import attention
-from skerry.models.hf.apart import in_own_rows
+from skerry.models.hf.apart import each_row, in_own_rows, row_by_row
 from skerry.models.hf.architecture import STYLES, Architecture
+from skerry.models.hf.continuing import Continuation
+from skerry.models.hf.experts import use_grouped_kernels
+from skerry.models.hf.hybrids import Hybrid
 from skerry.models.hf.rope import RopeByDocument
 from skerry.models.hf.routers import Routers, routers_in
-from skerry.models.network import Network, with_exact_gradient
+from skerry.models.network import Network, embedded_on_host, with_exact_gradient
 from skerry.parallel import flash
 from skerry.parallel.device import is_out_of_memory
 from skerry.parallel.tensor import TensorParallel
@@ -86,6 +89,7 @@ class TransformersNetwork(Network):
         for module in self.core.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = buffer.to(world.device)
+        use_grouped_kernels(self.core)
         if world.device.type == "cpu" and dtype != torch.float32:
             _sum_exactly(self.core.get_input_embeddings(), architecture.vocab_size)
         if world.tp.size > 1:
@@ -95,6 +99,9 @@ class TransformersNetwork(Network):
         self._softcap = getattr(text, "final_logit_softcapping", None)
         self._scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
 
+        self._own_attention = self.core.config._attn_implementation if kernel != "flex_attention" else "eager"
+        self._continuation: Continuation | None = None
+        self._hybrid = Hybrid.of(self.core, text, world.device, dtype)
         self._rope = RopeByDocument(self.core, config.data.seq_len)
         self._balance_loss = weight_for(config, architecture.balance_loss)
         self._routers = None
@@ -153,22 +160,46 @@ class TransformersNetwork(Network):
         if tokens.embedding is not None:
             tokens.embedding.register_forward_hook(add_rows)
 
+    def leave_embedding_on_host(self) -> None:
+        embedding = self.core.get_input_embeddings()
+        embedding.padding_idx = None
+        own_forward = embedding.forward
+
+        def forward(ids: torch.Tensor) -> torch.Tensor:
+            """The module's own code runs, since it may scale what it looks up."""
+            table = embedding.weight
+            embedding._parameters["weight"] = embedded_on_host(table, ids, self._batch)
+            try:
+                return own_forward(torch.arange(ids.numel(), device=ids.device).view_as(ids))
+            finally:
+                embedding._parameters["weight"] = table
+
+        embedding.forward = forward
+
     def passes(self, batches: list[Batch]) -> list[Batch]:
-        return in_own_rows(batches, self._world.host) if self._regroups else batches
+        if self._regroups:
+            return in_own_rows(batches, self._world.host)
+        return row_by_row(batches, self._world.host) if self._takes_one_row else batches
+
+    @property
+    def _takes_one_row(self) -> bool:
+        return bool(self._hybrid and self._hybrid.has_index)
 
     @property
     def _regroups(self) -> bool:
         return self._apart and self._config.data.masks_documents
 
     @contextmanager
-    def rows_of(self, length: int) -> Iterator[None]:
-        usual = self._kernel_for
-        if usual:
-            self._kernel_for = partial(Sdpa, length, False, self._dtype, False)
+    def continuing(self) -> Iterator[None]:
+        in_training = self.core.config._attn_implementation
+        self.core.set_attn_implementation(self._own_attention)
+        self._continuation = Continuation(self.core)
+        self._rope.batch = None
         try:
             yield
         finally:
-            self._kernel_for = usual
+            self._continuation = None
+            self.core.set_attn_implementation(in_training)
 
     def _visible(self, batch: Batch, window: int | None) -> attention.Visible:
         assert self._kernel_for
@@ -176,11 +207,16 @@ class TransformersNetwork(Network):
         return attention.Visible(kernel, kernel.documents(batch))
 
     def _run(self, batch: Batch) -> Any:
+        self._batch = batch
+        if self._continuation:
+            return self._continuation(batch.inputs)
         self._rope.batch = batch
         if self._kernel_for:
             attention.mask_with(partial(self._visible, batch))
         packed = not self._kernel_for and (self._always_masks or batch.bounds is not None)
         options: dict[str, object] = {} if self._apart else {"position_ids": batch.positions}
+        if self._hybrid:
+            options |= self._hybrid.options_for(batch)
         if self._flex_tiles and self.core.config._attn_implementation == "flex_attention":
             options["kernel_options"] = dict(self._flex_tiles)
         is_eager = self._regroups and self._compiled  # Each pass has a shape of its own.
@@ -214,8 +250,8 @@ class TransformersNetwork(Network):
     def features(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
         output = self._run(batch)
         self._output = output  # For `ready`. Kept in training, it would hold on to the activations.
-        hidden = (output.logits if self._own_logits else self._hidden.pop()).flatten(0, 1)
-        auxiliary = self._balance(batch, output)
+        hidden = (output.logits if self._own_logits else self._hidden.pop())[:, -batch.inputs.shape[1] :].flatten(0, 1)
+        auxiliary = None if self._continuation else self._balance(batch, output)
         if self.training:
             del self._output
         if self._own_logits:
@@ -229,7 +265,8 @@ class TransformersNetwork(Network):
         self.eval()
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                hidden, _ = self(batch, lambda hidden, head, targets: hidden.clone())
+                passes = each_row(batch) if self._takes_one_row else [batch]
+                hidden = torch.cat([self(own, lambda hidden, head, targets: hidden.clone())[0] for own in passes])
             hidden = hidden.float().unflatten(0, batch.inputs.shape)
         except Exception as error:  # It is the model's own code.
             if is_out_of_memory(error) or isinstance(error, InputError):

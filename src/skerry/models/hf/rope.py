@@ -28,8 +28,8 @@ def _usual_length(rotary: Any) -> int | None:
 
 def _lengths(batch: Batch) -> list[int]:
     """Of each document, less any padding."""
-    rows, length = batch.inputs.shape
-    bounds = range(0, rows * length + 1, length) if batch.bounds is None else batch.bounds.tolist()
+    length = batch.inputs.shape[1]
+    bounds = batch.all_bounds.tolist()
     real = batch.is_real.sum(1).tolist()
     return [min(stop - start, real[start // length] - start % length) for start, stop in pairwise(bounds)]
 
@@ -38,7 +38,7 @@ class RopeByDocument:
     def __init__(self, model: nn.Module, seq_len: int) -> None:
         """Takes over those of the model's rotary embeddings that a row is long enough to change."""
         self.batch: Batch | None = None
-        """The one that the next pass is on."""
+        """The one that the next pass is on. With None, the model does as it would."""
         for module in model.modules():
             if hasattr(module, "rope_type") and (usual := _usual_length(module)) and usual < seq_len:
                 self._take_over(module, usual)
@@ -52,7 +52,8 @@ class RopeByDocument:
                 return own_forward(x, torch.arange(length, device=x.device)[None], *rest, **options)
 
             batch = self.batch
-            assert batch
+            if batch is None:
+                return own_forward(x, position_ids, *rest, **options)
             lengths = [max(length, usual) for length in _lengths(batch)]
             table(1)  # Dynamic RoPE keeps the longest that it has met, until it meets a short one.
             distinct = sorted(set(lengths))

@@ -1,7 +1,7 @@
 """The spec of any causal model that `transformers` has."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.models.hf.architecture import STYLES, Architecture
+from skerry.models.hf.experts import stacks_in
 from skerry.models.hf.files import TransformersFiles
 from skerry.models.hf.network import TransformersNetwork
 from skerry.models.hub import HfConfig, ModelSource
@@ -107,6 +108,18 @@ class TransformersSpec(Architecture, ModelSpec):
                 linears[name] = LinearShape(inputs=module.in_features, outputs=module.out_features)
         return linears
 
+    def stacks(self) -> dict[str, LinearShape]:
+        return {name: stack for name, stack in stacks_in(self.model).items() if self.layer_of(name) is not None}
+
+    def quantizable(self) -> dict[str, LinearShape]:
+        from transformers.pytorch_utils import Conv1D
+
+        def is_plain(name: str) -> bool:
+            is_router = any(f"{router}." in name for router in _ROUTERS)  # Rounding would send tokens elsewhere.
+            return type(self.model.get_submodule(name)) in (torch.nn.Linear, Conv1D) and not is_router
+
+        return {name: linear for name, linear in self.linears().items() if is_plain(name)} | self.stacks()
+
     def bypassed(self) -> set[str]:
         mixers = [name.removesuffix(".D") for name in self.shapes() if name.endswith(".D")]  # Only Mamba's have a D.
         model = self.model
@@ -117,18 +130,20 @@ class TransformersSpec(Architecture, ModelSpec):
         return TransformersNetwork(self, config, world, dtype, compiled)
 
     def draw(self, parts: Mapping[str, Part], seed: int) -> None:
-        for name, tensor in self._drawn(seed):
+        for name, tensor in self._drawn(seed, parts):
             if name in parts:
                 parts[name].fill_from(tensor, Box.whole(parts[name].shape))
 
-    def _drawn(self, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
-        """The model's own initial values, one block at a time."""
+    def _drawn(self, seed: int, wanted: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's own initial values, one block at a time, for the blocks that have a `wanted` tensor."""
         model = self.instantiate()
         blocks = model.get_submodule(self.blocks)
         units = {f"{self.blocks}.{number}.": block for number, block in enumerate(blocks)}
         del blocks[:]  # What remains of the model is the last unit.
         units[""] = model
         for prefix, unit in units.items():
+            if not any(prefix + name in wanted for name, _ in unit.named_parameters()):
+                continue
             unit.to_empty(device="cpu")
             with torch.random.fork_rng([]), torch.no_grad():
                 torch.default_generator.manual_seed(seed_of(seed, prefix))

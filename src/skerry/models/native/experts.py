@@ -8,16 +8,25 @@ from torch.nn import functional as F
 
 from skerry.models.balancing import tally
 from skerry.models.native.shape import DecoderShape
-from skerry.parallel.experts import through_experts
-from skerry.parallel.mesh import Mesh, Shape
+from skerry.models.stacks import through_stacks
+from skerry.parallel.mesh import Mesh
 from skerry.parallel.world import World
 
 
-def _stack(shape: Shape, mesh: Mesh) -> nn.Parameter:
-    """This rank's experts, in as many slices as FSDP needs in order to cut them along the first dimension."""
-    experts, rows, columns = shape
-    slices = mesh.slices_an_expert(shape)
-    return nn.Parameter(torch.empty(experts // mesh.ep * slices, rows // slices, columns))
+class _Stacks(nn.Module):
+    """As `through_stacks` takes them."""
+
+    is_swiglu = has_gate = True
+    has_bias = is_transposed = has_post_expert_norm = False
+
+    def __init__(self, shape: DecoderShape, mesh: Mesh) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Parameter(torch.empty(mesh.own_stack((shape.experts, 2 * shape.ffn_dim, shape.dim))))
+        self.down_proj = nn.Parameter(torch.empty(mesh.own_stack((shape.experts, shape.dim, shape.ffn_dim))))
+
+    def _apply_gate(self, hidden: torch.Tensor) -> torch.Tensor:
+        gate, up = hidden.chunk(2, dim=1)
+        return F.silu(gate) * up
 
 
 class MixtureOfExperts(nn.Module):
@@ -29,9 +38,7 @@ class MixtureOfExperts(nn.Module):
         self.renormalises = shape.renormalises
         self.gate: Any = nn.Module()  # No linear layer, so that float8 leaves it alone.
         self.gate.weight = nn.Parameter(torch.empty(shape.experts, shape.dim))
-        self.experts: Any = nn.Module()
-        self.experts.gate_up_proj = _stack((shape.experts, 2 * shape.ffn_dim, shape.dim), world.mesh)
-        self.experts.down_proj = _stack((shape.experts, shape.dim, shape.ffn_dim), world.mesh)
+        self.experts = _Stacks(shape, world.mesh)
 
     def forward(self, x: torch.Tensor, members: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Collective."""
@@ -43,14 +50,12 @@ class MixtureOfExperts(nn.Module):
         # Every peer gets all the tokens, and takes those that chose its experts. To send each only its own, the host
         # would have to wait for the counts.
         ep = self.ep
-        gate_up = self.experts.gate_up_proj
-        down = self.experts.down_proj
-        mixed = through_experts(
+        mixed = through_stacks(
+            self.experts,
             ep.gather_tokens(x),
             ep.gather_tokens(chosen) - self.own.first,
             ep.gather_tokens(weights),
-            gate_up.view(self.own.length, -1, gate_up.shape[2]),
-            down.view(self.own.length, -1, down.shape[2]),
+            self.own.length,
             keeps_hidden=ep.size == 1,  # With peers it has room for all their tokens, and is mostly empty.
         )
         return ep.scatter_tokens(mixed), tally(members, odds, chosen)

@@ -28,7 +28,6 @@ _UNSUPPORTED = (
     "mlp_bias",
     "attention_dropout",
     "auto_map",
-    "quantization_config",
     "mlp_only_layers",
     "router_jitter_noise",
 )

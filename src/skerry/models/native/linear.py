@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from skerry.config import Config
 from skerry.models.adapters import through
+from skerry.models.quantized.layers import packing_of
 from skerry.parallel.matmul import project, project_gated
 
 
@@ -38,10 +39,14 @@ class _CpuProjector(Projector):
         self._joins = joins
 
     def __call__(self, x: torch.Tensor, *layers: Any) -> list[torch.Tensor]:
+        if any(packing_of(layer) for layer in layers):
+            return super().__call__(x, *layers)
         groups = [layers] if self._joins else [(layer,) for layer in layers]
         return [y for group in groups for y in through(partial(project, x), group)]
 
     def swiglu(self, gate: torch.Tensor, up: torch.Tensor, layer: Any) -> torch.Tensor:
+        if packing_of(layer):
+            return super().swiglu(gate, up, layer)
         return through(partial(project_gated, gate, up), [layer])[0]
 
 

@@ -10,14 +10,14 @@ from torch.nn import functional as F
 
 from skerry.batch import Batch
 from skerry.config import Config
-from skerry.models.attention import Attention, Sdpa, choose_attention
+from skerry.models.attention import Cached, choose_attention
 from skerry.models.balancing import Balancer, members_of, weight_for
 from skerry.models.head import Head
 from skerry.models.native.block import Block
 from skerry.models.native.linear import Linear, projector_for
 from skerry.models.native.rope import Rope
 from skerry.models.native.shape import DecoderShape
-from skerry.models.network import Network, with_exact_gradient
+from skerry.models.network import Network, embedded_on_host, with_exact_gradient
 from skerry.parallel.peers import Peers
 from skerry.parallel.world import World
 
@@ -51,18 +51,16 @@ class DecoderNetwork(Network):
         return [block.mlp.experts for block in self.core.model.layers] if self._shape.experts else []
 
     @contextmanager
-    def rows_of(self, length: int) -> Iterator[None]:
+    def continuing(self) -> Iterator[None]:
         usual = (self.attention, self.cp)
-        self._attend_with(Sdpa(length, False, self._dtype, takes_groups=False, window=self._shape.window), Peers())
+        modules = (self, *self.core.model.layers)
+        for module in modules:
+            module.attention, module.cp = Cached(self._dtype, self._shape.window), Peers()
         try:
             yield
         finally:
-            self._attend_with(*usual)
-
-    def _attend_with(self, attention: Attention, cp: Peers) -> None:
-        for module in (self, *self.core.model.layers):
-            module.attention = attention
-            module.cp = cp
+            for module in modules:
+                module.attention, module.cp = usual
 
     def own_head(self) -> Any:
         return None if self._shape.tie_embeddings else self.core.lm_head
@@ -77,7 +75,9 @@ class DecoderNetwork(Network):
         tp = self.tp
         ids = self.cp.own_tokens(batch.inputs.flatten())
         table = body.embed_tokens.weight
-        if tp.size == 1:
+        if self.embeds_on_host:
+            x = embedded_on_host(table, batch.inputs, batch)
+        elif tp.size == 1:
             x = with_exact_gradient(F.embedding(ids, table), ids, vocab_size)
         else:
             rows, mine = tp.local_ids(ids, vocab_size)

@@ -120,6 +120,13 @@ class DecoderSpec(DecoderShape, ModelSpec):
             if name.endswith("_proj.weight")
         }
 
+    def stacks(self) -> dict[str, LinearShape]:
+        return {
+            name: LinearShape(inputs=shape[2], outputs=shape[1], experts=shape[0])
+            for name, shape in self.shapes().items()
+            if len(shape) == 3
+        }
+
     def network(self, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> Network:
         from skerry.models.native.network import DecoderNetwork
 

@@ -1,0 +1,1 @@
+"""Frozen weights in four or eight bits: plain tensors of bytes, which are decoded for each product."""
