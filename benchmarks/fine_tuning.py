@@ -41,6 +41,10 @@ SHORT_TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:\n{% endif %}"
 )
+# Qwen3.5-0.8B, at half its width and a third of its depth.
+SMALL_QWEN3_5 = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "tie_word_embeddings": True}
+SMALL_QWEN3_5 |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+SMALL_QWEN3_5 |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
 TRL_VARIANTS = {
     "padded, by length": {"per_device_train_batch_size": 4, "train_sampling_strategy": "group_by_length"},
     "packed": {"packing": True},
@@ -117,6 +121,20 @@ def right_answers(export):
     return f"{right} of {len(CARGOES)}"
 
 
+def harbour_settings(args, folder):
+    return {
+        "model.name": args.model,
+        "lora.rank": 16,
+        "data.train": write_chats(folder / "train.jsonl", harbour_calls(BOATS, 2000)),
+        "data.val": write_chats(folder / "val.jsonl", harbour_calls(UNSEEN_BOATS, 64)),
+        "data.seq_len": 160,
+        "data.batch_size": 4,
+        "run.steps": 2 * args.steps,
+        "compute.compile": False,
+        "log.eval_every": 0,
+    }
+
+
 def chat(args):
     """LoRA learns to answer as a harbour master, on one island and on two that share its rows."""
     outers = {
@@ -126,17 +144,7 @@ def chat(args):
     }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        settings = {
-            "model.name": args.model,
-            "lora.rank": 16,
-            "data.train": write_chats(folder / "train.jsonl", harbour_calls(BOATS, 2000)),
-            "data.val": write_chats(folder / "val.jsonl", harbour_calls(UNSEEN_BOATS, 64)),
-            "data.seq_len": 160,
-            "data.batch_size": 4,
-            "run.steps": 2 * args.steps,
-            "compute.compile": False,
-            "log.eval_every": 0,
-        }
+        settings = harbour_settings(args, folder)
         train(folder / "one island", settings)
         for label, outer in outers.items():
             own = {"run.dir": folder / label, "data.batch_size": 2, "diloco.inner_steps": 10} | outer
@@ -231,16 +239,26 @@ def large_files(args):
             around_the_defaults(folder / str(count), settings | {"data.train": path})
 
 
-def trl(args):
-    """Target tokens a second and peak memory with LoRA, beside TRL's SFTTrainer with PEFT."""
+def paragraph_chats(args, path):
     corpus = corpus_settings(args.corpus)["data.train"]
     texts = list(itertools.islice(paragraphs(min(corpus.glob("train*"))), 1000))
+    return write_chats(path, zip(texts[::2], texts[1::2], strict=True))
+
+
+def speed_of(steps):
+    """Leaves out the steps that warm up."""
+    timed = steps[3:]
+    targets = sum(step["step_s"] * step["targets_per_s"] for step in timed)
+    return {"targets_per_s": targets / sum(step["step_s"] for step in timed), "peak_mib": steps[-1]["peak_mib"]}
+
+
+def beside_trl(args, model):
     runs = {name: [] for name in ("Skerry", *TRL_VARIANTS)}
     with tempfile.TemporaryDirectory() as folder:
         settings = {
-            "model.name": args.model,
+            "model.name": model,
             "lora.rank": 16,
-            "data.train": write_chats(Path(folder, "chats.jsonl"), zip(texts[::2], texts[1::2], strict=True)),
+            "data.train": paragraph_chats(args, Path(folder, "chats.jsonl")),
             "data.seq_len": 512,
             "data.batch_size": 2,
             "data.val_fraction": 0,
@@ -248,10 +266,8 @@ def trl(args):
             "compute.device": "cpu",
         }
         for repeat in range(args.repeats):
-            steps = train(Path(folder, str(repeat)), settings | {"compute.compile": True, "log.every": 1})[3:]
-            seconds = sum(step["step_s"] for step in steps)
-            targets = sum(step["step_s"] * step["targets_per_s"] for step in steps)
-            runs["Skerry"].append({"targets_per_s": targets / seconds, "peak_mib": steps[-1]["peak_mib"]})
+            steps = train(Path(folder, str(repeat)), settings | {"compute.compile": True, "log.every": 1})
+            runs["Skerry"].append(speed_of(steps))
             for name, options in TRL_VARIANTS.items():
                 peer = Path(__file__).with_name("trl_peer.py")
                 runs[name].append(in_process(peer, json.dumps(settings, default=str), json.dumps(options)))
@@ -262,6 +278,55 @@ def trl(args):
         [name, speeds[name], peaks[name], speeds["Skerry"] / speeds[name], peaks["Skerry"] / peaks[name]]
         for name in runs
     ]
+    show(rows)
+
+
+def trl(args):
+    """Target tokens a second and peak memory with LoRA, beside TRL's SFTTrainer with PEFT."""
+    beside_trl(args, args.model)
+
+
+def hybrid(args):
+    """The same on a small Qwen3.5, with random weights and the tokenizer of --model."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    config = transformers.AutoConfig.for_model("qwen3_5_text", vocab_size=len(tokenizer), **SMALL_QWEN3_5)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        beside_trl(args, folder)
+
+
+def quantized_speed(args):
+    """LoRA's speed on a quantised base, at 2,048 tokens a step."""
+    runs = {None: [], "nf4": [], "int8": []}
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"model.name": args.model, "lora.rank": 16, "data.seq_len": 1024, "data.batch_size": 2}
+        settings |= {"data.train": paragraph_chats(args, Path(folder, "chats.jsonl")), "data.val_fraction": 0}
+        settings |= {"run.steps": 6, "log.every": 1, "checkpoint.enabled": False}
+        for repeat, format in itertools.product(range(args.repeats), runs):
+            steps = train(Path(folder, f"{format}-{repeat}"), settings | {"model.quantize": format})
+            runs[format].append(speed_of(steps)["targets_per_s"])
+    speeds = {format: statistics.median(own) for format, own in runs.items()}
+    rows = [[format or "as published", speed, speed / speeds[None]] for format, speed in speeds.items()]
+    show([["base", "targets/s", "of the first"], *rows])
+
+
+def quantized_chat(args):
+    """The task of `chat` on two islands, with the base as it is published and in NF4."""
+    rows = [["base", "loss at step 0", "at the end", "of the first", "answers that are right, and stop"]]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        settings = harbour_settings(args, folder) | {"data.batch_size": 2}
+        for format in (None, "nf4"):
+            run_dir = folder / str(format)
+            own = {"run.dir": run_dir, "model.quantize": format}
+            finish([start([*SKERRY, "local", 2, *flags(settings | own)], folder / "log")], 3600)
+            finish([start([*SKERRY, "export", run_dir, "--out", run_dir / "out"], folder / "log")], 600)
+            first, last = (event["val_loss"] for event in events(run_dir / "island-0", "eval"))
+            reference = rows[1][2] if format else last
+            rows.append([format or "as published", first, last, last / reference, right_answers(run_dir / "out")])
     show(rows)
 
 
@@ -311,4 +376,5 @@ def lm_eval(args):
 
 if __name__ == "__main__":
     parts = [defaults, no_other_flag, small_file, large_files, chat, trl, lm_eval]
+    parts += [hybrid, quantized_speed, quantized_chat]
     run_parts(__doc__, parts, corpus=None, model="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20, repeats=1)

@@ -42,6 +42,8 @@ class Recipe:
     outer_lr: float = 1.1
     outer_momentum: float = 0.6
     embedding_scale: float = 2.0
+    vector_scale: float = 0.36
+    """Of the norms' outer step. With the settings above, they move as far as the mean does."""
     coarseness: float = 2.0
     """With 0, updates are sent as they are."""
     all_reduce: str = ""
@@ -166,7 +168,7 @@ class Merger:
                 self.bits += sum(bits)
             mean = sum(updates) / len(updates)
             moment = self.momenta[name].mul_(recipe.outer_momentum * rescale).add_(mean)
-            lr = recipe.outer_lr * (recipe.embedding_scale if name == "embedding" else 1)
+            lr = recipe.outer_lr * {"embedding": recipe.embedding_scale, "norms": recipe.vector_scale}.get(name, 1)
             move = lr * (mean + recipe.outer_momentum * moment)
             shared -= move
             changes[name] = [update - move for update in updates]

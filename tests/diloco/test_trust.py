@@ -5,6 +5,7 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -166,6 +167,19 @@ def test_a_store_that_cannot_settle_a_race_is_refused(tmp_path, monkeypatch, cre
     with pytest.raises(InputError, match="cannot create an object only if it is absent"):
         probe(store.bucket, 1 << 16)
     assert not store.bucket.sizes()
+
+
+def test_one_slow_request_does_not_count_as_a_stores_round_trip(tmp_path, monkeypatch):
+    put = Bucket.put
+    clock = [0.0]
+
+    def timed_put(bucket, key, body):
+        clock[0] += 5.0 if key.endswith("link-1") else 0.02
+        put(bucket, key, body)
+
+    monkeypatch.setattr(Bucket, "put", timed_put)
+    monkeypatch.setattr("skerry.diloco.transport.probe.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    assert probe(open_store(str(tmp_path)).bucket, 1 << 16).round_trip == 0.01
 
 
 @pytest.mark.parametrize(

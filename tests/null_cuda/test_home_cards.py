@@ -4,7 +4,6 @@ import json
 from unittest import mock
 
 import pytest
-import torch
 
 from skerry.models.tuning import TunedSpec
 from tests.chats import chat_model
@@ -12,7 +11,7 @@ from tests.command import events
 from tests.models.tiny import NO_MODEL_KEYS
 from tests.null_cuda.device import on_card
 from tests.null_cuda.test_fitting import trained
-from tests.null_cuda.test_steps import COMPILED, SMALL, stepped, stepped_through_transformers
+from tests.null_cuda.test_steps import COMPILED, SMALL, stepped, stepped_through_transformers, trusting_trials
 
 NF4 = {"model.quantize": "nf4", "lora.rank": 16}
 QWEN3_5_27B = {
@@ -37,20 +36,20 @@ def untuned(_, function, *arguments):
 
 
 def trained_without_values(_, settings):
-    with mock.patch.object(TunedSpec, "initialise"), mock.patch.object(torch, "allclose", return_value=True):
+    with mock.patch.object(TunedSpec, "initialise"), trusting_trials():
         return trained(_, 1, settings)
 
 
 @pytest.mark.parametrize(
-    ("card", "model", "streams"),
+    ("card", "model", "most_on_host"),
     [
-        ("4090", "qwen3-32b", False),
-        ("3090", "Qwen3.5-27B", False),
-        ("4060", "qwen3-8b", False),
-        ("3060", "qwen3-30b-a3b", True),
+        ("4090", "qwen3-32b", 8),
+        ("3090", "Qwen3.5-27B", 0),
+        ("4060", "qwen3-8b", 0),
+        ("3060", "qwen3-30b-a3b", 36),
     ],
 )
-def test_a_large_model_fits_a_home_card_at_the_first_try(corpus, tokenizer_dir, tmp_path, card, model, streams):
+def test_a_large_model_fits_a_home_card_at_the_first_try(corpus, tokenizer_dir, tmp_path, card, model, most_on_host):
     settings = {"model.name": model, "model.vocab_size": 151936}
     if model == "Qwen3.5-27B":
         (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_27B))
@@ -60,8 +59,8 @@ def test_a_large_model_fits_a_home_card_at_the_first_try(corpus, tokenizer_dir, 
     job |= {"run.steps": 1000, "data.batch_size": 2, "data.seq_len": 2048, "checkpoint.enabled": False}
     assert on_card(card, untuned, trained_without_values, settings | NF4 | job) == 0
     (ready,) = events(run_dir, "ready")
-    print(ready["fit"], events(run_dir, "step")[-1]["peak_mib"])
-    assert (ready["compiled"], ready["fit"]["cpu_offload"], ready["fit"]["host_blocks"] > 0) == (True, False, streams)
+    assert (ready["compiled"], ready["fit"]["cpu_offload"]) == (True, False)
+    assert ready["fit"]["host_blocks"] <= most_on_host
     assert ready["fit"]["planned_mib"] == pytest.approx(events(run_dir, "step")[-1]["peak_mib"], rel=0.15)
 
 

@@ -256,12 +256,17 @@ def test_asynchronous_tp_runs_on_symmetric_memory():
     assert operators.count("symm_mem::fused_matmul_reduce_scatter") >= 2 * 2
 
 
-def stepped_through_transformers(_, ranks, settings):
-    # The adapter tries the model out at the start, and every comparison on a null card is false.
+def trusting_trials():
+    """A model from `transformers` is tried out at the start, and every comparison on a null card is false."""
+
     def allclose(*tensors, **tolerances):
         return True
 
-    with mock.patch.object(torch, "allclose", allclose):
+    return mock.patch.object(torch, "allclose", allclose)
+
+
+def stepped_through_transformers(_, ranks, settings):
+    with trusting_trials():
         return stepped(_, ranks, settings)
 
 

@@ -81,3 +81,10 @@ def test_the_schedule_warms_holds_and_decays(decay, halfway):
     assert rates[:11] == [0.25, 0.5, 0.75] + [1] * 8
     assert (rates[15], rates[20]) == pytest.approx((halfway, 0.2))
     assert rates[10:] == sorted(rates[10:], reverse=True)
+
+
+def test_a_founder_warms_up_as_the_islands_do_that_shorten_its_run():
+    founder, joiner = (Schedule(OptimConfig(lr=1), steps) for steps in (8000, 1000))
+    assert founder.lr(0, 8000) == 1 / 400
+    for schedule in (founder, joiner):
+        assert [schedule.lr(done, 1000) for done in (9, 49)] == [0.2, 1]

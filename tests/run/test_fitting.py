@@ -17,9 +17,10 @@ from skerry.models.registry import model_spec
 from skerry.optim.inner import Optimizer
 from skerry.parallel.mesh import mesh_of
 from skerry.run.step import Stepper
-from tests.command import events
+from tests.command import events, flags
 from tests.models.tiny import NO_MODEL_KEYS, saved_model
 from tests.ranks import assert_close, configure
+from tests.test_plan import planned
 
 RUN = {"run.steps": 6, "data.seq_len": 64, "data.batch_size": 8, "optim.name": "sgd", "optim.lr": 0.1}
 SPEC = model_spec(configure(NO_MODEL_KEYS, {"model.name": "qwen3-0.6b"}), None)
@@ -43,11 +44,11 @@ def test_the_choice_keeps_what_was_set_fits_if_any_does_and_offloads_last(gigaby
     share = -(-rows // ranks)
     assert chosen.fit.micro_batch_size == min(size, share) if size else share % chosen.fit.micro_batch_size == 0
     assert kind in (None, chosen.fit.activation_checkpoint)
-    assert offload in (None, chosen.fit.cpu_offload)
+    assert offload in (None, chosen.fit.on_host.cpu_offload)
     fitting = [option for option in options if option.peak <= device.usable]
     assert chosen in fitting if fitting else chosen.peak == min(option.peak for option in options)
-    assert chosen.fit.cpu_offload <= all(option.fit.cpu_offload for option in fitting)
-    assert fastest_within(options, 1e15).fit == (min(size or share, share), kind or "none", bool(offload))
+    assert chosen.fit.on_host.cpu_offload <= all(option.fit.on_host.cpu_offload for option in fitting)
+    assert fastest_within(options, 1e15).fit == (min(size or share, share), kind or "none", (bool(offload), 0, False))
 
 
 @pytest.mark.slow
@@ -57,6 +58,18 @@ def test_pretrained_weights_that_do_not_fit_are_told_of_lora(tmp_path):
     spec = model_spec(config, None)
     device = Device(16 * spec.counts.parameters, 16 * spec.counts.parameters, "bf16", is_cpu=False)
     assert "with --lora.rank 16" in advice(config, Footprint(config, spec, device, compiled=True), ranks=1)
+
+
+@pytest.mark.parametrize(
+    ("memory", "quantize", "blocks", "is_suggested"),
+    [("24GiB", None, range(1), False), ("12GiB", None, range(12, 20), True), ("8GiB", "nf4", range(1), False)],
+)
+def test_plan_streams_as_few_blocks_as_fit_and_only_suggests_quantising(memory, quantize, blocks, is_suggested, capsys):
+    run = {"model.name": "qwen3-8b", "lora.rank": 16, "data.seq_len": 2048, "model.quantize": quantize}
+    plan = planned(capsys, "--ranks", 1, "--memory", memory, *flags(run))
+    assert plan["fits"]
+    assert plan["fit"]["host_blocks"] in blocks
+    assert plan.get("smaller_training", {}).get("settings") == ({"model.quantize": "nf4"} if is_suggested else None)
 
 
 def trained(folder, *layers):

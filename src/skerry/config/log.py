@@ -23,7 +23,7 @@ class LogConfig(Section):
     sample_every: NonNegativeInt | None = None
     """Sample every this many steps, as well as at the start and the end. The default is `log.eval_every`."""
     sample_tokens: PositiveInt = 48
-    """The most tokens in a sample. Sampling is greedy, and each token costs a forward pass."""
+    """The most tokens in a sample. Sampling is greedy."""
     level: Literal["debug", "info", "warning", "error"] = "info"
     """The lowest level of message to show."""
     all_ranks: bool = False

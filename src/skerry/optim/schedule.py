@@ -103,6 +103,9 @@ class Schedule:
         if self._says_change:
             self._says_change = False
             log.info("The run now lasts %d steps, not %d. %s", steps, old_steps, self._outlook(progress, rises))
+        else:
+            # Islands have joined. Those that came first saw a longer run, and would warm up for longer than the rest.
+            self._own.warmup = min(self._own.warmup, _default_warmup(steps))
 
     def _outlook(self, progress: float, rises: bool) -> str:
         clauses = []

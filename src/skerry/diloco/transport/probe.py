@@ -14,6 +14,7 @@ from skerry.storage.bucket import Objects
 
 _RACES = 3
 _RACERS = 6
+_TINY_OBJECTS = 4
 LEAST_BYTES = 1 << 16
 """Fewer say more about the hosts than about the link."""
 MOST_BYTES = 1 << 22
@@ -52,7 +53,8 @@ def _measure(bucket: Objects, key: str, most_bytes: int) -> Link:
         bucket.get(f"{key}-{size}", size)
         return stored - started, time.monotonic() - stored
 
-    least_up, least_down = timed(1)
+    # The round trip sets the delay for the whole job, so one slow request on a busy host must not count.
+    least_up, least_down = map(min, zip(*map(timed, range(1, _TINY_OBJECTS + 1)), strict=True))
     size = LEAST_BYTES
     while True:
         up, down = timed(size)
