@@ -58,6 +58,8 @@ class Case:
 
 
 FOUR = [8] * 4
+# On machines of their own, an island with an eighth of the batch and of the compute takes as long for a step.
+EVEN = ["slowed.py", 0.2]
 FP32 = {"compute.precision": "fp32"}
 # Eager and with attention written out, more is rounded to 16 bits than on any GPU.
 IMITATED = {"compute.compile": False, "compute.attention": "math"}
@@ -77,6 +79,8 @@ CASES = {
     "alone-and-small": Case([8, 1]),
     "four": Case(FOUR),
     "four-and-small": Case([*FOUR, 1]),
+    "four-even": Case(FOUR, script=EVEN),
+    "four-and-small-even": Case([*FOUR, 1], script=EVEN),
     "eight": Case([4] * 8),
     "four-on-a-100th": Case(FOUR, fewer_bytes=100),
     "four-on-a-300th": Case(FOUR, fewer_bytes=300),

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from skerry.metrics.fields import EvalFields, Scores
 from skerry.metrics.meter import scores
 from skerry.models import peft
 from skerry.models.build import build_model
+from skerry.models.filling import Fill
 from skerry.models.hf.architecture import auto_class_of
 from skerry.models.hf.experts import use_grouped_kernels
 from skerry.models.hub import HUB_ID, ModelSource
@@ -175,27 +177,24 @@ class Loaded(NamedTuple):
     chat_date: datetime.date | None = None
 
 
-def _holding(model: Any, weights: Mapping[str, torch.Tensor]) -> Any:
+def _assembled(spec: ModelSpec, settings: Mapping[str, Any], fill: Fill, buffers: Mapping[str, torch.Tensor]) -> Any:
+    """Adapters are merged, unless the base is quantised. Decoded, it might not fit the device that trained it."""
+    model = spec.files.hf_model(dict(settings))
+    names = list(spec.untuned.shapes())
+    weights = dict(buffers)
+    if isinstance(spec, TunedSpec) and spec.packings:
+        use_grouped_kernels(model)
+        spec.equip(model, Mesh(), torch.float32)
+        names = [name for name in names if spec.layer_of(name) is None]
+        for key, empty in model.named_parameters():
+            if spec.layer_of(key) is not None:
+                weights[key] = torch.empty_like(empty, device="cpu")
+                fill({key.removesuffix(PACKED): Part.whole(weights[key])})
+    weights |= {name: merged(spec, name, fill) for name in names}
     # A tied matrix is held once, so the head may be missing until it is tied again.
     model.load_state_dict(weights, strict=False, assign=True)
     model.tie_weights()
     return model
-
-
-def _still_quantised(trained: TrainedModel, spec: TunedSpec, settings: Mapping[str, Any]) -> Any:
-    """With its adapters beside the packed weights. Merged, it might not fit the device that trained it."""
-    model = spec.files.hf_model(dict(settings))
-    use_grouped_kernels(model)
-    spec.equip(model, Mesh(), torch.float32)
-    weights = {}
-    for key, empty in model.named_parameters():
-        name = key.removesuffix(PACKED)
-        if spec.layer_of(name) is None:
-            weights[key] = trained.tensor(name)
-        else:
-            weights[key] = torch.empty_like(empty, device="cpu")
-            trained.fill({name: Part.whole(weights[key])})
-    return _holding(model, weights | {name: trained.tensor(name) for name in trained.held - spec.shapes().keys()})
 
 
 def _as_published(config: Config) -> Any:
@@ -219,11 +218,8 @@ def _on_the_host(place: ModelLocation) -> Loaded:
         _say_which_base(trained.spec, is_run=True)
         tokenizer = trained.tokenizer
         settings, generation = settings_of(trained, tokenizer if trained.record else None, is_whole=True)
-        if isinstance(trained.spec, TunedSpec) and trained.spec.packings:
-            model = _still_quantised(trained, trained.spec, settings)
-        else:
-            names = [*trained.spec.untuned.shapes(), *trained.held - trained.spec.shapes().keys()]
-            model = _holding(trained.spec.files.hf_model(settings), {name: trained.tensor(name) for name in names})
+        buffers = {name: trained.tensor(name) for name in trained.held - trained.spec.shapes().keys()}
+        model = _assembled(trained.spec, settings, trained.fill, buffers)
         generation = generation or {"eos_token_id": stop_ids(settings) or None}
         if date := trained.saved.manifest.config["data"].get("chat_date"):
             chat_date = datetime.date.fromisoformat(date)
@@ -234,10 +230,7 @@ def _on_the_host(place: ModelLocation) -> Loaded:
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
             check_all_is_read(spec)
             _say_which_base(spec, is_run=False)
-            weights = {
-                name: merged(spec, name, lambda parts: spec.initialise(parts, 0)) for name in spec.untuned.shapes()
-            }
-            model = _holding(spec.files.hf_model(spec.files.hf_config()), weights)
+            model = _assembled(spec, spec.files.hf_config(), partial(spec.initialise, seed=0), buffers={})
             sources = [ModelSource(adapter), ModelSource(config.model.name, config.model.revision)]
             generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
         else:

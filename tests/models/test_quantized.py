@@ -210,20 +210,26 @@ def test_a_run_resumes_and_every_way_out_has_its_model(kind, form, chats, chat_t
     for words in (["--out", tmp_path / "merged", "--dtype", "fp32"], ["--out", tmp_path / "adapter", "--adapter"]):
         assert main(["export", str(run), *map(str, words)]) == 0
         assert f"base in {form or 'nf4'}" in capsys.readouterr().out
-    own_rounding = [] if form else flags(NF4)
-    for words in ([run], [tmp_path / "merged"], [tmp_path / "adapter", *own_rounding]):
-        scoring = {"data.val": chats, "data.seq_len": 64, "compute.precision": "fp32"}
-        assert main(["eval", *map(str, words), "--json", *flags(scoring)]) == 0
+    scoring = {"data.val": chats, "data.seq_len": 64, "compute.precision": "fp32"}
+    for place in (run, tmp_path / "merged", tmp_path / "adapter"):
+        assert main(["eval", str(place), "--json", *flags(scoring)]) == 0
         said = capsys.readouterr()
         assert json.loads(said.out)["val_loss"] == pytest.approx(loss, rel=1e-5)
     assert f"The base is in {form or 'nf4'}" in said.err
+    assert main(["eval", str(tmp_path / "adapter"), "--json", *flags(scoring | {"model.quantize": "none"})]) == 0
+    assert (json.loads(capsys.readouterr().out)["val_loss"] == pytest.approx(loss, rel=1e-5)) == bool(form)
+    further = {"model.name": tmp_path / "adapter", "model.quantize": None, "lora.rank": None, "run.steps": 1}
+    skerry.train(configure(case, further, {"run.dir": tmp_path / "further"}))
+    assert events(tmp_path / "further", "eval")[0]["val_loss"] == pytest.approx(loss, rel=1e-6)
+    assert events(tmp_path / "further", "ready")[0]["dtypes"]["base"] == (form or "nf4")
 
     merged = logits_of(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"))
     assert (merged - logits_of(base)).abs().max() > 0.1
     torch.testing.assert_close(logits_of(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), merged)
-    sampled = skerry.inference.load(skerry.inference.ModelLocation(str(run)), "cpu").model
-    assert any(own.dtype == torch.uint8 for own in sampled.parameters())
-    torch.testing.assert_close(logits_of(sampled), merged)
+    for place in (run, tmp_path / "adapter"):
+        sampled = skerry.inference.load(skerry.inference.ModelLocation(str(place)), "cpu").model
+        assert any(own.dtype == torch.uint8 for own in sampled.parameters())
+        torch.testing.assert_close(logits_of(sampled), merged)
 
 
 @pytest.mark.slow
@@ -246,8 +252,8 @@ def test_a_checkpoint_with_no_base_holds_the_packed_weights(tmp_path):
     for name, more in {"same": {}, "whole": dict.fromkeys(["model.quantize", "lora.rank"])}.items():
         skerry.train(configure(case, more, {"run.dir": tmp_path / name, "checkpoint.init_from": tmp_path / "first"}))
         assert events(tmp_path / name, "eval")[0]["val_loss"] == pytest.approx(loss, rel=1e-6)
-    with pytest.raises(skerry.InputError, match="quantize was 'nf4' and is now 'int8'"):
-        skerry.train(configure(case, {"run.dir": tmp_path / "first", "model.quantize": "int8", "run.steps": 3}))
+    with pytest.raises(skerry.InputError, match=r"quantize was 'nf4' and is now unset\. Change"):
+        skerry.train(configure(case, {"run.dir": tmp_path / "first", "model.quantize": None, "run.steps": 3}))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Give a model's loss, perplexity and bits per byte: on its run's validation data, or on --data.val.
 
-It runs on one device, and takes the data and compute keys of `skerry train`.
+It runs on one device, and takes model.quantize and the data and compute keys of `skerry train`.
 """
 
 import json

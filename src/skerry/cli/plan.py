@@ -247,5 +247,6 @@ def main(argv: list[str]) -> int:
             print(_host_verdict(found["host"]))
         if "worth" in found:
             print(_worth(found["worth"], islands, is_timed=bool(args.step_seconds)))
-        print(_best(found, ranks))
+        if ranks > 1 or best:
+            print(_best(found, ranks))
     return 0

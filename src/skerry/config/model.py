@@ -59,9 +59,9 @@ class ModelConfig(Section):
     freeze: Patterns | None = None
     """Freeze the tensors that match these patterns. Each is a glob for whole parts of a name, such as `embed_tokens`,
     `layers.[0-3]` or `*_proj`. A multimodal model's vision and audio towers are always frozen."""
-    quantize: Literal["nf4", "int8"] | None = None
-    """Hold the blocks' frozen matrices in four or eight bits, as QLoRA does. This changes the result a little. A model
-    that is published quantised stays as it is without this."""
+    quantize: Literal["nf4", "int8", "none"] | None = None
+    """Hold the blocks' frozen matrices in four or eight bits, as QLoRA does. This changes the result a little. Unset, a
+    model that is published quantised stays as it is, and an exported adapter gets the base that it was trained on."""
 
     def _problems(self) -> Iterator[str]:
         if self.ffn_dim and (self.ffn_multiplier or self.ffn_multiple_of):

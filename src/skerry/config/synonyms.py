@@ -15,6 +15,7 @@ SYNONYMS = {
     "model.experts_per_token": "num_experts_per_tok top_k",
     "model.window": "sliding_window",
     "model.yarn_factor": "rope_scaling yarn",
+    "model.quantize": "load_in_4bit load_in_8bit qlora quantization quantization_config bnb_4bit_quant_type",
     "lora.rank": "r lora_r lora_rank",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",

@@ -138,7 +138,8 @@ def export_adapter(model: TrainedModel, folder: Path, dtype: torch.dtype) -> Non
         settings |= {"modules_to_save": [*settings["modules_to_save"], "lm_head"], "ensure_weight_tying": True}
         entries[f"{peft.PREFIX}lm_head.weight"] = entries[peft.PREFIX + spec.head]
 
-    write_entries(folder / peft.WEIGHTS, entries)
+    metadata = {peft.BASE_FORMAT: spec.quantization.format} if spec.quantization else {}
+    write_entries(folder / peft.WEIGHTS, entries, metadata)
     write_json(folder / peft.CONFIG, settings)
     if model.tokenizer:
         model.tokenizer.save(folder)

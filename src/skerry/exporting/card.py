@@ -49,9 +49,10 @@ def base_note(model: TrainedModel, is_adapter: bool) -> str | None:
         return None
     format = model.spec.quantization.format
     if is_adapter:
-        return (
-            f"The adapter was trained beside its base in {format}, and is closest to that model on the same rounding."
-        )
+        note = f"The adapter was trained beside its base in {format}, and does best on the same rounding."
+        if model.spec.experts and format in ("nf4", "int8"):
+            note += " bitsandbytes does not round stacked experts, so only the merged export has exactly that model."
+        return note
     return f"The weights are those of the base in {format}, as in training, decoded and with any adapters merged in."
 
 

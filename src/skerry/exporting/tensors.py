@@ -83,6 +83,6 @@ def model_entries(model: TrainedModel, published: Published | None, dtype: torch
     return entries
 
 
-def write_entries(path: Path, entries: Entries) -> None:
+def write_entries(path: Path, entries: Entries, metadata: dict[str, str] | None = None) -> None:
     layout = {key: (entry.shape, entry.dtype) for key, entry in entries.items()}
-    write_tensors(path, layout, (entry.read().to(entry.dtype) for entry in entries.values()), {})
+    write_tensors(path, layout, (entry.read().to(entry.dtype) for entry in entries.values()), metadata or {})

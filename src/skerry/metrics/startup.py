@@ -51,6 +51,9 @@ def setup_fields(config: Config, world: World, model: Model) -> Setup:
     peak = flops.peak(world.device, precision, config.log.peak_tflops)
     ranks = world.host.gather({"host": socket.gethostname(), "peak": peak.tflops})
     peaks = [rank["peak"] for rank in ranks]
+    dtypes = {"compute": precision, "weights": "fp32", "reduction": config.parallel.reduce_dtype}
+    if packing := next(iter(model.spec.packings.values()), None):
+        dtypes["base"] = packing.format
     return {
         "model": config.model.name,
         "shape": model.spec.describe(),
@@ -60,7 +63,7 @@ def setup_fields(config: Config, world: World, model: Model) -> Setup:
         "mesh": world.mesh.sizes(),
         "hosts": [rank["host"] for rank in ranks],
         "device": world.device.type,
-        "dtypes": {"compute": precision, "weights": "fp32", "reduction": config.parallel.reduce_dtype},
+        "dtypes": dtypes,
         "compiled": bool(model.compiled),
         "native_kernels": kernels.enabled(),
         "peak_tflops": sum(peaks) if all(peaks) else None,

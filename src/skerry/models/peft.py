@@ -15,6 +15,8 @@ PREFIX = "base_model.model."
 """Before a tensor's canonical name."""
 DOWN = ".lora_A.weight"
 UP = ".lora_B.weight"
+BASE_FORMAT = "skerry.quantize"
+"""In the metadata of its weights, since PEFT warns of any key in its config that it does not know."""
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 """In the order in which a module of experts has them."""
 
@@ -159,18 +161,29 @@ def _refuse(source: ModelSource, key: str) -> NoReturn:
     )
 
 
-def lora_settings(source: ModelSource) -> dict[str, object]:
-    """The `lora` section that an adapter has. Its tensors say what is trained, whatever patterns chose them."""
+def _header(source: ModelSource) -> tuple[list[str], dict[str, str]]:
+    """The keys and the metadata of its weights."""
     from safetensors import SafetensorError, safe_open
 
+    try:
+        with safe_open(weights_of(source), "np") as file:
+            return list(file.keys()), file.metadata() or {}
+    except SafetensorError as error:
+        raise InputError(f"cannot read {weights_of(source)}: {error}. Download it again.") from None
+
+
+def rounding_of(source: ModelSource) -> str | None:
+    """The `model.quantize` that it was trained with. A base of any other format is published that way."""
+    format = _header(source)[1].get(BASE_FORMAT)
+    return format if format in ("nf4", "int8") else None
+
+
+def lora_settings(source: ModelSource) -> dict[str, object]:
+    """The `lora` section that an adapter has. Its tensors say what is trained, whatever patterns chose them."""
     settings = _config(source)
     if key := _unsupported(settings):
         _refuse(source, key)
-    try:
-        with safe_open(weights_of(source), "np") as file:
-            keys = list(file.keys())
-    except SafetensorError as error:
-        raise InputError(f"cannot read {weights_of(source)}: {error}. Download it again.") from None
+    keys, _ = _header(source)
     stacks = stack_adapters(source, keys)
     names = [name_in(key) for key in keys_beside(stacks, keys)]
     linears = {name.partition(".lora_")[0] for name in names if ".lora_" in name}

@@ -45,6 +45,8 @@ def _as_published(spec: ModelSpec, layers: Mapping[str, str]) -> Quantization | 
 def quantization_for(spec: ModelSpec, config: Config, frozen: Collection[str]) -> Quantization | None:
     """What `model.quantize` asks for. If that is unset, a model that is published quantised stays as it is."""
     wanted = config.model.quantize
+    if wanted == "none":
+        return None
     layers = {spec.weight_of(layer): layer for layer in spec.quantizable()} if frozen else {}
     if not layers.keys() & frozen:
         if wanted:

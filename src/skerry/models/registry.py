@@ -77,7 +77,11 @@ def with_adapter_settings(config: Config) -> Config:
     if not lora.adapter or (lora.rank and lora.alpha and lora.targets):
         return config
     given = lora.model_dump(exclude_none=True)
-    return config.replace(lora=peft.lora_settings(ModelSource(lora.adapter)) | given)
+    adapter = ModelSource(lora.adapter)
+    config = config.replace(lora=peft.lora_settings(adapter) | given)
+    if model.quantize is None and (rounding := peft.rounding_of(adapter)):
+        config = config.replace(model={"quantize": rounding})
+    return config
 
 
 def _from_preset(model: ModelConfig, tokens: int | None) -> ModelSpec | None:

@@ -139,7 +139,8 @@ class Entry:
         )
         if fixed:
             raise InputError(
-                f"{problem}. Give this island that value, or use `skerry join`. To change it takes a new store."
+                f"{problem}. Give this island that value, or use `skerry join` without that key. "
+                "To change it takes a new store."
             )
         if not admission.may_change(self._wish, self._own, run, end, is_founder=run.founder == self._me.name):
             raise InputError(

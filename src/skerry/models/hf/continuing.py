@@ -25,7 +25,8 @@ class Continuation:
         if self._has_cache:
             try:
                 output = self._model(input_ids=inputs, use_cache=True, return_dict=True, **self._cache)
-                self._cache = {name: output[name] for name in _CACHE_NAMES if output.get(name) is not None}
+                names = [name for name in _CACHE_NAMES if output.get(name) is not None]
+                self._cache = {name: output[name] for name in names[:1]}
                 self._has_cache = bool(self._cache)
                 return output
             except Exception as error:  # Some expect more of what `generate` prepares for them.
