@@ -252,8 +252,8 @@ def speed_of(steps):
     return {"targets_per_s": targets / sum(step["step_s"] for step in timed), "peak_mib": steps[-1]["peak_mib"]}
 
 
-def beside_trl(args, model):
-    runs = {name: [] for name in ("Skerry", *TRL_VARIANTS)}
+def beside_trl(args, model, variants):
+    runs = {name: [] for name in ("Skerry", *variants)}
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "model.name": model,
@@ -268,7 +268,7 @@ def beside_trl(args, model):
         for repeat in range(args.repeats):
             steps = train(Path(folder, str(repeat)), settings | {"compute.compile": True, "log.every": 1})
             runs["Skerry"].append(speed_of(steps))
-            for name, options in TRL_VARIANTS.items():
+            for name, options in variants.items():
                 peer = Path(__file__).with_name("trl_peer.py")
                 runs[name].append(in_process(peer, json.dumps(settings, default=str), json.dumps(options)))
     speeds = {name: statistics.median(run["targets_per_s"] for run in own) for name, own in runs.items()}
@@ -283,7 +283,7 @@ def beside_trl(args, model):
 
 def trl(args):
     """Target tokens a second and peak memory with LoRA, beside TRL's SFTTrainer with PEFT."""
-    beside_trl(args, args.model)
+    beside_trl(args, args.model, TRL_VARIANTS)
 
 
 def hybrid(args):
@@ -295,7 +295,10 @@ def hybrid(args):
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        beside_trl(args, folder)
+        # On a CPU, TRL cannot pack a hybrid's sequences.
+        padded = TRL_VARIANTS["padded, by length"]
+        variants = {f"padded, {rows} a step": padded | {"per_device_train_batch_size": rows} for rows in (2, 4)}
+        beside_trl(args, folder, variants)
 
 
 def quantized_speed(args):
