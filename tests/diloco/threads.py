@@ -127,7 +127,7 @@ class Sites(ExitStack):
             latest=lambda kinds: [],
             first=lambda kinds: [],
         )
-        model = SimpleNamespace(spec=SPEC, parts=parts, buffers={})
+        model = SimpleNamespace(spec=SPEC, trained=parts, buffers={})
         data = SimpleNamespace(fingerprint=data, tokenizer=None, rows_per_epoch=rows_per_epoch, mix=None)
         hooks = LoopHooks(
             self._ended.is_set, weights_replaced=lambda: None, follow_mix=lambda mix: None, await_written=lambda: None
