@@ -133,7 +133,8 @@ def test_a_mixtures_step_takes_the_grouped_kernels(step_on, card, ranks, setting
         assert not record.of("capture")
     else:
         assert len(record.of("kernel", "_grouped_product")) >= 2 * 4
-        assert len(record.of("kernel", "_grouped_outer_product")) == (0 if "lora.rank" in settings else 2 * 2)
+        trained_stacks = 4 if "lora.rank" in settings else 2  # Each of the two has an A and a B.
+        assert len(record.of("kernel", "_grouped_outer_product")) == 2 * trained_stacks
 
 
 def experts_step(_):
