@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from skerry.arithmetic import round_up
 from skerry.batch import Batch
 from skerry.models.build import Model
 from skerry.parallel.world import World
@@ -41,7 +42,8 @@ def _together(model: Model, world: World, prompts: list[list[int]], limits: Limi
     with model.network.continuing():
         while not all(map(limits.is_reached, prompts, replies)):
             rows = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
-            rows += rows[:1] * (-len(rows) % limits.rows_multiple)
+            spare_rows = round_up(len(rows), limits.rows_multiple) - len(rows)
+            rows += [rows[0]] * spare_rows
             batch = _batch(rows, first, stop).to(world.device)
             chosen, _ = model.network(batch, lambda hidden, head, _: head.likeliest(hidden, limits.vocab_size))
             # Replicas may round differently, and must all stop after the same pass.
