@@ -131,7 +131,7 @@ def test_a_tracker_can_stop_the_run(ranks, run_file, tmp_path):
         (lambda: skerry.Config(run={"steps": -1}), "run.steps = -1 is not valid"),
         (lambda: skerry.Config().replace(optim={"learning_rate": 1}), "Did you mean optim.lr"),
         (lambda: skerry.train({"model": {"load_in_4bit": True}}), "Did you mean model.quantize"),
-        (lambda: skerry.train({"model": {"device_map": "auto"}}), "there is no key model.device_map. Remove it"),
+        (lambda: skerry.train({"model": {"xyzzy": True}}), "there is no key model.xyzzy. Remove it"),
         (lambda: skerry.train({"optim": {"warmpu_steps": 1}}), "Did you mean optim.warmup_steps"),
         (lambda: skerry.train({"run": 3}), "run is a section"),
         (lambda: skerry.train(3), "config = 3 is not valid"),

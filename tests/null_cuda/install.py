@@ -104,6 +104,7 @@ def variables(home):
         # What an autotuner chooses here is chance, and must never reach the caches of a real GPU.
         "TORCHINDUCTOR_CACHE_DIR": str(home / "cache/inductor"),
         "TRITON_CACHE_DIR": str(home / "cache/triton"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # A pool of workers would import torch again for each test.
         "USE_PYTORCH_KERNEL_CACHE": "0",
     }
 

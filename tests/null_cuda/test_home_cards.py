@@ -36,7 +36,10 @@ def untuned(_, function, *arguments):
 
 
 def trained_without_values(_, settings):
-    with mock.patch.object(TunedSpec, "initialise"), trusting_trials():
+    def initialise(spec, parts, seed):
+        """A mock would keep the tensors that it is given."""
+
+    with mock.patch.object(TunedSpec, "initialise", initialise), trusting_trials():
         return trained(_, 1, settings)
 
 

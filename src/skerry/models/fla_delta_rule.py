@@ -60,24 +60,25 @@ _library.impl("delta_rule_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("delta_rule_backward", lambda grad, inputs, *_: [own.new_empty(own.shape) for own in inputs], "Meta")
 
 
-class _DeltaRule(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, bounds: torch.Tensor, indices: torch.Tensor, *inputs: torch.Tensor) -> Any:
-        ctx.save_for_backward(bounds, indices, *inputs)
-        return torch.ops.skerry.delta_rule(list(inputs), bounds, indices)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    tensors, bounds, indices = inputs
+    ctx.save_for_backward(bounds, indices, *tensors)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        bounds, indices, *inputs = ctx.saved_tensors
-        return None, None, *torch.ops.skerry.delta_rule_backward(grads[0], inputs, bounds, indices)
+
+def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[list[torch.Tensor], None, None]:
+    bounds, indices, *inputs = ctx.saved_tensors
+    return torch.ops.skerry.delta_rule_backward(grad, inputs, bounds, indices), None, None
+
+
+torch.library.register_autograd("skerry::delta_rule", _gradient, setup_context=_save, lib=_library)
 
 
 def fla_delta_rule(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, chunks: Chunks
 ) -> torch.Tensor:
     """As `delta_rule`."""
-    in_one_row = (own.flatten(0, 1)[None].contiguous() for own in (q, k, v, g, beta))
-    return _DeltaRule.apply(*chunks, *in_one_row).view_as(v)
+    in_one_row = [own.flatten(0, 1)[None].contiguous() for own in (q, k, v, g, beta)]
+    return torch.ops.skerry.delta_rule(in_one_row, *chunks).view_as(v)
 
 
 class Heads(NamedTuple):

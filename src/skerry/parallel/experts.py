@@ -218,30 +218,25 @@ def routing_of(chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> Rou
     return Routing(weights, is_here, order[: tokens * min(per_token, experts)], bounds)
 
 
-class _ThroughExperts(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        chosen: torch.Tensor,
-        weights: torch.Tensor,
-        gate_up: torch.Tensor,
-        down: torch.Tensor,
-        keeps_hidden: bool,
-    ) -> Any:
-        routing = routing_of(chosen, weights, len(down))
-        out, kept = torch.ops.skerry.experts(x, gate_up, down, list(routing), keeps_hidden)
-        ctx.save_for_backward(x, gate_up, down, kept, *routing)
-        ctx.trained = [gate_up.requires_grad, down.requires_grad]
-        return out
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    x, gate_up, down, routing, _ = inputs
+    _, kept = output
+    ctx.save_for_backward(x, gate_up, down, kept, *routing)
+    ctx.mark_non_differentiable(kept)
+    ctx.set_materialize_grads(False)
+    ctx.trained = [gate_up.requires_grad, down.requires_grad]
 
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        x, gate_up, down, kept, *routing = ctx.saved_tensors
-        grad_x, grad_weights, *grad_stacks = torch.ops.skerry.experts_backward(
-            grads[0], x, [gate_up, down], routing, kept, ctx.trained
-        )
-        return grad_x, None, grad_weights, *(grad if len(grad) else None for grad in grad_stacks), None
+
+def _gradient(ctx: Any, grad: torch.Tensor, _: None) -> tuple[Any, ...]:
+    x, gate_up, down, kept, *routing = ctx.saved_tensors
+    grad_x, grad_weights, *grad_stacks = torch.ops.skerry.experts_backward(
+        grad, x, [gate_up, down], routing, kept, ctx.trained
+    )
+    return grad_x, *(own if len(own) else None for own in grad_stacks), [grad_weights, None, None, None], None
+
+
+# Compiled by torch 2.11, a checkpointed block would keep the outputs of an `autograd.Function`.
+torch.library.register_autograd("skerry::experts", _gradient, setup_context=_save, lib=_library)
 
 
 def through_experts(
@@ -257,4 +252,6 @@ def through_experts(
     `x` is [tokens, dim], `chosen` and `weights` [tokens, experts a token], `gate_up` [experts, 2 x width, dim] and
     `down` [experts, dim, width]. Unless it `keeps_hidden`, the backward pass forms the first product again.
     """
-    return _ThroughExperts.apply(x, chosen, weights, gate_up, down, keeps_hidden)
+    routing = routing_of(chosen, weights, len(down))
+    out, _ = torch.ops.skerry.experts(x, gate_up, down, list(routing), keeps_hidden)
+    return out

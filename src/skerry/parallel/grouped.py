@@ -69,27 +69,27 @@ _library.impl("grouped_outer_product", _outer_product, "CompositeExplicitAutogra
 _library.impl("grouped_outer_product", _empty_outer_product, "Meta")
 
 
-class _GroupedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, stack: torch.Tensor, bounds: torch.Tensor, is_transposed: bool) -> Any:
-        ctx.save_for_backward(x if stack.requires_grad else None, stack, bounds)
-        ctx.is_transposed = is_transposed
-        return torch.ops.skerry.grouped_product(x, stack if is_transposed else stack.mT, bounds)
+def _save(ctx: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+    x, stack, bounds = inputs
+    ctx.save_for_backward(x if stack.requires_grad else None, stack, bounds)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
-        (grad,) = grads
-        x, stack, bounds = ctx.saved_tensors
-        grad_x = torch.ops.skerry.grouped_product(grad, stack.mT if ctx.is_transposed else stack, bounds)
-        grad_stack = None
-        if x is not None:
-            left, right = (x, grad) if ctx.is_transposed else (grad, x)
-            grad_stack = torch.ops.skerry.grouped_outer_product(left, right, bounds)
-        return grad_x, grad_stack, None, None
+
+def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    x, stack, bounds = ctx.saved_tensors
+    grad_x = torch.ops.skerry.grouped_product(grad, stack.mT, bounds)
+    if x is None:
+        return grad_x, None, None
+    if stack.is_contiguous():
+        return grad_x, torch.ops.skerry.grouped_outer_product(x, grad, bounds), None
+    return grad_x, torch.ops.skerry.grouped_outer_product(grad, x, bounds).mT, None  # Laid out as the stack is.
+
+
+# Compiled by torch 2.11, a checkpointed block would keep the outputs of an `autograd.Function`.
+torch.library.register_autograd("skerry::grouped_product", _gradient, setup_context=_save, lib=_library)
 
 
 def grouped_linear(
     x: torch.Tensor, stack: torch.Tensor, bounds: torch.Tensor, is_transposed: bool = False
 ) -> torch.Tensor:
     """`stack` is [experts, outputs, inputs], unless it `is_transposed`."""
-    return _GroupedProduct.apply(x, stack, bounds, is_transposed)
+    return torch.ops.skerry.grouped_product(x, stack if is_transposed else stack.mT, bounds)
