@@ -132,8 +132,9 @@ def local_path(text: str) -> Path:
     return Path(text)
 
 
-def add_model_arguments(parser: Parser) -> None:
-    parser.add_argument("dir", metavar="DIR", help="a run folder, one of its checkpoints, or a store")
+def add_model_arguments(parser: Parser, takes_any_model: bool = True) -> None:
+    others = "; or a model or an adapter, in a folder or on the Hub" if takes_any_model else ""
+    parser.add_argument("dir", metavar="DIR", help="a run folder, one of its checkpoints, or a store" + others)
     parser.add_argument("--step", type=whole, metavar="N", help="take the run's checkpoint of that step")
     parser.add_argument("--best", action="store_true", help="take its checkpoint with the lowest validation loss")
     parser.add_argument("--base", metavar="DIR", help="the model that the run began with, if that has moved")

@@ -61,7 +61,7 @@ def export(
 @messages_shown()
 def main(argv: list[str]) -> int:
     parser = Parser("export", __doc__)
-    add_model_arguments(parser)
+    add_model_arguments(parser, takes_any_model=False)
     parser.add_argument(
         "--out", required=True, metavar="DIR | URL", help="a folder; an s3://, gs:// or az:// URL; or hf://USER/NAME"
     )

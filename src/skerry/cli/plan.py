@@ -51,6 +51,8 @@ def _rows(found: "Plan") -> list[list[str]]:
     rows.append(["FLOPs", flops])
 
     traffic = found["round"]
+    if traffic["islands"] == 1:
+        return rows
     sent = f"{size_of(traffic['bytes_sent'])} from each of {traffic['islands']} islands"
     rows.append(["a round", f"{sent}, {duration(traffic['seconds'])} at {traffic['mbit']:g} Mbit/s"])
     rows.append(["", f"{size_of(traffic['bytes_received'])} to each"])

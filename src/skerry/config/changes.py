@@ -81,11 +81,14 @@ def training_digest(config: Config) -> str:
 
 
 def differences(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    """The details of a key that has changed follow from it, and are left out."""
+
     def shown(value: object) -> str:
         return "unset" if value is None else repr(value)
 
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     return [
         f"{key} was {shown(before.get(key))} and is now {shown(now.get(key))}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
+        for key in changed
+        if key.rpartition(".")[0] not in changed
     ]

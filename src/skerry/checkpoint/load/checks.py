@@ -13,8 +13,6 @@ from skerry.redaction import redacted
 
 def _model_changes(saved: Checkpoint, before: Description, now: Description, tokenizer: str | None) -> list[str]:
     changes = differences(model_settings(before), model_settings(now))
-    if before.get("quantize") != now.get("quantize"):  # Its details follow from it.
-        changes = [change for change in changes if not change.startswith("model.quantize.")]
     if tokenizer and saved.manifest.tokenizer not in (None, tokenizer):
         changes.append("data.tokenizer is another")
     return changes

@@ -11,25 +11,25 @@ from skerry.models.spec import LinearShape
 from skerry.models.stacks import through_stacks
 
 
-def _holders(model: Any) -> dict[str, Any]:
-    """The modules whose stacks the library itself lets other kernels multiply by."""
+def _expert_modules(model: torch.nn.Module) -> dict[str, Any]:
+    """Those that the library's `use_experts_implementation` has marked: it lets other kernels take their stacks."""
     return {name: own for name, own in model.named_modules() if hasattr(own, "has_post_expert_norm")}
 
 
-def stacks_in(model: Any) -> dict[str, LinearShape]:
+def stacks_in(model: torch.nn.Module) -> dict[str, LinearShape]:
     stacks = {}
-    for name, holder in _holders(model).items():
-        for stack in ("gate_up_proj" if holder.has_gate else "up_proj", "down_proj"):
-            experts, *sides = getattr(holder, stack).shape
-            inputs, outputs = sides if holder.is_transposed else sides[::-1]
-            stacks[f"{name}.{stack}"] = LinearShape(inputs, outputs, holder.is_transposed, experts)
+    for name, experts in _expert_modules(model).items():
+        for stack in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"):
+            count, *sides = getattr(experts, stack).shape
+            inputs, outputs = sides if experts.is_transposed else sides[::-1]
+            stacks[f"{name}.{stack}"] = LinearShape(inputs, outputs, experts.is_transposed, count)
     return stacks
 
 
-def _is_swiglu(holder: Any) -> bool:
-    has_usual_gate = holder.has_gate and type(holder)._apply_gate is moe._default_apply_gate
-    has_more = holder.has_bias or holder.is_transposed or holder.has_post_expert_norm
-    return has_usual_gate and not has_more and isinstance(holder.act_fn, SiLUActivation | torch.nn.SiLU)
+def _is_swiglu(experts: Any) -> bool:
+    has_usual_gate = experts.has_gate and type(experts)._apply_gate is moe._default_apply_gate
+    has_more = experts.has_bias or experts.is_transposed or experts.has_post_expert_norm
+    return has_usual_gate and not has_more and isinstance(experts.act_fn, SiLUActivation | torch.nn.SiLU)
 
 
 @functools.cache
@@ -41,8 +41,8 @@ def _grouping(kind: Any) -> type:
     return Grouped
 
 
-def use_grouped_kernels(model: Any) -> None:
-    for holder in _holders(model).values():
-        holder.is_swiglu = _is_swiglu(holder)
-        holder.stacked_experts = len(holder.down_proj)
-        holder.__class__ = _grouping(holder.__class__)
+def use_grouped_kernels(model: torch.nn.Module) -> None:
+    for experts in _expert_modules(model).values():
+        experts.is_swiglu = _is_swiglu(experts)
+        experts.stacked_experts = len(experts.down_proj)
+        experts.__class__ = _grouping(experts.__class__)

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import torch
 
@@ -26,6 +26,16 @@ _HOST = torch.device("cpu")
 class _Planes(NamedTuple):
     codes: torch.Tensor
     scales: torch.Tensor
+
+
+class _BnbState(TypedDict):
+    """What bitsandbytes stores beside a tensor's codes, as JSON."""
+
+    shape: list[int]
+    dtype: str
+    blocksize: int
+    nested_blocksize: NotRequired[int]
+    nested_offset: NotRequired[float]
 
 
 def _nibbles(packed: torch.Tensor, is_low_first: bool) -> torch.Tensor:
@@ -50,7 +60,7 @@ class DecodingFiles:
         other._plane = plane
         return other
 
-    def _bnb_state(self, key: str) -> dict[str, Any]:
+    def _bnb_state(self, key: str) -> _BnbState:
         return json.loads(self._files.tensor(self.forms[key].keys[1]).numpy().tobytes())
 
     def _described(self, key: str) -> Stored:
