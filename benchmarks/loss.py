@@ -16,6 +16,7 @@ from fine_tuning import sentence_pairs, write_chats
 from harness import LOSS_WORKLOAD, MIXTURE, SKERRY, corpus_settings, events, finish, flags, show, start, train
 
 from skerry.config.defaults import AMONG_ISLANDS
+from skerry.diloco.log.defaults import muon_momentum
 
 BOOKS = LOSS_WORKLOAD | {"compute.precision": "auto", "compute.compile": True}
 SMALL = {"model.dim": 64, "model.layers": 2, "model.heads": 2, "model.kv_heads": 2, "model.ffn_dim": 192}
@@ -147,6 +148,8 @@ def measure(folder, settings, case):
         run_dirs = train_islands(folder, settings, case)
     else:
         tuning = AMONG_ISLANDS["adamw" if "lora.rank" in settings else "muon"] if case.is_tuned else {}
+        if "momentum" in tuning:
+            tuning = tuning | {"momentum": muon_momentum(settings["run.steps"])}
         train(
             folder, settings | {f"optim.{key}": value for key, value in tuning.items()}, skerry=command_of(case.script)
         )

@@ -53,6 +53,15 @@ def test_a_slow_island_a_late_one_and_one_that_leaves_change_no_length(tmp_path,
     assert_read(sites, 300, 4)
 
 
+@pytest.mark.slow
+def test_a_quick_island_with_an_eighth_of_the_batch_takes_no_steps_from_the_other(tmp_path):
+    with Sites(tmp_path, {"run.steps": 24, "diloco.min_islands": 2}) as sites:
+        small = sites.start("small", {"data.batch_size": 1})
+        large = sites.train("large", {"data.batch_size": 8}, after_step=lambda step: time.sleep(0.05))
+        assert_same_weights(large, small.result(60))
+    assert len(sites.merged_rows()["large"]) == 24 * 8
+
+
 def test_the_last_rows_reach_every_fragment(tmp_path):
     with Sites(tmp_path, EPOCHS | {"diloco.fragments": 2}) as sites:
         sites.train("a", rows_per_epoch=12)

@@ -28,7 +28,7 @@ FAST = Speed(1, Link(1e10, 1e10, 0.0), step_seconds=1.0)
 
 
 def chosen(steps, tokens=(1,) * 4, speed=FAST, use_muon=True, before=None, **diloco):
-    company = Company([speed] * len(tokens), tokens, use_muon, some_pace=False)
+    company = Company([speed] * len(tokens), tokens, speed.step_seconds, use_muon, some_pace=False)
     return defaults.choose(DilocoConfig(**diloco), SIZE, steps, company, before)
 
 

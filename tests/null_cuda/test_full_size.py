@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.loss_memory import added_bytes
 from skerry.fitting.machine import device_here
 from skerry.fitting.memory import Footprint
+from skerry.optim.merging import Merging
 from tests.models.tiny import NO_MODEL_KEYS
 from tests.null_cuda.device import Record, first_rank_of, on_card, recording, steady_step, take_step
 
@@ -67,8 +68,14 @@ QWEN_30B = NO_MODEL_KEYS | {
 
 @pytest.mark.parametrize(
     ("ranks", "settings"),
-    [(8, QWEN_8B | COMPILED | SELECTIVE), (8, QWEN_8B | BLOCK), (16, QWEN_30B | COMPILED), (16, QWEN_30B | BLOCK)],
-    ids=["8b compiled", "8b eager", "30b compiled", "30b eager"],
+    [
+        (8, QWEN_8B | COMPILED | SELECTIVE),
+        (8, QWEN_8B | BLOCK),
+        (16, QWEN_30B | COMPILED),
+        (16, QWEN_30B | BLOCK),
+        (16, QWEN_30B | BLOCK | COMPILED | {"parallel.ep": 1, "data.batch_size": 64}),
+    ],
+    ids=["8b compiled", "8b eager", "30b compiled", "30b eager", "30b compiled and checkpointed"],
 )
 def test_qwen3_with_a_long_context_or_with_experts_fits_80_gb_as_planned(ranks, settings):
     found = on_card("h100", measured, ranks, settings)
@@ -96,7 +103,7 @@ def muons_step(_, settings):
         grads = {name: torch.empty_like(part.tensor) for name, part in run.model.parts.items()}
         one = torch.ones((), device="cuda")
         with recording() as record:
-            run.stepper._optimizer._muon.step(grads, 1e-3, one, one)
+            run.stepper._optimizer._muon.step(grads, 1e-3, one, one, Merging())
     return record
 
 

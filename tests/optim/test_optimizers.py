@@ -5,8 +5,11 @@ import pytest
 import torch
 
 import skerry
+from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.config.optim import OptimConfig
+from skerry.diloco.log.defaults import muon_momentum
 from skerry.optim.schedule import Schedule
+from skerry.run.step import Stepper
 from tests.optim.references import plain_newton_schulz
 from tests.ranks import assembled, assert_close, configure
 
@@ -60,6 +63,31 @@ def test_clipped_updates_equal_torchs_and_a_bad_step_changes_nothing(settings, k
                 assert run.stepper.step(batches, 0.01, step).loss_if_finite.isnan()
             assert run.stepper.step(batches, 0.01, step, update=False).loss_if_finite.isfinite()
             assert all(torch.equal(part.tensor, before[name]) for name, part in run.stepper.state().items())
+
+
+@pytest.mark.slow
+def test_among_islands_the_global_weights_decay_as_much_as_one_islands_would(tmp_path, monkeypatch):
+    """With no gradient, only the decay moves them. The embedding's outer step is the longest."""
+    gradients = Stepper.gradients
+
+    def none(stepper, batches):
+        loss, grads = gradients(stepper, batches)
+        return loss, {name: grad.zero_() for name, grad in grads.items()}
+
+    monkeypatch.setattr(Stepper, "gradients", none)
+    settings = {"run.dir": tmp_path, "run.steps": 40, "optim.lr": 0.02, "optim.weight_decay": 0.1}
+    settings |= {"optim.warmup_steps": 0, "optim.decay": "none", "diloco.store": tmp_path / "store"}
+    settings |= {"diloco.inner_steps": 1, "diloco.codec": "none", "diloco.outer_embedding_scale": 2}
+    with assembled(configure()) as first:
+        skerry.train(configure(settings))
+        last = open_checkpoint(str(tmp_path))
+        for name in ("model.embed_tokens.weight", "lm_head.weight", "model.layers.0.mlp.up_proj.weight"):
+            shrunk = last.weights(name).norm() / first.model.parts[name].tensor.norm()
+            assert -shrunk.log().item() == pytest.approx(40 * 0.02 * 0.1, rel=0.03)
+
+
+def test_muons_momentum_among_islands_grows_with_the_run():
+    assert [muon_momentum(steps) for steps in (720, 5000, 10_000, 10**6)] == [0.8, 0.8, 0.9, 0.95]
 
 
 def test_steps_in_a_row_that_are_not_finite_stop_the_run_and_spare_the_checkpoints(tmp_path):

@@ -6,7 +6,7 @@ from skerry.config.changes import Sections, dotted, sections_of
 from skerry.config.schema import Config
 
 AMONG_ISLANDS: dict[str, dict[str, object]] = {
-    "muon": {"momentum": 0.8, "betas": [0.6, 0.999], "weight_decay": 0.02},
+    "muon": {"momentum": None, "betas": [0.6, 0.999], "weight_decay": 0.02},
     "adamw": {"betas": [0.9, 0.999]},
     "adam": {"betas": [0.9, 0.999]},
     "sgd": {},

@@ -49,7 +49,8 @@ class OptimConfig(Section):
     eps: PositiveFloat = 1e-8
     """Adam's epsilon."""
     momentum: Fraction | None = None
-    """The momentum. The default is 0 for `sgd`. For `muon` it is 0.9, or 0.8 in a run that begins with islands."""
+    """The momentum. The default is 0 for `sgd`. For `muon` it is 0.9, and among islands from 0.8 for a short run
+    to 0.95 for a long one."""
     nesterov: bool | None = None
     """Use Nesterov momentum. The default is true for `muon` and false for `sgd`."""
     muon_steps: PositiveInt = 5

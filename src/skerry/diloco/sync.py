@@ -18,7 +18,7 @@ from skerry.diloco.events import RoundWriter
 from skerry.diloco.exchange import Exchange
 from skerry.diloco.exchange_thread import ExchangeThread, Submission
 from skerry.diloco.island import Island, LoopHooks
-from skerry.diloco.log import length
+from skerry.diloco.log import defaults, length
 from skerry.diloco.log.header import Pool
 from skerry.diloco.log.records import Offer
 from skerry.diloco.merge.gather import LocalWeights
@@ -28,6 +28,7 @@ from skerry.diloco.schedule import InFlight
 from skerry.errors import CutOff, Diverged, StartOver
 from skerry.metrics.events import Counters
 from skerry.models.build import Model
+from skerry.optim.merging import Merging
 from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -133,6 +134,11 @@ class DilocoSync:
     @property
     def lr_scale(self) -> float:
         return self._schedule.lr_scale
+
+    @property
+    def merging(self) -> Merging:
+        header = self._schedule.header
+        return defaults.for_inner_optimizer(header.merging, header.in_force, header.steps)
 
     def await_rows(self) -> bool:
         """A validation or a save may have put the island back on the global weights."""

@@ -11,6 +11,7 @@ from torch.optim.sgd import sgd
 
 from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
+from skerry.optim.merging import Merging
 from skerry.optim.muon import Muon
 from skerry.optim.size import moment_kinds
 from skerry.parallel.parts import Part
@@ -23,6 +24,8 @@ class Optimizer:
     def __init__(self, config: OptimConfig, model: Model, world: World) -> None:
         self._config = config
         self._parts = model.trained
+        self._untied_embedding = None if model.spec.embedding == model.spec.head else model.spec.embedding
+        self.merging = Merging()
         self._muon = Muon(config, model, world) if config.name == "muon" else None
         self._rest = [name for name in self._parts if not (self._muon and name in self._muon.momenta)]
         self._moments = {
@@ -55,7 +58,7 @@ class Optimizer:
         divisor = divisor.to(self._counts.device)
         skip = skip.to(self._counts.device)
         if self._muon:
-            self._muon.step(grads, lr, divisor, skip)
+            self._muon.step(grads, lr, divisor, skip, self.merging)
         self._counts.copy_(self._count.tensor)
         self._count.tensor.add_(1 - skip)
         counts = dict(zip(self._rest, self._counts.unbind(), strict=True))
@@ -106,6 +109,14 @@ class Optimizer:
         for name in self._rest:
             part = self._parts[name]
             if part.tensor.numel():
-                decays = len(part.shape) > 1 or self._config.decay_vectors
-                groups.setdefault(self._config.weight_decay if decays else 0.0, []).append(name)
+                groups.setdefault(self._weight_decay(name), []).append(name)
         return groups
+
+    def _weight_decay(self, name: str) -> float:
+        config = self._config
+        if len(self._parts[name].shape) < 2:
+            return config.weight_decay if config.decay_vectors else 0.0
+        if config.name in ("adam", "sgd"):  # It is part of the gradient, and has to keep its proportion.
+            return config.weight_decay
+        is_embedding = name == self._untied_embedding
+        return config.weight_decay / (self.merging.embedding_gain if is_embedding else self.merging.gain)

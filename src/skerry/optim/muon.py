@@ -10,6 +10,7 @@ from torch.optim.sgd import sgd
 
 from skerry.config.optim import OptimConfig
 from skerry.models.build import Model
+from skerry.optim.merging import Merging
 from skerry.optim.newton_schulz import SymmetricProduct, flops, orthogonalise, plain_product
 from skerry.parallel.device import is_ampere_or_later, synchronize
 from skerry.parallel.mesh import Box, Mesh
@@ -64,7 +65,9 @@ class Muon:
     def flops(self, shape: tuple[int, ...]) -> int:
         return flops(shape, self._config.muon_steps, self._dtype)
 
-    def step(self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+    def step(
+        self, grads: Mapping[str, torch.Tensor], lr: float, divisor: torch.Tensor, skip: torch.Tensor, merging: Merging
+    ) -> None:
         """Collective. A skipped step does the same work, and changes nothing.
 
         The gradients' memory is used again: for the directions, and then for the updates.
@@ -74,17 +77,20 @@ class Muon:
         own = [scratch[name] for name in held]
         if own:
             torch._foreach_div_(own, divisor)
-            self._add_momentum(own, [self.momenta[name] for name in held], skip)
+            beta = merging.muon_momentum if self._config.momentum is None else self._config.momentum
+            self._add_momentum(own, [self.momenta[name] for name in held], beta, skip)
         self._orthogonalise(scratch)
         if own and own[0].device != self._device:
             synchronize(self._device)  # Offloaded, the updates are still on their way to the host.
         if own:
             # With no momentum, SGD's weight decay is the decoupled one.
-            _sgd([self._weights[name] for name in held], own, skip, lr=lr, weight_decay=self._config.weight_decay)
+            weight_decay = self._config.weight_decay / merging.gain
+            _sgd([self._weights[name] for name in held], own, skip, lr=lr, weight_decay=weight_decay)
 
-    def _add_momentum(self, grads: list[torch.Tensor], momenta: list[torch.Tensor], skip: torch.Tensor) -> None:
+    def _add_momentum(
+        self, grads: list[torch.Tensor], momenta: list[torch.Tensor], beta: float, skip: torch.Tensor
+    ) -> None:
         """Updates the momenta, and turns the gradients into the directions to go in."""
-        beta = 0.9 if self._config.momentum is None else self._config.momentum
         if not beta:
             return
         # With the gradients in the weights' place, one pass of SGD sets m = beta m + g and then g = g + beta m,

@@ -77,7 +77,9 @@ def worth(
     up = mbit * 1e6 / 8
     merge_seconds = CORE_SECONDS_A_VALUE * spec.counts.trained / (ranks * _CORES_A_RANK)
     speed = Speed(ranks, Link(up, _DOWN_OVER_UP * up, round_trip), step_s, merge_seconds)
-    company = defaults.Company([speed] * len(parts), parts, use_muon=config.optim.name == "muon", some_pace=False)
+    company = defaults.Company(
+        [speed] * len(parts), parts, step_s, use_muon=config.optim.name == "muon", some_pace=False
+    )
     chosen = defaults.choose(config.diloco, size, steps, company, before=None)
 
     gap = loss_gap(chosen, steps, company.islands) + _GAP_A_DOUBLED_BATCH * math.log2(sum(parts))

@@ -87,6 +87,7 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
             batches = data.batches(rows, prefetch=sync.rows(ahead=1))
         scheduled_lr = parts.schedule.lr(sync.progress, sync.steps)
         lr = scheduled_lr * sync.lr_scale
+        parts.stepper.allow_for(sync.merging)
         try:
             result = parts.stepper.step(batches, lr, step, guard.allows(rows))
         except Unchanged:

@@ -19,6 +19,7 @@ from skerry.models.filling import fill_rounded
 from skerry.models.network import seed_of
 from skerry.objectives.likelihood import Likelihood
 from skerry.optim.inner import Optimizer
+from skerry.optim.merging import Merging
 from skerry.parallel.crowding import Crowding
 from skerry.parallel.device import is_out_of_memory
 from skerry.parallel.parts import Part
@@ -202,6 +203,9 @@ class Stepper:
 
     def close(self) -> None:
         self._crowding.close()
+
+    def allow_for(self, merging: Merging) -> None:
+        self._optimizer.merging = merging
 
     def reset(self) -> None:
         """Forgets the optimizer's state, for weights that have been replaced."""

@@ -12,6 +12,7 @@ from skerry.checkpoint.format.manifest import SyncRecord
 from skerry.checkpoint.save.state import SyncState
 from skerry.config import Config
 from skerry.metrics.events import Counters
+from skerry.optim.merging import Merging
 
 if TYPE_CHECKING:
     from skerry.diloco.sync import DilocoSync
@@ -41,6 +42,7 @@ class Solo:
     """The steps after which all the global weights have changed."""
     lr_scale = 1.0
     """What the next step's learning rate is multiplied by."""
+    merging = Merging()
 
     def __init__(self, config: Config, rows_per_epoch: int | None, saved: SyncRecord) -> None:
         """`saved` is what its own `state` gave, or `diloco.resume.as_plain`."""

@@ -12,6 +12,7 @@ from skerry.diloco.log.fragments import LaneSize, largest_part
 from skerry.diloco.log.header import Chosen
 from skerry.diloco.log.records import Offer, Speed
 from skerry.diloco.log.snapshots import UPDATE_BYTES_A_SNAPSHOT_BYTE
+from skerry.optim.merging import Merging
 
 _ROUNDS = 72
 """Times the root of the number of islands. The loss follows the number of rounds, and hardly gains from more."""
@@ -40,6 +41,9 @@ _HURRY_SECONDS = 1.0
 """Until steps have been timed, a slow island learns that a merge is due only by polling."""
 _MOST_RESCALE = 3.0
 """What a linear warm-up gives in its second round."""
+_MUON_MEMORY = (5, 20)
+"""The fewest and the most steps that its momentum averages over."""
+_STEPS_FOR_A_REMEMBERED_ONE = 1000
 
 # With Muon, by the number of islands. The more there are, the less noise their mean has, and the further it may go.
 _OUTER_LRS = {1: 0.8, 2: 1.0, 4: 1.1, 8: 1.1}
@@ -60,7 +64,9 @@ class Company(NamedTuple):
 
     speeds: Sequence[Speed]
     tokens_a_step: Sequence[float]
-    """What each trains on in one step of the fastest."""
+    """What each trains on in one of the run's steps."""
+    step_seconds: float | None
+    """Of the island that sets the pace. None until its steps have been timed."""
     use_muon: bool
     some_pace: bool
 
@@ -78,7 +84,6 @@ class Outer(NamedTuple):
 
 class _Pace(NamedTuple):
     step_seconds: float | None
-    """The fastest island's. None until steps have been timed."""
     merge_seconds: float
     fragments: int
 
@@ -110,8 +115,7 @@ def choose(
     fragments = before.fragments if before else _fragments(given, size.lanes, busy_seconds, latency)
     merge_seconds = busy_seconds / fragments + latency
 
-    timed_steps = [own.step_seconds for own in speeds if own.step_seconds]
-    pace = _Pace(min(timed_steps, default=before.step_s if before else None), merge_seconds, fragments)
+    pace = _Pace(company.step_seconds or (before.step_s if before else None), merge_seconds, fragments)
     if before and keeps_round:
         inner_steps = before.inner_steps
     else:
@@ -229,10 +233,29 @@ def _unless_given(given: float | None, default: float) -> float:
     return round(default, 2) if given is None else given
 
 
+def _is_outer_step_chosen(given: DilocoConfig) -> bool:
+    return given.outer == "nesterov" and given.outer_lr is None and given.outer_momentum is None
+
+
 def vector_scale(given: DilocoConfig, chosen: Chosen) -> float:
     """Vectors move only as far as the mean does. Their gradients have little noise, so that is not too short."""
-    is_chosen = given.outer == "nesterov" and given.outer_lr is None and given.outer_momentum is None
-    return round((1 - chosen.outer_momentum) / chosen.outer_lr, 2) if is_chosen and chosen.outer_momentum else 1.0
+    if not (_is_outer_step_chosen(given) and chosen.outer_momentum):
+        return 1.0
+    return round((1 - chosen.outer_momentum) / chosen.outer_lr, 2)
+
+
+def muon_momentum(steps: int) -> float:
+    """A small batch's orthogonalised gradient is biased, and a long run has the time to average more of them."""
+    fewest, most = _MUON_MEMORY
+    return 1 - 1 / min(max(steps / _STEPS_FOR_A_REMEMBERED_ONE, fewest), most)
+
+
+def for_inner_optimizer(given: DilocoConfig, chosen: Chosen, steps: int) -> Merging:
+    """An outer step that the user has set is taken as it is, with all that it does to the weight decay."""
+    if not _is_outer_step_chosen(given):
+        return Merging(muon_momentum=muon_momentum(steps))
+    gain = chosen.outer_lr / (1 - chosen.outer_momentum)
+    return Merging(gain, gain * chosen.outer_embedding_scale, muon_momentum(steps))
 
 
 def rescale(given: DilocoConfig, offers: Sequence[Offer], steps_ratio: float) -> float:

@@ -34,7 +34,7 @@ class Chosen:
     exchange_s: float
     """What a merge is expected to take."""
     step_s: float | None
-    """The fastest island's step."""
+    """Of the island that sets the pace."""
     mean_codec: str | None = None
     """Set if the islands share out the averaging. With None, each fetches every update whole."""
 

@@ -5,6 +5,7 @@ steps is then an estimate, which every record makes again.
 """
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
@@ -17,6 +18,8 @@ from skerry.diloco.log.records import Member
 
 _PACING_SLACK = 1.1
 """An island is not paced unless it is this many times slower than the fastest."""
+_MINOR_BATCH = 0.25
+"""Of the median one."""
 _STRETCHED_BELOW = 0.8
 """Data that would last for less than this part of the run is spread out over it."""
 _NAMES_A_POOL = 8
@@ -45,19 +48,31 @@ def unread(header: Header) -> dict[str, Pool]:
     return {data: pool for data, pool in header.wanted_pools.items() if 0 < _rows_left(header, data) < math.inf}
 
 
-def stride(step_seconds: float | None, fastest: float | None) -> float:
-    """How many of the fastest island's steps one of a paced island's stands for."""
-    slower = step_seconds / fastest if step_seconds and fastest else 1
+def pace_setters(members: Sequence[Member]) -> list[Member]:
+    """Not those with a far smaller batch. Their quick steps would use up the run's, and leave the others few."""
+    batches = [own.workload.batch * own.workload.seq_len for own in members]
+    minor = _MINOR_BATCH * statistics.median_high(batches or [0])
+    return [own for own, batch in zip(members, batches, strict=True) if batch > minor]
+
+
+def pace(members: Sequence[Member]) -> float | None:
+    """The seconds of one of the run's steps, once they have been timed."""
+    return min((own.speed.step_seconds for own in pace_setters(members) if own.speed.step_seconds), default=None)
+
+
+def stride(step_seconds: float | None, pace: float | None) -> float:
+    """How many of the run's steps one of a paced island's stands for."""
+    slower = step_seconds / pace if step_seconds and pace else 1
     return slower if slower > _PACING_SLACK else 1
 
 
 def _strides(members: Sequence[Member]) -> dict[str, float]:
-    fastest = min((own.speed.step_seconds for own in members if own.speed.step_seconds), default=None)
-    return {own.name: stride(own.speed.step_seconds, fastest) if own.paces else 1 for own in members}
+    seconds = pace(members)
+    return {own.name: stride(own.speed.step_seconds, seconds) if own.paces else 1 for own in members}
 
 
 def tokens_a_step(members: Sequence[Member]) -> list[float]:
-    """What each trains on in one step of the fastest."""
+    """What each trains on in one of the run's steps."""
     strides = _strides(members)
     return [own.workload.batch * own.workload.seq_len / strides[own.name] for own in members]
 

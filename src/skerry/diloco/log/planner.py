@@ -135,6 +135,7 @@ def _next_header(header: Header, members: Sequence[Member], reached: int, size: 
     company = Company(
         speeds=[member.speed for member in members],
         tokens_a_step=length.tokens_a_step(members),
+        step_seconds=length.pace(members),
         use_muon=all(member.uses_muon for member in members),
         some_pace=any(member.paces for member in members),
     )

@@ -307,8 +307,10 @@ class Membership:
         while is_open() and (yield from self._log.advance(run)):
             pass
         if is_open():
+            sets_pace = any(own.name == self.me.name for own in length.pace_setters(self._log.members))
+            hurries_others = sets_pace and not offer.is_early
             # Before the upload, so that slower islands upload at the same time. It may be lost.
-            if self.others and not offer.is_early:
+            if self.others and hurries_others:
                 yield Create(run.keys.due(before.merges), Due())
             stored = yield from self._post(offer, is_last=False)
             yield from self._reader.check_run(run)
@@ -316,7 +318,7 @@ class Membership:
             yield from collector.take({self.me.name: stored})
             while is_open():
                 assert self._log.last
-                if (yield from collector.poll(math.inf if offer.is_early else self._grace(self._log.last))):
+                if (yield from collector.poll(self._grace(self._log.last) if hurries_others else math.inf)):
                     yield from self._propose_merge(run, collector.offers)
 
         merge = self._log.last.merge if self._log.last else None
