@@ -28,6 +28,23 @@ def made_up(count, seed=0):
     ]
 
 
+def made_up_pairs(count, seed=0):
+    """The chosen answer begins with "sea", and the rejected one with "rock". Some prompts have an earlier turn."""
+    chance = random.Random(seed)
+
+    def words(first=""):
+        return first + " ".join(chance.choices(WORDS, k=chance.randint(1, 3)))
+
+    return [
+        {
+            "prompt": turns(*(words() for _ in range(chance.choice([1, 1, 3])))),
+            "chosen": [{"role": "assistant", "content": words("sea ")}],
+            "rejected": [{"role": "assistant", "content": words('"rock" ')}],
+        }
+        for _ in range(count)
+    ]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

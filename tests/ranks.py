@@ -45,6 +45,7 @@ def assembled(config, world=None, initialised=True):
     world, inputs = world or World(), Inputs(config)
     spec = model_spec(config, inputs.vocab_size)
     data = open_data(config, world, inputs, spec.vocab_size, {})
+    config = data.config
     model = build_model(config, spec, world)
     for part in model.parts.values():
         part.tensor.fill_(float("nan") if part.tensor.is_floating_point() else 255)

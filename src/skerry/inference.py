@@ -44,12 +44,11 @@ from skerry.models.registry import model_spec, with_adapter_settings
 from skerry.models.spec import ModelSpec
 from skerry.models.tuning import TunedSpec, merged
 from skerry.models.unread import check_all_is_read
-from skerry.objectives.likelihood import Likelihood
+from skerry.objectives.choice import objective_of, summed_loss
 from skerry.parallel import device as devices
 from skerry.parallel.mesh import Mesh
 from skerry.parallel.parts import Part
 from skerry.parallel.world import open_world
-from skerry.run.step import summed_loss
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +121,9 @@ def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
             defaults["compute"] = {"precision": "fp32"}
     else:
         defaults = place.settings()
-    config = load_config(None, flags, defaults)
+    # Only a run of DPO has a reference. Any other model is scored on the chosen answers of pairs.
+    beta = trained.saved.manifest.settings.objective.beta if trained else None
+    config = load_config(None, flags, defaults | {"objective": {} if beta else {"name": "likelihood"}})
     holds_out = bool(trained and config.data.val_fraction)  # Its validation data is a share of its training data.
     if not holds_out:
         if config.data.val is None:
@@ -146,7 +147,9 @@ def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
         else:
             spec.initialise(model.parts | model.buffers, config.run.seed)
         model.ready(world.device)
-        objective = Likelihood(config, spec.vocab_size, world.device, model.compiled)
+        objective = objective_of(config, model, world.device)
+        if trained:
+            trained.saved.fill(objective.state())
         sums = {name: summed_loss(model, objective, data.val_batches(name), world) for name in data.val_sets}
         return scores(sums, data.val_bytes)
 
@@ -155,7 +158,7 @@ def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
         open_world(config) as world,
         closing(open_data(config, world, inputs, spec.vocab_size, {}, sizing=sizing)) as data,
     ):
-        config = data.config
+        config = data.config.replace(objective={"beta": beta}) if data.config.objective.beta else data.config
         is_as_trained = trained and data.fingerprint == trained.saved.manifest.data
         if holds_out and not is_as_trained and not named & set(ORDER):
             raise InputError(

@@ -101,7 +101,7 @@ def take_step(run, step):
 
 def steady_step(run):
     """The Record of a step after those that warm up. It fails if anything compiles again."""
-    guard = Guard(run.config, run.data, run.spec.vocab_size, run.stepper, Observer(run.config, run.world), None, [])
+    guard = Guard(run.config, run.data, run.stepper, Observer(run.config, run.world), None, [])
     # The results are held, as the log holds them, so that small tensors do not come back to the same addresses.
     results = []
 

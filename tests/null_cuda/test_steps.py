@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from skerry import InputError
-from tests.chats import chat_model
+from tests.chats import chat_model, made_up_pairs, write_rows
 from tests.models.tiny import NO_MODEL_KEYS, saved_model
 from tests.null_cuda.device import ON_GPU, first_rank_of, on_card, recording, steady_step, take_step
 from tests.ranks import assembled, configure
@@ -313,3 +313,21 @@ def test_a_lora_step_on_conversations(chats, chat_tokenizer, tmp_path, kind, ran
     _, model = chat_model(kind, tmp_path, chat_tokenizer)
     settings = model | {"data.train": chats, "data.val": chats, "lora.rank": 8} | settings
     assert not on_card("h100", stepped_through_transformers, ranks, settings).of("sync")
+
+
+@pytest.mark.parametrize(
+    ("card", "kind", "ranks", "settings", "kernel"),
+    [
+        ("h100", "llama", 1, COMPILED | {"lora.rank": 8}, "flex"),
+        ("a100", "gemma3_text", 2, SELECTIVE, "flash"),
+        ("t4", "llama", 1, {}, "efficient"),
+    ],
+    ids=str,
+)
+def test_a_step_on_preference_pairs(chat_tokenizer, tmp_path, card, kind, ranks, settings, kernel):
+    _, model = chat_model(kind, tmp_path, chat_tokenizer)
+    pairs = write_rows(tmp_path / "pairs.jsonl", made_up_pairs(40))
+    settings = model | {"data.train": pairs, "data.val": pairs, "data.seq_len": 128} | settings
+    record = on_card(card, stepped_through_transformers, ranks, settings)
+    assert [call.name for call in record.of("sync")] == (READING if card == "t4" else [])
+    assert attention_kernels(record) == {kernel}

@@ -58,9 +58,9 @@ def one_step(config, world=None):
         batches, parts = run.data.batches(np.arange(config.data.batch_size)), run.model.parts
         found = {"initial": {name: part.tensor.clone() for name, part in parts.items()}}
         found["gradients"] = run.stepper.gradients(batches)[1]
-        scalars = [value.item() for value in run.stepper.step(batches, 0.01, 0)]
+        scalars = [value.item() for value in run.stepper.step(batches, 0.01, 0).scalars.values()]
         found["updated"] = {name: part.tensor for name, part in parts.items()}
-        scalars += run.stepper.evaluate(run.data.val_batches())
+        scalars += run.stepper.evaluate(run.data.val_batches())[:2]
         return {kind: {n: parts[n].holding(t) for n, t in own.items()} for kind, own in found.items()}, scalars
 
 

@@ -58,7 +58,8 @@ def selected(sections: Sections, keys: tuple[str, ...]) -> dict[str, object]:
 
 def recipe(sections: Sections) -> dict[str, object]:
     """The settings that decide what a model learns from given rows."""
-    starts = ("optim.", "data.batch_size", "data.doc_mask", "lora.dropout", *(f"diloco.{start}" for start in MERGING))
+    starts: tuple[str, ...] = ("optim.", "objective.beta", "data.batch_size", "data.doc_mask", "lora.dropout")
+    starts += tuple(f"diloco.{start}" for start in MERGING)
     return {key: value for key, value in dotted(sections).items() if key.startswith(starts) and key not in _WATCHING}
 
 

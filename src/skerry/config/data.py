@@ -22,6 +22,8 @@ class ColumnsConfig(Section):
     messages: Text | None = None
     prompt: Text | None = None
     completion: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
     input: Text | None = None
     system: Text | None = None
     history: Text | None = None
@@ -40,8 +42,8 @@ class Reading(Section):
     """The column or JSON key that holds the text, in any letter case. The default is `text`."""
     columns: ColumnsConfig | None = None
     """The column for each part of a conversation, as in `{prompt = "question", completion = "answer"}`. The other parts
-    are `messages`, `input`, `system`, `history`, `reasoning`, `tools` and `label`. By default the usual column names
-    are recognised."""
+    are `messages`, `chosen`, `rejected`, `input`, `system`, `history`, `reasoning`, `tools` and `label`. By default the
+    usual column names are recognised."""
     text_unit: Literal["file", "paragraph", "line"] | None = None
     """What counts as one document in a plain text file. The default is the whole `file`."""
     loss_on: Literal["assistant", "all"] | None = None

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 
 from skerry.config.changes import Sections, dotted, sections_of
+from skerry.config.objective import USUAL_BETA
 from skerry.config.schema import Config
+from skerry.errors import InputError
 
 AMONG_ISLANDS: dict[str, dict[str, object]] = {
     "muon": {"momentum": None, "betas": [0.6, 0.999], "weight_decay": 0.02},
@@ -20,6 +22,7 @@ _BALANCE_LOSS = 0.001
 _FINE_TUNING_LR = 1e-4
 _WIDTH_OF_THAT_LR = 576
 _LORA_FACTOR = 10
+_DPO_FACTOR = 0.1
 _CHOOSABLE = (
     *("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction"),  # By `data.sampling.sizing`.
     *(f"optim.{key}" for key in AMONG_ISLANDS["muon"]),
@@ -29,6 +32,7 @@ _CHOOSABLE = (
 def _fine_tuning(config: Config, dim: int) -> dict[str, object]:
     # Adam moves each weight by about the learning rate, and a wider layer sums more of those moves.
     lr = _FINE_TUNING_LR * min(1.0, _WIDTH_OF_THAT_LR / dim) * (_LORA_FACTOR if config.lora.rank else 1)
+    lr *= _DPO_FACTOR if config.objective.name == "dpo" else 1
     # Muon harms a model that was pretrained with Adam, but one who sets its keys means to use it.
     means_muon = {"momentum", "nesterov", "muon_steps"} & set(config.optim.changed())
     return {
@@ -67,6 +71,34 @@ def with_defaults_of_its_run(
         kept = [key for key in among_islands if f"optim.{key}" in chosen or config.diloco.has_islands]
         return _with_optim(config, {key: saved["optim"].get(key) for key in kept})
     return _with_optim(config, among_islands) if config.diloco.has_islands else config
+
+
+def with_objective(config: Config, has_pairs: bool) -> Config:
+    """That which suits the data."""
+    name = config.objective.name
+    if not has_pairs:
+        if name == "dpo" or config.objective.beta:
+            raise InputError(
+                "DPO needs preference pairs, and the data has no `chosen` and `rejected` columns. Name them, as in "
+                """data.columns = '{chosen = "good", rejected = "bad"}', or remove the `objective` keys."""
+            )
+        return config.replace(objective={"name": "likelihood"})
+    if name == "likelihood":
+        raise InputError(
+            "the data was prepared as preference pairs, and objective.name is 'likelihood'. To learn the chosen "
+            """answers alone, prepare it again with --columns '{completion = "chosen"}'."""
+        )
+    unusable = {
+        "optim.z_loss": config.optim.z_loss,
+        "compute.loss = 'compiled'": config.compute.loss == "compiled",
+        "data.doc_mask = false": config.data.pack and not config.data.doc_mask,
+    }
+    for setting, is_set in unusable.items():
+        if is_set:
+            raise InputError(
+                f"{setting} does not work with DPO, which the data's preference pairs call for. Remove it."
+            )
+    return config.replace(objective={"name": "dpo", "beta": config.objective.beta or USUAL_BETA})
 
 
 def given_keys(config: Config) -> set[str]:

@@ -14,6 +14,7 @@ from skerry.config.diloco import DilocoConfig
 from skerry.config.log import LogConfig, ProfileConfig
 from skerry.config.lora import LoraConfig
 from skerry.config.model import ModelConfig
+from skerry.config.objective import ObjectiveConfig
 from skerry.config.optim import OptimConfig
 from skerry.config.run import RunConfig
 from skerry.config.section import Section
@@ -26,6 +27,7 @@ class Config(Section):
     model: ModelConfig = Field(default_factory=ModelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     data: DataConfig = Field(default_factory=DataConfig)
+    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     compute: ComputeConfig = Field(default_factory=ComputeConfig)

@@ -37,6 +37,7 @@ _SHARED = (
     "model.",
     "lora.dropout",
     "data.",
+    "objective.",
     "optim.",
     *(f"diloco.{start}" for start in (*MERGING, "grace", "stall_timeout")),
 )
@@ -181,6 +182,7 @@ def settings_from(
         taken = {
             key: value for key, value in taken.items() if not (key.startswith("optim.") and key in provenance.chosen)
         }
+    taken.setdefault("objective.name", "likelihood")
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
     if "lora.rank" in taken:
         taken.setdefault("lora.train_tokens", [])

@@ -117,7 +117,7 @@ def island_of(
     )
     tokenizer = data.tokenizer.fingerprint if data.tokenizer else None
     wish = Wish(
-        settings=settings_of(config, spec.describe(), tokenizer, provenance.frozen),
+        settings=settings_of(config, spec.describe(), tokenizer, provenance.frozen, provenance.reference),
         recipe=recipe_of(config, data.fingerprint, provenance.first_weights),
         went_back_at=went_back_at,
         may_replace=diloco.store_is_reused,

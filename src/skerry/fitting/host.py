@@ -28,7 +28,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def _saved_bytes(config: Config, spec: ModelSpec, element: int) -> int:
     is_left_to_base = spec.weights and not config.checkpoint.init_from
     weights = FP32 * spec.counts.trained if is_left_to_base else weight_bytes(spec, element)
-    return weights + FP32 * state_values(config.optim, spec)
+    return weights + FP32 * state_values(config.optim, spec) + reference_bytes(config, spec, element)
+
+
+def reference_bytes(config: Config, spec: ModelSpec, element: int) -> int:
+    """DPO keeps the first values of the trained tensors."""
+    return element * spec.counts.trained if config.objective.name == "dpo" else 0
 
 
 def weight_bytes(spec: ModelSpec, element: int) -> int:
@@ -58,6 +63,7 @@ def host_memory(config: Config, spec: ModelSpec, mesh: Mesh, islands: int | None
     # Unlike the outer state, these are not split over replicas.
     element = FP32 if config.compute.precision == "fp32" else BF16
     offloaded = weight_bytes(spec, element) + FP32 * (spec.counts.trained + state_values(config.optim, spec))
+    offloaded += reference_bytes(config, spec, element)
     if not config.parallel.cpu_offload:
         offloaded = bytes_on_host(spec, config.parallel.host_blocks, config.parallel.host_embedding, element)
     is_copied = config.checkpoint.enabled and config.checkpoint.asynchronous

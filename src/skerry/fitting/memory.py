@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.compute import Precision
-from skerry.fitting.host import BF16, FP32, weight_bytes
+from skerry.fitting.host import BF16, FP32, reference_bytes, weight_bytes
 from skerry.models.on_host import bytes_on_host, streamed_bytes
 from skerry.models.spec import ModelSpec
 from skerry.optim.size import state_values
@@ -149,6 +149,8 @@ class Footprint:
             split = 2 * spec.dim + attention + 3 * ffn + normed_heads
         if mesh.cp > 1:
             split += spec.attention_width  # Attention's output, both by heads and by tokens.
+        if config.objective.name == "dpo":
+            split += attention + spec.attention_width  # Attention has each row twice.
         experts = self._experts(mesh) if expert else _Activations(0, 0)
         # The norms' outputs are gathered whole under TP, but before experts. All else is split.
         whole_block = (1 if expert else 2) * spec.dim + (split + experts.kept) / mesh.tp
@@ -237,7 +239,7 @@ class Footprint:
             gradients = 0.0
         else:
             weights = weight_bytes(spec, element) / mesh.replica_size - self._saved_by_host(config)
-            optimizer = FP32 * self._state_values / mesh.replica_size
+            optimizer = (FP32 * self._state_values + reference_bytes(config, spec, element)) / mesh.replica_size
             gradients = FP32 * trained / mesh.replica_size
         if fsdp and keep_gradients and accumulates:
             gradients = FP32 * own.trained  # They stay whole until the last micro-batch.

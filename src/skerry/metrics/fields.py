@@ -78,7 +78,18 @@ class ReadyFields(Setup):
     restart_s: NotRequired[float]
 
 
-class Progress(TypedDict):
+class Preferences(TypedDict, total=False):
+    """Under DPO. Each is a mean over pairs."""
+
+    accuracy: float
+    """The share in which the chosen answer has gained more on the reference than the rejected one has."""
+    margin: float
+    """By how much, times beta."""
+    chosen_log_prob: float
+    rejected_log_prob: float
+
+
+class Progress(Preferences):
     """The steps since the line before. `loss`, `perplexity` and `grad_norm` are those of the last one."""
 
     loss: float
@@ -154,10 +165,11 @@ class StepFields(Training, IslandMeasures, ExpertLoad):
     """The passes made over each source."""
 
 
-class Scores(TypedDict):
+class Scores(Preferences):
     val_loss: float
     val_perplexity: float | None
     targets: int
+    """What the loss is a mean over. Under DPO those are pairs."""
     bits_per_byte: NotRequired[float]
     sets: dict[str, float]
     """The loss on each source, by its name."""

@@ -12,6 +12,8 @@ _NOTABLE_LAG_SHARE = 0.15
 def step_status(line: StepFields, brief: bool) -> str:
     """A `brief` status fits beside a progress bar."""
     parts = [f"loss {fixed(line['loss'])}"]
+    if "accuracy" in line:
+        parts.append(f"accuracy {fixed(line['accuracy'], 2)}")
     if not brief:
         parts.append(f"grad {fixed(line['grad_norm'], 3)}")
         parts.append(f"lr {line['lr']:.2e}")
@@ -33,11 +35,13 @@ def step_status(line: StepFields, brief: bool) -> str:
 
 
 def eval_status(line: EvalFields | Event) -> str:
-    parts = [
-        f"step {line['step']}",
-        f"validation loss {fixed(line['val_loss'])}",
-        f"perplexity {fixed(line['val_perplexity'], 2)}",
-    ]
+    parts = [f"step {line['step']}", f"validation loss {fixed(line['val_loss'])}"]
+    if "accuracy" in line:
+        parts.append(f"accuracy {fixed(line['accuracy'], 3)}  margin {fixed(line['margin'], 3)}")
+        chosen, rejected = fixed(line["chosen_log_prob"], 1), fixed(line["rejected_log_prob"], 1)
+        parts.append(f"log-probability {chosen} chosen, {rejected} rejected")
+    else:
+        parts.append(f"perplexity {fixed(line['val_perplexity'], 2)}")
     if "bits_per_byte" in line:
         parts.append(f"{fixed(line['bits_per_byte'], 3)} bits/byte")
     sets = line.get("sets", {})

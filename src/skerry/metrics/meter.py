@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from skerry.batch import StepBatches
-from skerry.metrics.fields import Progress, Scores, Utilisation
+from skerry.metrics.fields import Preferences, Progress, Scores, Utilisation
 from skerry.models.spec import ModelSpec
+from skerry.objectives.objective import Sums
 
 _PACE_LINES = 20
 """The time that remains is estimated from so many recent lines."""
@@ -47,24 +48,25 @@ class Meter:
 
     def _begin_interval(self, now: float) -> None:
         self._since = now
-        self._losses: list[torch.Tensor] = []
-        self._grad_norms: list[torch.Tensor] = []
+        self._scalars: list[Mapping[str, torch.Tensor]] = []
         self._tokens = 0
         self._targets = 0
         self._attended = 0
 
-    def add(self, loss: torch.Tensor, grad_norm: torch.Tensor, batches: StepBatches) -> None:
-        self._losses.append(loss.detach())
-        self._grad_norms.append(grad_norm.detach())
+    def add(self, scalars: Mapping[str, torch.Tensor], batches: StepBatches) -> None:
+        """`scalars` are a step's `loss`, its `grad_norm`, and any measures of its objective."""
+        self._scalars.append(scalars)
         self._tokens += batches.tokens
         self._targets += batches.targets
         self._attended += batches.attended
 
     def take(self, step: int, steps: int) -> tuple[Progress, Interval]:
         """Ends the interval, and begins the next."""
-        count = len(self._losses)
-        scalars = torch.stack(self._losses + self._grad_norms).tolist()  # One copy from the device.
-        losses, norms = scalars[:count], scalars[count:]
+        count = len(self._scalars)
+        on_device = torch.stack([scalar for step in self._scalars for scalar in step.values()])
+        measures = dict(zip(self._scalars[0], on_device.view(count, -1).T.tolist(), strict=True))
+        losses = measures.pop("loss")
+        norms = measures.pop("grad_norm")
         now = time.perf_counter()
         interval = Interval(now - self._since, count, self._tokens, self._targets, self._attended)
         self._recent.append(_Milestone(now, step))
@@ -73,12 +75,13 @@ class Meter:
         progress = Progress(
             loss=losses[-1],
             loss_max=max(filter(math.isfinite, losses), default=None),
-            perplexity=perplexity(losses[-1]),
+            perplexity=None if measures else perplexity(losses[-1]),
             grad_norm=norms[-1],
             tokens_per_s=_six_figures(interval.tokens / interval.seconds),
             targets_per_s=_six_figures(interval.targets / interval.seconds),
             remaining_s=round(remaining, 1),
         )
+        progress |= _means({name: sum(values) for name, values in measures.items()}, count)
         skipped = sum(not math.isfinite(loss + norm) for loss, norm in zip(losses, norms, strict=True))
         if skipped:
             progress["skipped"] = skipped
@@ -97,16 +100,24 @@ class Meter:
         return fields
 
 
-def scores(sums: Mapping[str, tuple[float, int]], text_bytes: int) -> Scores:
-    """The fields of a validation, from each source's summed loss and count of targets.
+def _means(sums: Mapping[str, float], count: int) -> Preferences:
+    return cast(Preferences, {name: _six_figures(total / max(count, 1)) for name, total in sums.items()})
+
+
+def scores(sums: Mapping[str, Sums], text_bytes: int) -> Scores:
+    """The fields of a validation, from each source's sums.
 
     Bits per byte need the length of the text, which token files do not give.
     """
-    loss_sum = sum(total for total, _ in sums.values())
-    targets = sum(count for _, count in sums.values())
-    sets = {name: total / count if count else math.nan for name, (total, count) in sums.items()}
-    loss = loss_sum / targets if targets else math.nan
-    fields = Scores(val_loss=loss, val_perplexity=perplexity(loss), targets=targets, sets=sets)
+    loss_sum = sum(own.loss for own in sums.values())
+    terms = sum(own.terms for own in sums.values())
+    measures: Counter[str] = Counter()
+    for own in sums.values():
+        measures.update(own.measures)
+    sets = {name: own.mean if own.terms else math.nan for name, own in sums.items()}
+    loss = loss_sum / terms if terms else math.nan
+    fields = Scores(val_loss=loss, val_perplexity=None if measures else perplexity(loss), targets=terms, sets=sets)
+    fields |= _means(measures, terms)
     if text_bytes:
         fields["bits_per_byte"] = loss_sum / math.log(2) / text_bytes
     return fields

@@ -28,6 +28,7 @@ from skerry.metrics.profilers import Profilers
 from skerry.metrics.sections import Sections
 from skerry.metrics.trackers import Trackers, named_in
 from skerry.models.build import Model
+from skerry.objectives.objective import Sums
 from skerry.parallel.world import World
 from skerry.redaction import redacted
 
@@ -204,8 +205,7 @@ class Observer:
         self,
         step: int,
         steps: int,
-        loss: torch.Tensor,
-        grad_norm: torch.Tensor,
+        scalars: Mapping[str, torch.Tensor],
         lr: float,
         batches: StepBatches,
         counters: Counters,
@@ -215,7 +215,7 @@ class Observer:
         assert self._step is not None, "start() comes first"
         before = self._step
         self._step = step
-        self._meter.add(loss, grad_norm, batches)
+        self._meter.add(scalars, batches)
         # Between islands the count can jump, so a line is due on passing a multiple, and not only on meeting one.
         every = self._config.log.every
         due = before // every < step // every
@@ -251,8 +251,8 @@ class Observer:
         self.event("step", **line)
         self._console.logged(line)
 
-    def evaluated(self, step: int, sums: Mapping[str, tuple[float, int]]) -> EvalFields:
-        """Records a validation, given each source's summed loss and count of targets."""
+    def evaluated(self, step: int, sums: Mapping[str, Sums]) -> EvalFields:
+        """Records a validation, given each source's sums."""
         line: EvalFields = {"step": step, **scores(sums, self._data.val_bytes)}
         self.event("eval", **line)
         self._console.say(eval_status(line))

@@ -223,6 +223,26 @@ class Slices(Attention):
         return AttendByDocument.apply(q, k, v, documents, self.window or self.seq_len)
 
 
+class SharedPrompts(Attention):
+    """Any kernel on preference pairs. Each answer gets a copy of its prompt's queries, keys and values."""
+
+    def __init__(self, kernel: Attention) -> None:
+        super().__init__(kernel.seq_len, kernel.masked, kernel.window)
+        self._kernel = kernel
+
+    def documents(self, batch: Batch) -> Any:
+        if batch.pairs is None:
+            return self._kernel.documents(batch), None, None
+        return self._kernel.documents(batch.pairs.apart), batch.pairs.sources, batch.pairs.places
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
+        own, sources, places = documents
+        if sources is None:
+            return self._kernel(q, k, v, own)
+        q, k, v = (t.index_select(0, sources) for t in (q, k, v))
+        return self._kernel(q, k, v, own).index_select(0, places)
+
+
 @torch.enable_grad()
 def _try_out(kernel: Attention, width: int, device: torch.device) -> None:
     """Raises unless a kernel's output and gradients are those of the formula, on two short rows of grouped heads."""
@@ -246,7 +266,15 @@ def _try_out(kernel: Attention, width: int, device: torch.device) -> None:
 def choose_attention(
     config: Config, width: int, window: int | None, device: torch.device, dtype: torch.dtype, compiled: bool
 ) -> Attention:
-    """For heads of this width. It turns FlashAttention 3 or 4 on, where that is installed and would be used."""
+    """For heads of this width."""
+    kernel = _kernel_for(config, width, window, device, dtype, compiled)
+    return SharedPrompts(kernel) if config.objective.name == "dpo" else kernel
+
+
+def _kernel_for(
+    config: Config, width: int, window: int | None, device: torch.device, dtype: torch.dtype, compiled: bool
+) -> Attention:
+    """It turns FlashAttention 3 or 4 on, where that is installed and would be used."""
     name = config.compute.attention
     graphs = config.compute.records_graphs
     seq_len = config.data.seq_len

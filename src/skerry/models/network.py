@@ -32,6 +32,8 @@ class Network(nn.Module):
     core: nn.Module
     draws_random_numbers = False
     embeds_on_host = False
+    shares_prompts = False
+    """Whether it takes a batch of preference pairs as it is, and so computes each prompt once."""
     cp = Peers()
     balancer: Balancer | None = None
     """Of a mixture of experts."""
@@ -84,11 +86,14 @@ class Network(nn.Module):
     def forward(self, batch: Batch, readout: Readout[T]) -> tuple[T, torch.Tensor | None]:
         """The readout of this rank's tokens, and any sum that the model itself adds to the objective."""
         hidden, auxiliary = self.features(batch)
-        targets = self.cp.own_tokens(batch.targets.flatten())
         if batch.scored is not None:
             hidden = hidden.index_select(0, batch.scored)
-            targets = targets[batch.scored]
-        return self.read_out(hidden, targets, readout), auxiliary
+        return self.read_out(hidden, self.of_scored(batch, batch.targets), readout), auxiliary
+
+    def of_scored(self, batch: Batch, values: torch.Tensor) -> torch.Tensor:
+        """From a value for each of a batch's tokens to those of the tokens that a readout gets."""
+        own = self.cp.own_tokens(values.flatten())
+        return own if batch.scored is None else own[batch.scored]
 
 
 def with_exact_gradient(embedded: torch.Tensor, ids: torch.Tensor, vocab_size: int) -> torch.Tensor:

@@ -1,25 +1,20 @@
 """The usual objective: the cross-entropy of the targets. Every form of it works under TP."""
 
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
-from skerry.batch import Batch
+from skerry.batch import Batch, StepBatches
 from skerry.config import Config
-from skerry.models.network import Network, Readout
+from skerry.models.build import Model
+from skerry.models.network import Readout
 from skerry.objectives.fused import fused_loss
+from skerry.objectives.objective import Loss
 from skerry.objectives.plain import plain_loss
 from skerry.parallel.budget import chunk_tokens
-
-
-class Loss(NamedTuple):
-    """Both are sums over a micro-batch."""
-
-    objective: torch.Tensor
-    """This rank's part of what is minimised."""
-    cross_entropy: torch.Tensor
-    """Of its whole rows."""
+from skerry.parallel.parts import Part
 
 
 def choose_loss(
@@ -38,10 +33,28 @@ def choose_loss(
 
 
 class Likelihood:
-    def __init__(self, config: Config, vocab_size: int, device: torch.device, compiled: bool) -> None:
-        self._readout = choose_loss(config, vocab_size, device, compiled)
+    measures: tuple[str, ...] = ()
 
-    def __call__(self, network: Network, batch: Batch) -> Loss:
-        """Collective."""
-        (objective, total), auxiliary = network(batch, self._readout)
-        return Loss(objective if auxiliary is None else objective + auxiliary, network.cp.sum(total))
+    def __init__(self, config: Config, model: Model, device: torch.device) -> None:
+        self._network = model.network
+        self._readout = choose_loss(config, model.spec.vocab_size, device, model.compiled)
+        self.untrained = math.log(model.spec.vocab_size)
+
+    def begin(self) -> None:
+        pass
+
+    def state(self) -> dict[str, Part]:
+        return {}
+
+    def terms(self, batches: StepBatches) -> int:
+        return batches.targets
+
+    def terms_in(self, batch: Batch) -> torch.Tensor:
+        return (batch.targets >= 0).sum()
+
+    def _loss(self, batch: Batch) -> Loss:
+        (objective, total), auxiliary = self._network(batch, self._readout)
+        return Loss(objective if auxiliary is None else objective + auxiliary, self._network.cp.sum(total)[None])
+
+    def losses(self, batches: list[Batch], terms_a_target: float) -> list[Callable[[], Loss]]:
+        return [partial(self._loss, batch) for batch in self._network.passes(batches)]

@@ -13,6 +13,7 @@ from skerry.arithmetic import ceil_div
 from skerry.errors import InputError
 from skerry.metrics.events import METRICS, SPLIT, Event, read_events
 
+PREFERENCES = ("accuracy", "margin", "chosen_log_prob", "rejected_log_prob")
 COLUMNS = [
     "step",
     "time",
@@ -27,6 +28,7 @@ COLUMNS = [
     "peak_mib",
     "host_mib",
     "waited_s",
+    *PREFERENCES,
     *(f"{name}_s" for name in SPLIT),
 ]
 _STEP = COLUMNS.index("step")

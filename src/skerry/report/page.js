@@ -164,6 +164,7 @@ async function draw({ title, runs, frames }) {
     runs.flatMap((run, i) => (run.series[name] ? [line(run, i, run.series[name][x], run.series[name].y, more)] : []));
   const events = (kind, x, y, more) =>
     runs.map((run, i) => line(run, i, run[kind].map((e) => e[x]), run[kind].map((e) => (typeof y === "string" ? e[y] : y(e))), more));
+  const faint = { opacity: 0.35, showlegend: false };
   const rounds = { x: "round", ...fromZero };
   const keep = Number(byId("smoothing").value), scale = { type: byId("log").checked ? "log" : "linear" };
   const losses = series("loss", axis).map((trace) => ({ ...trace, y: smoothed(trace.y, keep) }));
@@ -174,13 +175,18 @@ async function draw({ title, runs, frames }) {
     plot("Validation loss", events("eval", "step", "val_loss", { mode: "lines+markers" }), { y: scale }),
     plot("Validation loss by source", bySource.map(([label, evals, name], i) =>
       line({ label }, i, evals.map((e) => e.step), evals.map((e) => e.sets?.[name]), { mode: "lines+markers" })), { y: scale }),
+    plot("Accuracy on pairs: validation, and training (faint)", [
+      ...events("eval", "step", "accuracy", { mode: "lines+markers" }).filter((trace) => trace.y.some(Number.isFinite)),
+      ...series("accuracy", "step", faint)]),
+    plot("Margin", series("margin")),
+    plot("Log-probability: chosen, and rejected (faint)", [...series("chosen_log_prob"), ...series("rejected_log_prob", "step", faint)]),
     plot("Tokens a second", series("tokens_per_s"), fromZero),
     plot("MFU", series("mfu"), { y: { tickformat: ".1~%", rangemode: "tozero" } }),
     plot("Time in a step", Object.keys(runs[0].split).map((name, i) => ({
       type: "bar", orientation: "h", name, marker: { color: colour(i) },
       y: runs.map((run) => plain(run.label)), x: runs.map((run) => run.split[name]),
     })), { x: "seconds", y: { type: "category", autorange: "reversed" }, layout: { barmode: "stack" } }),
-    plot("Memory in MiB: peak, and host (faint)", [...series("peak_mib"), ...series("host_mib", "step", { opacity: 0.35, showlegend: false })], fromZero),
+    plot("Memory in MiB: peak, and host (faint)", [...series("peak_mib"), ...series("host_mib", "step", faint)], fromZero),
     plot("Gradient norm", series("grad_norm"), { y: { type: "log" } }),
     plot("Learning rate", series("lr"), fromZero),
     plot("Seconds blocked", events("round", "round", "blocked_s"), rounds),

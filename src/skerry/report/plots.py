@@ -9,7 +9,7 @@ import numpy as np
 from skerry.metrics import spans
 from skerry.metrics.events import SPLIT, Event
 from skerry.report import terminal
-from skerry.report.history import RunMetrics
+from skerry.report.history import PREFERENCES, RunMetrics
 
 _Item = TypeVar("_Item")
 
@@ -22,7 +22,7 @@ _MOST_DIAGNOSTICS = 100
 _MOST_WARNINGS = 50
 _MOST_SAMPLINGS = 20
 _MOST_FRAMES = 40
-_SERIES = ("loss", "loss_max", "grad_norm", "lr", "tokens_per_s", "mfu", "peak_mib", "host_mib")
+_SERIES = ("loss", "loss_max", "grad_norm", "lr", "tokens_per_s", "mfu", "peak_mib", "host_mib", *PREFERENCES)
 _ROUND_FIELDS = ("round", "time", "blocked_s", "bytes_sent", "update_norm", "agreement", "islands")
 
 
@@ -116,7 +116,7 @@ def _run_data(run: RunMetrics, points: int, origin: float) -> RunData:
         histograms=run.last("histograms"),
         config=start.get("config", {}),
         environment=start.get("environment", {}) | setup,
-        eval=_picked(run, "eval", ("step", "val_loss", "sets"), most_events),
+        eval=_picked(run, "eval", ("step", "val_loss", "sets", "accuracy"), most_events),
         sample=_picked(run, "sample", ("step", "samples"), _MOST_SAMPLINGS),
         round=_picked(run, "round", _ROUND_FIELDS, most_events),
         member=_picked(run, "member", ("time", "island", "change", "step"), most_events),

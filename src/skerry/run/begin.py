@@ -24,7 +24,7 @@ def _what_it_trains_on(config: Config, census: Census, examples_held_out: int) -
         words = f"text of {census.tokens:,} tokens"
         held_out = f"{100 * (config.data.val_fraction or 0):.2g}%"
     else:
-        words = f"{census.documents - examples_held_out:,} examples"
+        words = f"{census.documents - examples_held_out:,} {'pairs' if config.objective.name == 'dpo' else 'examples'}"
         held_out = f"{examples_held_out:,} more"
     return f"{words}, with {held_out} held out" if examples_held_out else words
 

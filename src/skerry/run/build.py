@@ -73,7 +73,7 @@ def build(
         model = build_model(run.fitted.config, run.spec, world, run.compilation)
         stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
         stepper.begin(saved, not config.diloco.has_islands, run.first_weights, run.provenance.leaves_frozen_to_base)
-    guard = Guard(config, data, run.spec.vocab_size, stepper, observer, saved, run.start.lineage.skipped())
+    guard = Guard(config, data, stepper, observer, saved, run.start.lineage.skipped())
 
     def weights_replaced() -> None:
         stepper.reset()

@@ -54,9 +54,9 @@ class _Unread(NamedTuple):
     rows: Ranges
 
 
-def _saved_health(config: Config, data: Data, vocab_size: int, saved: Checkpoint | None) -> Health:
+def _saved_health(config: Config, data: Data, untrained: float, saved: Checkpoint | None) -> Health:
     if saved is None or saved.manifest.health is None:
-        return Health(untrained=math.log(vocab_size), sound_until=saved.step - 1 if saved else 0)
+        return Health(untrained, sound_until=saved.step - 1 if saved else 0)
     health = from_plain(Health, saved.manifest.health)
     same_batch = saved.manifest.settings.data.batch_size == config.data.batch_size
     if saved.manifest.data != data.fingerprint or not same_batch:  # The anchor means other rows, or may not fit.
@@ -74,7 +74,6 @@ class Guard:
         self,
         config: Config,
         data: Data,
-        vocab_size: int,
         stepper: Stepper,
         observer: Observer,
         saved: Checkpoint | None,
@@ -85,7 +84,7 @@ class Guard:
         self._stepper = stepper
         self._observer = observer
         self._skipped = skipped
-        self._health = _saved_health(config, data, vocab_size, saved)
+        self._health = _saved_health(config, data, stepper.untrained_loss, saved)
         # Among islands, a merge mends one that has gone wrong alone.
         self._least_patience = 2 * (config.diloco.inner_steps or USUAL_ROUND) if config.diloco.has_islands else 0
         self._unread: _Unread | None = None
@@ -135,8 +134,7 @@ class Guard:
         self._health.may_have_collapsed = False
 
     def _probe(self, rows: Ranges) -> float:
-        total, targets = self._stepper.evaluate(self._data.batches(np.array(ranges.rows_in(rows), np.int64)))
-        return total / max(targets, 1)
+        return self._stepper.evaluate(self._data.batches(np.array(ranges.rows_in(rows), np.int64))).mean
 
     def _judge(self, unread: _Unread) -> None:
         health = self._health

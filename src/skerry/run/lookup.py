@@ -30,6 +30,10 @@ def look_up(given: Config, saved: Manifest | None, first_weights: Manifest | Non
         config = config.replace(model={"implementation": source.settings.model.implementation})
     if saved and config.lora.rank and config.lora.train_tokens is None:
         config = config.replace(lora={"train_tokens": saved.settings.lora.train_tokens})
+    if saved:
+        kept = {"name": "likelihood"} | saved.config.get("objective", {})
+        if config.objective.name in (None, kept["name"]):
+            config = config.replace(objective=kept | config.objective.model_dump(exclude_none=True))
 
     pinned = with_pinned_revision(config, saved)
     model = ModelSource(pinned.model.name, pinned.model.revision)

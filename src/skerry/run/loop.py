@@ -102,7 +102,7 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
         due = saver.due(before, step) or sync.must_save
         stopped, save = world.host.any(watch.should_stop(step) or sync.must_stop, due)
         last = stopped or sync.done or step >= stop_after
-        observer.step(step, sync.steps, result.loss, result.grad_norm, lr, batches, sync.counters(), last)
+        observer.step(step, sync.steps, result.scalars, lr, batches, sync.counters(), last)
         is_best = not (stopped or sync.done) and validator.if_due(before, step)  # Those two save first.
         last = last or validator.is_out_of_patience
         if (save or is_best) and not last and parts.has_room_to_save and guard.is_worth_saving():

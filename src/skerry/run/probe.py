@@ -1,6 +1,7 @@
 """What an island checks its training and the merges with: a batch that stays on the device, and a look at its data."""
 
 import math
+from functools import partial
 
 import numpy as np
 import zstandard
@@ -43,9 +44,7 @@ def checks_of(
     rows = round_up(max(round(rows), ceil_div(_LEAST_TOKENS, seq_len)), world.dp_size)
     batches = data.fixed_batches(position + np.arange(rows))
 
-    def loss() -> float:
-        total, targets = stepper.evaluate(batches)
-        return total / max(targets, 1)
+    loss = partial(stepper.cross_entropy, batches)
 
     sample = position + np.arange(ceil_div(_SAMPLE_TOKENS, seq_len))
     has_noise = world.host.on_rank_zero(lambda: is_noise(data.token_ids(sample)))

@@ -140,7 +140,7 @@ def _look_up_once(given: Config, world: World, saved: Manifest | None, first: Ma
         found = look_up(given, saved, first)
         check_model_settings(found.config, found.spec)
         own.append(found)
-        sections = found.config.model_dump(include={"model", "lora"}, exclude_unset=True)
+        sections = found.config.model_dump(include={"model", "lora", "objective"}, exclude_unset=True)
         return [sections, found.pinned.model.revision, found.inputs.lookups.commits, found.inputs.lookups.answers]
 
     sections, revision, commits, answers = world.host.on_rank_zero(ask)
@@ -156,6 +156,7 @@ def _check_weights(found: LookedUp, world: World, saved: Checkpoint | None, firs
     tokenizer = inputs.tokenizer.fingerprint if inputs.tokenizer else None
     if saved:
         checks.check_model(saved, spec, tokenizer)
+        checks.check_objective(saved, config)
     elif first:
         checks.check_first_weights(first.saved, spec, tokenizer)
     elif spec.weights:
@@ -168,21 +169,24 @@ def _check_weights(found: LookedUp, world: World, saved: Checkpoint | None, firs
 
 
 def _open_data(found: LookedUp, world: World, saved: Manifest | None) -> Data:
-    """Its `config` has the defaults that follow the model, and then those that follow the data."""
+    """Its `config` has the defaults that follow the data, and then those that follow the model."""
     given, _, inputs, spec = found
-    config = with_defaults_of_its_run(
-        given,
+    sizing = sizing_of(given, spec, saved.config if saved else None, world.dp_size)
+    data = open_data(given, world, inputs, spec.vocab_size, saved.shard_sizes if saved else {}, spec.window, sizing)
+    config = data.config = with_defaults_of_its_run(
+        data.config,
         pretrained_dim=spec.dim if spec.weights else None,
         lacks_balance_loss=bool(spec.experts) and spec.balance_loss is None,
         saved=saved.config if saved else None,
         chosen=saved.provenance.chosen if saved else [],
     )
+    if config.objective.name == "dpo" and not saved:
+        log.info("The data has preference pairs, so this run trains with DPO, at a beta of %g.", config.objective.beta)
     if spec.is_fine_tuned(given) and not saved:
         keys = [key for key in ("name", "lr", "weight_decay") if key not in given.optim.model_fields_set]
         if settings := ", ".join(f"optim.{key} = {getattr(config.optim, key)!r}" for key in keys):
             log.info("This run fine-tunes, so it gets %s.", settings)
-    sizing = sizing_of(config, spec, saved.config if saved else None, world.dp_size)
-    return open_data(config, world, inputs, spec.vocab_size, saved.shard_sizes if saved else {}, spec.window, sizing)
+    return data
 
 
 def _check_data(data: Data, world: World, saved: Checkpoint | None) -> None:

@@ -3,7 +3,6 @@
 import gc
 import math
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,9 @@ from skerry.metrics.observer import Observer
 from skerry.models.build import Model
 from skerry.models.filling import fill_rounded
 from skerry.models.network import seed_of
+from skerry.objectives.choice import objective_of, summed_loss
 from skerry.objectives.likelihood import Likelihood
+from skerry.objectives.objective import Sums
 from skerry.optim.inner import Optimizer
 from skerry.optim.merging import Merging
 from skerry.parallel.crowding import Crowding
@@ -34,6 +35,13 @@ class StepResult(NamedTuple):
     grad_norm: torch.Tensor
     loss_if_finite: torch.Tensor
     """NaN if the step was skipped for its loss or its gradients."""
+    measures: dict[str, torch.Tensor]
+    """The objective's own."""
+
+    @property
+    def scalars(self) -> dict[str, torch.Tensor]:
+        """Those that are logged."""
+        return {"loss": self.loss, "grad_norm": self.grad_norm, **self.measures}
 
 
 class Unchanged(RuntimeError):
@@ -49,6 +57,7 @@ class _Pass(NamedTuple):
 
     loss: torch.Tensor
     grad_norm: torch.Tensor
+    measures: list[torch.Tensor]
     grads: dict[str, torch.Tensor]
 
 
@@ -60,7 +69,9 @@ class Stepper:
         self._model = model
         self._world = world
         self._observer = observer
-        self._objective = Likelihood(config, model.spec.vocab_size, world.device, model.compiled)
+        self._objective = objective_of(config, model, world.device)
+        self._likelihood = Likelihood(config, model, world.device)
+        self.untrained_loss = self._objective.untrained
         self._optimizer = Optimizer(config.optim, model, world)
         # The tensors of whose gradient each tensor-parallel rank computes only a part.
         self._partial = [name for name in model.trained if world.tp.size > 1 and model.spec.sharding.tp_partial(name)]
@@ -69,21 +80,23 @@ class Stepper:
         self._left_to_base: set[str] = set()  # The tensors that no checkpoint holds.
 
     def gradients(self, batches: StepBatches) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """This rank's part of the mean loss, and its shards of the trained tensors' gradients."""
+        """This rank's part of the means in `Loss.sums`, and its shards of the trained tensors' gradients."""
         model = self._model
         section = self._observer.section
         network: Any = model.network
-        to_mean = 1 / max(batches.targets, 1)
+        terms = self._objective.terms(batches)
+        to_mean = 1 / max(terms, 1)
         scale = self._loss_scale.value if self._loss_scale else to_mean
-        total = torch.zeros((), device=self._world.device)
+        total = torch.zeros(1 + len(self._objective.measures), device=self._world.device)
         model.begin_pass()
-        passes = network.passes(batches.batches)
-        for number, batch in enumerate(passes, 1):
+        with section("forward"):
+            passes = self._objective.losses(batches.batches, terms / max(batches.targets, 1))
+        for number, forward in enumerate(passes, 1):
             if model.sharded and model.keeps_gradients:
                 network.set_requires_gradient_sync(number == len(passes))
             with section("forward"):
-                objective, loss = self._objective(network, batch)
-                total += loss
+                objective, sums = forward()
+                total += sums
             with section("backward"):
                 (objective * scale).backward()
         grads = model.take_gradients()
@@ -104,13 +117,14 @@ class Stepper:
         if self._model.network.draws_random_numbers:
             torch.manual_seed(seed_of(config.run.seed, config.diloco.island, step, self._world.dp_rank))
         try:
-            loss, grads = self.gradients(batches)
+            means, grads = self.gradients(batches)
         except RuntimeError as error:
             if is_out_of_memory(error) and self._world.size == 1:
                 raise Unchanged(f"out of memory: {error}") from None
             raise
         with self._observer.section("optimizer"):
-            return _Pass(*self._over_the_island(loss, grads), grads)
+            loss, *measures, squares = self._over_the_island(means, grads)
+            return _Pass(loss, squares.sqrt(), measures, grads)
 
     def _pass_in_fp16(self, batches: StepBatches, step: int, scale: loss_scale.LossScale) -> _Pass:
         """With a scale at which the gradients do not overflow. It waits for the device."""
@@ -132,7 +146,8 @@ class Stepper:
         config = self._config
         scale = self._loss_scale
         with self._observer.watching(step + 1):
-            loss, norm, grads = self._pass_in_fp16(batches, step, scale) if scale else self._pass(batches, step)
+            found = self._pass_in_fp16(batches, step, scale) if scale else self._pass(batches, step)
+        loss, norm, measures, grads = found
         with self._observer.section("optimizer"):
             finite = (loss + norm).isfinite()
             self._observer.gradients(grads, finite)
@@ -143,27 +158,33 @@ class Stepper:
         if (step + 1) % config.compute.gc_every == 0:
             gc.collect()
         self._crowding.check()
-        return StepResult(loss, norm, loss.masked_fill(~finite, torch.nan))
+        by_name = dict(zip(self._objective.measures, measures, strict=True))
+        return StepResult(loss, norm, loss.masked_fill(~finite, torch.nan), by_name)
 
-    def _over_the_island(self, loss: torch.Tensor, grads: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The whole loss and the gradients' norm, in one collective. Each row and each weight counts once."""
+    def _over_the_island(self, means: torch.Tensor, grads: dict[str, torch.Tensor]) -> torch.Tensor:
+        """The whole means, and then the gradients' squared norm. Each row and each weight counts once."""
         world = self._world
         counted = [grads[name] for name, part in self._model.trained.items() if part.primary]
-        sums = torch.stack([loss * world.speaks_for_its_rows, _sum_of_squares(counted).to(world.device)])
+        sums = torch.cat([means * world.speaks_for_its_rows, _sum_of_squares(counted).to(world.device)[None]])
         if world.size > 1:
             dist.all_reduce(sums)
-        return sums[0], sums[1].sqrt()
+        return sums
 
-    def evaluate(self, batches: Iterable[Batch]) -> tuple[float, int]:
+    def evaluate(self, batches: Iterable[Batch]) -> Sums:
         with self._observer.section("eval"):
             return summed_loss(self._model, self._objective, batches, self._world)
+
+    def cross_entropy(self, batches: Iterable[Batch]) -> float:
+        """The mean, whatever the run's objective."""
+        with self._observer.section("eval"):
+            return summed_loss(self._model, self._likelihood, batches, self._world).mean
 
     def state(self) -> dict[str, Part]:
         weights = self._model.parts | self._model.buffers
         saved = {f"model/{name}": part for name, part in weights.items() if name not in self._left_to_base}
         if self._loss_scale:
             saved[loss_scale.KEY] = self._loss_scale.part
-        return saved | self._optimizer.state()
+        return saved | self._optimizer.state() | self._objective.state()
 
     def begin(
         self,
@@ -199,6 +220,8 @@ class Stepper:
                 model.spec.initialise({name: model.parts[name] for name in adapters}, seed)
             base = {name: part for name, part in tensors.items() if name not in adapters}
             fill_rounded(model.spec, base, first_weights.fill_merged)
+        if not saved:
+            self._objective.begin()
         model.ready(self._world.device)
 
     def close(self) -> None:
@@ -210,22 +233,6 @@ class Stepper:
     def reset(self) -> None:
         """Forgets the optimizer's state, for weights that have been replaced."""
         self._optimizer.reset()
-
-
-@torch.no_grad()
-def summed_loss(model: Model, objective: Likelihood, batches: Iterable[Batch], world: World) -> tuple[float, int]:
-    """The loss and the count of targets, summed over the island. Collective."""
-    model.network.eval()
-    sums = []
-    for batch in chain.from_iterable(model.network.passes([own]) for own in batches):
-        model.begin_pass()
-        _, total = objective(model.network, batch)
-        sums.append(torch.stack([total, (batch.targets >= 0).sum().float()]))
-    model.network.train()
-    model.reshard()
-    own = torch.stack(sums).cpu().double().sum(0).tolist()
-    ranks = world.host.gather(own if world.speaks_for_its_rows else [0.0, 0.0])
-    return sum(total for total, _ in ranks), round(sum(count for _, count in ranks))
 
 
 def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -81,6 +81,8 @@ class Provenance:
     """Identifies the values of the tensors that are not trained, if there are any."""
     init_from: str | None = None
     """A digest of the checkpoint that `checkpoint.init_from` named."""
+    adapter: str | None = None
+    """A digest of the weights of `lora.adapter`."""
     data_commits: dict[str, str] = field(default_factory=dict)
     """Of the data sets from the Hub, by `lookups.pin_of`."""
     end_of_turn: int | None = None
@@ -92,6 +94,11 @@ class Provenance:
     def first_weights(self) -> str | None:
         """A fingerprint of those that the run began with. None if they were drawn from its seed."""
         return self.init_from or (self.base.weights if self.base else None)
+
+    @property
+    def reference(self) -> str:
+        """A fingerprint of the model that the run began as."""
+        return digest(self.first_weights, self.adapter)[:8]
 
     @property
     def leaves_frozen_to_base(self) -> bool:

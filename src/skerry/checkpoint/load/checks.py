@@ -29,6 +29,11 @@ def check_model(saved: Checkpoint, spec: ModelSpec, tokenizer: str | None) -> No
     _refuse(saved, _model_changes(saved, saved.manifest.model, spec.describe(), tokenizer))
 
 
+def check_objective(saved: Checkpoint, config: Config) -> None:
+    before = saved.manifest.settings.objective.name or "likelihood"
+    _refuse(saved, differences({"objective.name": before}, {"objective.name": config.objective.name}))
+
+
 def check_optimizer(saved: Checkpoint, config: Config) -> None:
     _refuse(saved, differences({"optim.name": saved.manifest.settings.optim.name}, {"optim.name": config.optim.name}))
 

@@ -7,6 +7,7 @@ from skerry.checkpoint.format.manifest import BaseRecord, Manifest, Provenance
 from skerry.config import Config
 from skerry.errors import InputError
 from skerry.hashing import digest
+from skerry.models import peft
 from skerry.models.hub import HUB_ID, ModelSource
 from skerry.models.registry import is_preset
 from skerry.models.spec import ModelSpec
@@ -52,7 +53,8 @@ def first_provenance(config: Config, spec: ModelSpec, first_weights: Manifest | 
     else:
         frozen = f"drawn from seed {config.run.seed}"
     init_from = digest(first_weights.files) if first_weights else None
-    return replace(inherited, base=base, frozen=frozen, init_from=init_from)
+    adapter = file_hash(peft.weights_of(ModelSource(config.lora.adapter))) if config.lora.adapter else None
+    return replace(inherited, base=base, frozen=frozen, init_from=init_from, adapter=adapter)
 
 
 def resumed_provenance(config: Config, before: Provenance) -> Provenance:

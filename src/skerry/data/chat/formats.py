@@ -1,7 +1,7 @@
 """From a row of Messages, ShareGPT, Alpaca, or questions and answers, to a conversation."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,11 @@ _USUAL_NAMES = {
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
 """For each part that a column can play, best first."""
+_PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 COLUMNS_WANTED = "messages, conversations, or a pair such as prompt and completion, or question and answer"
 
@@ -48,6 +53,8 @@ class Conversation:
     """Further variables for the template, such as `enable_thinking`."""
     is_completion: bool = False
     """It was two texts, which make sense end to end where there is no template."""
+    is_formatted: bool = False
+    """It is two texts that go end to end, even where there is a template."""
     unread: list[str] = field(default_factory=list)
     """The parts of the row that have a value, and no place in it."""
 
@@ -56,26 +63,43 @@ def _plain(name: object) -> str:
     return str(name).strip().lower()
 
 
-def chat_columns(names: Iterable[object], given: Mapping[str, str]) -> dict[str, Any]:
-    """By part, the columns that make a conversation. Empty if they make none, or lack one that is `given`."""
+def _preference_columns(columns: Collection[str], given: Mapping[str, str]) -> dict[str, str]:
+    """The chosen answer plays the part of the completion."""
+    free = set(columns) - {name for part, name in given.items() if part not in ("chosen", "rejected")}
+    for usual in [] if "completion" in given else _PREFERENCES:
+        chosen, rejected = given.get("chosen", usual[0]), given.get("rejected", usual[1])
+        if {chosen, rejected} <= free:
+            return {"completion": chosen, "rejected": rejected}
+    return {}
+
+
+def chat_columns(names: Iterable[object], given: Mapping[str, str], reads_pairs: bool) -> dict[str, Any]:
+    """By part, the columns that make a conversation or a pair. Empty if they make none, or lack one that is `given`."""
     columns = {_plain(name): name for name in names}
     if not {_plain(name) for name in given.values()} <= columns.keys():
         return {}
     found = {part: _plain(name) for part, name in given.items()}
+    preference = _preference_columns(columns, found) if reads_pairs else {}
+    found.pop("rejected", None)
+    if chosen := found.pop("chosen", None):
+        found["completion"] = chosen
     wanted = dict(_USUAL_NAMES)
     if "messages" in found:
         del wanted["prompt"]
-    elif found.keys() & {"prompt", "completion"}:
+    elif "prompt" in found or ("completion" in found and not chosen):
         del wanted["messages"]
-    elif pair := next((pair for pair in _PAIRS if columns.keys() >= set(pair)), None):
+    elif not (preference or chosen) and (pair := next((own for own in _PAIRS if columns.keys() >= set(own)), None)):
         found |= dict(zip(("prompt", "completion"), pair, strict=True))
+    if preference:
+        found |= preference
+        del wanted["reasoning"], wanted["label"]  # They could be of either answer.
     for part, usual in wanted.items():
         name = next((name for name in usual if name in columns and name not in found.values()), None)
         if name and part not in found:
             found[part] = name
-    if found.get("completion") == "chosen" and not found.keys() & {"messages", "prompt"}:
+    if found.get("completion") == (chosen or "chosen") and not found.keys() & {"messages", "prompt", "rejected"}:
         found["messages"] = found.pop("completion")  # It has the prompt in it.
-    is_whole = "messages" in found or found.keys() >= {"prompt", "completion"}
+    is_whole = bool(preference) or "messages" in found or found.keys() >= {"prompt", "completion"}
     return {part: columns[name] for part, name in found.items()} if is_whole else {}
 
 
@@ -83,13 +107,20 @@ def _messages(value: Any, column: str) -> list[Message]:
     return [message for item in of_kind(value, list, column) for message in messages_of(item)]
 
 
-def _turns(value: Any, role: str, column: str) -> list[Message]:
+def has_value(cell: Any) -> bool:
+    return not is_missing(cell) and cell not in ("", [])
+
+
+def is_text(cell: Any) -> bool:
+    """As against messages, which a table has as text too."""
+    return not isinstance(cell, list | dict) and not (isinstance(cell, str) and _SAVED_MESSAGES.match(cell))
+
+
+def turns_of(value: Any, role: str, column: str) -> list[Message]:
     """A prompt or a completion, which is text, a message or a list of them."""
-    if isinstance(value, list) or (isinstance(value, str) and _SAVED_MESSAGES.match(value)):
-        return _messages(value, column)
-    if isinstance(value, dict):
-        return messages_of(value)
-    return [{"role": role, "content": text_of(value, column)}]
+    if is_text(value):
+        return [{"role": role, "content": text_of(value, column)}]
+    return messages_of(value) if isinstance(value, dict) else _messages(value, column)
 
 
 def _question(row: JsonObject) -> list[Message]:
@@ -98,8 +129,8 @@ def _question(row: JsonObject) -> list[Message]:
     for pair in of_kind(row.pop("history", []), list, "history"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise Malformed("history is not a list of pairs of question and answer")
-        messages += [*_turns(pair[0], "user", "history"), *_turns(pair[1], "assistant", "history")]
-    messages += _turns(row.pop("prompt", None), "user", "the prompt")
+        messages += [*turns_of(pair[0], "user", "history"), *turns_of(pair[1], "assistant", "history")]
+    messages += turns_of(row.pop("prompt", None), "user", "the prompt")
     if "input" in row:
         texts = [messages[-1]["content"], text_of(row.pop("input"), "the input")]
         messages[-1]["content"] = "\n\n".join(text for text in texts if text.strip())
@@ -122,17 +153,17 @@ def is_marked_bad(fields: Mapping[str, Any]) -> bool:
 
 def conversation_of(fields: Mapping[str, Any]) -> Conversation | None:
     """`fields` are by the parts that `chat_columns` gives. None for a row with nothing in them."""
-    row = {part: value for part, value in fields.items() if not is_missing(value) and value not in ("", [])}
+    row = {part: value for part, value in fields.items() if has_value(value)}
     is_completion = row.keys() <= {"prompt", "completion", "label"} and not isinstance(row.get("completion"), list)
     context: list[Message] = []  # Any replies in it carry no loss.
     if "messages" in row:
         messages = _messages(row.pop("messages"), "messages")
         if "completion" in row and messages and messages[-1]["role"] != "assistant":
             context = messages
-            messages = _turns(row.pop("completion"), "assistant", "the completion")
+            messages = turns_of(row.pop("completion"), "assistant", "the completion")
     elif "prompt" in fields and "completion" in row:
         context = _question(row)
-        messages = _turns(row.pop("completion"), "assistant", "the completion")
+        messages = turns_of(row.pop("completion"), "assistant", "the completion")
         if all(message in messages for message in context):  # The completion is the whole conversation.
             context = []
     else:
@@ -152,4 +183,6 @@ def conversation_of(fields: Mapping[str, Any]) -> Conversation | None:
         del row["label"]
     tools = [_tool(tool) for tool in of_kind(row.pop("tools", []), list, "tools")]
     options = of_kind(row.pop("chat_template_kwargs", {}), dict, "chat_template_kwargs")
-    return Conversation(messages, replies, tools or None, options, is_completion and len(messages) == 2, list(row))
+    return Conversation(
+        messages, replies, tools or None, options, is_completion and len(messages) == 2, unread=list(row)
+    )

@@ -160,7 +160,7 @@ class Chat:
         self, conversation: Conversation, on_all: bool, keeps_specials: bool, doubts: Counter[Doubt]
     ) -> list[Marked]:
         """Its examples. Raises Malformed. With `keeps_specials`, a spelling of a special token is that token."""
-        if conversation.is_completion and not self.tokenizer.templates:
+        if conversation.is_formatted or (conversation.is_completion and not self.tokenizer.templates):
             prompt, completion = self._escaped(conversation, keeps_specials, doubts).messages
             text, targets = self._end_to_end(prompt["content"], completion["content"])
             return [Marked(text, [Span(0, len(text))] if on_all else targets)]

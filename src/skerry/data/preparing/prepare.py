@@ -14,6 +14,7 @@ from typing import NamedTuple
 from skerry.cache import remembered
 from skerry.config.data import SourceConfig
 from skerry.data.chat.marking import Chat
+from skerry.data.chat.pairs import Pair
 from skerry.data.chat.replies import Marked
 from skerry.data.files import File, fetched, suffix
 from skerry.data.preparing.tokenize import encoded
@@ -22,7 +23,15 @@ from skerry.data.readers.documents import Document, DocumentReader
 from skerry.data.sources.inputs import TOKENISED, Source
 from skerry.data.tokens import prepared
 from skerry.data.tokens.foreign import TokenisedShard, index_of
-from skerry.data.tokens.prepared import Chunk, ListedShard, PreparedManifest, ShardCounts, ShardWriter, Tally
+from skerry.data.tokens.prepared import (
+    Chunk,
+    ListedShard,
+    PreparedManifest,
+    ShardCounts,
+    ShardWriter,
+    StoredShard,
+    Tally,
+)
 from skerry.data.tokens.tokenizer import ByteTokenizer, Tokenizer
 from skerry.errors import InputError
 from skerry.hashing import digest
@@ -96,7 +105,7 @@ class _HasConversations(Exception):
 
 def _only_text(documents: Iterable[Document]) -> Iterator[Document]:
     for document in documents:
-        if isinstance(document, Marked):
+        if isinstance(document, Marked | Pair):
             raise _HasConversations
         yield document
 
@@ -110,6 +119,8 @@ class Unit:
     chat: Chat | None
     """None only for token files."""
     retries: int
+    reads_pairs: bool = True
+    """Otherwise a preference pair is its chosen conversation alone."""
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -133,11 +144,23 @@ class Unit:
             return of_contents()
         return remembered(digest(os.getcwd(), self.files, reading, tokenizer), of_contents)
 
+    def _stem(self, reads_pairs: bool) -> str:
+        template = self.chat.fingerprint if self.chat else None
+        return digest(self.key, template, _READERS, reads_pairs)
+
     @property
     def stem(self) -> str:
         """Names the shard's files. Only reading would show whether the template matters, so it always counts."""
-        template = self.chat.fingerprint if self.chat else None
-        return digest(self.key, template, _READERS)
+        return self._stem(self.reads_pairs)
+
+    def stored_in(self, folder: Path) -> StoredShard | None:
+        """Files that had no pairs read the same either way, and are not tokenised twice."""
+        for reads_pairs in (self.reads_pairs, True):
+            prefix = folder / self._stem(reads_pairs)
+            counts = prepared.finished(prefix)
+            if counts and (self.reads_pairs or "pairs" not in counts):
+                return StoredShard(prefix, counts)
+        return None
 
     def build(self, prefix: Path, progress: ProgressLine) -> ShardCounts:
         """The shard's counts, after writing it unless it is there."""
@@ -165,7 +188,7 @@ class Unit:
         with closing(self.documents(prefix, tally)) as read:
             first = list(itertools.islice(read, 1))
             documents: Iterable[Document] = itertools.chain(first, read)
-            if has_conversations or any(isinstance(document, Marked) for document in first):
+            if has_conversations or any(isinstance(document, Marked | Pair) for document in first):
                 writer = ShardWriter(prefix, bits=32, eos_id=None, resume=True)
             else:
                 # An id that also stands elsewhere cannot say where documents end.
@@ -193,7 +216,8 @@ class Unit:
             if file.format == "mnist" and not isinstance(self.tokenizer, ByteTokenizer):
                 raise InputError(f"{file.path} holds pixels, which are bytes. Set data.tokenizer = 'bytes'.")
             with self._local_path(file, prefix) as path:
-                yield from DocumentReader(path, file.path, self.settings, self.chat, tally).documents(file.format)
+                reader = DocumentReader(path, file.path, self.settings, self.chat, tally, self.reads_pairs)
+                yield from reader.documents(file.format)
 
     def _ids(self, prefix: Path) -> Iterator[Chunk]:
         for file in self.files:
@@ -208,7 +232,9 @@ class Unit:
                     yield Chunk(ids, ends)
 
 
-def units_of(source: Source, files: list[File], chat: Chat | None, retries: int) -> list[Unit]:
+def units_of(
+    source: Source, files: list[File], chat: Chat | None, retries: int, reads_pairs: bool = True
+) -> list[Unit]:
     """Token files and streamed files make a shard each. Others share one while they fit."""
     groups: list[list[File]] = []
     room = -1  # Bytes that the last group can still take. At -1, not even an empty file joins it.
@@ -219,12 +245,14 @@ def units_of(source: Source, files: list[File], chat: Chat | None, retries: int)
             room = _UNIT_BYTES
         groups[-1].append(file)
         room = -1 if alone else room - file.size
-    return [Unit(group, source.settings, chat, retries) for group in groups]
+    return [Unit(group, source.settings, chat, retries, reads_pairs) for group in groups]
 
 
 def describe(shards: Sequence[ShardCounts]) -> str:
     documents = f"{sum(shard['documents'] for shard in shards):,} documents"
-    if conversations := sum(shard.get("conversations", 0) for shard in shards):
+    if pairs := sum(shard.get("pairs", 0) for shard in shards):
+        documents += f" ({pairs:,} preference pairs)"
+    elif conversations := sum(shard.get("conversations", 0) for shard in shards):
         documents += f" ({conversations:,} conversations)"
     tokens = sum(shard["tokens"] for shard in shards)
     return f"{documents}, {tokens:,} tokens; {describe_skipped(tally_of(shards).skipped)}"
@@ -289,7 +317,7 @@ def manifest_of(shards: list[ListedShard], tokenizer: Tokenizer) -> PreparedMani
     if not manifest["tokens"]:
         raise InputError("the sources hold no documents. Check the paths, and --text-column.")
     if any("conversations" in shard for shard in shards):
-        manifest |= {"format": prepared.FORMAT, "templates": digest(tokenizer.templates)}
+        manifest |= {"format": max(map(prepared.format_of, shards)), "templates": digest(tokenizer.templates)}
     return manifest
 
 

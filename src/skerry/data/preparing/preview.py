@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from skerry.data.chat.pairs import Pair
 from skerry.data.chat.replies import Marked
 from skerry.data.preparing.prepare import Unit, describe_skipped
 from skerry.data.preparing.tokenize import encoded
 from skerry.data.sources.inputs import TOKENISED
-from skerry.data.tokens.prepared import NO_TARGET, Tally
+from skerry.data.tokens.prepared import BRANCH, NO_TARGET, Tally
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.text import printable
@@ -23,7 +24,7 @@ _MOST_CHARACTERS = 500_000_000
 
 
 def _with_marks(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> str:
-    ids = (marked[:_MOST_TOKENS].astype(np.int64) % NO_TARGET).tolist()
+    ids = (marked[:_MOST_TOKENS].astype(np.int64) % BRANCH).tolist()
     is_target = marked < NO_TARGET
     is_target[0] = False
     shown = [f"{len(marked):,} tokens, of which the {is_target.sum():,} within [[ ]] are targets:\n"]
@@ -41,6 +42,14 @@ def _with_marks(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> st
     return "".join(shown) + (" ..." if len(marked) > _MOST_TOKENS else "")
 
 
+def _document(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> str:
+    prompt, *answers = np.split(marked, np.flatnonzero(marked & BRANCH))
+    if not answers:
+        return _with_marks(marked, tokenizer, in_colour)
+    chosen, rejected = (_with_marks(np.concatenate([prompt, own]), tokenizer, in_colour) for own in answers)
+    return f"chosen: {chosen}\nrejected: {rejected}"
+
+
 def shown(units: Sequence[Unit], count: int, in_colour: bool) -> Iterator[str]:
     """The first `count` documents."""
     wanted = count
@@ -55,7 +64,7 @@ def shown(units: Sequence[Unit], count: int, in_colour: bool) -> Iterator[str]:
         count -= len(documents)
         for chunk in encoded(documents, unit.chat, bool(unit.settings.special_tokens)):
             for ids in np.split(chunk.ids.astype(np.int64), chunk.ends[:-1]):
-                yield _with_marks(ids, unit.chat.tokenizer, in_colour)
+                yield _document(ids, unit.chat.tokenizer, in_colour)
     if count and count == wanted:
         raise InputError("the sources hold no documents. Check the paths, and --text-column.")
 
@@ -69,7 +78,7 @@ def surveyed(units: Sequence[Unit]) -> tuple[str, Tally]:
         with tempfile.TemporaryDirectory() as folder, closing(unit.documents(Path(folder, "shown"), tally)) as read:
             for document in read:
                 count += 1
-                characters += len(document.text if isinstance(document, Marked) else document)
+                characters += len(document.text if isinstance(document, Marked | Pair) else document)
                 if count >= _MOST_DOCUMENTS or characters >= _MOST_CHARACTERS:
                     return f"the first {count:,} documents (--out reads all); {describe_skipped(tally.skipped)}", tally
     return f"{count:,} documents; {describe_skipped(tally.skipped)}", tally

@@ -7,9 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from skerry.data.chat.marking import Chat, is_target
+from skerry.data.chat.pairs import Pair
 from skerry.data.chat.replies import Marked
 from skerry.data.readers.documents import Document
-from skerry.data.tokens.prepared import NO_TARGET, Chunk
+from skerry.data.tokens.prepared import BRANCH, NO_TARGET, Chunk
 
 _BATCH_CHARS = 1 << 20
 
@@ -21,7 +22,7 @@ def _utf8_bytes(text: str | bytes) -> int:
 
 
 def _batched(documents: Iterable[Document]) -> Iterator[list[Document]]:
-    """Each batch is all conversations, or has none."""
+    """Each batch has documents of one kind."""
     batch: list[Document] = []
     chars = 0
     for document in documents:
@@ -31,7 +32,7 @@ def _batched(documents: Iterable[Document]) -> Iterator[list[Document]]:
             chars = 0
         batch.append(document)
         # Even the shortest document costs memory.
-        chars += len(document.text if isinstance(document, Marked) else document) + 64
+        chars += len(document.text if isinstance(document, Marked | Pair) else document) + 64
     if batch:
         yield batch
 
@@ -40,11 +41,27 @@ def _joined(documents: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(documents), np.cumsum([len(ids) for ids in documents], dtype=np.int64)
 
 
-def _conversations(batch: Sequence[Marked], chat: Chat) -> Chunk:
+def _with_marks(batch: Sequence[Marked], chat: Chat) -> list[np.ndarray]:
     documents = []
     for marked, encoded in zip(batch, chat.specials.encode([marked.text for marked in batch]), strict=True):
         documents.append(np.where(is_target(encoded, marked.targets), encoded.ids, encoded.ids | np.uint32(NO_TARGET)))
-    return Chunk(*_joined(documents), conversations=len(batch))
+    return documents
+
+
+def _branched(chosen: np.ndarray, rejected: np.ndarray) -> np.ndarray:
+    """Each branch has its own copy of the token from which its first target is predicted."""
+    targets = [np.flatnonzero(own < NO_TARGET) for own in (chosen, rejected)]
+    most = min(own[0] for own in targets) - 1
+    shared = int(np.append(chosen[:most] != rejected[:most], True).argmax())
+    branches = [ids[shared : own[-1] + 1].copy() for ids, own in zip((chosen, rejected), targets, strict=True)]
+    for branch in branches:
+        branch[0] |= BRANCH
+    return np.concatenate([chosen[:shared], *branches])
+
+
+def _pairs(batch: Sequence[Pair], chat: Chat) -> Chunk:
+    chosen, rejected = (_with_marks(side, chat) for side in zip(*batch, strict=True))
+    return Chunk(*_joined(list(map(_branched, chosen, rejected))), conversations=len(batch), pairs=len(batch))
 
 
 def _with_specials(texts: Sequence[str], chat: Chat) -> tuple[np.ndarray, np.ndarray]:
@@ -65,8 +82,10 @@ def encoded(documents: Iterable[Document], chat: Chat, keeps_specials: bool) -> 
     """The tokenizer spreads each batch over the cores. Two at a time keep them busy while Python reads."""
 
     def encode(batch: list) -> Chunk:
+        if isinstance(batch[0], Pair):
+            return _pairs(batch, chat)
         if isinstance(batch[0], Marked):
-            return _conversations(batch, chat)
+            return Chunk(*_joined(_with_marks(batch, chat)), conversations=len(batch))
         ids, ends = _with_specials(batch, chat) if keeps_specials else chat.tokenizer.encode_documents(batch)
         return Chunk(ids, ends, text_bytes=sum(map(_utf8_bytes, batch)))
 

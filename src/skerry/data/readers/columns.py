@@ -39,7 +39,8 @@ class Columns(NamedTuple):
 class ColumnFinder:
     """For one file. `name` is what errors call it."""
 
-    def __init__(self, name: str, settings: SourceConfig, tally: Tally) -> None:
+    def __init__(self, name: str, settings: SourceConfig, tally: Tally, reads_pairs: bool) -> None:
+        self._reads_pairs = reads_pairs
         self._name = name
         self._settings = settings
         self._doubts = tally.doubts
@@ -60,7 +61,7 @@ class ColumnFinder:
         if settings.text_column and settings.format != "chat" and not self._given:
             return Columns(text, {}, [])
         given = {"messages": settings.text_column} if settings.text_column else {}
-        chat = chat_columns(names, given | self._given)
+        chat = chat_columns(names, given | self._given, self._reads_pairs)
         # pandas writes its index under no name.
         others = [name for name in names if name not in chat.values() and not _INDEX.fullmatch(str(name))]
         return Columns(text, chat, [] if self._given else others)
@@ -84,7 +85,7 @@ class ColumnFinder:
             wanted = ", ".join(f"{part} = {name!r}" for part, name in self._given.items())
             return InputError(
                 f"{self._name} lacks a column of data.columns ({wanted}), or those make no conversation. "
-                f"That takes messages, or a prompt and a completion. It has: {there}."
+                f"That takes messages, a prompt and a completion, or a chosen and a rejected answer. It has: {there}."
             )
         wanted = f"column {self.text_name!r}"
         fix = "Set data.text_column."

@@ -13,9 +13,10 @@ from typing import Any, TextIO
 
 from skerry.charset import as_text, where_it_fails
 from skerry.config.data import SourceConfig
-from skerry.data.chat.formats import conversation_of, is_marked_bad
+from skerry.data.chat.formats import Conversation, conversation_of, is_marked_bad
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Malformed
+from skerry.data.chat.pairs import Pair, conversations_of
 from skerry.data.chat.replies import Marked
 from skerry.data.files import unpacked
 from skerry.data.readers.arrow_rows import values_in
@@ -26,7 +27,7 @@ from skerry.data.tokens.prepared import Doubt, Tally
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
-Document = str | bytes | Marked
+Document = str | bytes | Marked | Pair
 _IDX_IMAGES_MAGIC = 0x803
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -34,7 +35,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class DocumentReader:
     """Reads one local file. `name` is what errors call it."""
 
-    def __init__(self, path: str, name: str, settings: SourceConfig, chat: Chat, tally: Tally) -> None:
+    def __init__(
+        self, path: str, name: str, settings: SourceConfig, chat: Chat, tally: Tally, reads_pairs: bool
+    ) -> None:
         self._path = path
         self._name = name
         self._settings = settings
@@ -43,7 +46,8 @@ class DocumentReader:
         self._doubts = tally.doubts
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
         self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
-        self._finder = ColumnFinder(name, settings, tally)
+        self._finder = ColumnFinder(name, settings, tally, reads_pairs)
+        self._has_pairs = False
         self._unit = "line"
         self._line = 0
         """The line, or the row, that errors name."""
@@ -57,7 +61,7 @@ class DocumentReader:
         with self._opened_as_text() as text:
             yield from self._checked(parsers[format](text))
 
-    def _checked(self, values: Iterable[Any]) -> Iterator[str | Marked]:
+    def _checked(self, values: Iterable[Any]) -> Iterator[str | Marked | Pair]:
         spelling = None if self._settings.special_tokens else self._chat.specials.pattern
         for value in values:
             if type(value) is list and self._settings.format == "chat":
@@ -80,35 +84,59 @@ class DocumentReader:
                     self._doubts["special"] += 1
                 yield _mended(value)
 
-    def _conversation(self, fields: ChatFields) -> Iterator[Marked]:
-        settings = self._settings
+    def _conversation(self, fields: ChatFields) -> Iterator[Marked | Pair]:
         if is_marked_bad(fields.values):
             self._skipped["marked as bad"] += 1
             return
         doubts: Counter[Doubt] = Counter()
         try:
-            conversation = conversation_of(fields.values)
-            if conversation is None or not conversation.messages:
+            conversations = self._conversations_in(fields)
+            if not conversations or not all(own.messages for own in conversations):
                 self._skipped["empty"] += 1
                 return
-            if sum(len(message["content"]) for message in conversation.messages) > self._limit:
+            if sum(len(message["content"]) for own in conversations for message in own.messages) > self._limit:
                 self._too_long()
                 return
-            # A question and its answer need something between them, as a prompt and its completion do not.
-            conversation.is_completion &= str(fields.names.get("completion")).strip().lower() == "completion"
-            examples = self._chat.marked(conversation, settings.loss_on == "all", bool(settings.special_tokens), doubts)
+            examples = [self._examples(own, doubts) for own in conversations]
+            if self._has_pairs and any(len(own) > 1 for own in examples):
+                raise Malformed("its answers have several replies, which the chat template cannot write in one text")
         except (Malformed, RecursionError) as reason:
             self._broken(str(reason))
             return
-        if any(len(example.text) > self._limit for example in examples):
+        if any(len(example.text) > self._limit for own in examples for example in own):
             self._too_long()
-        elif examples:
-            unread = [*fields.others, *(fields.names[part] for part in conversation.unread)]
+        elif self._has_pairs and examples[0] == examples[1]:
+            self._skipped["with equal answers"] += 1
+        elif all(examples):
+            unread = [*fields.others, *(fields.names[part] for part in conversations[0].unread)]
             doubts.update(f"column {name}" for name in unread)
-            self._doubts += doubts
-            yield from (example._replace(text=_mended(example.text)) for example in examples)
+            self._doubts.update((+doubts).keys())
+            yield from [Pair(*(own for (own,) in examples))] if self._has_pairs else examples[0]
         else:
             self._skipped["with no reply to learn"] += 1
+
+    def _conversations_in(self, fields: ChatFields) -> list[Conversation]:
+        """A row's one, or a pair's two."""
+        if "rejected" in fields.values:
+            self._has_pairs = True
+            if self._settings.loss_on == "all":
+                raise InputError("data.loss_on = 'all' does not work with DPO, which compares answers. Remove it.")
+            part = "prompt"
+            conversations = conversations_of(fields.values)
+        elif self._has_pairs:
+            raise Malformed("it has no rejected answer, as the rows before it have")
+        else:
+            part = "completion"
+            conversations = list(filter(None, [conversation_of(fields.values)]))
+        for conversation in conversations:
+            # A question and its answer need something between them, as a prompt and its completion do not.
+            conversation.is_completion &= str(fields.names.get(part)).strip().lower() == part
+        return conversations
+
+    def _examples(self, conversation: Conversation, doubts: Counter[Doubt]) -> list[Marked]:
+        settings = self._settings
+        examples = self._chat.marked(conversation, settings.loss_on == "all", bool(settings.special_tokens), doubts)
+        return [example._replace(text=_mended(example.text)) for example in examples]
 
     def _broken(self, reason: str, kind: str = "broken", fix: str = "Mend it") -> None:
         if not self._settings.skip_broken:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.data import DataConfig
+from skerry.config.defaults import with_objective
 from skerry.data.sampling.holdout import held_out
 from skerry.data.sampling.mix import DataMix, MixSource, Proportions
 from skerry.data.sampling.packing import Overlong, PackedShard
@@ -112,6 +113,34 @@ def _has_conversations(shards: Sequence[Shard], first: int) -> bool:
     )
 
 
+def _kinds_in(shards: Sequence[Shard], first: int) -> set[bool]:
+    """For each kind of document that they have, whether it is a preference pair. `first` is as above."""
+    kinds = set()
+    for number, shard in enumerate(shards):
+        if not isinstance(shard, StoredShard | StreamedShard):
+            kinds.add(False)
+        elif number == first or isinstance(shard, StoredShard):
+            counts = {True: shard.pairs(), False: shard.size(packed=False) - shard.pairs()}
+            kinds.update(kind for kind, count in counts.items() if count)
+    return kinds
+
+
+def _has_pairs(train: list[_Opened], val: list[_Opened], seed: int) -> bool:
+    kinds = []
+    for number, own in enumerate(train):
+        key = key_of(seed, number if own.source.settings.weight else 0)
+        first = shard_order(len(own.shards), key, epoch=0)[0] if own.shards and train is not val else 0
+        kinds.append((own.source.name, {False} if own.source.is_random else _kinds_in(own.shards, first)))
+    kinds += [(own.source.name, {False} if own.source.is_random else _kinds_in(own.shards, 0)) for own in val]
+    with_pairs, with_others = ([name for name, own in kinds if kind in own] for kind in (True, False))
+    if with_pairs and with_others:
+        raise InputError(
+            f"{with_pairs[0]} has preference pairs, and {with_others[0]} has other documents. DPO takes only pairs. "
+            "To learn the chosen answers beside the other documents, set objective.name = 'likelihood'."
+        )
+    return bool(with_pairs)
+
+
 class Corpus:
     """Opening it tokenises what the cache lacks. `sizes` is what an earlier run learnt of streamed shards.
 
@@ -140,6 +169,7 @@ class Corpus:
         train = [_Opened(source, opener.open(source)) for source in inputs.train]
         val = train if inputs.val is inputs.train else [_Opened(source, opener.open(source)) for source in inputs.val]
 
+        config = with_objective(config, _has_pairs(train, val, config.run.seed))
         self.shareable: Shareable = {}
         if config.data.share and inputs.for_training:
             self.shareable = {"train": list(map(_to_share, train)), "val": list(map(_to_share, val))}

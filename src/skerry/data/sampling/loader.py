@@ -6,16 +6,18 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from skerry.arithmetic import attended_keys, ceil_div, round_up
-from skerry.batch import MASKED, Batch, StepBatches
+from skerry.batch import MASKED, Batch, Pairs, StepBatches
 from skerry.config import Config
 from skerry.data.sampling.corpus import Corpus
 from skerry.data.sampling.mix import DataMix
+from skerry.data.sampling.pairs import check_kind, chosen_as_text, set_apart
 from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import Sizing
 from skerry.data.sources.inputs import Inputs
@@ -49,6 +51,7 @@ class Data:
         self._window = window or config.data.seq_len
         self._masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
 
+        self._has_pairs = config.objective.name == "dpo"
         self._picks_targets = config.compute.loss != "compiled"  # That would compile again for each count.
         self.micro_batch_size = config.data.micro_batch_size
         """None for a rank's whole share. It may be set until the first rows are read."""
@@ -100,8 +103,10 @@ class Data:
         return block.ids[np.arange(block.ids.shape[1]) < block.lengths[:, None]]
 
     def fixed_batches(self, positions: np.ndarray) -> list[Batch]:
-        """This rank's share of some rows that are looked at, and not trained on."""
-        return [batch.to(self._world.device) for batch in self._read(positions)]
+        """This rank's share of some rows that are looked at, and not trained on. Pairs come as plain text."""
+        block, rows = self._filled(positions)
+        own = self._cut(chosen_as_text(block) if self._has_pairs else block, rows, self.micro_batch_size)
+        return [batch.to(self._world.device) for batch in own]
 
     def batches(self, positions: np.ndarray, prefetch: np.ndarray | None = None) -> StepBatches:
         """The island's rows at `positions`; this rank gets its slice. Collective.
@@ -122,7 +127,8 @@ class Data:
             self._ahead = _Prefetch(np.array(prefetch), Future())
             self._requests.put(self._ahead)
         tokens = len(positions) * self._config.seq_len
-        return StepBatches(batches, targets, tokens, own.attended)
+        pairs = self._world.host.sum(own.pairs * self._world.speaks_for_its_rows) if self._has_pairs else 0
+        return StepBatches(batches, targets, tokens, own.attended, pairs)
 
     def _island_targets(self, own: StepBatches, rows: int) -> int:
         if self._world.dp_size == 1:
@@ -149,13 +155,52 @@ class Data:
         """Room for the largest share of some rows. Every rank pads to it, so that all run the same micro-batches."""
         return RowBuffer(ceil_div(rows, self._world.dp_size), self._config.seq_len)
 
-    def _read(self, positions: np.ndarray) -> StepBatches:
-        """This rank's share, on the host and with its own counts. Either thread calls it."""
+    def _filled(self, positions: np.ndarray) -> tuple[RowBuffer, int]:
+        """This rank's share, and how many rows that is."""
         own = positions[self._share(len(positions))].tolist()
         block = self._block_for(len(positions))
         with self._reading:
             self._corpus.fill(own, block)
-        return self._cut(block, len(own))
+        return block, len(own)
+
+    def _read(self, positions: np.ndarray) -> StepBatches:
+        """This rank's share, on the host and with its own counts. Either thread calls it."""
+        return self._batches_of(*self._filled(positions))
+
+    def _batches_of(self, block: RowBuffer, real_rows: int) -> StepBatches:
+        check_kind(block, self._has_pairs)
+        if self._has_pairs:
+            return self._cut_pairs(block, real_rows)
+        return self._cut(block, real_rows, self.micro_batch_size)
+
+    def _on_host(self, values: np.ndarray) -> torch.Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(values))
+        return tensor if self._world.device.type == "cpu" else tensor.pin_memory()
+
+    def _cut_pairs(self, block: RowBuffer, real_rows: int) -> StepBatches:
+        length = self._config.seq_len
+        size = self.micro_batch_size or len(block.ids)
+        apart = set_apart(block)
+        shared = self._cut(block, real_rows, size)
+        unshared = self._cut(apart.block, 2 * real_rows, 2 * size)
+        batches = []
+        for number, (batch, own_apart) in enumerate(zip(shared, unshared, strict=True)):
+            first = number * size
+            stop = first + len(batch.inputs)
+            row_starts = length * np.arange(stop - first)[:, None]
+            # A full row's last token is no input. Where it has become one, nothing depends on it.
+            sources = apart.sources[2 * first : 2 * stop, :-1].clip(max=length - 1) + row_starts.repeat(2, axis=0)
+            places = apart.places[first:stop, :-1] + 2 * row_starts
+            answers = (apart.answers[2 * first : 2 * stop, :-1] - 2 * apart.firsts[first]).clip(min=0)
+            batch.positions.numpy()[:] = own_apart.positions.numpy().take(places)
+            pairs = Pairs(
+                count=int(apart.firsts[stop] - apart.firsts[first]),
+                apart=replace(own_apart, answers=self._on_host(answers)),
+                sources=self._on_host(sources.flatten()),
+                places=self._on_host(places.flatten()),
+            )
+            batches.append(replace(batch, answers=self._on_host(answers.take(places)), pairs=pairs))
+        return StepBatches(batches, shared.targets, shared.tokens, unshared.attended, int(apart.firsts[-1]))
 
     def _segment_bounds(self, block: RowBuffer) -> np.ndarray:
         """0, then the end of each segment of the rows laid end to end. No token attends outside its segment."""
@@ -165,7 +210,7 @@ class Data:
         block.ends[:, length - 1] = True  # A row's last input ends a segment, wherever its document does.
         return np.concatenate([[0], np.flatnonzero(block.ends[:, :-1]) + 1])
 
-    def _cut(self, block: RowBuffer, real_rows: int) -> StepBatches:
+    def _cut(self, block: RowBuffer, real_rows: int, micro_batch_size: int | None) -> StepBatches:
         """A block as micro-batches on the host, with the counts of its first `real_rows`. The rest are padding."""
         rows = len(block.ids)
         length = self._config.seq_len
@@ -193,12 +238,13 @@ class Data:
         real_targets = int(np.count_nonzero(targets != MASKED))
         real_sizes = sizes[: bounds.searchsorted(real_tokens)]
         attended = int(attended_keys(real_sizes, np.minimum(real_sizes, self._window)).sum())
-        return StepBatches(self._micro_batches(host, bounds), real_targets, real_tokens, attended)
+        return StepBatches(
+            self._micro_batches(host, bounds, micro_batch_size or max(rows, 1)), real_targets, real_tokens, attended
+        )
 
-    def _micro_batches(self, host: torch.Tensor, bounds: np.ndarray) -> list[Batch]:
+    def _micro_batches(self, host: torch.Tensor, bounds: np.ndarray, size: int) -> list[Batch]:
         """Views of `host`, which is [3, rows, seq_len]: the inputs, the targets and the positions."""
         _, rows, length = host.shape
-        size = self.micro_batch_size or max(rows, 1)
         batches = []
         for first in range(0, rows, size):
             stop = min(first + size, rows)
@@ -218,8 +264,7 @@ class Data:
         count = round_up(max(1, int(np.count_nonzero(~is_masked))), ROWS_MULTIPLE)
         if count >= len(is_masked) or not self._picks_targets:
             return None
-        scored = torch.from_numpy(np.argsort(is_masked, kind="stable")[:count])
-        return scored if self._world.device.type == "cpu" else scored.pin_memory()
+        return self._on_host(np.argsort(is_masked, kind="stable")[:count])
 
     def val_batches(self, name: str | None = None) -> Iterator[Batch]:
         """This rank's share of one of `val_sets`, or of all. Every rank gets the same number of batches."""
@@ -234,7 +279,7 @@ class Data:
                 own = indices[self._share(len(indices))]
                 block = self._block_for(len(indices))
                 validation.fill(own, block, range(len(own)))
-                for batch in self._cut(block, len(own)):
+                for batch in self._batches_of(block, len(own)):
                     yield batch.to(self._world.device)
 
     def epochs(self, position: int) -> dict[str, float]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from skerry.config.data import DataConfig
 from skerry.data.sampling.order import permute
-from skerry.data.tokens.prepared import NO_TARGET
+from skerry.data.tokens.prepared import NO_TARGET, is_pair
 from skerry.data.tokens.tokenfile import Shard, TokenFile
 from skerry.hashing import digest
 
@@ -82,7 +82,7 @@ def _examples(file: TokenFile, data: DataConfig, overlong: Overlong) -> np.ndarr
             # A piece begins with the last token of the one before, so that every token is a target once.
             starts = range(start + data.seq_len, stop - 1, data.seq_len) if data.pack else []
             further += [(first, min(first + room, stop)) for first in starts]
-        elif data.overlong == "cut" and kept.min() < NO_TARGET:
+        elif data.overlong == "cut" and kept.min() < NO_TARGET and not is_pair(file.read(start, stop)):
             overlong.cut += 1
         else:
             overlong.dropped += 1
@@ -93,12 +93,13 @@ def _examples(file: TokenFile, data: DataConfig, overlong: Overlong) -> np.ndarr
 
 
 def _up_to(file: TokenFile, spans: np.ndarray, most: int) -> tuple[np.ndarray, int]:
-    """The first examples, the last perhaps cut, that have `most` targets or all there are; and that count."""
+    """The first examples that have `most` targets, or all, and that count. The last is cut, unless it is a pair."""
     targets = 0
     for number, (start, stop) in enumerate(spans.tolist()):
         places = np.flatnonzero(file.read(start + 1, stop) < NO_TARGET)
         if targets + len(places) >= most:
-            return np.array([*spans[:number], (start, start + 2 + places[most - targets - 1])]), most
+            cut = stop if is_pair(file.read(start, stop)) else start + 2 + places[most - targets - 1]
+            return np.array([*spans[:number], (start, cut)]), most
         targets += len(places)
     return spans, targets
 

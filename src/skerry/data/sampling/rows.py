@@ -13,7 +13,7 @@ import numpy as np
 from skerry.arithmetic import ceil_div
 from skerry.data.sampling.order import permute, scramble
 from skerry.data.sampling.packing import PackedShard
-from skerry.data.tokens.prepared import NO_TARGET
+from skerry.data.tokens.prepared import BRANCH, NO_TARGET
 from skerry.data.tokens.tokenfile import Shard
 from skerry.errors import InputError
 from skerry.hashing import key_of
@@ -28,6 +28,8 @@ class RowBuffer:
         self.ids = np.zeros((rows, seq_len + 1), np.int64)
         self.ends = np.zeros((rows, seq_len + 1), bool)
         self.unscored = np.zeros((rows, seq_len + 1), bool)
+        self.branches = np.zeros((rows, seq_len + 1), bool)
+        """Where each answer of a preference pair begins."""
         self.lengths = np.zeros(rows, np.int64)
 
 
@@ -134,7 +136,8 @@ class RowReader:
         for start, stop in shard.spans(index):
             marked = self._open(shard).read(start, stop).astype(np.int64)
             columns = slice(filled, filled + len(marked))
-            block.ids[row, columns] = self._checked(shard, start, marked % NO_TARGET)
+            block.ids[row, columns] = self._checked(shard, start, marked % BRANCH)
+            block.branches[row, columns] = marked & BRANCH
             block.unscored[row, columns] = marked >= NO_TARGET
             block.unscored[row, filled] = True  # It would be predicted from another example.
             filled += len(marked)

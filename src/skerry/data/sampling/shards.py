@@ -38,6 +38,7 @@ class ShardOpener:
 
     def __init__(self, config: Config, chat: Chat | None, vocab_size: int, stream: StreamCache, quiet: bool) -> None:
         self._data = config.data
+        self._reads_pairs = config.objective.name != "likelihood"
         self._seed = config.run.seed
         self._chat = chat
         self._tokenizer = chat.tokenizer if chat else None
@@ -119,7 +120,7 @@ class ShardOpener:
 
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
         """Files that must be written as prepared shards first: now, or for a stream when rows need them."""
-        units = units_of(source, files, self._chat, self._data.retries)
+        units = units_of(source, files, self._chat, self._data.retries, self._reads_pairs)
         progress = ProgressLine(units, quiet=self._quiet or source.streamed)
         if source.streamed:
             streamed = []
@@ -133,12 +134,11 @@ class ShardOpener:
         built_any = False
         folder = cache_dir() / "tokens"
         for unit in progress.each_unit():
-            prefix = folder / unit.stem
-            counts = prepared.finished(prefix)
-            if counts is None:
-                counts = unit.build(prefix, progress)
+            shard = unit.stored_in(folder)
+            if shard is None:
+                shard = StoredShard(folder / unit.stem, unit.build(folder / unit.stem, progress))
                 built_any = True
-            shards.append(StoredShard(prefix, counts))
+            shards.append(shard)
 
         if not self._quiet:
             all_counts = [shard.counts for shard in shards]
@@ -178,7 +178,8 @@ class ShardOpener:
                 for place in in_shard:
                     start, stop = file.document(place.offset)
                     ids = file.read(start, stop)
-                    yield Chunk(ids, ends=np.array([len(ids)]), conversations=int(ids[0] >= prepared.NO_TARGET))
+                    kinds = {"conversations": int(ids[0] >= prepared.NO_TARGET), "pairs": int(prepared.is_pair(ids))}
+                    yield Chunk(ids, ends=np.array([len(ids)]), **kinds)
 
         with locked(prefix.with_suffix(".lock")):
             writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)

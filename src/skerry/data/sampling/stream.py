@@ -18,6 +18,7 @@ class ShardSize(NamedTuple):
     tokens: int
     documents: int
     conversations: int = 0
+    pairs: int = 0
 
 
 class StreamCache:
@@ -33,7 +34,8 @@ class StreamCache:
         self._room = gigabytes * 1e9
 
     def record_size(self, key: str, counts: ShardCounts) -> None:
-        self.sizes[key] = list(ShardSize(counts["tokens"], counts["documents"], counts.get("conversations", 0)))
+        size = ShardSize(counts["tokens"], counts["documents"], counts.get("conversations", 0), counts.get("pairs", 0))
+        self.sizes[key] = list(size)
 
     def evict(self, keep: Path) -> None:
         """Drops the least recently used shards until the rest fit. Their counts stay."""
@@ -80,6 +82,9 @@ class StreamedShard:
 
     def has_conversations(self) -> bool:
         return bool(self._size().conversations)
+
+    def pairs(self) -> int:
+        return self._size().pairs
 
     def _fetch(self) -> ShardCounts:
         counts = self._build(self._prefix)

@@ -6,6 +6,10 @@ the tokenizer, and `store.json`, which lists them.
 
 Format 2 is for a shard with conversations, and for a folder with such a shard. Its ids have 32 bits, of which the
 highest is set on a token that is no target. It is always set on a conversation's first token, and never in plain text.
+
+Format 3 is for a shard with preference pairs, and for a folder with such a shard. A pair is one conversation: what its
+two texts begin with, then the rest of the chosen one, and then the rest of the rejected one. The second highest bit is
+set where each of those two begins, on a token that is no target.
 """
 
 import json
@@ -30,8 +34,10 @@ from skerry.storage.locks import PRIVATE, private
 from skerry.storage.urls import download
 
 TEXT_FORMAT = 1
-FORMAT = 2
+CHAT_FORMAT = 2
+FORMAT = 3
 NO_TARGET = 1 << 31
+BRANCH = 1 << 30
 MANIFEST = "store.json"
 PLAN = "plan.json"
 """Marks a folder as one that is still being prepared."""
@@ -58,6 +64,7 @@ class Chunk(NamedTuple):
     ends: np.ndarray
     text_bytes: int = 0
     conversations: int = 0
+    pairs: int = 0
 
 
 class WrittenCounts(TypedDict):
@@ -72,6 +79,8 @@ class WrittenCounts(TypedDict):
     """The UTF-8 bytes of its text; 0 if they are not known."""
     conversations: NotRequired[int]
     """Of its documents."""
+    pairs: NotRequired[int]
+    """Of its conversations."""
 
 
 class ShardCounts(WrittenCounts):
@@ -104,6 +113,17 @@ class PreparedManifest(TypedDict):
     text_bytes: int
     skipped: dict[str, int]
     shards: list[ListedShard]
+
+
+def is_pair(ids: np.ndarray) -> bool:
+    return bool((ids.astype(np.int64) & BRANCH).any())
+
+
+def format_of(written: WrittenCounts) -> int:
+    """The oldest that holds it."""
+    if "pairs" in written:
+        return FORMAT
+    return CHAT_FORMAT if "conversations" in written else TEXT_FORMAT
 
 
 def write_json(path: Path, value: object) -> None:
@@ -166,7 +186,7 @@ class ShardWriter:
         """`tally` is read at the end, so whatever yields the chunks may still add to it."""
         try:
             written, ids_hash = self._append(chunks)
-            format = FORMAT if "conversations" in written else TEXT_FORMAT
+            format = format_of(written)
             counts: ShardCounts = {**written, "hash": ids_hash, "skipped": dict(tally.skipped), "format": format}
             if tally.doubts:
                 counts["doubts"] = dict(tally.doubts)
@@ -197,6 +217,8 @@ class ShardWriter:
                 written["text_bytes"] += chunk.text_bytes
                 if chunk.conversations:
                     written["conversations"] = written.get("conversations", 0) + chunk.conversations
+                if chunk.pairs:
+                    written["pairs"] = written.get("pairs", 0) + chunk.pairs
                 if time.monotonic() - noted_at > _NOTE_SECONDS:
                     ids.flush()
                     ends.flush()
@@ -241,6 +263,9 @@ class StoredShard:
     def has_conversations(self) -> bool:
         return "conversations" in self.counts
 
+    def pairs(self) -> int:
+        return self.counts.get("pairs", 0)
+
     def size(self, packed: bool) -> int:
         return self.counts["tokens"] if packed else self.counts["documents"]
 
@@ -282,7 +307,7 @@ def tokenizer_folder(manifest: File, retries: int) -> Path:
 
 def read_manifest(manifest: File, retries: int) -> PreparedManifest:
     listed = read_json(_local_copy(manifest, [MANIFEST], retries) / MANIFEST)
-    if isinstance(listed, dict) and listed.get("format", FORMAT) not in (TEXT_FORMAT, FORMAT):
+    if isinstance(listed, dict) and listed.get("format", FORMAT) not in (TEXT_FORMAT, CHAT_FORMAT, FORMAT):
         raise InputError(
             f"{manifest.path} has format {listed['format']}; this Skerry reads up to {FORMAT}. Upgrade it."
         )

@@ -19,17 +19,24 @@ STRUCTURE = ("diloco.fragments", "diloco.delay_rule", "diloco.outer")
 BASE_MODEL = "the base model"
 IDENTITY = (BASE_MODEL, "the data's fingerprint", "run.seed")
 """The keys of a recipe that tell one experiment from another."""
+_REFERENCE = "the hash of DPO's reference (from model.name, lora.adapter and checkpoint.init_from)"
 
 
 def settings_of(
-    config: Config, model: Mapping[str, JsonValue], tokenizer: str | None, frozen: str | None = None
+    config: Config,
+    model: Mapping[str, JsonValue],
+    tokenizer: str | None,
+    frozen: str | None = None,
+    reference: str | None = None,
 ) -> Settings:
-    """`model` is the spec's description. `tokenizer` and `frozen`, of the unmerged weights, are fingerprints."""
+    """`model` is the spec's description. The rest are fingerprints, as `Provenance` has them."""
     diloco = config.diloco.model_dump(exclude_none=True)
     return {
         "data.tokenizer": tokenizer or "none",
         **({"the frozen weights' hash": frozen} if frozen else {}),
         **model_settings(model),
+        "objective.beta": config.objective.beta,  # It is unset unless the objective is DPO.
+        **({_REFERENCE: reference} if config.objective.beta else {}),
         "run.steps": config.run.step_limit,
         "run.tokens": config.run.tokens,
         "run.epochs": config.run.epochs,

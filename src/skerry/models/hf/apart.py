@@ -40,7 +40,9 @@ def _rows(batch: Batch, starts: torch.Tensor, lengths: torch.Tensor) -> Batch:
     if batch.scored is not None:
         is_masked = targets.flatten() == MASKED
         scored = is_masked.argsort(stable=True)[: max(1, int((~is_masked).sum()))]
-    return Batch(batch.inputs.flatten()[places], targets, columns.expand_as(places), bounds=None, scored=scored)
+    answers = None if batch.answers is None else batch.answers.flatten()[places]
+    inputs = batch.inputs.flatten()[places]
+    return Batch(inputs, targets, columns.expand_as(places), bounds=None, scored=scored, answers=answers)
 
 
 def in_own_rows(batches: list[Batch], host: Channel) -> list[Batch]:
@@ -63,7 +65,8 @@ def each_row(batch: Batch) -> list[Batch]:
     for row in range(rows):
         bounds = batch.bounds - row * length
         inputs, targets, positions = (own[row : row + 1] for own in (batch.inputs, batch.targets, batch.positions))
-        passes.append(Batch(inputs, targets, positions, bounds[(bounds >= 0) & (bounds <= length)]))
+        answers = None if batch.answers is None else batch.answers[row : row + 1]
+        passes.append(Batch(inputs, targets, positions, bounds[(bounds >= 0) & (bounds <= length)], answers=answers))
     return passes
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from skerry.batch import Batch
+from skerry.batch import Batch, Pairs
 from skerry.config import Config
 from skerry.errors import InputError, first_line
 from skerry.models.adapters import TokenRows, adapted
-from skerry.models.attention import Attention, choose_attention, flex_tiles, kernel_width
+from skerry.models.attention import Attention, Math, SharedPrompts, choose_attention, flex_tiles, kernel_width
 from skerry.models.balancing import Balancer, weight_for
 from skerry.models.head import Head
 from skerry.models.hf import attention
@@ -314,6 +314,25 @@ class TransformersNetwork(Network):
         self._check_head()
         if self._config.compute.attention in ("auto", "varlen"):
             self._skip_masked_blocks()
+        if self._config.objective.name == "dpo":
+            self.shares_prompts = self._keeps_answers_apart(device)
+
+    def _keeps_answers_apart(self, device: torch.device) -> bool:
+        """Whether tokens meet in the native kernels alone. Then no answer sees the other of its pair."""
+        if not self._kernel_for or self._hybrid or self._rope.goes_by_length:
+            return False
+        # A prompt and two answers, of two tokens each. The rows differ in their chosen answers.
+        inputs = torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 7, 8, 5, 6]], device=device) % self._architecture.vocab_size
+        sources = torch.tensor([[0, 1, 2, 3, 0, 0], [0, 1, 4, 5, 0, 0]], device=device)
+        sources = torch.cat([sources, sources + 6])
+        places = torch.tensor([0, 1, 2, 3, 8, 9, 12, 13, 14, 15, 20, 21], device=device)
+        apart = Batch(inputs.take(sources), sources, torch.arange(6, device=device).expand(4, -1), bounds=None)
+        pairs = Pairs(2, apart, sources.flatten(), places)
+        kernel_for = self._kernel_for
+        self._kernel_for = lambda window: SharedPrompts(Math(6, masked=False, window=window))
+        first, second = self._tried(Batch(inputs, inputs, apart.positions.take(places).view(2, 6), None, pairs=pairs))
+        self._kernel_for = kernel_for
+        return torch.allclose(first[4:], second[4:], rtol=1e-4, atol=1e-6)
 
     def _skip_masked_blocks(self) -> None:
         """Takes the native kernels, or else the FlexAttention of transformers, where the model allows either."""

@@ -39,9 +39,11 @@ class RopeByDocument:
         """Takes over those of the model's rotary embeddings that a row is long enough to change."""
         self.batch: Batch | None = None
         """The one that the next pass is on. With None, the model does as it would."""
+        self.goes_by_length = False
         for module in model.modules():
             if hasattr(module, "rope_type") and (usual := _usual_length(module)) and usual < seq_len:
                 self._take_over(module, usual)
+                self.goes_by_length = True
 
     def _take_over(self, rotary: Any, usual: int) -> None:
         own_forward = rotary.forward

@@ -23,6 +23,8 @@ from skerry.parallel.world import World
 
 
 class DecoderNetwork(Network):
+    shares_prompts = True
+
     def __init__(self, shape: DecoderShape, config: Config, world: World, dtype: torch.dtype, compiled: bool) -> None:
         super().__init__()
         self._shape = shape
