@@ -193,10 +193,11 @@ def test_where_a_turn_has_no_end_each_reply_still_stops(specials, expected, read
     ids=str,
 )
 def test_a_reply_that_is_marked_as_bad_is_no_target(rows, read):
-    (example,) = read(rows)
+    supervised = {"objective.name": "likelihood"}
+    (example,) = read(rows, settings=supervised)
     assert example.count("[") == 1
     assert example.endswith("<turn>user\nWhere?<end><turn>assistant\n[Berth 4.<end>]")
-    (example,) = read(rows, settings={"data.loss_on": "all"})
+    (example,) = read(rows, settings=supervised | {"data.loss_on": "all"})
     assert "Ram it." not in example or "]Ram it.<end>[" in example
 
 
@@ -241,7 +242,7 @@ LISTS_TOOLS = "{{ tools | tojson }}" + TEMPLATE
         ({"question": None, "answer": "Berth 4."}, TEMPLATE, "an empty question or reply"),
         ({"messages": [ASKED, SAID | {"weight": 0.5}]}, TEMPLATE, "other than 0 or 1"),
         ({"messages": [ASKED, SAID], "passage": "a", "empty": ""}, TEMPLATE, "not trained on: passage."),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, TEMPLATE, "not trained on: rejected."),
+        ({"prompt": "a", "completion": "b", "rejected": "c"}, TEMPLATE, "not trained on: rejected."),
         ({"prompt": "a", "completion": "b", "label": 0}, TEMPLATE, "not trained on: label."),
     ],
     ids=str,

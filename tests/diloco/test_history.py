@@ -137,7 +137,7 @@ def test_a_record_that_was_written_after_the_store_lost_its_files_is_not_applied
 
     def lose_all_first(bucket, key, body):
         if key.endswith("log/2"):
-            shutil.rmtree(sites.folder)
+            sites.folder.rename(tmp_path / "lost")  # All at once, as the heartbeat goes on writing.
         return create(bucket, key, body)
 
     monkeypatch.setattr(Bucket, "create", lose_all_first)
@@ -153,7 +153,7 @@ def test_an_island_whose_store_is_emptied_saves_and_harms_no_later_run(tmp_path,
 
         def empty_the_store(step):
             if step == 6:
-                shutil.rmtree(sites.folder)
+                sites.folder.rename(tmp_path / "lost")
                 if is_replaced:
                     sites.train("a")
                     later.update({path: path.read_bytes() for path in sites.path("").rglob("*") if path.is_file()})

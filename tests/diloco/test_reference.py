@@ -1,6 +1,8 @@
 """The real code between islands, against a plain loop and against runs with no fault."""
 
 import random
+import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -169,8 +171,9 @@ def test_islands_that_die_and_join_at_any_step_share_one_history(seed):
                 wait_for(lambda: "d" in hub.records()[-1].after.members, timeout=60)
 
         three = {"diloco.min_islands": 3}
-        started = [hub.start("a", three, after_step=start_joiner), hub.start("b", three)]
-        hub.start("c", three, stop_at=dies_at).result(60)
+        start = partial(hub.start, settings=three, all_joined=threading.Barrier(3, timeout=60))
+        started = [start("a", after_step=start_joiner), start("b")]
+        start("c", stop_at=dies_at).result(60)
         islands = [island.result(60) for island in started]
         islands.append(joiners[0].result(60))
     history = {event["round"]: event["digest"] for event in islands[0].rounds}

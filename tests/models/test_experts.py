@@ -8,6 +8,7 @@ import skerry
 from skerry import Config
 from skerry.diloco.merge.lanes import lanes_of
 from skerry.models.registry import model_spec
+from skerry.optim.merging import Merging
 from skerry.optim.muon import Muon
 from skerry.parallel.world import open_world
 from tests.command import events
@@ -88,7 +89,8 @@ def test_muon_orthogonalises_each_matrix_of_each_expert():
         weights = {name: part.tensor.zero_() for name, part in run.model.parts.items()}
         grads = {name: torch.randn_like(weight) for name, weight in weights.items()}
         muon = Muon(run.config.optim, run.model, run.world)
-        muon.step({name: grad.clone() for name, grad in grads.items()}, 1.0, torch.ones(()), torch.zeros(()))
+        copies = {name: grad.clone() for name, grad in grads.items()}
+        muon.step(copies, 1.0, torch.ones(()), torch.zeros(()), Merging())
     assert "model.layers.0.mlp.gate.weight" not in muon.momenta
     for name, shape in (("gate_up_proj", (6, 64, 32)), ("down_proj", (3, 32, 64))):
         name = f"model.layers.1.mlp.experts.{name}"

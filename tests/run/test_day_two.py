@@ -118,13 +118,13 @@ def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path):
         recorded = events(tmp_path / name, "start")[-1]["config"]["optim"]
         assert recorded == open_checkpoint(tmp_path / name).manifest.config["optim"]
         assert load_config(tmp_path / name / "config.toml").optim.weight_decay == recorded["weight_decay"]
-        return recorded["weight_decay"], recorded.get("momentum")
+        return recorded["weight_decay"], recorded["betas"][0]
 
     def islands(name):
         return {"diloco.store": tmp_path / f"{name}-store", "diloco.inner_steps": 2}
 
-    assert optim_of("islands", islands("first") | {"run.stop_after": 2}) == (0.02, 0.8)
-    assert optim_of("islands", {}) == (0.02, 0.8)
-    assert optim_of("plain", {"run.stop_after": 2}) == (0.1, None)
-    assert optim_of("plain", islands("second")) == (0.1, None)
-    assert optim_of("given", islands("third") | {"optim.weight_decay": 0.1}) == (0.1, 0.8)
+    assert optim_of("islands", islands("first") | {"run.stop_after": 2}) == (0.02, 0.6)
+    assert optim_of("islands", {}) == (0.02, 0.6)
+    assert optim_of("plain", {"run.stop_after": 2}) == (0.1, 0.9)
+    assert optim_of("plain", islands("second")) == (0.1, 0.9)
+    assert optim_of("given", islands("third") | {"optim.weight_decay": 0.1}) == (0.1, 0.6)

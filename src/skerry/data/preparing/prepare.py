@@ -29,7 +29,6 @@ from skerry.data.tokens.prepared import (
     PreparedManifest,
     ShardCounts,
     ShardWriter,
-    StoredShard,
     Tally,
 )
 from skerry.data.tokens.tokenizer import ByteTokenizer, Tokenizer
@@ -153,14 +152,11 @@ class Unit:
         """Names the shard's files. Only reading would show whether the template matters, so it always counts."""
         return self._stem(self.reads_pairs)
 
-    def stored_in(self, folder: Path) -> StoredShard | None:
+    def stem_in(self, folder: Path) -> str:
         """Files that had no pairs read the same either way, and are not tokenised twice."""
-        for reads_pairs in (self.reads_pairs, True):
-            prefix = folder / self._stem(reads_pairs)
-            counts = prepared.finished(prefix)
-            if counts and (self.reads_pairs or "pairs" not in counts):
-                return StoredShard(prefix, counts)
-        return None
+        with_pairs = self._stem(reads_pairs=True)
+        counts = prepared.read_json(folder / f"{with_pairs}.json")
+        return with_pairs if counts and "pairs" not in counts else self.stem
 
     def build(self, prefix: Path, progress: ProgressLine) -> ShardCounts:
         """The shard's counts, after writing it unless it is there."""

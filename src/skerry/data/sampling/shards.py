@@ -127,18 +127,18 @@ class ShardOpener:
             for unit in units:
                 file = unit.files[0]  # A streamed unit has only one.
                 build = partial(self._build_streamed, unit, progress)
-                streamed.append(StreamedShard(file.path, file.size, unit.key, unit.stem, build, self._stream))
+                stem = unit.stem_in(self._stream.folder)
+                streamed.append(StreamedShard(file.path, file.size, unit.key, stem, build, self._stream))
             return streamed
 
         shards = []
         built_any = False
         folder = cache_dir() / "tokens"
         for unit in progress.each_unit():
-            shard = unit.stored_in(folder)
-            if shard is None:
-                shard = StoredShard(folder / unit.stem, unit.build(folder / unit.stem, progress))
-                built_any = True
-            shards.append(shard)
+            prefix = folder / unit.stem_in(folder)
+            counts = prepared.finished(prefix)
+            built_any |= counts is None
+            shards.append(StoredShard(prefix, counts or unit.build(prefix, progress)))
 
         if not self._quiet:
             all_counts = [shard.counts for shard in shards]
