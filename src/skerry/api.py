@@ -144,6 +144,7 @@ def evaluate(
     model: Where,
     data: Any = None,
     *,
+    rewards: str | Sequence[str] | None = None,
     compute: Mapping[str, object] | None = None,
     step: int | None = None,
     best: bool = False,
@@ -153,7 +154,7 @@ def evaluate(
     """The fields of an `eval` event, as `skerry eval --json` gives them.
 
     `data` is what `data.val` takes, a `datasets.Dataset`, a list of rows, or a dict of keys of that section.
-    Unset, it is the run's validation data.
+    Unset, it is the run's validation data. `rewards` are as `objective.rewards`.
     """
     from skerry import inference
     from skerry.data.sources.given import as_sources, is_in_memory
@@ -162,7 +163,8 @@ def evaluate(
     with _placed(model, step, best, base, trust_remote_code) as place, tempfile.TemporaryDirectory() as folder:
         if "val" in section:
             section["val"] = as_sources(section["val"], Path(folder))
-        return inference.evaluate(place, _flags(dotted({"data": section, "compute": compute or {}})))
+        sections = {"data": section, "compute": compute or {}, "objective": {"rewards": rewards} if rewards else {}}
+        return inference.evaluate(place, _flags(dotted(sections)))
 
 
 @_checked

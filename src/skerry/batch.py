@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
 
 import torch
+from pydantic import JsonValue
 
 MASKED = -100
 """The target of a token that carries no loss."""
@@ -27,9 +29,10 @@ class Batch:
     host_inputs: torch.Tensor | None = None
     """`inputs` as they were on the CPU, if they came from there."""
     answers: torch.Tensor | None = None
-    """[B, T], of preference pairs: twice the number of a target's pair, and one more in a rejected answer."""
-    pairs: Pairs | None = None
-    """Set if each segment is a prompt and both its answers. Each answer's positions go on from the prompt's."""
+    """[B, T]: the number of a target's answer, where prompts have several. A pair's chosen one comes first."""
+    shared: Shared | None = None
+    """Set if each segment is a prompt and its answers. Each answer's positions go on from the prompt's."""
+    sampled: Sampled | None = None
 
     @property
     def all_bounds(self) -> torch.Tensor:
@@ -48,25 +51,79 @@ class Batch:
         scored = None if self.scored is None else self.scored.to(device, non_blocking=True)
         host_inputs = self.inputs if self.inputs.is_cpu else None
         answers = None if self.answers is None else self.answers.to(device, non_blocking=True)
-        pairs = self.pairs.to(device) if self.pairs else None
-        return Batch(inputs, targets, positions, self.bounds, scored, host_inputs, answers, pairs)
+        shared = self.shared.to(device) if self.shared else None
+        sampled = Sampled(*(own.to(device, non_blocking=True) for own in self.sampled)) if self.sampled else None
+        return Batch(inputs, targets, positions, self.bounds, scored, host_inputs, answers, shared, sampled)
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """The preference pairs of a micro-batch, and the way to and from a form in which no prompt is shared."""
+class Shared:
+    """The way from a micro-batch in which answers share their prompts to a form in which they do not, and back."""
 
-    count: int
+    answers: int
     apart: Batch
-    """[2 x B, T], in which each answer is one document with its own copy of the prompt."""
+    """Several rows for each of its own, in which each answer is one document with its own copy of the prompt."""
     sources: torch.Tensor
     """For each token of `apart`, its number among the micro-batch's B x T."""
     places: torch.Tensor
     """For each of those, its number in `apart`."""
 
-    def to(self, device: torch.device) -> Pairs:
+    def to(self, device: torch.device) -> Shared:
         sources, places = (own.to(device, non_blocking=True) for own in (self.sources, self.places))
-        return Pairs(self.count, self.apart.to(device), sources, places)
+        return Shared(self.answers, self.apart.to(device), sources, places)
+
+
+class Sampled(NamedTuple):
+    """What GRPO knows of a micro-batch's answers."""
+
+    advantages: torch.Tensor
+    """[answers]"""
+    log_probs: torch.Tensor
+    """What the sampler gave each token of those answers, end to end."""
+    offsets: torch.Tensor
+    """[answers]: added to a target's position, each gives its place in `log_probs`."""
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    given: str | list[dict[str, JsonValue]]
+    """As its row has it: text, or messages."""
+    columns: dict[str, JsonValue]
+    place: str
+    """Its line or its row, for a message."""
+
+    @property
+    def text(self) -> str:
+        """Of its last message."""
+        return self.given if isinstance(self.given, str) else str(self.given[-1]["content"])
+
+
+class ShownAnswer(TypedDict):
+    prompt: str
+    text: str
+    reward: float
+    notes: dict[str, JsonValue]
+    """What rewards have passed to `log_extra`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How the answers to some prompts have fared. The means leave out what no reward applies to."""
+
+    prompts: int
+    answers: int
+    reward: float
+    rewards: dict[str, float]
+    """Each one's mean, with no weight, and that of anything that they have passed to `log_metric`."""
+    answer_tokens: float
+    cut_off: float
+    """The share of the answers that the model did not end itself."""
+    flat_groups: float
+    """The share of the prompts whose answers all got one reward, and so taught nothing."""
+    entropy: float
+    """Of a token, in nats."""
+    best: ShownAnswer | None
+    worst: ShownAnswer | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +137,8 @@ class StepBatches:
     """Keys attended, summed over this rank's tokens."""
     pairs: int = 0
     """Of the whole island too."""
+    outcome: Outcome | None = None
+    """Under GRPO, where `targets` also counts the answers that teach nothing, and are in no batch."""
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self.batches)

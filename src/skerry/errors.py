@@ -20,6 +20,10 @@ class InputError(ValueError):
         return redacted(super().__str__())
 
 
+class Unscored(InputError):
+    """Answers could not be sampled or scored. Every rank knows, and nothing has changed, so the run can be saved."""
+
+
 class RunError(RuntimeError):
     """A run that cannot go on, for a known reason. The message says what was kept and what to do."""
 

@@ -7,6 +7,7 @@ import datetime
 import gc
 import logging
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from skerry.config import Config, load_config
 from skerry.config.changes import ORDER
 from skerry.config.data import Reading
 from skerry.config.load import Flag
+from skerry.config.objective import taken_over
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Message
 from skerry.data.sampling.loader import open_data
@@ -45,10 +47,12 @@ from skerry.models.spec import ModelSpec
 from skerry.models.tuning import TunedSpec, merged
 from skerry.models.unread import check_all_is_read
 from skerry.objectives.choice import objective_of, summed_loss
+from skerry.objectives.rewards import rewards_of
 from skerry.parallel import device as devices
 from skerry.parallel.mesh import Mesh
 from skerry.parallel.parts import Part
 from skerry.parallel.world import open_world
+from skerry.run.answering import Answerer, answer_room, limits_of, stops_of
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +96,21 @@ def _data_defaults(saved: Checkpoint, own_data: bool) -> dict[str, object]:
     return data
 
 
+def _objective_to_score(trained: TrainedModel | None, named: set[str]) -> dict[str, object]:
+    """Only a run of DPO has a reference. Any other model is scored on the chosen answers of pairs."""
+    names_rewards = "objective.rewards" in named
+    own = taken_over(trained.saved.manifest.config.get("objective", {}) if trained else {}, names_rewards)
+    if "objective.reward_weights" not in named and names_rewards:
+        own.pop("reward_weights", None)
+    if names_rewards and "data.val" in named:  # Its rows need have no replies.
+        own |= {"name": "grpo", "beta": None, "best_by": None}
+    if "data.val" in named and (names_rewards or own["name"] == "grpo"):
+        own["val_prompts"] = sys.maxsize
+    if own["name"] == "dpo":  # The data may have no pairs.
+        del own["name"]
+    return own
+
+
 def _say_which_base(spec: ModelSpec, is_run: bool) -> None:
     if not isinstance(spec, TunedSpec):
         return
@@ -109,6 +128,17 @@ def _in_memory() -> Iterator[None]:
         raise RunError("the GPU has too little memory for this model. Free it, or use the CPU as the device.") from None
 
 
+def _stops_as_published(config: Config, inputs: Inputs) -> list[int]:
+    assert inputs.chat
+    return [inputs.chat.end_of_turn, *stop_ids(_generation_of(with_adapter_settings(config)))]
+
+
+def _generation_of(config: Config) -> dict[str, Any] | None:
+    sources = [ModelSource(config.lora.adapter)] if config.lora.adapter else []
+    sources.append(ModelSource(config.model.name, config.model.revision))
+    return next(filter(None, (source.json(GENERATION) for source in sources)), None)
+
+
 def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
     trained = place.trained()
     named = {key.replace("-", "_") for key, _ in flags}
@@ -121,9 +151,9 @@ def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
             defaults["compute"] = {"precision": "fp32"}
     else:
         defaults = place.settings()
-    # Only a run of DPO has a reference. Any other model is scored on the chosen answers of pairs.
-    beta = trained.saved.manifest.settings.objective.beta if trained else None
-    config = load_config(None, flags, defaults | {"objective": {} if beta else {"name": "likelihood"}})
+    objective = _objective_to_score(trained, named)
+    beta = objective.pop("beta", None)
+    config = load_config(None, flags, defaults | {"objective": objective})
     holds_out = bool(trained and config.data.val_fraction)  # Its validation data is a share of its training data.
     if not holds_out:
         if config.data.val is None:
@@ -151,7 +181,14 @@ def evaluate(place: ModelLocation, flags: Sequence[Flag]) -> EvalFields:
         if trained:
             trained.saved.fill(objective.state())
         sums = {name: summed_loss(model, objective, data.val_batches(name), world) for name in data.val_sets}
-        return scores(sums, data.val_bytes)
+        if not config.objective.rewards:
+            return scores(sums, data.val_bytes, rewards=None, by_reward=False)
+        step = trained.saved.step if trained else 0
+        stops = stops_of(trained.provenance) if trained else _stops_as_published(config, inputs)
+        limits = limits_of(config, data, stops, config.objective.max_tokens, answer_room(config, spec))
+        rewards = rewards_of(config.objective)
+        with closing(Answerer(config, model, world, data, rewards, limits, lambda: (step, step))) as answerer:
+            return scores(sums, data.val_bytes, answerer.validation(data.val_prompts), by_reward=False)
 
     with (
         _in_memory(),
@@ -229,13 +266,12 @@ def _on_the_host(place: ModelLocation) -> Loaded:
     else:
         config = with_adapter_settings(load_config(None, (), place.settings()))
         tokenizer = tokenizer_of_model(config)
-        if adapter := config.lora.adapter:
+        if config.lora.adapter:
             spec = model_spec(config, tokens_to_hold(config.model, tokenizer))
             check_all_is_read(spec)
             _say_which_base(spec, is_run=False)
             model = _assembled(spec, spec.files.hf_config(), partial(spec.initialise, seed=0), buffers={})
-            sources = [ModelSource(adapter), ModelSource(config.model.name, config.model.revision)]
-            generation = next(filter(None, (source.json(GENERATION) for source in sources)), None)
+            generation = _generation_of(config)
         else:
             model = _as_published(config)
     if generation:

@@ -36,7 +36,7 @@ def texts_in(data):
     decode = data.tokenizer.backend.decode
     found = []
     for batch in data.batches(np.arange(data.rows_per_epoch)):
-        own = batch.pairs.apart if batch.pairs else batch
+        own = batch.shared.apart if batch.shared else batch
         for start, stop in zip(own.all_bounds[:-1], own.all_bounds[1:], strict=True):
             inputs, targets = (values.flatten()[start:stop] for values in (own.inputs, own.targets))
             if (targets >= 0).any():
@@ -124,12 +124,12 @@ def test_a_row_with_shared_prompts_has_the_tokens_of_its_rows_apart(
     config = configure(own, {"data.seq_len": seq_len})
     with closing(open_data(config, World(), Inputs(config), 300, {})) as data:
         for batch in data.batches(np.arange(5)):
-            pairs, apart = batch.pairs, batch.pairs.apart
+            pairs, apart = batch.shared, batch.shared.apart
             is_target = batch.targets.flatten() >= 0
             assert is_target.sum() == (apart.targets >= 0).sum()
             for field in ("inputs", "targets", "positions", "answers"):
                 found = getattr(apart, field).flatten()[pairs.places]
                 assert found[is_target].equal(getattr(batch, field).flatten()[is_target])
-            assert batch.answers.flatten()[is_target].unique().tolist() == list(range(2 * pairs.count))
+            assert batch.answers.flatten()[is_target].unique().tolist() == list(range(pairs.answers))
             is_real = apart.is_real.flatten()
             assert batch.inputs.flatten()[pairs.sources][is_real].equal(apart.inputs.flatten()[is_real])

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from skerry.metrics.observer import Observer
 from skerry.parallel import device, world
 from skerry.run.guard import Guard
+from skerry.run.judges import LossJudge
 from tests.ranks import assembled, configure, on_ranks
 
 # What `configure` fixes for a CPU goes back to its default.
@@ -101,7 +102,8 @@ def take_step(run, step):
 
 def steady_step(run):
     """The Record of a step after those that warm up. It fails if anything compiles again."""
-    guard = Guard(run.config, run.data, run.stepper, Observer(run.config, run.world), None, [])
+    observer = Observer(run.config, run.world)
+    guard = Guard(run.config, LossJudge(run.config, run.data, run.stepper, observer, None), observer, [])
     # The results are held, as the log holds them, so that small tensors do not come back to the same addresses.
     results = []
 

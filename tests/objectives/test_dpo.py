@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from skerry.models.head import Head
 from skerry.models.network import fill_normal
-from skerry.objectives.dpo import choose_log_probs
+from skerry.objectives.log_probs import choose_log_probs
 from skerry.parallel.tensor import TensorParallel
 from tests.chats import TEMPLATE, chat_model, made_up_pairs, save_tokenizer, write_rows
 from tests.objectives.test_losses import problem

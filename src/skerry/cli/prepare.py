@@ -38,6 +38,7 @@ def main(argv: list[str]) -> int:
         metavar="N",
         help="print the first N documents, with targets marked",
     )
+    parser.add_argument("--prompts", action="store_true", help="read each row as a prompt, for GRPO")
     # Each key for reading a source is an option too, but for the two that act only in training.
     keys = [*(key for key in Reading.model_fields if key not in ("limit", "stream")), "chat_template", "chat_date"]
     for key in keys:
@@ -64,6 +65,7 @@ def main(argv: list[str]) -> int:
     given = [(f"data.{key}", getattr(args, key)) for key in keys if getattr(args, key) is not None]
     data = load_config(None, given + dotted, {"data": {"train": args.sources}}).data
 
+    from skerry.data.chat.formats import Wanted
     from skerry.data.chat.marking import Chat, templates_named
     from skerry.data.preparing import prepare, publish
     from skerry.data.preparing.preview import shown, surveyed
@@ -83,7 +85,8 @@ def main(argv: list[str]) -> int:
             raise InputError(f"{source.name} needs no preparing. Give it to data.train as it is.")
         if words := inputs.files_used(source):
             print(words, flush=True)
-    units = [unit for source in found for unit in prepare.units_of(source, source.files, chat, data.retries)]
+    wanted = Wanted.by("grpo" if args.prompts else None)
+    units = [unit for source in found for unit in prepare.units_of(source, source.files, chat, data.retries, wanted)]
     name = ", ".join(source.name for source in found[:5])
     for text in shown(units, args.show or 0, in_colour=sys.stdout.isatty()):
         print(text, end="\n\n", flush=True)

@@ -32,6 +32,12 @@ def _shown(name: str, value: Any) -> str:
     return f"{duration(value)} left" if name == "remaining_s" else f"{name} {value}"
 
 
+def _without_meaning(members: list[Mapping[str, Any]]) -> list[str]:
+    """A run that learns from rewards has no loss to speak of, and most others have no rewards."""
+    lacking = [name for name in ("reward", "val_reward") if all(member.get(name) is None for member in members)]
+    return lacking if "reward" in lacking else ["loss", "val_loss", "best_val_loss"]
+
+
 def main(argv: list[str]) -> int:
     parser = Parser("status", __doc__)
     parser.add_argument(
@@ -43,13 +49,15 @@ def main(argv: list[str]) -> int:
     if args.json:
         print(json.dumps(facts, indent=2))
         return 0
-    print("  ".join(_shown(name, value) for name, value in facts.items() if name not in _APART and value is not None))
+    hidden = _without_meaning(facts["members"])
+    shown = {name: value for name, value in facts.items() if name not in (*_APART, *hidden) and value is not None}
+    print("  ".join(_shown(name, value) for name, value in shown.items()))
     if problem := facts.get("problem"):
         print(printable(f"{problem[0].upper()}{problem[1:]}."))
     members = facts["members"]
     if members:
-        header = list(members[0])
-        rows = [list(member.values()) for member in members]
+        header = [name for name in members[0] if name not in hidden]
+        rows = [[value for name, value in member.items() if name not in hidden] for member in members]
         print(table([header, *rows]))
     else:
         print("No island has met here yet.")

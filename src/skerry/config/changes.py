@@ -31,6 +31,7 @@ ORDER = (
 """The settings to look at for why the data's fingerprint has changed."""
 MERGING = ("inner_steps", "outer", "codec", "coarseness", "topk", "fragments", "delay")
 """How the keys of `diloco` begin that islands must agree on."""
+_OF_GRPO = tuple(f"objective.{key}" for key in ("rewards", "reward_weights", "group_size", "max_tokens", "temperature"))
 _WATCHING = ("optim.max_skipped", "optim.spike_steps", "optim.on_divergence")
 
 
@@ -60,6 +61,8 @@ def recipe(sections: Sections) -> dict[str, object]:
     """The settings that decide what a model learns from given rows."""
     starts: tuple[str, ...] = ("optim.", "objective.beta", "data.batch_size", "data.doc_mask", "lora.dropout")
     starts += tuple(f"diloco.{start}" for start in MERGING)
+    if sections.get("objective", {}).get("name") == "grpo":
+        starts += _OF_GRPO
     return {key: value for key, value in dotted(sections).items() if key.startswith(starts) and key not in _WATCHING}
 
 

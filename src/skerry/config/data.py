@@ -13,6 +13,7 @@ Format = Literal[
     "text", "json", "csv", "parquet", "arrow", "chat", "mnist", "bin", "nanogpt", "zeroband", "megatron", "npy"
 ]
 
+DocumentKind = Literal["pairs", "prompts", "other"]
 USUAL_SEQ_LEN = 1024
 
 

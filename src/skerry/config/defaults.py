@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from skerry.config.changes import Sections, dotted, sections_of
+from skerry.config.data import DocumentKind
 from skerry.config.objective import USUAL_BETA
 from skerry.config.schema import Config
 from skerry.errors import InputError
@@ -22,7 +23,7 @@ _BALANCE_LOSS = 0.001
 _FINE_TUNING_LR = 1e-4
 _WIDTH_OF_THAT_LR = 576
 _LORA_FACTOR = 10
-_DPO_FACTOR = 0.1
+_FACTORS: dict[str | None, float] = {"dpo": 0.1, "grpo": 0.1}
 _CHOOSABLE = (
     *("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction"),  # By `data.sampling.sizing`.
     *(f"optim.{key}" for key in AMONG_ISLANDS["muon"]),
@@ -32,7 +33,7 @@ _CHOOSABLE = (
 def _fine_tuning(config: Config, dim: int) -> dict[str, object]:
     # Adam moves each weight by about the learning rate, and a wider layer sums more of those moves.
     lr = _FINE_TUNING_LR * min(1.0, _WIDTH_OF_THAT_LR / dim) * (_LORA_FACTOR if config.lora.rank else 1)
-    lr *= _DPO_FACTOR if config.objective.name == "dpo" else 1
+    lr *= _FACTORS.get(config.objective.name, 1)
     # Muon harms a model that was pretrained with Adam, but one who sets its keys means to use it.
     means_muon = {"momentum", "nesterov", "muon_steps"} & set(config.optim.changed())
     return {
@@ -73,10 +74,17 @@ def with_defaults_of_its_run(
     return _with_optim(config, among_islands) if config.diloco.has_islands else config
 
 
-def with_objective(config: Config, has_pairs: bool) -> Config:
-    """That which suits the data."""
+def with_objective(config: Config, kind: DocumentKind) -> Config:
+    """That which suits the data's documents."""
     name = config.objective.name
-    if not has_pairs:
+    if (kind == "prompts") != (name == "grpo"):
+        raise InputError(
+            "GRPO needs prompts, and this data is tokenised as something else. Train on the files that have them, or "
+            "on what `skerry prepare --prompts` makes of those."
+            if name == "grpo"
+            else "the data was prepared as prompts, which only GRPO trains on. Set objective.name = 'grpo'."
+        )
+    if kind == "other":
         if name == "dpo" or config.objective.beta:
             raise InputError(
                 "DPO needs preference pairs, and the data has no `chosen` and `rejected` columns. Name them, as in "
@@ -88,16 +96,24 @@ def with_objective(config: Config, has_pairs: bool) -> Config:
             "the data was prepared as preference pairs, and objective.name is 'likelihood'. To learn the chosen "
             """answers alone, prepare it again with --columns '{completion = "chosen"}'."""
         )
-    unusable = {
+    unusable: dict[str, object] = {
         "optim.z_loss": config.optim.z_loss,
         "compute.loss = 'compiled'": config.compute.loss == "compiled",
         "data.doc_mask = false": config.data.pack and not config.data.doc_mask,
     }
+    if name == "grpo":
+        unusable |= {
+            "data.pack = false": not config.data.pack,
+            "data.val_tokens": config.data.val_tokens,
+            "data.loss_on": config.data.loss_on,
+            "data.overlong": config.data.overlong != "cut",
+        }
+    objective = "GRPO" if name == "grpo" else "DPO, which the data's preference pairs call for"
     for setting, is_set in unusable.items():
         if is_set:
-            raise InputError(
-                f"{setting} does not work with DPO, which the data's preference pairs call for. Remove it."
-            )
+            raise InputError(f"{setting} does not work with {objective}. Remove it.")
+    if name == "grpo":
+        return config
     return config.replace(objective={"name": "dpo", "beta": config.objective.beta or USUAL_BETA})
 
 

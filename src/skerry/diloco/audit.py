@@ -6,6 +6,7 @@ It is plain arithmetic on losses. Every rank sees the same ones, and so all deci
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from skerry.arithmetic import ceil_div
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.records import Rollback, Verdict
 from skerry.errors import AtFault
@@ -32,6 +33,10 @@ class Checks:
     """Has the loop take its present losses for ordinary ones."""
     is_noise: bool | None
     """Of the island's data."""
+    steps_apart: int = 1
+    """Without cause, it looks once a round, but no more often than this."""
+    symptom: Callable[[], str] | None = None
+    """What the latest loss stands for, if it is not one that users know."""
 
 
 class Audit:
@@ -57,6 +62,11 @@ class Audit:
         self._sound = header.records
         self._sound_loss = self._loss = self._checks.loss() if self._checks else 0.0
 
+    def is_due(self, merge: int, header: Header) -> bool:
+        """Whether a merge of this number is one to look at."""
+        rounds = ceil_div(self._checks.steps_apart, header.in_force.inner_steps) if self._checks else 1
+        return merge % (rounds * header.fragments) == 0
+
     def fault(self, is_due: bool) -> str | None:
         """Why the update that is about to be sent should not be merged. It looks if that is due, or there is cause."""
         checks = self._checks
@@ -68,6 +78,8 @@ class Audit:
         if loss <= self._loss + max(_LEAST_HARM, _HARMFUL_PART * self._loss):
             self.gain = round(self._loss - loss, 4)
             return None
+        if checks.symptom:
+            return f"after its training {checks.symptom()}"
         return f"its training has raised its own loss from {self._loss:.3g} to {loss:.3g}"
 
     def note_global_weights(self) -> None:

@@ -12,6 +12,7 @@ from skerry.checkpoint.format.manifest import Provenance
 from skerry.checkpoint.load.provenance import find_base
 from skerry.config.changes import LENGTH, MERGING, by_section, dotted, sections_of
 from skerry.config.data import DataConfig, Reading, SourceConfig
+from skerry.config.objective import taken_over
 from skerry.data.sources.folders import Role
 from skerry.data.sources.lookups import pin_of
 from skerry.diloco.log.records import Invitation
@@ -37,7 +38,6 @@ _SHARED = (
     "model.",
     "lora.dropout",
     "data.",
-    "objective.",
     "optim.",
     *(f"diloco.{start}" for start in (*MERGING, "grace", "stall_timeout")),
 )
@@ -182,7 +182,10 @@ def settings_from(
         taken = {
             key: value for key, value in taken.items() if not (key.startswith("optim.") and key in provenance.chosen)
         }
-    taken.setdefault("objective.name", "likelihood")
+    objective = invitation.config.get("objective", {})
+    taken |= dotted({"objective": taken_over(objective, names_rewards="objective.rewards" in given)})
+    if objective.get("best_by") == "reward" and "objective.best_by" not in taken:
+        taken.pop("run.patience", None)
     taken |= {key: value for key, value in invitation.model.items() if key.startswith("lora.")}
     if "lora.rank" in taken:
         taken.setdefault("lora.train_tokens", [])

@@ -90,8 +90,9 @@ def island_of(
     went_back_at: float,
     checks: Checks | None = None,
     is_reopened: bool = False,
+    rewards: str | None = None,
 ) -> Island:
-    """Collective."""
+    """`rewards` is their fingerprint. Collective."""
     spec = model.spec
     diloco = config.diloco
     if codec_of(diloco).name == "entropy":
@@ -117,7 +118,7 @@ def island_of(
     )
     tokenizer = data.tokenizer.fingerprint if data.tokenizer else None
     wish = Wish(
-        settings=settings_of(config, spec.describe(), tokenizer, provenance.frozen, provenance.reference),
+        settings=settings_of(config, spec.describe(), tokenizer, provenance.frozen, provenance.reference, rewards),
         recipe=recipe_of(config, data.fingerprint, provenance.first_weights),
         went_back_at=went_back_at,
         may_replace=diloco.store_is_reused,

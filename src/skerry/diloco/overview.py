@@ -34,6 +34,8 @@ class IslandStatus(TypedDict):
     step: int | None
     loss: float | None
     val_loss: float | None
+    reward: float | None
+    val_reward: float | None
     epochs: float | None
     """The merged passes over its data, by all the islands that have the same."""
     tokens_per_s: int | None
@@ -55,9 +57,11 @@ class StoreStatus(TypedDict):
     """Over all the run's data."""
     done: bool
     val_loss: float | None
+    val_reward: float | None
     val_step: int | None
-    """Both of the latest validation."""
+    """All of the latest validation."""
     best_val_loss: float | None
+    """In a run that goes by its rewards, it is minus the reward."""
     best_step: int | None
     remaining_s: int | None
     """None while no island is at work, and at the end."""
@@ -112,6 +116,8 @@ def _island_status(heartbeat: Heartbeat, member: Member | None, header: Header) 
         step=step.get("step"),
         loss=_rounded(step.get("loss"), 4),
         val_loss=_rounded(_latest(heartbeat.news, "eval").get("val_loss"), 4),
+        reward=_rounded(step.get("reward"), 4),
+        val_reward=_rounded(_latest(heartbeat.news, "eval").get("reward"), 4),
         epochs=_epochs(header, heartbeat.name),
         tokens_per_s=_rounded(step.get("tokens_per_s")),
         heard_s_ago=round(age, 1),
@@ -166,6 +172,7 @@ def status_of(store: Store) -> StoreStatus:
         epochs=_epochs(header),
         done=header.done and not awaited,
         val_loss=_rounded(validation.get("val_loss"), 4),
+        val_reward=_rounded(validation.get("reward"), 4),
         val_step=validation.get("step"),
         best_val_loss=round(best.loss, 4) if best else None,
         best_step=best.step if best else None,

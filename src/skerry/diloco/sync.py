@@ -278,7 +278,7 @@ class DilocoSync:
         if is_last and schedule.header.step < self.steps and self._island.checks:
             with self.global_weights():
                 self._audit.note_global_weights()
-        fault = self._audit.fault(is_due=schedule.next_merge % fragments == 0 or is_last)
+        fault = self._audit.fault(is_due=self._audit.is_due(schedule.next_merge, schedule.header) or is_last)
         sent = self._next_offer(fault)
         transit = self._local.start_reading(sent.fragment, fragments)
         if self._island.config.diloco.delay_rule == "zeroband":  # It trains on from the global weights.
@@ -303,7 +303,8 @@ class DilocoSync:
         else:
             self._local.add(flight.transit, sent.fragment, len(self._schedule.fragments))
         self._rounds.write(settled.round, self._thread.waited_seconds, self.inner_steps)
-        self._audit.landed(settled.header, is_due=sent.fragment == 0 or self.done)
+        header = settled.header
+        self._audit.landed(header, is_due=self._audit.is_due(header.merges - 1, header) or self.done)
         if self.done and self._audit.verdict and self._audit.verdict.harmed:
             self._appeal()
 

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from skerry.checkpoint.load.choosing import validation_losses
+from skerry.checkpoint.load.choosing import validations
 from skerry.checkpoint.load.trained import TrainedModel
 from skerry.models.hub import CARD, HUB_ID
 from skerry.models.tuning import TunedSpec
@@ -36,10 +36,16 @@ def _facts(model: TrainedModel) -> dict[str, str]:
     facts["Tokens, with padding"] = f"{manifest.sync.run_tokens:,}"
     facts["Sequence length"] = f"{manifest.settings.data.seq_len:,}"
     facts["Optimizer"] = f"{optim.name}, with a peak learning rate of {optim.lr:g}"
-    losses = validation_losses(model.saved.path)
-    if model.saved.step in losses:
-        before = f", from {losses[0]:.4f} at the start" if 0 in losses else ""
-        facts["Validation loss"] = f"{losses[model.saved.step]:.4f}{before}"
+    objective = manifest.settings.objective
+    if objective.name == "dpo":
+        facts["Objective"] = f"DPO, with a beta of {objective.beta:g}"
+    elif objective.name == "grpo":
+        facts["Objective"] = f"GRPO, with {objective.group_size} answers to each prompt"
+        del facts["Tokens, with padding"]
+    scores = validations(model.saved.path)
+    if own := scores.get(model.saved.step):
+        before = f", from {scores[0].shown} at the start" if 0 in scores else ""
+        facts[own.name.capitalize()] = own.shown + before
     return facts
 
 

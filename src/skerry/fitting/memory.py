@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
 from skerry.config.compute import Precision
+from skerry.config.objective import WAYS_APART
 from skerry.fitting.host import BF16, FP32, reference_bytes, weight_bytes
 from skerry.models.on_host import bytes_on_host, streamed_bytes
 from skerry.models.spec import ModelSpec
@@ -21,6 +22,7 @@ _BYTES_PER_PLAIN_LOGIT = 3 * FP32
 _USABLE_SHARE = 0.92
 # The tests hold a planned peak within this factor of the real one.
 _LARGEST_ERROR = 1.15
+_MOST_AT_ONCE = 256
 
 DeviceUse = Literal["weights", "gradients", "optimizer", "gathered weights", "activations", "loss", "peak"]
 
@@ -62,6 +64,8 @@ class Work(NamedTuple):
 def work_of(config: Config, mesh: Mesh) -> Work:
     rows = ceil_div(config.data.batch_size, mesh.data_size)
     micro_batch_rows = min(config.data.micro_batch_size or rows, rows)
+    if config.objective.name == "grpo":  # At most, since a row may hold several answers.
+        rows *= config.objective.group_size
     return Work(ceil_div(rows, micro_batch_rows), micro_batch_rows * config.data.seq_len // mesh.cp)
 
 
@@ -149,8 +153,9 @@ class Footprint:
             split = 2 * spec.dim + attention + 3 * ffn + normed_heads
         if mesh.cp > 1:
             split += spec.attention_width  # Attention's output, both by heads and by tokens.
-        if config.objective.name == "dpo":
-            split += attention + spec.attention_width  # Attention has each row twice.
+        if config.objective.shares_prompts:  # Attention has each row several times.
+            ways = WAYS_APART if config.objective.name == "grpo" else 2
+            split += (ways - 1) * (attention + spec.attention_width)
         experts = self._experts(mesh) if expert else _Activations(0, 0)
         # The norms' outputs are gathered whole under TP, but before experts. All else is split.
         whole_block = (1 if expert else 2) * spec.dim + (split + experts.kept) / mesh.tp
@@ -210,6 +215,20 @@ class Footprint:
         blocks, embedding = config.parallel.host_blocks, config.parallel.host_embedding
         slots = sorted(streamed_bytes(self.spec, blocks, self.device.element))[-2:]
         return bytes_on_host(self.spec, blocks, embedding, self.device.element) - len(slots) * max(slots, default=0)
+
+    def answers_at_once(self, config: Config, mesh: Mesh, tokens: int) -> int:
+        """As many of so many `tokens` as fit the memory that a step's gradients and activations leave meanwhile."""
+        spec = self.spec
+        widths = self._widths
+        memory = self.memory(config, mesh)
+        spare = self.device.usable - memory["weights"] - memory["optimizer"] - memory["gathered weights"]
+        keys_and_values = max(widths.attention - 2 * spec.attention_width, spec.attention_width / 4)
+        # One block at a time works on the prompts, and holds a second copy of its cache while that grows.
+        working = widths.attention + 3 * (widths.ffn or widths.expert * spec.experts_per_token) + 4 * spec.dim
+        by_token = self.device.element * ((spec.layers + 1) * keys_and_values + working)
+        an_answer = (tokens * by_token + 4 * FP32 * spec.vocab_size) / mesh.tp
+        fitting = max(1, min(_MOST_AT_ONCE, int((spare - self._decoded_bytes) / an_answer)))
+        return 1 << fitting.bit_length() - 1  # So that a little more or less free memory seldom changes it.
 
     def choices(self, config: Config, mesh: Mesh) -> MemoryChoices:
         device = self.device

@@ -18,7 +18,7 @@ METRICS = "metrics.jsonl"
 MAX_LINE_BYTES = 1 << 24
 _MENDED_TAIL_BYTES = 1 << 20
 # The kinds of work that a step line splits its time into, each as a field NAME_s.
-SPLIT = ("data", "forward", "backward", "optimizer", "merge", "checkpoint", "eval", "other")
+SPLIT = ("data", "sample", "reward", "forward", "backward", "optimizer", "merge", "checkpoint", "eval", "other")
 
 Event = dict[str, Any]
 """A line as it is read, which may hold anything. `fields.py` has the types of what is written."""

@@ -89,7 +89,21 @@ class Preferences(TypedDict, total=False):
     rejected_log_prob: float
 
 
-class Progress(Preferences):
+class Rollouts(TypedDict, total=False):
+    """Under GRPO. `batch.Outcome` describes most of them."""
+
+    reward: float
+    rewards: dict[str, float]
+    answer_tokens: float
+    cut_off: float
+    flat_groups: float
+    entropy: float
+    mismatch: float
+    """The mean difference between a token's log-probabilities in the sampler and in training."""
+    answers_per_s: float
+
+
+class Progress(Preferences, Rollouts):
     """The steps since the line before. `loss`, `perplexity` and `grad_norm` are those of the last one."""
 
     loss: float
@@ -113,6 +127,8 @@ class TimeSplit(TypedDict):
 
     step_s: float
     data_s: float
+    sample_s: float
+    reward_s: float
     forward_s: float
     backward_s: float
     optimizer_s: float
@@ -165,11 +181,28 @@ class StepFields(Training, IslandMeasures, ExpertLoad):
     """The passes made over each source."""
 
 
-class Scores(Preferences):
+class RewardScores(TypedDict, total=False):
+    """Of greedy answers to the validation prompts, in a run with rewards."""
+
+    reward: float
+    rewards: dict[str, float]
+    reward_sets: dict[str, float]
+    """The reward on each source, by its name."""
+    prompts: int
+    answer_tokens: float
+    cut_off: float
+    scored_by: str
+    """The rewards' fingerprint."""
+    best_by: str
+    """Set if the best checkpoint goes by the `reward`."""
+
+
+class Scores(Preferences, RewardScores):
     val_loss: float
+    """Under GRPO it is minus the reward."""
     val_perplexity: float | None
     targets: int
-    """What the loss is a mean over. Under DPO those are pairs."""
+    """What the loss is a mean over. Under DPO those are pairs, and under GRPO prompts."""
     bits_per_byte: NotRequired[float]
     sets: dict[str, float]
     """The loss on each source, by its name."""

@@ -1,5 +1,7 @@
 """Events as the lines that a terminal shows."""
 
+from collections.abc import Mapping
+
 from skerry.metrics.events import Event
 from skerry.metrics.fields import EvalFields, FitFields, ReadyFields, Sample, StepFields
 from skerry.text import MIB, count, duration, fixed, printable, size_of
@@ -9,16 +11,34 @@ _NOTABLE_LAG_SECONDS = 0.01
 _NOTABLE_LAG_SHARE = 0.15
 
 
+def _rewards(line: StepFields | EvalFields | Event, brief: bool = False) -> str:
+    words = f"reward {fixed(line['reward'], 3)}"
+    if brief:
+        return words
+    if len(line["rewards"]) > 1:
+        words += " " + _by_name(line["rewards"], digits=3)
+    return f"{words}  {line['answer_tokens']:.0f} tokens an answer  cut off {line['cut_off']:.0%}"
+
+
+def _by_name(values: Mapping[str, float], digits: int) -> str:
+    return f"({', '.join(f'{printable(name)} {fixed(value, digits)}' for name, value in values.items())})"
+
+
 def step_status(line: StepFields, brief: bool) -> str:
     """A `brief` status fits beside a progress bar."""
-    parts = [f"loss {fixed(line['loss'])}"]
+    has_rewards = "reward" in line
+    parts = [_rewards(line, brief) if has_rewards else f"loss {fixed(line['loss'])}"]
     if "accuracy" in line:
         parts.append(f"accuracy {fixed(line['accuracy'], 2)}")
+    if has_rewards and not brief:
+        parts.append(f"flat groups {line['flat_groups']:.0%}  entropy {fixed(line['entropy'], 2)}")
     if not brief:
         parts.append(f"grad {fixed(line['grad_norm'], 3)}")
         parts.append(f"lr {line['lr']:.2e}")
-    parts.append(f"{count(line['tokens_per_s'])} tokens/s")
-    if "mfu" in line:
+    parts.append(
+        f"{line['answers_per_s']:,.1f} answers/s" if has_rewards else f"{count(line['tokens_per_s'])} tokens/s"
+    )
+    if "mfu" in line and not has_rewards:
         parts.append(f"MFU {line['mfu']:.0%}")
     if not brief:
         parts.append(size_of(line["peak_mib"] * MIB))
@@ -35,7 +55,17 @@ def step_status(line: StepFields, brief: bool) -> str:
 
 
 def eval_status(line: EvalFields | Event) -> str:
-    parts = [f"step {line['step']}", f"validation loss {fixed(line['val_loss'])}"]
+    has_loss = not ("reward" in line and line["val_perplexity"] is None and "accuracy" not in line)
+    parts = [f"step {line['step']}", *(_losses(line) if has_loss else [])]
+    if "reward" in line:
+        parts.append(f"validation {_rewards(line)}  {line['prompts']:,} prompts")
+        if len(line["reward_sets"]) > 1:
+            parts.append(_by_name(line["reward_sets"], digits=3))
+    return "  ".join(parts)
+
+
+def _losses(line: EvalFields | Event) -> list[str]:
+    parts = [f"validation loss {fixed(line['val_loss'])}"]
     if "accuracy" in line:
         parts.append(f"accuracy {fixed(line['accuracy'], 3)}  margin {fixed(line['margin'], 3)}")
         chosen, rejected = fixed(line["chosen_log_prob"], 1), fixed(line["rejected_log_prob"], 1)
@@ -46,8 +76,8 @@ def eval_status(line: EvalFields | Event) -> str:
         parts.append(f"{fixed(line['bits_per_byte'], 3)} bits/byte")
     sets = line.get("sets", {})
     if len(sets) > 1:
-        parts.append(f"({', '.join(f'{printable(name)} {fixed(loss)}' for name, loss in sets.items())})")
-    return "  ".join(parts)
+        parts.append(_by_name(sets, digits=4))
+    return parts
 
 
 def sample_status(step: int, sample: Sample) -> str:

@@ -3,13 +3,13 @@
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, cast
 
 import torch
 
-from skerry.batch import StepBatches
-from skerry.metrics.fields import Preferences, Progress, Scores, Utilisation
+from skerry.batch import Outcome, StepBatches
+from skerry.metrics.fields import Preferences, Progress, RewardScores, Rollouts, Scores, Utilisation
 from skerry.models.spec import ModelSpec
 from skerry.objectives.objective import Sums
 
@@ -49,6 +49,7 @@ class Meter:
     def _begin_interval(self, now: float) -> None:
         self._since = now
         self._scalars: list[Mapping[str, torch.Tensor]] = []
+        self._outcomes: list[Outcome] = []
         self._tokens = 0
         self._targets = 0
         self._attended = 0
@@ -56,6 +57,7 @@ class Meter:
     def add(self, scalars: Mapping[str, torch.Tensor], batches: StepBatches) -> None:
         """`scalars` are a step's `loss`, its `grad_norm`, and any measures of its objective."""
         self._scalars.append(scalars)
+        self._outcomes += [batches.outcome] if batches.outcome else []
         self._tokens += batches.tokens
         self._targets += batches.targets
         self._attended += batches.attended
@@ -82,6 +84,8 @@ class Meter:
             remaining_s=round(remaining, 1),
         )
         progress |= _means({name: sum(values) for name, values in measures.items()}, count)
+        if self._outcomes:
+            progress |= _rollouts(self._outcomes, interval.seconds)
         skipped = sum(not math.isfinite(loss + norm) for loss, norm in zip(losses, norms, strict=True))
         if skipped:
             progress["skipped"] = skipped
@@ -104,11 +108,44 @@ def _means(sums: Mapping[str, float], count: int) -> Preferences:
     return cast(Preferences, {name: _six_figures(total / max(count, 1)) for name, total in sums.items()})
 
 
-def scores(sums: Mapping[str, Sums], text_bytes: int) -> Scores:
-    """The fields of a validation, from each source's sums.
+def _mean_of_known(values: Iterable[float]) -> float:
+    known = list(filter(math.isfinite, values))
+    return _six_figures(sum(known) / len(known)) if known else math.nan
 
-    Bits per byte need the length of the text, which token files do not give.
-    """
+
+def _rollouts(outcomes: list[Outcome], seconds: float) -> Rollouts:
+    labels = dict.fromkeys(label for own in outcomes for label in own.rewards)
+    return Rollouts(
+        reward=_mean_of_known(own.reward for own in outcomes),
+        rewards={label: _mean_of_known(own.rewards.get(label, math.nan) for own in outcomes) for label in labels},
+        answer_tokens=_mean_of_known(own.answer_tokens for own in outcomes),
+        cut_off=_mean_of_known(own.cut_off for own in outcomes),
+        flat_groups=_mean_of_known(own.flat_groups for own in outcomes),
+        entropy=_mean_of_known(own.entropy for own in outcomes),
+        answers_per_s=_six_figures(sum(own.answers for own in outcomes) / seconds),
+    )
+
+
+def scores(sums: Mapping[str, Sums], text_bytes: int, rewards: RewardScores | None, by_reward: bool) -> Scores:
+    """The fields of a validation. Under GRPO there are no `sums`."""
+    if rewards is None:
+        return _losses(sums, text_bytes)
+    if by_reward:
+        rewards = rewards | RewardScores(best_by="reward")
+    if sums:
+        return {**_losses(sums, text_bytes), **rewards}
+    sets = {name: -reward for name, reward in rewards["reward_sets"].items()}
+    return {
+        "val_loss": -rewards["reward"],
+        "val_perplexity": None,
+        "targets": rewards["prompts"],
+        "sets": sets,
+        **rewards,
+    }
+
+
+def _losses(sums: Mapping[str, Sums], text_bytes: int) -> Scores:
+    """From each source's sums. Bits per byte need the length of the text, which token files do not give."""
     loss_sum = sum(own.loss for own in sums.values())
     terms = sum(own.terms for own in sums.values())
     measures: Counter[str] = Counter()

@@ -21,7 +21,16 @@ from skerry.metrics import experts, ranks, startup
 from skerry.metrics.console import Console
 from skerry.metrics.diagnostics import Diagnostics
 from skerry.metrics.events import METRICS, Counters, Event, EventFile, plain
-from skerry.metrics.fields import EvalFields, FitFields, RankMeasures, ReadyFields, Sample, StepFields, Training
+from skerry.metrics.fields import (
+    EvalFields,
+    FitFields,
+    RankMeasures,
+    ReadyFields,
+    RewardScores,
+    Sample,
+    StepFields,
+    Training,
+)
 from skerry.metrics.lines import eval_status, sample_status, startup_summary
 from skerry.metrics.meter import Meter, scores
 from skerry.metrics.profilers import Profilers
@@ -222,6 +231,8 @@ class Observer:
         if self._first_step or last or due:
             self._first_step = False
             self._log(step, steps, lr, counters)
+            if batches.outcome and batches.outcome.best:
+                self.event("answers", step=step, best=batches.outcome.best, worst=batches.outcome.worst)
         if self._diagnostics:
             self._diagnostics.stepped(step, batches)
         self._profilers.step(before, step)
@@ -251,9 +262,10 @@ class Observer:
         self.event("step", **line)
         self._console.logged(line)
 
-    def evaluated(self, step: int, sums: Mapping[str, Sums]) -> EvalFields:
+    def evaluated(self, step: int, sums: Mapping[str, Sums], rewards: RewardScores | None = None) -> EvalFields:
         """Records a validation, given each source's sums."""
-        line: EvalFields = {"step": step, **scores(sums, self._data.val_bytes)}
+        by_reward = self._config.objective.goes_by_reward
+        line: EvalFields = {"step": step, **scores(sums, self._data.val_bytes, rewards, by_reward)}
         self.event("eval", **line)
         self._console.say(eval_status(line))
         return line

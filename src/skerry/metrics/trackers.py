@@ -20,13 +20,14 @@ from skerry.config import Config, dump_config
 from skerry.config.changes import sections_of
 from skerry.errors import InputError
 from skerry.metrics.events import Event
-from skerry.metrics.fields import Sample
+from skerry.metrics.fields import Preferences, Rollouts, Sample
 
 log = logging.getLogger(__name__)
 _BACKLOG = 10_000
 """The most events that wait for one tracker. Later ones are dropped."""
 _PREFIXES = {"step": "", "eval": "", "round": "round/", "diagnostics": "", "save": "checkpoint/"}
 """The events whose numbers trackers get, and what goes before the names of their fields."""
+_ALSO_OF_STEPS = {*Preferences.__annotations__, *Rollouts.__annotations__}
 
 
 class Tracker(Protocol):
@@ -234,6 +235,8 @@ def _require(module: str, why: str) -> None:
 def _give(tracker: Tracker, event: Event) -> None:
     if event["event"] in _PREFIXES:
         fields = {key: value for key, value in event.items() if key not in ("step", "time")}
+        if event["event"] == "eval":
+            fields = {f"val_{key}" if key in _ALSO_OF_STEPS else key: value for key, value in fields.items()}
         flat = _flat(fields, _PREFIXES[event["event"]])
         tracker.log(event["step"], {key: value for key, value in flat if type(value) in (int, float)})
     elif hasattr(tracker, "log_samples"):

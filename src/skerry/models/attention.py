@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from skerry.arithmetic import round_up
 from skerry.batch import Batch
 from skerry.config import Config
 from skerry.errors import InputError
@@ -21,6 +22,7 @@ from skerry.parallel.device import is_nvidia, sent_to
 
 # Hopper and the large Blackwells have 227 KiB. An A100 has 163, and a 3090, 4090, 5090, L4 or A10 has 99.
 _SHARED_BYTES_FOR_WIDE_HEADS = 200 << 10
+_CACHE_GROWTH = 64
 
 
 def kernel_width(width: int) -> int:
@@ -106,28 +108,49 @@ class Sdpa(Attention):
         )
 
 
-class Cached(Sdpa):
-    """For one block, and passes that each go on from the last. Every row is one document, and all are as long."""
+class Cached(Attention):
+    """For one block, and passes that each go on from the last. Every row is one document, after any padding."""
 
-    def __init__(self, dtype: torch.dtype, window: int | None) -> None:
-        super().__init__(seq_len=0, masked=False, dtype=dtype, takes_groups=False)
+    def __init__(self, window: int | None) -> None:
+        super().__init__(seq_len=0, masked=False)
         self.window = window
-        self._past: list[torch.Tensor] = []
+        self._length = 0
+        self._past: torch.Tensor | None = None
+        """[2, rows, heads, room, width]: the keys and the values."""
 
     def documents(self, batch: Batch) -> Any:
-        return len(batch.inputs)
+        """For an instance that serves no block."""
+        new = batch.inputs.shape[1]
+        self._length += new
+        columns = torch.arange(self._length, device=batch.positions.device)
+        behind = columns[-new:, None] - columns
+        return ((behind >= 0) & (behind <= self._reach(batch)[:, :, None]))[:, None]
+
+    def keep_rows(self, rows: torch.Tensor) -> None:
+        assert self._past is not None
+        self._past = self._past.index_select(1, rows)
+
+    def _with_past(self, k: torch.Tensor, v: torch.Tensor, length: int) -> torch.Tensor:
+        first = length - k.shape[2]
+        if self._past is None or self._past.shape[3] < length:
+            grown = k.new_empty(2, *k.shape[:2], round_up(length, _CACHE_GROWTH), k.shape[3])
+            if self._past is not None:
+                grown[:, :, :, :first] = self._past[:, :, :, :first]
+            self._past = grown
+        self._past[:, :, :, first:length] = torch.stack([k, v])
+        return self._past[:, :, :, :length]
 
     def by_tokens(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any, scale: float
     ) -> torch.Tensor:
-        q, k, v = (t.unflatten(0, (documents, -1)).transpose(1, 2) for t in (q, k, v))
-        if self._past:
-            k, v = (torch.cat(pair, dim=2) for pair in zip(self._past, (k, v), strict=True))
-        self._past = [k, v]
-        columns = torch.arange(k.shape[2], device=q.device)
-        behind = columns[-q.shape[2] :, None] - columns
-        visible = (behind >= 0) & (behind < (self.window or len(columns)))
-        return self.by_rows(q, k, v, visible, scale).transpose(1, 2).flatten(0, 1)
+        rows, _, new, length = documents.shape
+        q, k, v = (t.unflatten(0, (rows, new)).transpose(1, 2) for t in (q, k, v))
+        k, v = self._with_past(k, v, length)
+        if new == 1:  # A group's heads then pass for one head's tokens, and the cache is not copied for each.
+            grouped = q.reshape(rows, k.shape[1], -1, q.shape[3])
+            return F.scaled_dot_product_attention(grouped, k, v, documents, scale=scale).flatten(1, 2)
+        k, v = _ungrouped(k, q.shape[1]), _ungrouped(v, q.shape[1])
+        return F.scaled_dot_product_attention(q, k, v, documents, scale=scale).transpose(1, 2).flatten(0, 1)
 
 
 class Math(Attention):
@@ -224,16 +247,16 @@ class Slices(Attention):
 
 
 class SharedPrompts(Attention):
-    """Any kernel on preference pairs. Each answer gets a copy of its prompt's queries, keys and values."""
+    """Any kernel on answers that share a prompt. Each gets a copy of the prompt's queries, keys and values."""
 
     def __init__(self, kernel: Attention) -> None:
         super().__init__(kernel.seq_len, kernel.masked, kernel.window)
         self._kernel = kernel
 
     def documents(self, batch: Batch) -> Any:
-        if batch.pairs is None:
+        if batch.shared is None:
             return self._kernel.documents(batch), None, None
-        return self._kernel.documents(batch.pairs.apart), batch.pairs.sources, batch.pairs.places
+        return self._kernel.documents(batch.shared.apart), batch.shared.sources, batch.shared.places
 
     def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, documents: Any) -> torch.Tensor:
         own, sources, places = documents
@@ -268,7 +291,7 @@ def choose_attention(
 ) -> Attention:
     """For heads of this width."""
     kernel = _kernel_for(config, width, window, device, dtype, compiled)
-    return SharedPrompts(kernel) if config.objective.name == "dpo" else kernel
+    return SharedPrompts(kernel) if config.objective.shares_prompts else kernel
 
 
 def _kernel_for(

@@ -87,10 +87,42 @@ class Head:
         real = targets >= 0
         return LogProbs((picked - log_sums) * real, log_sums * real)
 
-    def likeliest(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
-        """Each token's likeliest successor. The head may have more rows than the tokenizer has `tokens`."""
-        first = self.tp.span(self.vocab_size).first
+    def at_temperature(self, hidden: torch.Tensor, temperature: float) -> tuple[torch.Tensor, "Head"]:
+        """The hidden states and the head whose logits are these over `temperature`."""
+        if temperature == 1:
+            return hidden, self
+        bias = None if self.bias is None else self.bias / temperature
+        return hidden / temperature, replace(self, bias=bias, softcap=self.softcap and self.softcap / temperature)
+
+    def _logits_of(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
+        """The head may have more rows than the tokenizer has `tokens`."""
         logits = self.logits(hidden)
-        logits[:, max(0, tokens - first) :] = -torch.inf
-        best, ids = logits.max(1)
+        logits[:, max(0, tokens - self.tp.span(self.vocab_size).first) :] = -torch.inf
+        return logits
+
+    def likeliest(self, hidden: torch.Tensor, tokens: int) -> torch.Tensor:
+        """Each token's likeliest successor."""
+        first = self.tp.span(self.vocab_size).first
+        best, ids = self._logits_of(hidden, tokens).max(1)
         return self.tp.max(torch.where(best == self.tp.max(best), ids + first, 0).float()).long()
+
+    def drawn(self, hidden: torch.Tensor, tokens: int, temperature: float, chances: torch.Tensor) -> torch.Tensor:
+        """[2, tokens] in fp32: a successor for each token, and its log-probability.
+
+        It is the one at which the probabilities add up to its `chances`, which are uniform in [0, 1). So it does not
+        depend on the batch, or on how TP splits the vocabulary.
+        """
+        tp = self.tp
+        logits = self._logits_of(hidden, tokens)
+        logits = (logits - tp.max(logits.amax(1))[:, None]) / temperature
+        sums = logits.exp().cumsum(1)
+        totals = tp.gather_tokens(sums[None, :, -1])  # [ranks, tokens]
+        ends = totals.cumsum(0)
+        below = 1 - torch.finfo(torch.float32).eps  # Rounding must not lead past the last token that has any odds.
+        goals = (chances * ends[-1]).minimum(below * ends[-1])
+        is_mine = (ends[:-1] <= goals).sum(0) == tp.rank
+        own_goals = (goals - (ends - totals)[tp.rank]).clamp(min=0).minimum(below * sums[:, -1])
+        columns = torch.searchsorted(sums, own_goals[:, None], right=True).clamp(0, sums.shape[1] - 1)
+        ids = columns[:, 0] + tp.span(self.vocab_size).first
+        log_probs = logits.gather(1, columns)[:, 0] - ends[-1].log()
+        return tp.sum(torch.stack([ids.float(), log_probs]).where(is_mine, 0))

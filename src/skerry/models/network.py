@@ -33,7 +33,7 @@ class Network(nn.Module):
     draws_random_numbers = False
     embeds_on_host = False
     shares_prompts = False
-    """Whether it takes a batch of preference pairs as it is, and so computes each prompt once."""
+    """Whether it takes a batch of answers that share their prompts as it is, and so computes each prompt once."""
     cp = Peers()
     balancer: Balancer | None = None
     """Of a mixture of experts."""
@@ -77,6 +77,14 @@ class Network(nn.Module):
 
     def continuing(self) -> AbstractContextManager[None]:
         """While this is open, each pass has the next tokens of the last one's rows, and each row is one document."""
+        raise NotImplementedError
+
+    def takes_any_rows(self) -> bool:
+        """Whether such rows may begin with padding, whose positions are 0, and `keep_rows` works. Collective."""
+        return True
+
+    def keep_rows(self, rows: torch.Tensor) -> None:
+        """The next pass goes on from these rows of the last one, in which a row may stand several times."""
         raise NotImplementedError
 
     def leave_embedding_on_host(self) -> None:

@@ -1,6 +1,6 @@
 """From `objective.name` to an objective, and its loss on batches that are not trained on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -8,13 +8,20 @@ from skerry.batch import Batch
 from skerry.config import Config
 from skerry.models.build import Model
 from skerry.objectives.dpo import Dpo
+from skerry.objectives.grpo import Grpo
 from skerry.objectives.likelihood import Likelihood
 from skerry.objectives.objective import Objective, Sums
 from skerry.parallel.world import World
 
+_KINDS: dict[str, Callable[[Config, Model, torch.device], Objective]] = {
+    "likelihood": Likelihood,
+    "dpo": Dpo,
+    "grpo": Grpo,
+}
+
 
 def objective_of(config: Config, model: Model, device: torch.device) -> Objective:
-    return (Dpo if config.objective.name == "dpo" else Likelihood)(config, model, device)
+    return _KINDS[config.objective.name or "likelihood"](config, model, device)
 
 
 @torch.no_grad()

@@ -12,20 +12,9 @@ from torch.nn import functional as F
 from skerry.batch import Batch, StepBatches
 from skerry.config import Config
 from skerry.models.build import Model
-from skerry.models.network import Readout
-from skerry.objectives.fused import fused_log_probs
+from skerry.objectives.log_probs import choose_log_probs
 from skerry.objectives.objective import Loss
-from skerry.parallel.budget import chunk_tokens
 from skerry.parallel.parts import Part
-
-
-def choose_log_probs(config: Config, vocab_size: int, device: torch.device, compiled: bool) -> Readout[torch.Tensor]:
-    name = config.compute.loss
-    chunk = chunk_tokens(config, vocab_size, on_cpu=device.type == "cpu")
-    if name in ("plain", "vocab-parallel", "chunked"):
-        own_chunk = chunk if name == "chunked" else None
-        return lambda hidden, head, targets: head.log_probs(hidden, targets, own_chunk).of_targets
-    return partial(fused_log_probs, chunk=chunk, use_triton=compiled and device.type != "cpu")
 
 
 class _Answers(NamedTuple):
@@ -61,8 +50,8 @@ class Dpo:
         return batches.pairs
 
     def terms_in(self, batch: Batch) -> torch.Tensor:
-        assert batch.pairs
-        return torch.full((), batch.pairs.count, device=self._device)
+        assert batch.shared
+        return torch.full((), batch.shared.answers // 2, device=self._device)
 
     @contextmanager
     def _as_the_reference(self) -> Iterator[None]:
@@ -86,16 +75,16 @@ class Dpo:
 
     def _answers(self, batch: Batch) -> _Answers:
         network = self._model.network
-        pairs = batch.pairs
-        assert pairs
-        sums = torch.zeros(2 * max(pairs.count, 1), device=self._device)  # Padding counts as the first answer's.
+        shared = batch.shared
+        assert shared
+        sums = torch.zeros(max(shared.answers, 2), device=self._device)  # Padding counts as the first answer's.
         auxiliaries = []
-        for own in network.passes([batch if network.shares_prompts else pairs.apart]):
+        for own in network.passes([batch if network.shares_prompts else shared.apart]):
             assert own.answers is not None
             log_probs, auxiliary = network(own, self._readout)
             sums = sums.index_add(0, network.of_scored(own, own.answers), log_probs)
             auxiliaries += [] if auxiliary is None else [auxiliary]
-        return _Answers(network.cp.sum(sums).view(-1, 2)[: pairs.count], auxiliaries)
+        return _Answers(network.cp.sum(sums)[: shared.answers].view(-1, 2), auxiliaries)
 
     def _loss(self, batch: Batch, reference: torch.Tensor, terms_a_target: float) -> Loss:
         log_probs, auxiliaries = self._answers(batch)

@@ -14,6 +14,7 @@ from skerry.errors import InputError
 from skerry.metrics.events import METRICS, SPLIT, Event, read_events
 
 PREFERENCES = ("accuracy", "margin", "chosen_log_prob", "rejected_log_prob")
+ROLLOUTS = ("reward", "answer_tokens", "cut_off", "flat_groups", "entropy", "answers_per_s")
 COLUMNS = [
     "step",
     "time",
@@ -29,11 +30,12 @@ COLUMNS = [
     "host_mib",
     "waited_s",
     *PREFERENCES,
+    *ROLLOUTS,
     *(f"{name}_s" for name in SPLIT),
 ]
 _STEP = COLUMNS.index("step")
 _NAN = float("nan")
-_REPLAYED = ("step", "eval", "sample", "round", "diagnostics", "histograms")
+_REPLAYED = ("step", "eval", "sample", "answers", "rewards", "round", "diagnostics", "histograms")
 """The events that a resumed run writes again."""
 
 
@@ -62,6 +64,11 @@ class RunMetrics:
 
     def column(self, name: str) -> np.ndarray:
         return self.table[:, COLUMNS.index(name)]
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether it trains on them. Its loss then says nothing."""
+        return "rewards" in self.events
 
     def steady(self, name: str) -> np.ndarray:
         """A column without the first step, which compiles and warms caches, unless that is the only one."""
@@ -155,6 +162,8 @@ def read_history(run_dir: Path, label: str) -> RunMetrics:
             others.append(event)
         elif not math.isnan(step):
             _drop_rows_after(step - 1, values)
+            if "rewards" in event:  # Their names are the run's own, so the table has no columns for them.
+                others.append({"event": "rewards", "step": step, "rewards": event["rewards"]})
             row = list(map(event.get, COLUMNS, blanks))
             try:
                 values.fromlist(row)

@@ -154,6 +154,16 @@ async function draw({ title, runs, frames }) {
   const samples = runs.flatMap((run) => run.sample.flatMap((e) => e.samples.map((own) => [run.label, e.step, own.prompt, own.text + (own.stopped ? "" : " …")])));
   fillTable("samples", ["", "step", "prompt", "sample"], samples.sort((a, b) => a[2].localeCompare(b[2]) || a[1] - b[1]));
   byId("sampled").hidden = !samples.length;
+  const answers = runs.flatMap((run) => run.answers.flatMap((e) => ["best", "worst"].map((kind) => {
+    const { prompt, text, reward, notes } = e[kind];
+    return [run.label, e.step, `${kind}: ${Number(reward.toPrecision(4))}`, prompt, text, flatten(notes).map((note) => note.join(": ")).join("\n")];
+  })));
+  fillTable("answers", ["", "step", "reward", "prompt", "answer", ""], answers.sort((a, b) => b[1] - a[1]));
+  byId("answered").hidden = !answers.length;
+  const byReward = runs.flatMap((run) => {
+    const names = [...new Set(run.rewards.flatMap((e) => Object.keys(e.rewards)))];
+    return names.length > 1 ? names.map((name) => [runs.length > 1 ? `${run.label}: ${name}` : name, run.rewards, name]) : [];
+  });
   const bySource = runs.flatMap((run) => {
     const names = Object.keys(run.eval.at(-1)?.sets ?? {});
     return names.length > 1 ? names.map((name) => [runs.length > 1 ? `${run.label}: ${name}` : name, run.eval, name]) : [];
@@ -167,17 +177,25 @@ async function draw({ title, runs, frames }) {
   const faint = { opacity: 0.35, showlegend: false };
   const rounds = { x: "round", ...fromZero };
   const keep = Number(byId("smoothing").value), scale = { type: byId("log").checked ? "log" : "linear" };
-  const losses = series("loss", axis).map((trace) => ({ ...trace, y: smoothed(trace.y, keep) }));
+  const smooth = (name) => series(name, axis).map((trace) => ({ ...trace, y: smoothed(trace.y, keep) }));
+  const main = { x: axis === "time" ? "seconds" : axis, wide: true, layout: { uirevision: axis + scale.type } };
+  const validations = (name) =>
+    events("eval", "step", name, { mode: "lines+markers" }).filter((trace) => trace.y.some(Number.isFinite));
   const drawn = [
-    plot("Loss", [...series("loss_max", axis, { opacity: 0.25, showlegend: false }), ...losses],
-      { x: axis === "time" ? "seconds" : axis, y: scale, wide: true, layout: { uirevision: axis + scale.type } }),
+    plot("Loss", [...series("loss_max", axis, { opacity: 0.25, showlegend: false }), ...smooth("loss")], { ...main, y: scale }),
+    plot("Reward", smooth("reward"), main),
     timeline(runs),
-    plot("Validation loss", events("eval", "step", "val_loss", { mode: "lines+markers" }), { y: scale }),
+    plot("Validation loss", validations("val_loss"), { y: scale }),
+    plot("Validation reward", validations("reward")),
+    plot("Each reward", byReward.map(([label, own, name], i) => line({ label }, i, own.map((e) => e.step), own.map((e) => e.rewards[name])))),
+    plot("Tokens in an answer", series("answer_tokens"), fromZero),
+    plot("Shares: groups that taught nothing, and answers cut off (faint)", [...series("flat_groups"), ...series("cut_off", "step", faint)],
+      { y: { tickformat: ".0%", range: [0, 1] } }),
+    plot("Entropy of a token", series("entropy"), fromZero),
+    plot("Answers a second", series("answers_per_s"), fromZero),
     plot("Validation loss by source", bySource.map(([label, evals, name], i) =>
       line({ label }, i, evals.map((e) => e.step), evals.map((e) => e.sets?.[name]), { mode: "lines+markers" })), { y: scale }),
-    plot("Accuracy on pairs: validation, and training (faint)", [
-      ...events("eval", "step", "accuracy", { mode: "lines+markers" }).filter((trace) => trace.y.some(Number.isFinite)),
-      ...series("accuracy", "step", faint)]),
+    plot("Accuracy on pairs: validation, and training (faint)", [...validations("accuracy"), ...series("accuracy", "step", faint)]),
     plot("Margin", series("margin")),
     plot("Log-probability: chosen, and rejected (faint)", [...series("chosen_log_prob"), ...series("rejected_log_prob", "step", faint)]),
     plot("Tokens a second", series("tokens_per_s"), fromZero),

@@ -9,7 +9,7 @@ import numpy as np
 from skerry.metrics import spans
 from skerry.metrics.events import SPLIT, Event
 from skerry.report import terminal
-from skerry.report.history import PREFERENCES, RunMetrics
+from skerry.report.history import PREFERENCES, ROLLOUTS, RunMetrics
 
 _Item = TypeVar("_Item")
 
@@ -22,7 +22,18 @@ _MOST_DIAGNOSTICS = 100
 _MOST_WARNINGS = 50
 _MOST_SAMPLINGS = 20
 _MOST_FRAMES = 40
-_SERIES = ("loss", "loss_max", "grad_norm", "lr", "tokens_per_s", "mfu", "peak_mib", "host_mib", *PREFERENCES)
+_SERIES = (
+    "loss",
+    "loss_max",
+    "grad_norm",
+    "lr",
+    "tokens_per_s",
+    "mfu",
+    "peak_mib",
+    "host_mib",
+    *PREFERENCES,
+    *ROLLOUTS,
+)
 _ROUND_FIELDS = ("round", "time", "blocked_s", "bytes_sent", "update_norm", "agreement", "islands")
 
 
@@ -49,6 +60,8 @@ class RunData(TypedDict):
     environment: Mapping[str, object]
     eval: list[Event]
     sample: list[Event]
+    rewards: list[Event]
+    answers: list[Event]
     round: list[Event]
     member: list[Event]
     checkpoint: list[Event]
@@ -75,13 +88,15 @@ def _few(items: list[_Item], most: int) -> list[_Item]:
 def _series(run: RunMetrics, points: int, origin: float) -> dict[str, Series]:
     series = {}
     for name in _SERIES:
-        is_loss = name.startswith("loss")
-        rows = run.thinned(name, points if is_loss else points // 2)
+        if name.startswith("loss") and run.has_rewards:
+            continue
+        is_main = name in ("loss", "loss_max", "reward")
+        rows = run.thinned(name, points if is_main else points // 2)
         values = run.column(name)[rows]
         if not np.isfinite(values).any():
             continue
         series[name] = Series(step=run.column("step")[rows], y=values.astype(np.float32))
-        if is_loss:
+        if is_main:
             run_tokens = run.column("run_tokens")[rows]
             series[name]["tokens"] = np.where(np.isnan(run_tokens), run.column("tokens")[rows], run_tokens)
             series[name]["time"] = (run.column("time")[rows] - origin).round(2)
@@ -106,6 +121,7 @@ def _run_data(run: RunMetrics, points: int, origin: float) -> RunData:
     start = run.last("start")
     setup = {key: value for key, value in run.last("ready").items() if key not in ("event", "time", "hosts")}
     most_events = points // 4
+    losses = () if run.has_rewards else ("val_loss", "sets")
     return RunData(
         label=run.label,
         island=start.get("island"),
@@ -116,7 +132,9 @@ def _run_data(run: RunMetrics, points: int, origin: float) -> RunData:
         histograms=run.last("histograms"),
         config=start.get("config", {}),
         environment=start.get("environment", {}) | setup,
-        eval=_picked(run, "eval", ("step", "val_loss", "sets", "accuracy"), most_events),
+        eval=_picked(run, "eval", ("step", "accuracy", "reward", *losses), most_events),
+        rewards=_picked(run, "rewards", ("step", "rewards"), most_events),
+        answers=_picked(run, "answers", ("step", "best", "worst"), _MOST_SAMPLINGS),
         sample=_picked(run, "sample", ("step", "samples"), _MOST_SAMPLINGS),
         round=_picked(run, "round", _ROUND_FIELDS, most_events),
         member=_picked(run, "member", ("time", "island", "change", "step"), most_events),

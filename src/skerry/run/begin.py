@@ -17,6 +17,7 @@ from skerry.run.resolve import ResolvedRun
 from skerry.run.sync import planned_steps
 
 log = logging.getLogger(__name__)
+_EXAMPLES: dict[str | None, str] = {"dpo": "pairs", "grpo": "prompts"}
 
 
 def _what_it_trains_on(config: Config, census: Census, examples_held_out: int) -> str:
@@ -24,7 +25,7 @@ def _what_it_trains_on(config: Config, census: Census, examples_held_out: int) -
         words = f"text of {census.tokens:,} tokens"
         held_out = f"{100 * (config.data.val_fraction or 0):.2g}%"
     else:
-        words = f"{census.documents - examples_held_out:,} {'pairs' if config.objective.name == 'dpo' else 'examples'}"
+        words = f"{census.documents - examples_held_out:,} {_EXAMPLES.get(config.objective.name, 'examples')}"
         held_out = f"{examples_held_out:,} more"
     return f"{words}, with {held_out} held out" if examples_held_out else words
 
@@ -35,6 +36,9 @@ def say_size(config: Config, data: Data, steps: int) -> None:
     rows = config.data.batch_size
     seq_len = config.data.seq_len
     length = f"{steps:,} steps of {rows:,} x {seq_len:,} tokens, {steps * rows * seq_len:,} tokens in all"
+    if config.objective.name == "grpo":
+        answers = f"{config.objective.group_size} answers of up to {config.objective.max_tokens:,} tokens"
+        length = f"{steps:,} steps, each with {answers} to each of {rows:,} prompts"
     if data.census is None or data.rows_per_epoch is None:
         log.info("%s trains for %s.", who, length)
         return

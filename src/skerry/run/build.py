@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skerry.batch import StepBatches
 from skerry.checkpoint.format.manifest import Manifest
 from skerry.checkpoint.history.history import History
 from skerry.checkpoint.save.saver import Saver
@@ -14,11 +15,15 @@ from skerry.config.changes import sections_of
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.models.build import build_model
+from skerry.objectives.rewards import fingerprint_of
 from skerry.optim.schedule import Schedule
 from skerry.parallel.world import World
+from skerry.run.answering import Answerer, answer_room, limits_of, stops_of
 from skerry.run.begin import begin, note_let_in, say_size
 from skerry.run.guard import Guard
+from skerry.run.judges import Judge, LossJudge, RewardJudge
 from skerry.run.resolve import ResolvedRun
+from skerry.run.rollouts import Rollouts
 from skerry.run.step import Stepper
 from skerry.run.sync import Solo, Sync
 from skerry.run.validation import Validator
@@ -27,6 +32,8 @@ from skerry.run.validation import Validator
 @dataclass(frozen=True)
 class Parts:
     run: ResolvedRun
+    rollouts: Rollouts | None
+    """Under GRPO."""
     stepper: Stepper
     schedule: Schedule
     sync: Sync
@@ -36,6 +43,13 @@ class Parts:
     observer: Observer
     has_room_to_save: bool
     """Before the end."""
+
+    def batches(self, rows: np.ndarray) -> StepBatches:
+        """The next step's. Collective."""
+        if self.rollouts:
+            return self.rollouts.batches(rows)
+        with self.observer.section("data"):
+            return self.run.data.batches(rows, prefetch=self.sync.rows(ahead=1))
 
     def state(self) -> TrainingState:
         sync = self.sync.state()  # First, since waiting for a merge may replace the weights.
@@ -73,31 +87,55 @@ def build(
         model = build_model(run.fitted.config, run.spec, world, run.compilation)
         stepper = stack.enter_context(closing(Stepper(config, model, world, observer)))
         stepper.begin(saved, not config.diloco.has_islands, run.first_weights, run.provenance.leaves_frozen_to_base)
-    guard = Guard(config, data, stepper, observer, saved, run.start.lineage.skipped())
+
+    sync: Sync = Solo(config, data.rows_per_epoch, run.alone)
+    rewards = fingerprint_of(run.rewards)
+    answerer = None
+    if run.rewards:
+        limits = limits_of(
+            run.fitted.config,
+            data,
+            stops_of(run.provenance),
+            config.objective.max_tokens,
+            answer_room(config, run.spec),
+        )
+        answerer = Answerer(config, model, world, data, run.rewards, limits, lambda: (int(sync.progress), sync.steps))
+        stack.callback(answerer.close)
+    rollouts = None
+    judge: Judge
+    if answerer and config.objective.name == "grpo":
+        rollouts = Rollouts(config, data, model, world, answerer, observer)
+        judge = RewardJudge(config, data, rewards, run.spec.vocab_size, saved)
+    else:
+        judge = LossJudge(config, data, stepper, observer, saved)
+    guard = Guard(config, judge, observer, run.start.lineage.skipped())
 
     def weights_replaced() -> None:
         stepper.reset()
         guard.forget()
 
-    sync: Sync = Solo(config, data.rows_per_epoch, run.alone)
     if config.diloco.has_islands:
         # A plain run does without the whole package.
         from skerry.diloco.island import LoopHooks, island_of
         from skerry.diloco.sync import DilocoSync
-        from skerry.run.probe import checks_of
+        from skerry.run.probe import checks_of, checks_of_a_policy
 
         checks = None
-        if config.optim.on_divergence != "warn":
+        if config.optim.on_divergence != "warn" and answerer and rollouts:
+            checks = checks_of_a_policy(data, run.alone.position, answerer, guard, run.spec.vocab_size)
+        elif config.optim.on_divergence != "warn":
             checks = checks_of(data, run.alone.position, sync.steps, world, stepper, guard, run.spec.vocab_size)
         if model.compiled:  # Compiling after joining would hold up the other islands.
             with observer.phase("compile"):
-                stepper.gradients(data.batches(np.arange(config.data.batch_size)))
-                if checks:
+                stepper.gradients(
+                    rollouts.batches_of([]) if rollouts else data.batches(np.arange(config.data.batch_size))
+                )
+                if checks and not rollouts:
                     checks.loss()
         with observer.phase("join"):
             went_back_at = run.start.went_back_at
             island = island_of(
-                config, model, world, data, observer, run.provenance, went_back_at, checks, run.is_reopened
+                config, model, world, data, observer, run.provenance, went_back_at, checks, run.is_reopened, rewards
             )
             hooks = LoopHooks(watch.should_stop, weights_replaced, data.follow, saver.await_written)
             sync = DilocoSync(island, model, world, saved, hooks)
@@ -113,5 +151,5 @@ def build(
         say_size(config, data, sync.steps)
     observer.start(model, run.fitted.fields, data, int(sync.progress), sync.steps, watch.failed_at)
     schedule = Schedule(config.optim, sync.steps, saved.manifest.schedule if saved else None)
-    validator = Validator(run, world, model, stepper, sync, observer)
-    return Parts(run, stepper, schedule, sync, guard, validator, saver, observer, has_room_to_save)
+    validator = Validator(run, world, model, stepper, answerer, sync, observer)
+    return Parts(run, rollouts, stepper, schedule, sync, guard, validator, saver, observer, has_room_to_save)

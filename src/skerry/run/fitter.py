@@ -19,6 +19,7 @@ from skerry.metrics.fields import FitFields
 from skerry.models.spec import ModelSpec
 from skerry.parallel.device import is_out_of_memory, reset_peak
 from skerry.parallel.world import World
+from skerry.run.answering import answer_room
 from skerry.run.step import Overflowed
 from skerry.text import size_of
 
@@ -113,6 +114,11 @@ class Fitter:
         self._is_first_try = False
 
         in_force = chosen.fit.applied_to(config.replace(compute={"precision": device.precision}))
+        if config.objective.rewards and not config.objective.answers_at_once:
+            at_once = footprint.answers_at_once(in_force, world.mesh, answer_room(config, spec))
+            # If memory has run out before, this may have been why.
+            at_once = max(1, at_once * len(left) // len(options))
+            in_force = in_force.replace(objective={"answers_at_once": at_once})
         try:
             yield Fitted(in_force, chosen.fields(device))
         except Overflowed:

@@ -6,6 +6,7 @@ from skerry.checkpoint.format.manifest import Manifest
 from skerry.checkpoint.load.provenance import with_pinned_revision
 from skerry.config import Config
 from skerry.config.changes import sections_of
+from skerry.config.objective import taken_over
 from skerry.data.sources.inputs import Inputs
 from skerry.data.sources.lookups import Lookups
 from skerry.models.hub import ModelSource
@@ -30,10 +31,9 @@ def look_up(given: Config, saved: Manifest | None, first_weights: Manifest | Non
         config = config.replace(model={"implementation": source.settings.model.implementation})
     if saved and config.lora.rank and config.lora.train_tokens is None:
         config = config.replace(lora={"train_tokens": saved.settings.lora.train_tokens})
-    if saved:
-        kept = {"name": "likelihood"} | saved.config.get("objective", {})
-        if config.objective.name in (None, kept["name"]):
-            config = config.replace(objective=kept | config.objective.model_dump(exclude_none=True))
+    if saved and config.objective.name in (None, saved.settings.objective.name or "likelihood"):
+        kept = taken_over(saved.config.get("objective", {}), names_rewards=bool(config.objective.rewards))
+        config = config.replace(objective=kept | config.objective.model_dump(exclude_unset=True, exclude_none=True))
 
     pinned = with_pinned_revision(config, saved)
     model = ModelSource(pinned.model.name, pinned.model.revision)

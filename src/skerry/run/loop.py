@@ -3,7 +3,8 @@
 import gc
 import logging
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from skerry import ranges
 from skerry.checkpoint.history.history import History
 from skerry.checkpoint.load import resume
 from skerry.config import Config
-from skerry.errors import EXIT_PREEMPTED, Diverged, StartOver
+from skerry.errors import EXIT_PREEMPTED, Diverged, StartOver, Unscored
 from skerry.launch.watch import Watch
 from skerry.metrics.observer import Observer
 from skerry.parallel.world import World
@@ -62,12 +63,20 @@ def _conclude(folder: Path) -> str:
 
 def _train(parts: Parts, world: World, watch: Watch) -> int:
     config = parts.run.config
-    data = parts.run.data
     sync = parts.sync
     guard = parts.guard
     validator = parts.validator
     saver = parts.saver
     observer = parts.observer
+
+    @contextmanager
+    def saved_if_it_fails() -> Iterator[None]:
+        try:
+            yield
+        except (Unchanged, Unscored):
+            if step != saved_step and guard.is_worth_saving():
+                saver.save(parts.state, last=True)
+            raise
 
     step = int(sync.progress)
     saved_step = step
@@ -82,19 +91,14 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
             step = int(sync.progress)
             stopped = True
             break
-        with observer.section("data"):
-            rows = sync.rows()
-            batches = data.batches(rows, prefetch=sync.rows(ahead=1))
-        scheduled_lr = parts.schedule.lr(sync.progress, sync.steps)
-        lr = scheduled_lr * sync.lr_scale
-        parts.stepper.allow_for(sync.merging)
-        try:
+        rows = sync.rows()
+        with saved_if_it_fails():
+            batches = parts.batches(rows)
+            scheduled_lr = parts.schedule.lr(sync.progress, sync.steps)
+            lr = scheduled_lr * sync.lr_scale
+            parts.stepper.allow_for(sync.merging)
             result = parts.stepper.step(batches, lr, step, guard.allows(rows))
-        except Unchanged:
-            if step != saved_step and guard.is_worth_saving():
-                saver.save(parts.state, last=True)
-            raise
-        guard.watch(step, result, rows)
+        guard.watch(step, result, rows, batches.outcome)
         with observer.section("merge"):
             sync.advance(batches.targets, scheduled_lr)
         before = step
@@ -103,11 +107,12 @@ def _train(parts: Parts, world: World, watch: Watch) -> int:
         stopped, save = world.host.any(watch.should_stop(step) or sync.must_stop, due)
         last = stopped or sync.done or step >= stop_after
         observer.step(step, sync.steps, result.scalars, lr, batches, sync.counters(), last)
-        is_best = not (stopped or sync.done) and validator.if_due(before, step)  # Those two save first.
+        with saved_if_it_fails():
+            is_best = not (stopped or sync.done) and validator.if_due(before, step)  # Those two save first.
         last = last or validator.is_out_of_patience
         if (save or is_best) and not last and parts.has_room_to_save and guard.is_worth_saving():
             if config.checkpoint.keep == 1:  # The checkpoint before may go only if this one is known to be healthy.
-                guard.examine(step)
+                guard.judge.examine(step)
             saver.save(parts.state, last=False, only_for_best=not save)
             saved_step = step
 

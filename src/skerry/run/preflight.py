@@ -9,6 +9,7 @@ from skerry.config import Config
 from skerry.config.diloco import USUAL_ROUND
 from skerry.errors import InputError
 from skerry.models.spec import ModelSpec
+from skerry.objectives.rewards import Scorer, rewards_of
 from skerry.parallel.mesh import check_rows, fewest_ranks, mesh_of
 
 _GPU_FILES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri/render*", "/dev/dxg")
@@ -59,6 +60,7 @@ def check_validation(config: Config, has_val: bool) -> None:
     if config.log.eval_every and not has_val and not config.log.prompts:
         raise InputError(f"log.eval_every has nothing to validate on. {fix}")
     by_best = {"run.patience": config.run.patience, "checkpoint.keep_best": config.checkpoint.keep_best}
+    by_best["objective.rewards"] = bool(config.objective.rewards) and config.objective.name != "grpo"
     for key, is_set in by_best.items():
         if is_set and not has_val:
             raise InputError(f"{key} has no validation to go by. {fix}")
@@ -94,6 +96,9 @@ def check(config: Config, ranks: int, read_data: bool) -> ModelSpec:
     from skerry.run.lookup import look_up
 
     check_settings(config, ranks)
+    if config.objective.rewards:
+        with closing(Scorer(rewards_of(config.objective), config.objective.reward_timeout)) as scorer:
+            scorer.load()
     saved = likely_start(config)
     config, _, inputs, spec = look_up(config, saved)
     check_model_settings(config, spec)

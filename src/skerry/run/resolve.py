@@ -16,7 +16,6 @@ from skerry.checkpoint.load.provenance import first_provenance, resumed_provenan
 from skerry.checkpoint.load.resume import Start, choose_start, open_named
 from skerry.checkpoint.load.trained import TrainedModel
 from skerry.config import Config
-from skerry.config.data import USUAL_SEQ_LEN
 from skerry.config.defaults import chosen_keys, with_defaults_of_its_run
 from skerry.data.sampling.loader import Data, open_data
 from skerry.data.sampling.sizing import sizing_of
@@ -28,9 +27,12 @@ from skerry.models.spec import ModelSpec
 from skerry.models.tuning import tuned
 from skerry.models.unread import check_all_is_read
 from skerry.models.untrained import has_untrained
+from skerry.objectives.rewards import Reward, fingerprint_of, rewards_of
+from skerry.objectives.vllm import check_can_be_served
 from skerry.parallel.compiler import Compilation
 from skerry.parallel.mesh import check_rows
 from skerry.parallel.world import World
+from skerry.run.answering import sample_room
 from skerry.run.fitter import Fitted, Fitter
 from skerry.run.lookup import LookedUp, look_up, with_model
 from skerry.run.preflight import check_model_settings, check_validation
@@ -51,6 +53,7 @@ class ResolvedRun:
     data: Data
     prompts: list[list[int]]
     """The ids of `log.prompts`."""
+    rewards: list[Reward]
     provenance: Provenance
     alone: SyncRecord
     """Where it stands, as a plain island would take it on."""
@@ -91,11 +94,14 @@ def resolve(
             is_same = saved.data == data.fingerprint
             data.follow(saved.mix if is_same else saved.mix.followed_by(data.mix, alone.position) or data.mix)
         prompts = _prompts(data.config, data, found.spec)
+        rewards = _rewards(data.config, world)
 
     with observer.phase("model"):
         tokens = [] if saved or first else _untrained_tokens(data, world, found.spec)
         config = data.config.replace(lora={"train_tokens": tokens}) if tokens else data.config
         spec = tuned(found.spec.untuned, config) if tokens else found.spec
+        if config.objective.server:
+            check_can_be_served(spec)
         provenance = _provenance(found.pinned, world, spec, data, saved, first)
         chosen = chosen_keys(given, config, saved.config if saved else {}, provenance.chosen if saved else [])
 
@@ -105,7 +111,7 @@ def resolve(
     provenance = replace(provenance, chosen=chosen)
     is_reopened = world.host.on_rank_zero(lambda: _is_reopened(config, saved))
     return ResolvedRun(
-        config, start, first_weights, spec, data, prompts, provenance, alone, is_reopened, compilation, fitted
+        config, start, first_weights, spec, data, prompts, rewards, provenance, alone, is_reopened, compilation, fitted
     )
 
 
@@ -182,6 +188,8 @@ def _open_data(found: LookedUp, world: World, saved: Manifest | None) -> Data:
     )
     if config.objective.name == "dpo" and not saved:
         log.info("The data has preference pairs, so this run trains with DPO, at a beta of %g.", config.objective.beta)
+    if config.objective.rewards and config.objective.name != "grpo" and not saved:
+        log.info("The rewards only score validation. To learn from them, set objective.name = 'grpo'.")
     if spec.is_fine_tuned(given) and not saved:
         keys = [key for key in ("name", "lr", "weight_decay") if key not in given.optim.model_fields_set]
         if settings := ", ".join(f"optim.{key} = {getattr(config.optim, key)!r}" for key in keys):
@@ -198,11 +206,6 @@ def _check_data(data: Data, world: World, saved: Checkpoint | None) -> None:
         checks.check_data(saved, config, data.fingerprint)
 
 
-def sample_room(config: Config, spec: ModelSpec) -> int:
-    """For a prompt and its sample. A fine-tune's rows may be far shorter than its model's context."""
-    return max(config.data.seq_len, min(USUAL_SEQ_LEN, spec.context or 0))
-
-
 def _prompts(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
     prompts = []
     for text in config.log.prompts:
@@ -215,6 +218,18 @@ def _prompts(config: Config, data: Data, spec: ModelSpec) -> list[list[int]]:
                 "Shorten the one, or raise the other."
             )
     return prompts
+
+
+def _rewards(config: Config, world: World) -> list[Reward]:
+    own: list[Reward] = []
+
+    def read() -> str:
+        own.extend(rewards_of(config.objective))
+        return fingerprint_of(own)
+
+    if len(set(world.host.on_all_ranks(read))) > 1:
+        raise InputError("the files of objective.rewards differ between ranks. Give every machine the same ones.")
+    return own
 
 
 def _untrained_tokens(data: Data, world: World, spec: ModelSpec) -> list[int]:

@@ -6,21 +6,19 @@ from dataclasses import replace
 
 from skerry.arithmetic import ceil_div, round_up
 from skerry.checkpoint.format.manifest import Best, Validation
-from skerry.exporting.settings import stop_ids
 from skerry.metrics.fields import Sample
 from skerry.metrics.observer import Observer
 from skerry.models.build import Model
-from skerry.objectives.sampling import Limits, continuations
+from skerry.objectives.sampling import Request, answers_to
 from skerry.parallel.world import World
-from skerry.run.resolve import ResolvedRun, sample_room
+from skerry.run.answering import Answerer, limits_of, sample_room, stops_of
+from skerry.run.resolve import ResolvedRun
 from skerry.run.step import Stepper
 from skerry.run.sync import Sync
 
 log = logging.getLogger(__name__)
 _ROUNDING = 1e-4
 """Another layout or precision changes a loss by about this share."""
-_FLOAT8_TOKENS = 16
-"""Its matmuls take a multiple of this many."""
 _VALIDATIONS = 10
 _VALIDATED_ROWS_A_TRAINED_ONE = 3
 """They take about the same time."""
@@ -34,9 +32,15 @@ class Validator:
     """Its methods are collective, and look at the global weights."""
 
     def __init__(
-        self, run: ResolvedRun, world: World, model: Model, stepper: Stepper, sync: Sync, observer: Observer
+        self,
+        run: ResolvedRun,
+        world: World,
+        model: Model,
+        stepper: Stepper,
+        answerer: Answerer | None,
+        sync: Sync,
+        observer: Observer,
     ) -> None:
-        provenance = run.provenance
         saved = run.saved
         self._config = run.config
         self._world = world
@@ -46,9 +50,12 @@ class Validator:
         self._data = run.data
         self._observer = observer
         self._prompts = run.prompts
-        self._stops = set() if provenance.end_of_turn is None else {provenance.end_of_turn}
-        if base := provenance.base:
-            self._stops.update(stop_ids(base.generation))
+        self._answerer = answerer
+        self._limits = None
+        if run.prompts:
+            room = sample_room(run.config, run.spec)
+            stops = stops_of(run.provenance)
+            self._limits = limits_of(run.fitted.config, run.data, stops, run.config.log.sample_tokens, room)
         self.first_validation: Validation | None = saved.manifest.first_validation if saved else None
         self.best: Best | None = saved.manifest.best if saved else None
         self._validated: tuple[int, Validation] | None = None
@@ -68,6 +75,10 @@ class Validator:
             return 0
         # Validation never takes longer than the training in between.
         least = ceil_div(self._data.val_rows, _VALIDATED_ROWS_A_TRAINED_ONE * config.data.batch_size)
+        answers_a_step = config.data.batch_size * (
+            config.objective.group_size if config.objective.name == "grpo" else 1
+        )
+        least += ceil_div(sum(map(len, self._data.val_prompts.values())), answers_a_step)
         every = max(least, ceil_div(self._sync.steps, _VALIDATIONS))
         return round_up(every, self._sync.inner_steps)
 
@@ -86,39 +97,36 @@ class Validator:
 
     def _validate(self, step: int) -> None:
         sums = {name: self._stepper.evaluate(self._data.val_batches(name)) for name in self._data.val_sets}
-        line = self._observer.evaluated(step, sums)
-        found = Validation(loss=line["val_loss"], targets=line["targets"])
+        with self._observer.section("eval"):
+            rewards = self._answerer.validation(self._data.val_prompts) if self._answerer else None
+        found = Validation.in_event(self._observer.evaluated(step, sums, rewards))
+        assert found
         self._validated = (step, found)
         self._sync.validated(found.loss, found.targets)
 
         best = self.best
         version = self._sync.global_version
-        is_comparable = best is not None and best.targets == found.targets
+        is_comparable = best is not None and best.is_like(found)
         if best and is_comparable and not found.loss < best.loss:
             since = best.validations_since + (version != best.global_version)
             self.best = replace(best, validations_since=since, global_version=version)
         elif math.isfinite(found.loss):
-            self.best = Best(found.loss, found.targets, step, validations_since=0, global_version=version)
+            self.best = Best(
+                found.loss, found.targets, step, validations_since=0, global_version=version, rewards=found.rewards
+            )
 
     def _sample(self, step: int) -> None:
         config = self._config
         tokenizer = self._data.tokenizer
         assert tokenizer
-        stops = {tokenizer.eos_id, *self._stops}
-        limits = Limits(
-            most=config.log.sample_tokens,
-            longest=sample_room(config, self._model.spec),
-            stops=stops,
-            vocab_size=tokenizer.vocab_size,
-            rows_multiple=config.parallel.tp * (_FLOAT8_TOKENS if config.compute.float8 else 1),
-        )
+        assert self._limits
+        requests = [Request(ids, seeds=[0]) for ids in self._prompts]
         with self._observer.section("eval"):
-            replies = continuations(self._model, self._world, self._prompts, limits)
+            answers = answers_to(self._model, self._world, requests, self._limits, temperature=0)
         samples = []
-        for prompt, ids, reply in zip(config.log.prompts, self._prompts, replies, strict=True):
-            stopped = reply[-1] in stops
-            text = tokenizer.decode_after(ids, reply[:-1] if stopped else reply)
-            samples.append(Sample(prompt=prompt, text=text, stopped=stopped))
+        for prompt, ids, (answer,) in zip(config.log.prompts, self._prompts, answers, strict=True):
+            text = tokenizer.decode_after(ids, answer.ids[:-1] if answer.has_stopped else answer.ids)
+            samples.append(Sample(prompt=prompt, text=text, stopped=answer.has_stopped))
         self._observer.sampled(step, samples)
         self._sampled_at = step
 
@@ -160,13 +168,14 @@ class Validator:
             )  # fmt: skip
         if best and 0 < best.step < step and self._keeps_best and self._config.checkpoint.enabled:
             log.info(
-                "Step %d had the best validation loss, %.4f. `skerry export %s --best` takes that checkpoint.",
-                best.step, best.loss, self._config.run.dir,
+                "Step %d had the best %s, %s. `skerry export %s --best` takes that checkpoint.",
+                best.step, best.name, best.shown, self._config.run.dir,
             )  # fmt: skip
-        if first is None or first.targets != last.targets:
+        if first is None or not first.is_like(last):
             return
-        if last.loss > first.loss * (1 + _ROUNDING) or math.isnan(last.loss):
+        if last.loss > first.loss + _ROUNDING * abs(first.loss) or math.isnan(last.loss):
             log.warning(
-                "the validation loss is %.4f, above the %.4f of step 0, so training has made the model worse on that "
-                "data. Lower optim.lr, or train for fewer passes.", last.loss, first.loss,
+                "the %s is %s, %s the %s of step 0, so training has made the model worse on that data. Lower "
+                "optim.lr, or train for fewer passes.",
+                last.name, last.shown, "below" if last.rewards else "above", first.shown,
             )  # fmt: skip

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -108,8 +109,36 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Validation:
+    """In a run that goes by its rewards, the loss is minus their mean, and the targets are prompts."""
+
     loss: float
     targets: int
+    rewards: str | None = field(default=None, kw_only=True)
+    """The fingerprint of those."""
+
+    def is_like(self, other: "Validation") -> bool:
+        return (self.targets, self.rewards) == (other.targets, other.rewards)
+
+    @property
+    def name(self) -> str:
+        return "validation reward" if self.rewards else "validation loss"
+
+    @property
+    def shown(self) -> str:
+        return f"{0 - self.loss if self.rewards else self.loss:.4f}"
+
+    @classmethod
+    def in_event(cls, event: Mapping[str, Any]) -> "Validation | None":
+        """What an `eval` event's run goes by."""
+        by_reward = event.get("best_by") == "reward"
+        value, count = (event.get(key) for key in (("reward", "prompts") if by_reward else ("val_loss", "targets")))
+        if not isinstance(value, float):
+            return None
+        return (
+            Validation(-value, count or 0, rewards=event.get("scored_by"))
+            if by_reward
+            else Validation(value, count or 0)
+        )
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import logging
 import math
 from pathlib import Path
 
+from skerry.checkpoint.format.manifest import Validation
 from skerry.checkpoint.history.catalogue import step_of
 from skerry.checkpoint.load.checkpoint import checkpoints_in
 from skerry.errors import InputError
@@ -13,15 +14,14 @@ from skerry.report.history import living
 log = logging.getLogger(__name__)
 
 
-def validation_losses(checkpoint: Path) -> dict[int, float]:
+def validations(checkpoint: Path) -> dict[int, Validation]:
     """By step, in the run folder that a checkpoint lies in: those that were on the same data as the latest."""
     run_dir = checkpoint.parent.parent
     if not (run_dir / METRICS).is_file():
         return {}
     events = [event for event in living(read_events(run_dir)) if event["event"] == "eval"]
-    alike = [event for event in events if event.get("targets") == events[-1].get("targets")]
-    losses = {event["step"]: event.get("val_loss") for event in alike}
-    return {step: loss for step, loss in losses.items() if isinstance(loss, float) and math.isfinite(loss)}
+    found = [(event["step"], own) for event in events if (own := Validation.in_event(event))]
+    return {step: own for step, own in found if own.is_like(found[-1][1]) and math.isfinite(own.loss)}
 
 
 def _by_step(where: str) -> dict[int, Path]:
@@ -42,18 +42,18 @@ def checkpoint_at(where: str, step: int) -> Path:
 
 def best_checkpoint(where: str) -> Path:
     found = _by_step(where)
-    losses = validation_losses(found[max(found)])
-    validated = sorted(found.keys() & losses.keys())
+    scores = validations(found[max(found)])
+    validated = sorted(found.keys() & scores.keys())
     if not validated:
         raise InputError(
             f"no checkpoint of {where} has a validation loss, so none is the best. Leave out --best, or give --step."
         )
-    step = min(validated, key=losses.__getitem__)
-    best = min(losses, key=losses.__getitem__)
-    if losses[best] < losses[step]:
+    step = min(validated, key=lambda own: scores[own].loss)
+    best = min(scores, key=lambda own: scores[own].loss)
+    if scores[best].loss < scores[step].loss:
         why = "which is the model before training" if best == 0 else "which has no checkpoint"
         log.warning(
-            "step %d has the best checkpoint, with a validation loss of %.4f. Step %d had %.4f, %s.",
-            step, losses[step], best, losses[best], why,
+            "step %d has the best checkpoint, with a %s of %s. Step %d had %s, %s.",
+            step, scores[step].name, scores[step].shown, best, scores[best].shown, why,
         )  # fmt: skip
     return found[step]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from skerry.data.chat.messages import (
     JsonObject,
@@ -43,6 +43,23 @@ _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
 COLUMNS_WANTED = "messages, conversations, or a pair such as prompt and completion, or question and answer"
 
 
+class Wanted(NamedTuple):
+    """What a table's rows are read as."""
+
+    pairs: bool = True
+    """Otherwise a preference pair is its chosen conversation alone."""
+    replies: bool = True
+    """Otherwise a row needs only a prompt."""
+    prompts: bool = False
+    """Each example gives way to its prompt, which keeps the row's columns."""
+
+    @classmethod
+    def by(cls, objective: str | None) -> "Wanted":
+        if objective == "grpo":
+            return cls(pairs=False, replies=False, prompts=True)
+        return cls(pairs=objective != "likelihood")
+
+
 @dataclass
 class Conversation:
     messages: list[Message]
@@ -73,13 +90,23 @@ def _preference_columns(columns: Collection[str], given: Mapping[str, str]) -> d
     return {}
 
 
-def chat_columns(names: Iterable[object], given: Mapping[str, str], reads_pairs: bool) -> dict[str, Any]:
+def _of_a_prompt(found: dict[str, str], columns: Collection[str], given: Mapping[str, str]) -> dict[str, str]:
+    """The completion is the answer that a reward expects. As in TRL, a column called `prompt` is all of it."""
+    unwanted = ["label", "reasoning", *(["input", "history"] if found.get("prompt") == "prompt" else [])]
+    found = {part: name for part, name in found.items() if part in given or part not in unwanted}
+    expected = next(
+        (name for name in ("answer", "ground_truth", found.get("completion"), "label") if name in columns), None
+    )
+    return found | {"completion": expected} if expected and "completion" not in given else found
+
+
+def chat_columns(names: Iterable[object], given: Mapping[str, str], read_as: Wanted) -> dict[str, Any]:
     """By part, the columns that make a conversation or a pair. Empty if they make none, or lack one that is `given`."""
     columns = {_plain(name): name for name in names}
     if not {_plain(name) for name in given.values()} <= columns.keys():
         return {}
     found = {part: _plain(name) for part, name in given.items()}
-    preference = _preference_columns(columns, found) if reads_pairs else {}
+    preference = _preference_columns(columns, found) if read_as.pairs else {}
     found.pop("rejected", None)
     if chosen := found.pop("chosen", None):
         found["completion"] = chosen
@@ -99,7 +126,10 @@ def chat_columns(names: Iterable[object], given: Mapping[str, str], reads_pairs:
             found[part] = name
     if found.get("completion") == (chosen or "chosen") and not found.keys() & {"messages", "prompt", "rejected"}:
         found["messages"] = found.pop("completion")  # It has the prompt in it.
-    is_whole = bool(preference) or "messages" in found or found.keys() >= {"prompt", "completion"}
+    if not read_as.replies:
+        found = _of_a_prompt(found, columns, given)
+    needed = {"prompt", "completion"} if read_as.replies else {"prompt"}
+    is_whole = bool(preference) or "messages" in found or found.keys() >= needed
     return {part: columns[name] for part, name in found.items()} if is_whole else {}
 
 

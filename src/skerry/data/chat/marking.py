@@ -206,6 +206,16 @@ class Chat:
         text = prompt + completion + self._eos
         return Marked(text, [Span(len(prompt), len(text))])
 
+    def before_reply(self, conversation: Conversation, keeps_specials: bool, doubts: Counter[Doubt]) -> str:
+        """The text after which the model replies to a conversation. Raises Malformed."""
+        conversation = self._escaped(conversation, keeps_specials, doubts)
+        if conversation.is_formatted or (conversation.is_completion and not self.tokenizer.templates):
+            bos_id = self.tokenizer.bos_id
+            bos = "" if bos_id is None else self.tokenizer.backend.id_to_token(bos_id)
+            return bos + conversation.messages[0]["content"].removeprefix(bos)
+        dialect = self._dialect(conversation.options, bool(conversation.tools))
+        return dialect.prompt(_in_its_words(conversation, dialect).messages, conversation.tools)
+
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids after which the model gives its reply."""
         try:

@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from skerry.cache import remembered
 from skerry.config.data import SourceConfig
+from skerry.data.chat.formats import Wanted
 from skerry.data.chat.marking import Chat
-from skerry.data.chat.pairs import Pair
-from skerry.data.chat.replies import Marked
 from skerry.data.files import File, fetched, suffix
 from skerry.data.preparing.tokenize import encoded
 from skerry.data.preparing.warnings import tally_of
-from skerry.data.readers.documents import Document, DocumentReader
+from skerry.data.readers.documents import Document, DocumentReader, Example
 from skerry.data.sources.inputs import TOKENISED, Source
 from skerry.data.tokens import prepared
 from skerry.data.tokens.foreign import TokenisedShard, index_of
@@ -104,7 +103,7 @@ class _HasConversations(Exception):
 
 def _only_text(documents: Iterable[Document]) -> Iterator[Document]:
     for document in documents:
-        if isinstance(document, Marked | Pair):
+        if isinstance(document, Example):
             raise _HasConversations
         yield document
 
@@ -118,8 +117,7 @@ class Unit:
     chat: Chat | None
     """None only for token files."""
     retries: int
-    reads_pairs: bool = True
-    """Otherwise a preference pair is its chosen conversation alone."""
+    wanted: Wanted
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -143,20 +141,20 @@ class Unit:
             return of_contents()
         return remembered(digest(os.getcwd(), self.files, reading, tokenizer), of_contents)
 
-    def _stem(self, reads_pairs: bool) -> str:
+    def _stem(self, wanted: Wanted) -> str:
         template = self.chat.fingerprint if self.chat else None
-        return digest(self.key, template, _READERS, reads_pairs)
+        return digest(self.key, template, _READERS, wanted)
 
     @property
     def stem(self) -> str:
         """Names the shard's files. Only reading would show whether the template matters, so it always counts."""
-        return self._stem(self.reads_pairs)
+        return self._stem(self.wanted)
 
     def stem_in(self, folder: Path) -> str:
         """Files that had no pairs read the same either way, and are not tokenised twice."""
-        with_pairs = self._stem(reads_pairs=True)
+        with_pairs = self._stem(self.wanted._replace(pairs=True))
         counts = prepared.read_json(folder / f"{with_pairs}.json")
-        return with_pairs if counts and "pairs" not in counts else self.stem
+        return with_pairs if counts and not {"pairs", "prompts"} & set(counts) else self.stem
 
     def build(self, prefix: Path, progress: ProgressLine) -> ShardCounts:
         """The shard's counts, after writing it unless it is there."""
@@ -184,7 +182,7 @@ class Unit:
         with closing(self.documents(prefix, tally)) as read:
             first = list(itertools.islice(read, 1))
             documents: Iterable[Document] = itertools.chain(first, read)
-            if has_conversations or any(isinstance(document, Marked | Pair) for document in first):
+            if has_conversations or any(isinstance(document, Example) for document in first):
                 writer = ShardWriter(prefix, bits=32, eos_id=None, resume=True)
             else:
                 # An id that also stands elsewhere cannot say where documents end.
@@ -212,7 +210,7 @@ class Unit:
             if file.format == "mnist" and not isinstance(self.tokenizer, ByteTokenizer):
                 raise InputError(f"{file.path} holds pixels, which are bytes. Set data.tokenizer = 'bytes'.")
             with self._local_path(file, prefix) as path:
-                reader = DocumentReader(path, file.path, self.settings, self.chat, tally, self.reads_pairs)
+                reader = DocumentReader(path, file.path, self.settings, self.chat, tally, self.wanted)
                 yield from reader.documents(file.format)
 
     def _ids(self, prefix: Path) -> Iterator[Chunk]:
@@ -229,7 +227,11 @@ class Unit:
 
 
 def units_of(
-    source: Source, files: list[File], chat: Chat | None, retries: int, reads_pairs: bool = True
+    source: Source,
+    files: list[File],
+    chat: Chat | None,
+    retries: int,
+    wanted: Wanted = Wanted(),  # noqa: B008
 ) -> list[Unit]:
     """Token files and streamed files make a shard each. Others share one while they fit."""
     groups: list[list[File]] = []
@@ -241,17 +243,20 @@ def units_of(
             room = _UNIT_BYTES
         groups[-1].append(file)
         room = -1 if alone else room - file.size
-    return [Unit(group, source.settings, chat, retries, reads_pairs) for group in groups]
+    return [Unit(group, source.settings, chat, retries, wanted) for group in groups]
 
 
 def describe(shards: Sequence[ShardCounts]) -> str:
+    skipped = describe_skipped(tally_of(shards).skipped)
+    if prompts := sum(shard.get("prompts", 0) for shard in shards):
+        return f"{prompts:,} prompts; {skipped}"
     documents = f"{sum(shard['documents'] for shard in shards):,} documents"
     if pairs := sum(shard.get("pairs", 0) for shard in shards):
         documents += f" ({pairs:,} preference pairs)"
     elif conversations := sum(shard.get("conversations", 0) for shard in shards):
         documents += f" ({conversations:,} conversations)"
     tokens = sum(shard["tokens"] for shard in shards)
-    return f"{documents}, {tokens:,} tokens; {describe_skipped(tally_of(shards).skipped)}"
+    return f"{documents}, {tokens:,} tokens; {skipped}"
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:

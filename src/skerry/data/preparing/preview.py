@@ -1,6 +1,7 @@
 """Documents as they would be trained on, for a person to check."""
 
 import itertools
+import reprlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -8,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from skerry.data.chat.pairs import Pair
-from skerry.data.chat.replies import Marked
+from skerry.data.chat.prompts import prompt_in
 from skerry.data.preparing.prepare import Unit, describe_skipped
 from skerry.data.preparing.tokenize import encoded
+from skerry.data.readers.documents import Example
 from skerry.data.sources.inputs import TOKENISED
-from skerry.data.tokens.prepared import BRANCH, NO_TARGET, Tally
+from skerry.data.tokens.prepared import BRANCH, NO_TARGET, Tally, is_prompt
 from skerry.data.tokens.tokenizer import Tokenizer
 from skerry.errors import InputError
 from skerry.text import printable
@@ -43,6 +44,11 @@ def _with_marks(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> st
 
 
 def _document(marked: np.ndarray, tokenizer: Tokenizer, in_colour: bool) -> str:
+    if is_prompt(marked):
+        ids, _, columns, _ = prompt_in(marked)
+        text = tokenizer.backend.decode(ids[:_MOST_TOKENS], skip_special_tokens=False)
+        lines = [f"a prompt of {len(ids):,} tokens:", *text.split("\n"), f"Rewards also get {reprlib.repr(columns)}"]
+        return "\n".join(map(printable, lines))
     prompt, *answers = np.split(marked, np.flatnonzero(marked & BRANCH))
     if not answers:
         return _with_marks(marked, tokenizer, in_colour)
@@ -78,7 +84,7 @@ def surveyed(units: Sequence[Unit]) -> tuple[str, Tally]:
         with tempfile.TemporaryDirectory() as folder, closing(unit.documents(Path(folder, "shown"), tally)) as read:
             for document in read:
                 count += 1
-                characters += len(document.text if isinstance(document, Marked | Pair) else document)
+                characters += len(document.text if isinstance(document, Example) else document)
                 if count >= _MOST_DOCUMENTS or characters >= _MOST_CHARACTERS:
                     return f"the first {count:,} documents (--out reads all); {describe_skipped(tally.skipped)}", tally
     return f"{count:,} documents; {describe_skipped(tally.skipped)}", tally

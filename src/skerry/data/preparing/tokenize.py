@@ -8,8 +8,9 @@ import numpy as np
 
 from skerry.data.chat.marking import Chat, is_target
 from skerry.data.chat.pairs import Pair
+from skerry.data.chat.prompts import PromptText, stored
 from skerry.data.chat.replies import Marked
-from skerry.data.readers.documents import Document
+from skerry.data.readers.documents import Document, Example
 from skerry.data.tokens.prepared import BRANCH, NO_TARGET, Chunk
 
 _BATCH_CHARS = 1 << 20
@@ -32,7 +33,8 @@ def _batched(documents: Iterable[Document]) -> Iterator[list[Document]]:
             chars = 0
         batch.append(document)
         # Even the shortest document costs memory.
-        chars += len(document.text if isinstance(document, Marked | Pair) else document) + 64
+        chars += len(document.text if isinstance(document, Example) else document) + 64
+        chars += len(document.row) if isinstance(document, PromptText) else 0
     if batch:
         yield batch
 
@@ -64,6 +66,12 @@ def _pairs(batch: Sequence[Pair], chat: Chat) -> Chunk:
     return Chunk(*_joined(list(map(_branched, chosen, rejected))), conversations=len(batch), pairs=len(batch))
 
 
+def _prompts(batch: Sequence[PromptText], chat: Chat) -> Chunk:
+    texts = chat.specials.encode([prompt.text for prompt in batch])
+    documents = [stored(text.ids, prompt.row) for text, prompt in zip(texts, batch, strict=True)]
+    return Chunk(*_joined(documents), conversations=len(batch), prompts=len(batch))
+
+
 def _with_specials(texts: Sequence[str], chat: Chat) -> tuple[np.ndarray, np.ndarray]:
     """A text that has its BOS or its EOS already gets no second one."""
     tokenizer = chat.tokenizer
@@ -84,6 +92,8 @@ def encoded(documents: Iterable[Document], chat: Chat, keeps_specials: bool) -> 
     def encode(batch: list) -> Chunk:
         if isinstance(batch[0], Pair):
             return _pairs(batch, chat)
+        if isinstance(batch[0], PromptText):
+            return _prompts(batch, chat)
         if isinstance(batch[0], Marked):
             return Chunk(*_joined(_with_marks(batch, chat)), conversations=len(batch))
         ids, ends = _with_specials(batch, chat) if keeps_specials else chat.tokenizer.encode_documents(batch)

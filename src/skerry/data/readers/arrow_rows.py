@@ -16,7 +16,7 @@ def values_in(file: io.BufferedReader, name: str, format: str, finder: ColumnFin
         columns, batches = _record_batches(file, format, finder)
         for batch in batches:
             for first in range(0, len(batch), 256):
-                for row in batch.select(columns.names).slice(first, 256).to_pylist():
+                for row in batch.select(columns.to_read).slice(first, 256).to_pylist():
                     yield finder.value(_from_arrow(row, encoding), columns)
     except pyarrow.ArrowException as error:
         raise InputError(f"{name} does not read as {format}: {error}. Check data.format.") from None
@@ -30,7 +30,7 @@ def _record_batches(file: io.BufferedReader, format: str, finder: ColumnFinder) 
     if format == "parquet":
         table = pyarrow.parquet.ParquetFile(_seekable(file))
         columns = finder.required_among(table.schema_arrow.names)
-        return columns, table.iter_batches(256, columns=columns.names, use_threads=False)
+        return columns, table.iter_batches(256, columns=columns.to_read, use_threads=False)
     if file.peek(6).startswith(b"ARROW1"):
         table = pyarrow.ipc.open_file(_seekable(file))
         return finder.required_among(table.schema.names), map(table.get_batch, range(table.num_record_batches))

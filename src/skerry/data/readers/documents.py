@@ -8,15 +8,16 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
 from skerry.charset import as_text, where_it_fails
 from skerry.config.data import SourceConfig
-from skerry.data.chat.formats import Conversation, conversation_of, is_marked_bad
+from skerry.data.chat.formats import Conversation, Wanted, conversation_of, is_marked_bad
 from skerry.data.chat.marking import Chat
 from skerry.data.chat.messages import Malformed
 from skerry.data.chat.pairs import Pair, conversations_of
+from skerry.data.chat.prompts import PromptText, Question, before_last_reply, question_of, row_of
 from skerry.data.chat.replies import Marked
 from skerry.data.files import unpacked
 from skerry.data.readers.arrow_rows import values_in
@@ -27,7 +28,8 @@ from skerry.data.tokens.prepared import Doubt, Tally
 from skerry.errors import InputError
 
 MAX_DOCUMENT_CHARS = 16_000_000
-Document = str | bytes | Marked | Pair
+Example = Marked | Pair | PromptText
+Document = str | bytes | Example
 _IDX_IMAGES_MAGIC = 0x803
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -35,9 +37,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class DocumentReader:
     """Reads one local file. `name` is what errors call it."""
 
-    def __init__(
-        self, path: str, name: str, settings: SourceConfig, chat: Chat, tally: Tally, reads_pairs: bool
-    ) -> None:
+    def __init__(self, path: str, name: str, settings: SourceConfig, chat: Chat, tally: Tally, wanted: Wanted) -> None:
         self._path = path
         self._name = name
         self._settings = settings
@@ -46,7 +46,8 @@ class DocumentReader:
         self._doubts = tally.doubts
         self._limit = settings.max_document_chars or MAX_DOCUMENT_CHARS
         self._longest_json = 6 * self._limit + (1 << 20)  # An escape takes six characters.
-        self._finder = ColumnFinder(name, settings, tally, reads_pairs)
+        self._finder = ColumnFinder(name, settings, tally, wanted)
+        self._wanted = wanted
         self._has_pairs = False
         self._unit = "line"
         self._line = 0
@@ -61,13 +62,15 @@ class DocumentReader:
         with self._opened_as_text() as text:
             yield from self._checked(parsers[format](text))
 
-    def _checked(self, values: Iterable[Any]) -> Iterator[str | Marked | Pair]:
+    def _checked(self, values: Iterable[Any]) -> Iterator[str | Example]:
         spelling = None if self._settings.special_tokens else self._chat.specials.pattern
         for value in values:
             if type(value) is list and self._settings.format == "chat":
                 value = ChatFields({"messages": value}, {}, [])
+            if type(value) in (str, list) and not self._wanted.replies:
+                value = ChatFields({"prompt" if type(value) is str else "messages": value}, {}, [])
             if type(value) is ChatFields:
-                yield from self._conversation(value)
+                yield from self._conversation(value) if self._wanted.replies else self._prompt(value)
                 continue
             if type(value) in (int, float):
                 is_nan = value != value
@@ -84,7 +87,36 @@ class DocumentReader:
                     self._doubts["special"] += 1
                 yield _mended(value)
 
-    def _conversation(self, fields: ChatFields) -> Iterator[Marked | Pair]:
+    def _prompt(self, fields: ChatFields) -> Iterator[PromptText]:
+        try:
+            question = question_of(fields.values, is_formatted=bool(self._settings.special_tokens))
+            prompt = self._prompt_text(question, fields) if question else None
+        except (Malformed, RecursionError) as reason:
+            self._broken(str(reason))
+            return
+        if prompt is None:
+            self._skipped["empty"] += 1
+        elif len(prompt.text) + len(prompt.row) > self._limit:
+            self._too_long()
+        else:
+            yield prompt
+
+    def _prompt_text(self, question: Question, fields: ChatFields) -> PromptText:
+        doubts: Counter[Doubt] = Counter()
+        text = self._chat.before_reply(question.conversation, bool(self._settings.special_tokens), doubts)
+        self._doubts.update((+doubts).keys())
+        row = row_of(question, fields.values.get("prompt"), fields.row, f"{self._unit} {self._line}")
+        return PromptText(_mended(text), row)
+
+    def _in_place_of(self, conversation: Conversation, fields: ChatFields) -> str | PromptText:
+        """An example that has no prompt keeps its place, as a text."""
+        question = before_last_reply(conversation)
+        with suppress(Malformed):
+            if question.conversation.messages:
+                return self._prompt_text(question, fields)
+        return "-"
+
+    def _conversation(self, fields: ChatFields) -> Iterator[str | Example]:
         if is_marked_bad(fields.values):
             self._skipped["marked as bad"] += 1
             return
@@ -107,6 +139,8 @@ class DocumentReader:
             self._too_long()
         elif self._has_pairs and examples[0] == examples[1]:
             self._skipped["with equal answers"] += 1
+        elif all(examples) and self._wanted.prompts:
+            yield from [self._in_place_of(conversations[0], fields)] * len(examples[0])
         elif all(examples):
             unread = [*fields.others, *(fields.names[part] for part in conversations[0].unread)]
             doubts.update(f"column {name}" for name in unread)
@@ -256,8 +290,8 @@ class DocumentReader:
             return
         names, delimiter = header
         columns = self._finder.among(names)
-        places = {name: names.index(name) for name in columns.names}
-        last_needed = max(places.values()) if columns.text is None else places[columns.text]
+        places = {name: names.index(name) for name in columns.to_read}
+        last_needed = max(map(names.index, columns.names)) if columns.text is None else places[columns.text]
         header_line = self._line
 
         sample = list(itertools.islice(lines, 200))

@@ -5,17 +5,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from skerry.arithmetic import ceil_div
+from skerry.batch import Prompt
 from skerry.config import Config
-from skerry.config.data import DataConfig
+from skerry.config.data import DataConfig, DocumentKind
 from skerry.config.defaults import with_objective
-from skerry.data.sampling.holdout import held_out
+from skerry.data.sampling.holdout import Excerpt, held_out
 from skerry.data.sampling.mix import DataMix, MixSource, Proportions
 from skerry.data.sampling.packing import Overlong, PackedShard
 from skerry.data.sampling.rows import RandomRows, RowBuffer, ShuffledRows, shard_order
 from skerry.data.sampling.shards import ShardOpener
 from skerry.data.sampling.sizing import Sizing, census_of
 from skerry.data.sampling.stream import StreamCache, StreamedShard
-from skerry.data.sampling.validation import ExampleRows, RandomSet, TextRows, ValidationSet
+from skerry.data.sampling.validation import ExampleRows, RandomSet, TextRows, ValidationSet, first_prompts
 from skerry.data.sources.inputs import Inputs, Source
 from skerry.data.tokens.prepared import StoredShard
 from skerry.data.tokens.tokenfile import Shard
@@ -41,6 +42,7 @@ class _Component(NamedTuple):
 class _Opened(NamedTuple):
     source: Source
     shards: list[Shard]
+    held_out_of: "_Opened | None" = None
 
     @property
     def has_an_end(self) -> bool:
@@ -90,7 +92,7 @@ def _held_out(sources: list[_Opened], data: DataConfig) -> tuple[list[_Opened], 
         split = held_out(own.shards, data.val_fraction, data.pack)
         train.append(_Opened(source, split.train))
         if split.val:
-            val.append(_Opened(replace(source, name=f"held out of {source.name}"), split.val))
+            val.append(_Opened(replace(source, name=f"held out of {source.name}"), split.val, held_out_of=own))
     if not val and any(own.shards for own in train):
         raise InputError("data.val_fraction would hold out the only document of data.train. Set it to 0.")
     return train, val
@@ -113,32 +115,37 @@ def _has_conversations(shards: Sequence[Shard], first: int) -> bool:
     )
 
 
-def _kinds_in(shards: Sequence[Shard], first: int) -> set[bool]:
-    """For each kind of document that they have, whether it is a preference pair. `first` is as above."""
-    kinds = set()
-    for number, shard in enumerate(shards):
+def _kinds_in(own: _Opened, first: int) -> set[DocumentKind]:
+    """`first` is as above."""
+    kinds: set[DocumentKind] = {"other"} if own.source.is_random else set()
+    for number, shard in enumerate(own.shards):
         if not isinstance(shard, StoredShard | StreamedShard):
-            kinds.add(False)
+            kinds.add("other")
         elif number == first or isinstance(shard, StoredShard):
-            counts = {True: shard.pairs(), False: shard.size(packed=False) - shard.pairs()}
-            kinds.update(kind for kind, count in counts.items() if count)
+            kinds |= shard.kinds()
     return kinds
 
 
-def _has_pairs(train: list[_Opened], val: list[_Opened], seed: int) -> bool:
-    kinds = []
+def _kind_of(train: list[_Opened], val: list[_Opened], config: Config) -> DocumentKind:
+    """A run's documents are all of one."""
+    sources: dict[DocumentKind, str] = {}
     for number, own in enumerate(train):
-        key = key_of(seed, number if own.source.settings.weight else 0)
+        key = key_of(config.run.seed, number if own.source.settings.weight else 0)
         first = shard_order(len(own.shards), key, epoch=0)[0] if own.shards and train is not val else 0
-        kinds.append((own.source.name, {False} if own.source.is_random else _kinds_in(own.shards, first)))
-    kinds += [(own.source.name, {False} if own.source.is_random else _kinds_in(own.shards, 0)) for own in val]
-    with_pairs, with_others = ([name for name, own in kinds if kind in own] for kind in (True, False))
-    if with_pairs and with_others:
+        sources = dict.fromkeys(_kinds_in(own, first), own.source.name) | sources
+    for own in val:
+        sources = dict.fromkeys(_kinds_in(own, 0), own.source.name) | sources
+    if len(sources) > 1 and "prompts" in sources:
         raise InputError(
-            f"{with_pairs[0]} has preference pairs, and {with_others[0]} has other documents. DPO takes only pairs. "
-            "To learn the chosen answers beside the other documents, set objective.name = 'likelihood'."
+            f"{sources.pop('prompts')} has prompts, and {sources.popitem()[1]} has other documents. "
+            "Train on one kind at a time."
         )
-    return bool(with_pairs)
+    if len(sources) > 1:
+        raise InputError(
+            f"{sources['pairs']} has preference pairs, and {sources['other']} has other documents. DPO takes only "
+            "pairs. To learn the chosen answers beside the other documents, set objective.name = 'likelihood'."
+        )
+    return next(iter(sources), "prompts" if config.objective.name == "grpo" else "other")
 
 
 class Corpus:
@@ -169,7 +176,8 @@ class Corpus:
         train = [_Opened(source, opener.open(source)) for source in inputs.train]
         val = train if inputs.val is inputs.train else [_Opened(source, opener.open(source)) for source in inputs.val]
 
-        config = with_objective(config, _has_pairs(train, val, config.run.seed))
+        config = with_objective(config, _kind_of(train, val, config))
+        self._has_prompts = config.objective.name == "grpo"
         self.shareable: Shareable = {}
         if config.data.share and inputs.for_training:
             self.shareable = {"train": list(map(_to_share, train)), "val": list(map(_to_share, val))}
@@ -210,11 +218,32 @@ class Corpus:
                 "Set run.tokens, or run `skerry prepare` on it first."
             )
 
-        self.val = self._open_validation(val)
+        self.val = {} if self._has_prompts else self._open_validation(val)
+        self.val_prompts: dict[str, list[Prompt]] = {}
+        """By source, if the run has rewards."""
+        if config.objective.rewards:
+            as_prompts = ShardOpener(config, inputs.chat, vocab_size, self.stream, quiet=True, as_prompts=True)
+            for name, own in zip(_names([[own] for own in val]), val, strict=True):
+                self.val_prompts[name] = self._prompts_of(own, as_prompts, config.objective.val_prompts)
         text_bytes = [own.text_bytes if isinstance(own, TextRows) else 0 for own in self.val.values()]
         self.val_bytes = sum(text_bytes) if all(text_bytes) else 0
         if inputs.for_training:
             self._check_chat_keys(inputs.train + inputs.val)
+
+    def _prompts_of(self, val: _Opened, as_prompts: ShardOpener, most: int) -> list[Prompt]:
+        """Unless the run is on prompts, the files are read again, since an example has lost its row's columns."""
+        whole = val.held_out_of or val
+        shards = whole.shards if self._has_prompts else as_prompts.open(whole.source)
+        chosen = [
+            (shards[whole.shards.index(own.whole)], own.documents()) if isinstance(own, Excerpt) else (shards[at], None)
+            for at, own in enumerate(val.shards)
+        ]
+        if prompts := first_prompts(chosen, most, self._vocab_size):
+            return prompts
+        raise InputError(
+            f"objective.rewards has nothing to score in {val.source.name}. It takes files of prompts or conversations, "
+            "and neither plain text nor examples that are tokenised already. Set data.val to such a file."
+        )
 
     def _check_chat_keys(self, sources: list[Source]) -> None:
         if self.has_conversations or any(isinstance(own, ExampleRows) for own in self.val.values()):
@@ -229,7 +258,6 @@ class Corpus:
 
     def _packed(self, name: str, shards: list[Shard]) -> list[Shard]:
         """Plain text among conversations is packed as they are."""
-        self.has_conversations = True
         packed: list[Shard] = []
         overlong = Overlong()
         for shard in shards:
@@ -275,7 +303,8 @@ class Corpus:
         streamed = any(own.is_streamed for own in sources)
         in_windows = streamed or any(own.is_prepared_elsewhere for own in sources)
         is_chat = any(_has_conversations(own, shard_order(len(own), key, epoch=0)[0]) for own in by_source if own)
-        if is_chat:
+        self.has_conversations |= is_chat
+        if is_chat and not self._has_prompts:
             shards = self._packed(name, shards)
         window = self._data.shuffle_window or (_STREAM_WINDOW if in_windows else None)
         rows = ShuffledRows(
@@ -288,6 +317,7 @@ class Corpus:
             streamed=streamed,
             has_length=all(own.is_prepared_elsewhere for own in sources if own.is_streamed),
             vocab_size=self._vocab_size,
+            has_prompts=self._has_prompts,
         )
         fingerprints = [shard.fingerprint() for shard in shards]
         if is_chat and in_windows and self._chat:  # A streamed shard's fingerprint leaves the template out.
@@ -308,7 +338,7 @@ class Corpus:
         return sets
 
     def _open_set(self, name: str, opened: _Opened, cap: int | None) -> ValidationSet:
-        source, shards = opened
+        source, shards, _ = opened
         if source.is_random:
             return RandomSet(self._data.seq_len, cap, self._vocab_size)
         if _has_conversations(shards, first=0):

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from skerry.config.data import USUAL_SEQ_LEN
-from skerry.data.tokens.prepared import StoredShard
+from skerry.data.tokens.prepared import StoredShard, is_token
 from skerry.data.tokens.tokenfile import Shard, TokenFile
 from skerry.hashing import digest
 
@@ -38,7 +38,7 @@ class Excerpt:
 
     def __init__(self, shard: Shard, starts: np.ndarray, stops: np.ndarray) -> None:
         """The spans are in order."""
-        self._shard = shard
+        self.whole = shard
         self._starts = starts
         self._ends = np.cumsum(stops - starts)
         self.name = shard.name
@@ -48,13 +48,17 @@ class Excerpt:
         return int(self._ends[-1]) if packed else len(self._ends)
 
     def has_conversations(self) -> bool:
-        return self._shard.has_conversations()
+        return self.whole.has_conversations()
 
     def open(self, packed: bool) -> TokenFile:
-        return _ExcerptFile(self._shard.open(packed=True), self._starts, self._ends)
+        return _ExcerptFile(self.whole.open(packed=True), self._starts, self._ends)
 
     def fingerprint(self) -> str:
-        return digest(self._shard.fingerprint(), xxhash.xxh3_128_hexdigest(np.stack([self._starts, self._ends]).data))
+        return digest(self.whole.fingerprint(), xxhash.xxh3_128_hexdigest(np.stack([self._starts, self._ends]).data))
+
+    def documents(self) -> list[int]:
+        """The numbers of those that it has some of, in the whole shard."""
+        return _document_ends(self.whole, is_packed=True).searchsorted(self._starts, side="right").tolist()
 
 
 def _document_ends(shard: Shard, is_packed: bool) -> np.ndarray:
@@ -74,7 +78,9 @@ def _in_pieces(ends: np.ndarray) -> np.ndarray:
 def _hashes(shard: Shard, ends: np.ndarray) -> np.ndarray:
     file = shard.open(packed=True)
     pieces = (file.read(start, stop).astype("<u4") for start, stop in itertools.pairwise([0, *ends.tolist()]))
-    return np.fromiter((xxhash.xxh3_64_intdigest(piece.data) for piece in pieces), np.uint64, len(ends))
+    return np.fromiter(
+        (xxhash.xxh3_64_intdigest(piece[is_token(piece)].data) for piece in pieces), np.uint64, len(ends)
+    )
 
 
 def _excerpt(shard: Shard, is_chosen: np.ndarray, piece_ends: np.ndarray, document_ends: np.ndarray) -> Excerpt:

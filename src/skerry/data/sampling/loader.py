@@ -10,19 +10,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from skerry.arithmetic import attended_keys, ceil_div, round_up
-from skerry.batch import MASKED, Batch, Pairs, StepBatches
+from skerry.arithmetic import ceil_div
+from skerry.batch import Batch, Prompt, StepBatches
 from skerry.config import Config
+from skerry.data.sampling.batching import Batcher
+from skerry.data.sampling.branches import check_kind, chosen_as_text
 from skerry.data.sampling.corpus import Corpus
 from skerry.data.sampling.mix import DataMix
-from skerry.data.sampling.pairs import check_kind, chosen_as_text, set_apart
 from skerry.data.sampling.rows import RowBuffer
 from skerry.data.sampling.sizing import Sizing
 from skerry.data.sources.inputs import Inputs
 from skerry.errors import InputError
-from skerry.parallel.matmul import ROWS_MULTIPLE
 from skerry.parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -48,11 +47,10 @@ class Data:
         self._config = config.data
         self._world = world
         self._corpus = corpus
-        self._window = window or config.data.seq_len
-        self._masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
+        masks_documents = config.data.doc_mask and config.data.pack and not corpus.synthetic
+        self.batcher = Batcher(config, world, masks_documents, window)
 
         self._has_pairs = config.objective.name == "dpo"
-        self._picks_targets = config.compute.loss != "compiled"  # That would compile again for each count.
         self.micro_batch_size = config.data.micro_batch_size
         """None for a rank's whole share. It may be set until the first rows are read."""
         self.tokenizer = inputs.tokenizer
@@ -63,7 +61,8 @@ class Data:
         self.shard_sizes = corpus.stream.sizes
         self.rows_per_epoch = corpus.rows_per_epoch
         self.val_sets = list(corpus.val)
-        self.has_val = bool(corpus.val)
+        self.val_prompts = corpus.val_prompts
+        self.has_val = bool(corpus.val or corpus.val_prompts)
         self.val_bytes = corpus.val_bytes
         self.val_rows = sum(own.rows for own in corpus.val.values())
         self.shareable = corpus.shareable
@@ -105,8 +104,17 @@ class Data:
     def fixed_batches(self, positions: np.ndarray) -> list[Batch]:
         """This rank's share of some rows that are looked at, and not trained on. Pairs come as plain text."""
         block, rows = self._filled(positions)
-        own = self._cut(chosen_as_text(block) if self._has_pairs else block, rows, self.micro_batch_size)
+        own = self.batcher.cut(chosen_as_text(block) if self._has_pairs else block, rows, self.micro_batch_size)
         return [batch.to(self._world.device) for batch in own]
+
+    def prompts(self, positions: np.ndarray, are_trained_on: bool = True) -> list[Prompt]:
+        """Of a run of GRPO. Every rank gets all of them."""
+        block = RowBuffer(len(positions), seq_len=0)
+        with self._reading:
+            self._corpus.fill(positions.tolist(), block)
+        if are_trained_on:
+            self._warn_of_repeats(positions)
+        return [block.prompts[row] for row in range(len(positions))]
 
     def batches(self, positions: np.ndarray, prefetch: np.ndarray | None = None) -> StepBatches:
         """The island's rows at `positions`; this rank gets its slice. Collective.
@@ -120,8 +128,7 @@ class Data:
         else:
             own = self._read(np.asarray(positions))
         targets = self._island_targets(own, len(positions))
-        if self._unwarned and len(positions):
-            self._warn_of_repeats(int(np.max(positions)) + 1)
+        self._warn_of_repeats(positions)
         batches = [batch.to(self._world.device) for batch in own.batches]
         if prefetch is not None:
             self._ahead = _Prefetch(np.array(prefetch), Future())
@@ -145,20 +152,10 @@ class Data:
             except Exception as error:
                 request.future.set_exception(error)
 
-    def _share(self, rows: int) -> slice:
-        """This rank's slice of some rows."""
-        rank = self._world.dp_rank
-        ranks = self._world.dp_size
-        return slice(rows * rank // ranks, rows * (rank + 1) // ranks)
-
-    def _block_for(self, rows: int) -> RowBuffer:
-        """Room for the largest share of some rows. Every rank pads to it, so that all run the same micro-batches."""
-        return RowBuffer(ceil_div(rows, self._world.dp_size), self._config.seq_len)
-
     def _filled(self, positions: np.ndarray) -> tuple[RowBuffer, int]:
         """This rank's share, and how many rows that is."""
-        own = positions[self._share(len(positions))].tolist()
-        block = self._block_for(len(positions))
+        own = positions[self.batcher.share(len(positions))].tolist()
+        block = self.batcher.block_for(len(positions))
         with self._reading:
             self._corpus.fill(own, block)
         return block, len(own)
@@ -169,102 +166,10 @@ class Data:
 
     def _batches_of(self, block: RowBuffer, real_rows: int) -> StepBatches:
         check_kind(block, self._has_pairs)
-        if self._has_pairs:
-            return self._cut_pairs(block, real_rows)
-        return self._cut(block, real_rows, self.micro_batch_size)
-
-    def _on_host(self, values: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(values))
-        return tensor if self._world.device.type == "cpu" else tensor.pin_memory()
-
-    def _cut_pairs(self, block: RowBuffer, real_rows: int) -> StepBatches:
-        length = self._config.seq_len
-        size = self.micro_batch_size or len(block.ids)
-        apart = set_apart(block)
-        shared = self._cut(block, real_rows, size)
-        unshared = self._cut(apart.block, 2 * real_rows, 2 * size)
-        batches = []
-        for number, (batch, own_apart) in enumerate(zip(shared, unshared, strict=True)):
-            first = number * size
-            stop = first + len(batch.inputs)
-            row_starts = length * np.arange(stop - first)[:, None]
-            # A full row's last token is no input. Where it has become one, nothing depends on it.
-            sources = apart.sources[2 * first : 2 * stop, :-1].clip(max=length - 1) + row_starts.repeat(2, axis=0)
-            places = apart.places[first:stop, :-1] + 2 * row_starts
-            answers = (apart.answers[2 * first : 2 * stop, :-1] - 2 * apart.firsts[first]).clip(min=0)
-            batch.positions.numpy()[:] = own_apart.positions.numpy().take(places)
-            pairs = Pairs(
-                count=int(apart.firsts[stop] - apart.firsts[first]),
-                apart=replace(own_apart, answers=self._on_host(answers)),
-                sources=self._on_host(sources.flatten()),
-                places=self._on_host(places.flatten()),
-            )
-            batches.append(replace(batch, answers=self._on_host(answers.take(places)), pairs=pairs))
-        return StepBatches(batches, shared.targets, shared.tokens, unshared.attended, int(apart.firsts[-1]))
-
-    def _segment_bounds(self, block: RowBuffer) -> np.ndarray:
-        """0, then the end of each segment of the rows laid end to end. No token attends outside its segment."""
-        length = self._config.seq_len
-        if not self._masks_documents:
-            return np.arange(len(block.ids) + 1) * length
-        block.ends[:, length - 1] = True  # A row's last input ends a segment, wherever its document does.
-        return np.concatenate([[0], np.flatnonzero(block.ends[:, :-1]) + 1])
-
-    def _cut(self, block: RowBuffer, real_rows: int, micro_batch_size: int | None) -> StepBatches:
-        """A block as micro-batches on the host, with the counts of its first `real_rows`. The rest are padding."""
-        rows = len(block.ids)
-        length = self._config.seq_len
-        columns = np.arange(length)
-        pinned = self._world.device.type != "cpu"
-        host = torch.empty((3, rows, length), dtype=torch.int64, pin_memory=pinned)
-        inputs, targets, positions = host.numpy()
-
-        inputs[:] = block.ids[:, :-1]
-        targets[:] = block.ids[:, 1:]
-        if block.unscored.any():
-            targets[block.unscored[:, 1:]] = MASKED
-        if (block.lengths <= length).any():
-            targets[columns >= block.lengths[:, None] - 1] = MASKED
-
-        bounds = self._segment_bounds(block)
-        sizes = np.diff(bounds)
-        if len(sizes) == rows:
-            positions[:] = columns
-        else:
-            segment_starts = np.repeat(bounds[:-1], sizes)
-            np.subtract(np.arange(rows * length), segment_starts, out=positions.reshape(-1))
-
-        real_tokens = real_rows * length
-        real_targets = int(np.count_nonzero(targets != MASKED))
-        real_sizes = sizes[: bounds.searchsorted(real_tokens)]
-        attended = int(attended_keys(real_sizes, np.minimum(real_sizes, self._window)).sum())
-        return StepBatches(
-            self._micro_batches(host, bounds, micro_batch_size or max(rows, 1)), real_targets, real_tokens, attended
-        )
-
-    def _micro_batches(self, host: torch.Tensor, bounds: np.ndarray, size: int) -> list[Batch]:
-        """Views of `host`, which is [3, rows, seq_len]: the inputs, the targets and the positions."""
-        _, rows, length = host.shape
-        batches = []
-        for first in range(0, rows, size):
-            stop = min(first + size, rows)
-            low, high = bounds.searchsorted([first * length, stop * length])
-            own_bounds = None
-            if high - low > stop - first:  # Some row has several segments.
-                from_zero = bounds[low : high + 1] - first * length
-                own_bounds = torch.from_numpy(from_zero.astype(np.int32))
-            inputs, targets, positions = host[:, first:stop]
-            batches.append(Batch(inputs, targets, positions, own_bounds, self._scored(targets.numpy())))
-        return batches
-
-    def _scored(self, targets: np.ndarray) -> torch.Tensor | None:
-        """Those of this rank's tokens with a target, and a few without. None if that would be all."""
-        cp = self._world.cp
-        is_masked = targets.reshape(cp.size, -1)[cp.rank] == MASKED
-        count = round_up(max(1, int(np.count_nonzero(~is_masked))), ROWS_MULTIPLE)
-        if count >= len(is_masked) or not self._picks_targets:
-            return None
-        return self._on_host(np.argsort(is_masked, kind="stable")[:count])
+        if not self._has_pairs:
+            return self.batcher.cut(block, real_rows, self.micro_batch_size)
+        batches = self.batcher.cut_shared(block, real_rows, self.micro_batch_size, ways=2)
+        return replace(batches, pairs=int(block.branches.sum()) // 2)
 
     def val_batches(self, name: str | None = None) -> Iterator[Batch]:
         """This rank's share of one of `val_sets`, or of all. Every rank gets the same number of batches."""
@@ -276,8 +181,8 @@ class Data:
             validation = self._corpus.val[set_name]
             for first in range(0, validation.rows, stride):
                 indices = range(first, min(first + stride, validation.rows))
-                own = indices[self._share(len(indices))]
-                block = self._block_for(len(indices))
+                own = indices[self.batcher.share(len(indices))]
+                block = self.batcher.block_for(len(indices))
                 validation.fill(own, block, range(len(own)))
                 for batch in self._batches_of(block, len(own)):
                     yield batch.to(self._world.device)
@@ -286,8 +191,10 @@ class Data:
         """The passes that the first `position` rows make over each source."""
         return self._corpus.epochs(position)
 
-    def _warn_of_repeats(self, position: int) -> None:
-        for name, epochs in self.epochs(position).items():
+    def _warn_of_repeats(self, positions: np.ndarray) -> None:
+        if not self._unwarned or not len(positions):
+            return
+        for name, epochs in self.epochs(int(np.max(positions)) + 1).items():
             if epochs > 1 and name in self._unwarned:
                 self._unwarned.remove(name)
                 log.warning("%s has been seen whole: it repeats from here, in a new order.", name)

@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from skerry.arithmetic import ceil_div
+from skerry.batch import Prompt
+from skerry.data.chat.prompts import prompt_in
 from skerry.data.sampling.order import permute, scramble
 from skerry.data.sampling.packing import PackedShard
-from skerry.data.tokens.prepared import BRANCH, NO_TARGET
+from skerry.data.tokens.prepared import BRANCH, NO_TARGET, is_prompt
 from skerry.data.tokens.tokenfile import Shard
 from skerry.errors import InputError
 from skerry.hashing import key_of
@@ -29,8 +31,10 @@ class RowBuffer:
         self.ends = np.zeros((rows, seq_len + 1), bool)
         self.unscored = np.zeros((rows, seq_len + 1), bool)
         self.branches = np.zeros((rows, seq_len + 1), bool)
-        """Where each answer of a preference pair begins."""
+        """Where each of the answers to one prompt begins."""
         self.lengths = np.zeros(rows, np.int64)
+        self.prompts: dict[int, Prompt] = {}
+        """By row. Such a row has nothing else."""
 
 
 class ShardOffset(NamedTuple):
@@ -131,6 +135,18 @@ class RowReader:
         block.ids[row, : len(ids)] = ids
         block.lengths[row] = len(ids)
 
+    def prompt(self, chain: ShardChain, index: int) -> Prompt | None:
+        """None for a document of another kind."""
+        shard, within = chain.find(index)
+        file = self._open(shard)
+        start, stop = file.document(within)
+        document = file.read(start, stop)
+        if not is_prompt(document):
+            return None
+        prompt = prompt_in(document)
+        self._checked(shard, start, np.array(prompt.ids))
+        return prompt
+
     def _examples(self, shard: PackedShard, index: int, block: RowBuffer, row: int) -> None:
         filled = 0
         for start, stop in shard.spans(index):
@@ -179,6 +195,7 @@ class ShuffledRows:
         streamed: bool,
         has_length: bool,
         vocab_size: int,
+        has_prompts: bool = False,
     ) -> None:
         """`window` is in tokens. A stream always has one."""
 
@@ -188,6 +205,8 @@ class ShuffledRows:
             order = shard_order(len(shards), key, epoch) if window else range(len(shards))
             return ShardChain([shards[index] for index in order], packed)
 
+        self._name = name
+        self._has_prompts = has_prompts
         self._packed = packed
         self._key = key
         self._streamed = streamed
@@ -237,8 +256,12 @@ class ShuffledRows:
                 start = (window.first + place) * self._row_units
                 if self._packed:
                     self._reader.tokens(chain, start, self._row_units + 1, block, row)
-                else:
+                elif not self._has_prompts:
                     self._reader.document(chain, start, block, row)
+                elif prompt := self._reader.prompt(chain, start):
+                    block.prompts[row] = prompt
+                else:
+                    raise InputError(f"{self._name} has both prompts and other documents. GRPO takes only prompts.")
 
     def _enter(self, window: _Window) -> None:
         self._current = window

@@ -12,6 +12,7 @@ import numpy as np
 
 from skerry.cache import cache_dir
 from skerry.config import Config
+from skerry.data.chat.formats import Wanted
 from skerry.data.chat.marking import Chat
 from skerry.data.files import File
 from skerry.data.preparing.prepare import ProgressLine, Unit, describe, units_of
@@ -36,9 +37,19 @@ log = logging.getLogger(__name__)
 class ShardOpener:
     """Opens sources, tokenising those that are neither cached nor streamed."""
 
-    def __init__(self, config: Config, chat: Chat | None, vocab_size: int, stream: StreamCache, quiet: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        chat: Chat | None,
+        vocab_size: int,
+        stream: StreamCache,
+        quiet: bool,
+        as_prompts: bool = False,
+    ) -> None:
+        """With `as_prompts`, a source has a prompt in the place of each of its examples."""
         self._data = config.data
-        self._reads_pairs = config.objective.name != "likelihood"
+        wanted = Wanted.by(config.objective.name)
+        self._wanted = wanted._replace(prompts=True) if as_prompts else wanted
         self._seed = config.run.seed
         self._chat = chat
         self._tokenizer = chat.tokenizer if chat else None
@@ -120,7 +131,7 @@ class ShardOpener:
 
     def _converted(self, source: Source, files: list[File]) -> Sequence[Shard]:
         """Files that must be written as prepared shards first: now, or for a stream when rows need them."""
-        units = units_of(source, files, self._chat, self._data.retries, self._reads_pairs)
+        units = units_of(source, files, self._chat, self._data.retries, self._wanted)
         progress = ProgressLine(units, quiet=self._quiet or source.streamed)
         if source.streamed:
             streamed = []
@@ -128,7 +139,8 @@ class ShardOpener:
                 file = unit.files[0]  # A streamed unit has only one.
                 build = partial(self._build_streamed, unit, progress)
                 stem = unit.stem_in(self._stream.folder)
-                streamed.append(StreamedShard(file.path, file.size, unit.key, stem, build, self._stream))
+                key = digest(unit.key, self._wanted) if self._wanted.prompts else unit.key
+                streamed.append(StreamedShard(file.path, file.size, key, stem, build, self._stream))
             return streamed
 
         shards = []
@@ -178,8 +190,13 @@ class ShardOpener:
                 for place in in_shard:
                     start, stop = file.document(place.offset)
                     ids = file.read(start, stop)
-                    kinds = {"conversations": int(ids[0] >= prepared.NO_TARGET), "pairs": int(prepared.is_pair(ids))}
-                    yield Chunk(ids, ends=np.array([len(ids)]), **kinds)
+                    yield Chunk(
+                        ids,
+                        ends=np.array([len(ids)]),
+                        conversations=int(ids[0] >= prepared.NO_TARGET),
+                        pairs=int(prepared.is_pair(ids)),
+                        prompts=int(prepared.is_prompt(ids)),
+                    )
 
         with locked(prefix.with_suffix(".lock")):
             writer = ShardWriter(prefix, bits=32, eos_id=None, resume=False)

@@ -19,6 +19,8 @@ from skerry.models.spec import ModelSpec
 _SEQ_LEN_MULTIPLE = 32
 _ROWS_A_STEP = 8
 """Sequences are short enough for a step to have this many, so that the same ones suit a machine of eight GPUs."""
+_ROW_OF_A_GROUP = 512
+_PROMPTS_A_STEP = 8
 _HELD_OUT = 0.05
 _MOST_HELD_OUT_TOKENS = 500_000
 _EPOCHS = 3
@@ -36,7 +38,7 @@ class Census(NamedTuple):
     conversations: int
     tokens: int
     longest: int
-    """The most tokens of a conversation, in the validation data too."""
+    """The most tokens of a conversation or a prompt, in the validation data too."""
 
     @property
     def has_text(self) -> bool:
@@ -56,6 +58,8 @@ class Census(NamedTuple):
 def _longest_conversation(shard: Shard) -> int:
     if not isinstance(shard, StoredShard) or not shard.has_conversations():
         return 0
+    if "longest_prompt" in shard.counts:
+        return shard.counts["longest_prompt"]
     file = shard.open(packed=False)
     assert file.ends is not None
     lengths = np.diff(file.ends, prepend=0)
@@ -84,6 +88,11 @@ def _unless_given(config: Config, settings: dict[str, object]) -> Config:
     return config.replace(**by_section({key: value for key, value in settings.items() if key not in given}))
 
 
+def _longest(census: Census, config: Config) -> int:
+    """With a prompt's answer."""
+    return census.longest + (config.objective.max_tokens if config.objective.name == "grpo" else 0)
+
+
 def holding(tokens: int, config: Config, context: int | None) -> int:
     """A sequence length for so many tokens, that the layout divides and the model's `context` allows."""
     ranks = config.parallel.cp * config.parallel.tp
@@ -109,9 +118,9 @@ class WholeConversations(Sizing):
     context: int | None
 
     def with_rows(self, config: Config, census: Census | None) -> Config:
-        if census is None or census.longest <= config.data.seq_len + 1:
+        if census is None or _longest(census, config) <= config.data.seq_len + 1:
             return config
-        needed = holding(census.longest - 1, config, self.context)
+        needed = holding(_longest(census, config) - 1, config, self.context)
         return config.replace(data={"seq_len": max(config.data.seq_len, needed)})
 
 
@@ -123,12 +132,17 @@ class _FirstStart(Sizing):
     def with_rows(self, config: Config, census: Census | None) -> Config:
         if census is None:
             return _unless_given(config, {"data.seq_len": holding(USUAL_SEQ_LEN, config, self.context)})
-        tokens = max(1, census.longest - 1, USUAL_SEQ_LEN if census.has_text else 0)
-        if config.data.pack:  # Longer rows have less padding.
+        objective = config.objective
+        tokens = max(1, _longest(census, config) - 1, USUAL_SEQ_LEN if census.has_text else 0)
+        most_held_out = _MOST_HELD_OUT_TOKENS / census.tokens
+        if objective.name == "grpo":  # The answers in one row share their prompt.
+            tokens = max(tokens, min(_ROW_OF_A_GROUP, census.longest + objective.group_size * objective.max_tokens))
+            most_held_out = objective.val_prompts / census.examples
+        elif config.data.pack:  # Longer rows have less padding.
             tokens = max(tokens, min(USUAL_SEQ_LEN, int(census.tokens / census.steps_an_epoch / _ROWS_A_STEP)))
         settings: dict[str, object] = {"data.seq_len": holding(tokens, config, self.context)}
         if config.data.val is None and census.examples * _HELD_OUT >= 1:
-            share = min(_HELD_OUT, _MOST_HELD_OUT_TOKENS / census.tokens)
+            share = min(_HELD_OUT, most_held_out)
             settings["data.val_fraction"] = float(f"{share:.2g}")
         return _unless_given(config, settings)
 
@@ -137,11 +151,15 @@ class _FirstStart(Sizing):
             return _unless_given(config, {"data.batch_size": round_up(config.data.batch_size, self.ranks)})
         has_islands = config.diloco.has_islands
         islands = config.diloco.min_islands if has_islands else 1
-        rows_a_rank = round(rows_per_epoch / census.steps_an_epoch / islands / self.ranks)
-        rows_a_rank = max(rows_a_rank, config.data.micro_batch_size or 1)
+        rows_a_step = rows_per_epoch / census.steps_an_epoch
+        usual_epochs = _EPOCHS
+        if config.objective.name == "grpo":
+            rows_a_step = max(rows_a_step, _PROMPTS_A_STEP)
+            usual_epochs = 1  # Each prompt is answered several times.
+        rows_a_rank = max(round(rows_a_step / islands / self.ranks), config.data.micro_batch_size or 1)
         config = _unless_given(config, {"data.batch_size": rows_a_rank * self.ranks})
 
-        epochs = max(1, min(_EPOCHS, round(_ENOUGH_EXAMPLES / census.examples)))
+        epochs = max(1, min(usual_epochs, round(_ENOUGH_EXAMPLES / census.examples)))
         for_enough_steps = math.ceil(_FEWEST_STEPS * config.data.batch_size / rows_per_epoch)
         epochs = max(epochs, min(_MOST_EPOCHS, for_enough_steps))
         # Islands must agree on the length, whatever data each of them has.

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from skerry.cache import cache_dir
+from skerry.config.data import DocumentKind
 from skerry.data.tokens import prepared
 from skerry.data.tokens.prepared import ShardCounts, StoredShard
 from skerry.data.tokens.tokenfile import TokenFile
@@ -19,6 +20,7 @@ class ShardSize(NamedTuple):
     documents: int
     conversations: int = 0
     pairs: int = 0
+    prompts: int = 0
 
 
 class StreamCache:
@@ -34,8 +36,7 @@ class StreamCache:
         self._room = gigabytes * 1e9
 
     def record_size(self, key: str, counts: ShardCounts) -> None:
-        size = ShardSize(counts["tokens"], counts["documents"], counts.get("conversations", 0), counts.get("pairs", 0))
-        self.sizes[key] = list(size)
+        self.sizes[key] = [cast(int, counts.get(name, 0)) for name in ShardSize._fields]
 
     def evict(self, keep: Path) -> None:
         """Drops the least recently used shards until the rest fit. Their counts stay."""
@@ -83,8 +84,9 @@ class StreamedShard:
     def has_conversations(self) -> bool:
         return bool(self._size().conversations)
 
-    def pairs(self) -> int:
-        return self._size().pairs
+    def kinds(self) -> set[DocumentKind]:
+        size = self._size()
+        return prepared.kinds_in(size.documents, size.pairs, size.prompts)
 
     def _fetch(self) -> ShardCounts:
         counts = self._build(self._prefix)

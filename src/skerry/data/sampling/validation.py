@@ -1,9 +1,12 @@
 """Validation rows: each source's own, in the order of its files."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from skerry.arithmetic import ceil_div
+from skerry.batch import Prompt
 from skerry.config.data import DataConfig
 from skerry.data.sampling.packing import Overlong, PackedShard
 from skerry.data.sampling.rows import RandomRows, RowBuffer, RowReader, ShardChain
@@ -75,6 +78,22 @@ class RandomSet(RandomRows):
         super().__init__(vocab_size, key_of("val"))
         self.rows = max(1, cap // seq_len) if cap else _RANDOM_ROWS
         self.targets = self.rows * seq_len
+
+
+def _prompts(shard: Shard, numbers: Iterable[int], vocab_size: int) -> Iterator[Prompt | None]:
+    chain = ShardChain([shard], packed=False)
+    return map(partial(RowReader(packed=False, vocab_size=vocab_size).prompt, chain), numbers)
+
+
+def first_prompts(shards: Iterable[tuple[Shard, Iterable[int] | None]], most: int, vocab_size: int) -> list[Prompt]:
+    """Among those documents of each shard that are given by number, or all."""
+    found = itertools.chain.from_iterable(
+        _prompts(shard, range(shard.size(packed=False)) if numbers is None else numbers, vocab_size)
+        for shard, numbers in shards
+    )
+    # A conversation that makes several examples has its prompt in the place of each.
+    distinct = (prompt for prompt, _ in itertools.groupby(filter(None, found)))
+    return list(itertools.islice(distinct, most))
 
 
 ValidationSet = TextRows | ExampleRows | RandomSet

@@ -7,9 +7,10 @@ the tokenizer, and `store.json`, which lists them.
 Format 2 is for a shard with conversations, and for a folder with such a shard. Its ids have 32 bits, of which the
 highest is set on a token that is no target. It is always set on a conversation's first token, and never in plain text.
 
-Format 3 is for a shard with preference pairs, and for a folder with such a shard. A pair is one conversation: what its
-two texts begin with, then the rest of the chosen one, and then the rest of the rejected one. The second highest bit is
-set where each of those two begins, on a token that is no target.
+Format 3 is for a shard with preference pairs or prompts, and for a folder with such a shard. A pair is one
+conversation: what its two texts begin with, then the rest of the chosen one, and then the rest of the rejected one. The
+second highest bit is set where each of those two begins, on a token that is no target. A prompt is one conversation
+with no target: its ids, and then its row as JSON, with an id for each byte. The third highest bit is set on those.
 """
 
 import json
@@ -25,6 +26,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 import numpy as np
 
 from skerry.cache import cache_dir
+from skerry.config.data import DocumentKind
 from skerry.data.files import File
 from skerry.data.tokens.tokenfile import IdFormat, TokenFile
 from skerry.errors import InputError, RunError
@@ -38,6 +40,7 @@ CHAT_FORMAT = 2
 FORMAT = 3
 NO_TARGET = 1 << 31
 BRANCH = 1 << 30
+ROW_BYTE = 1 << 29
 MANIFEST = "store.json"
 PLAN = "plan.json"
 """Marks a folder as one that is still being prepared."""
@@ -65,6 +68,7 @@ class Chunk(NamedTuple):
     text_bytes: int = 0
     conversations: int = 0
     pairs: int = 0
+    prompts: int = 0
 
 
 class WrittenCounts(TypedDict):
@@ -80,7 +84,9 @@ class WrittenCounts(TypedDict):
     conversations: NotRequired[int]
     """Of its documents."""
     pairs: NotRequired[int]
-    """Of its conversations."""
+    prompts: NotRequired[int]
+    """Both are among its conversations."""
+    longest_prompt: NotRequired[int]
 
 
 class ShardCounts(WrittenCounts):
@@ -119,9 +125,23 @@ def is_pair(ids: np.ndarray) -> bool:
     return bool((ids.astype(np.int64) & BRANCH).any())
 
 
+def is_prompt(ids: np.ndarray) -> bool:
+    return bool(len(ids) and int(ids[-1]) & ROW_BYTE)
+
+
+def is_token(ids: np.ndarray) -> np.ndarray:
+    """False for the bytes of a prompt's row."""
+    return ids.astype(np.int64) & ROW_BYTE == 0
+
+
+def kinds_in(documents: int, pairs: int, prompts: int) -> set[DocumentKind]:
+    counts: dict[DocumentKind, int] = {"pairs": pairs, "prompts": prompts, "other": documents - pairs - prompts}
+    return {kind for kind, count in counts.items() if count}
+
+
 def format_of(written: WrittenCounts) -> int:
     """The oldest that holds it."""
-    if "pairs" in written:
+    if "pairs" in written or "prompts" in written:
         return FORMAT
     return CHAT_FORMAT if "conversations" in written else TEXT_FORMAT
 
@@ -219,6 +239,10 @@ class ShardWriter:
                     written["conversations"] = written.get("conversations", 0) + chunk.conversations
                 if chunk.pairs:
                     written["pairs"] = written.get("pairs", 0) + chunk.pairs
+                if chunk.prompts:
+                    written["prompts"] = written.get("prompts", 0) + chunk.prompts
+                    lengths = np.diff(is_token(chunk.ids).cumsum()[chunk.ends - 1], prepend=0)
+                    written["longest_prompt"] = max(written.get("longest_prompt", 0), int(lengths.max()))
                 if time.monotonic() - noted_at > _NOTE_SECONDS:
                     ids.flush()
                     ends.flush()
@@ -263,8 +287,8 @@ class StoredShard:
     def has_conversations(self) -> bool:
         return "conversations" in self.counts
 
-    def pairs(self) -> int:
-        return self.counts.get("pairs", 0)
+    def kinds(self) -> set[DocumentKind]:
+        return kinds_in(self.counts["documents"], self.counts.get("pairs", 0), self.counts.get("prompts", 0))
 
     def size(self, packed: bool) -> int:
         return self.counts["tokens"] if packed else self.counts["documents"]

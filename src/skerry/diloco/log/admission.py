@@ -6,7 +6,7 @@ from typing import Any
 from skerry.config.changes import LENGTH
 from skerry.diloco.log.header import Header, Pool
 from skerry.diloco.log.records import Record, Run
-from skerry.diloco.log.settings import IDENTITY, STRUCTURE, Settings, recipe_differences
+from skerry.diloco.log.settings import IDENTITY, REWARDS, STRUCTURE, Settings, recipe_differences
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def differing(own: Settings, theirs: Settings) -> list[str]:
 
 def is_fixed(key: str) -> bool:
     """Whether earlier records could not be applied with another value of it."""
-    return not key.startswith(("run.", "diloco.")) or key in (*STRUCTURE, "diloco.topk")
+    return not key.startswith(("run.", "diloco.", REWARDS)) or key in (*STRUCTURE, "diloco.topk")
 
 
 def has_own_optimizer(wish: Wish, founders: Settings) -> bool:
@@ -68,7 +68,9 @@ def may_change(wish: Wish, own: Header, run: Run, end: Record | None, is_founder
     lengths: list[Any] = [(wish.settings[key], theirs.get(key)) for key in keys if key in LENGTH]
     only_longer = len(lengths) == len(keys) and all(new and old and new > old for new, old in lengths)
     # With no checkpoint, `skerry join` has just read the settings, and a founder knows those that it began with.
-    knows_them = wish.is_joining or (is_founder and end.after.settings == run.origin.settings | run.settings)
+    # A joiner's other reward file is far likelier to be the wrong one than a change.
+    has_read_them = wish.is_joining and REWARDS not in keys
+    knows_them = has_read_them or (is_founder and end.after.settings == run.origin.settings | run.settings)
     return only_longer or (own.settings == end.after.settings if own.founded else knows_them)
 
 

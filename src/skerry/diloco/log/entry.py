@@ -14,7 +14,7 @@ from skerry.diloco.log.liveness import Sighting
 from skerry.diloco.log.offers import names_of
 from skerry.diloco.log.reading import LONGEST_PAUSE, Reader
 from skerry.diloco.log.records import Invitation, Member, Record, Run
-from skerry.diloco.log.settings import Settings, contrast
+from skerry.diloco.log.settings import REWARDS, Settings, contrast
 from skerry.errors import InputError, RunError
 from skerry.hashing import digest
 
@@ -142,7 +142,13 @@ class Entry:
                 f"{problem}. Give this island that value, or use `skerry join` without that key. "
                 "To change it takes a new store."
             )
-        if not admission.may_change(self._wish, self._own, run, end, is_founder=run.founder == self._me.name):
+        may_change = admission.may_change(self._wish, self._own, run, end, is_founder=run.founder == self._me.name)
+        if REWARDS in keys and not may_change:
+            raise InputError(
+                f"{problem}. Get the run's reward files. To change them for the run, stop every island, and start one "
+                "of those again with the new files."
+            )
+        if not may_change:
             raise InputError(
                 f"{problem}. Give this island that value, or use `skerry join`. To change it for the run, give the new "
                 "value to an island that has the run's latest settings, or to `skerry join` with an empty run.dir."

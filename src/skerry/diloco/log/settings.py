@@ -19,6 +19,7 @@ STRUCTURE = ("diloco.fragments", "diloco.delay_rule", "diloco.outer")
 BASE_MODEL = "the base model"
 IDENTITY = (BASE_MODEL, "the data's fingerprint", "run.seed")
 """The keys of a recipe that tell one experiment from another."""
+REWARDS = "objective.rewards"
 _REFERENCE = "the hash of DPO's reference (from model.name, lora.adapter and checkpoint.init_from)"
 
 
@@ -28,13 +29,17 @@ def settings_of(
     tokenizer: str | None,
     frozen: str | None = None,
     reference: str | None = None,
+    rewards: str | None = None,
 ) -> Settings:
-    """`model` is the spec's description. The rest are fingerprints, as `Provenance` has them."""
+    """`model` is the spec's description. The rest are fingerprints, as `Provenance` and `Reward` have them."""
     diloco = config.diloco.model_dump(exclude_none=True)
+    is_grpo = config.objective.name == "grpo"
     return {
         "data.tokenizer": tokenizer or "none",
         **({"the frozen weights' hash": frozen} if frozen else {}),
         **model_settings(model),
+        "objective.name": "grpo" if is_grpo else None,  # Earlier runs of the others did not record it.
+        **({REWARDS: rewards} if is_grpo else {}),
         "objective.beta": config.objective.beta,  # It is unset unless the objective is DPO.
         **({_REFERENCE: reference} if config.objective.beta else {}),
         "run.steps": config.run.step_limit,

@@ -105,9 +105,11 @@ class LocalWeights:
         """Meanwhile the island's own weights wait in the memory that a step's gradients take, or else `on_host`."""
         own = {name: held.to("cpu" if on_host else held.device, copy=True) for name, held in self._weights.items()}
         self.write(values)
-        yield
-        for name, weight in self._weights.items():
-            weight.copy_(own[name])
+        try:
+            yield
+        finally:  # A run whose validation fails is saved.
+            for name, weight in self._weights.items():
+                weight.copy_(own[name])
 
     def _waves(self, fragment: int, fragments: int) -> list[_Wave]:
         if (fragment, fragments) in self._known_waves:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from skerry.batch import Batch, Pairs
+from skerry.batch import Batch, Shared
 from skerry.config import Config
 from skerry.errors import InputError, first_line
 from skerry.models.adapters import TokenRows, adapted
@@ -101,6 +101,7 @@ class TransformersNetwork(Network):
 
         self._own_attention = self.core.config._attn_implementation if kernel != "flex_attention" else "eager"
         self._continuation: Continuation | None = None
+        self._takes_any_rows: bool | None = None
         self._hybrid = Hybrid.of(self.core, text, world.device, dtype)
         self._rope = RopeByDocument(self.core, config.data.seq_len)
         self._balance_loss = weight_for(config, architecture.balance_loss)
@@ -193,13 +194,42 @@ class TransformersNetwork(Network):
     def continuing(self) -> Iterator[None]:
         in_training = self.core.config._attn_implementation
         self.core.set_attn_implementation(self._own_attention)
-        self._continuation = Continuation(self.core)
+        self._continuation = Continuation(self.core, is_padded=bool(self._takes_any_rows))
         self._rope.batch = None
         try:
             yield
         finally:
             self._continuation = None
             self.core.set_attn_implementation(in_training)
+
+    def keep_rows(self, rows: torch.Tensor) -> None:
+        assert self._continuation
+        self._continuation.keep_rows(rows)
+
+    def takes_any_rows(self) -> bool:
+        if self._takes_any_rows is None:
+            self._takes_any_rows = self._world.host.broadcast(not self._apart and self._ignores_padding())
+        return bool(self._takes_any_rows)
+
+    def _ignores_padding(self) -> bool:
+        """Tries one row alone, and then after padding and beside another, from which its cache is taken apart."""
+
+        def last_hidden(inputs: list[list[int]], positions: list[list[int]]) -> torch.Tensor:
+            ids, own_positions = (torch.tensor(own, device=self._world.device) for own in (inputs, positions))
+            return self(Batch(ids, ids, own_positions, None), lambda hidden, head, targets: hidden[-1].float())[0]
+
+        with self.continuing():
+            alone = last_hidden([[1, 2, 3]], [[0, 1, 2]])
+        self._takes_any_rows = True
+        try:
+            with self.continuing():
+                last_hidden([[4, 5, 1, 2], [7, 6, 5, 4]], [[0, 0, 0, 1], [0, 1, 2, 3]])
+                self.keep_rows(torch.tensor([1, 0, 0], device=self._world.device))
+                return not self._differ(alone, last_hidden([[1], [2], [3]], [[4], [2], [2]]))
+        except Exception as error:  # It is the model's own code.
+            if is_out_of_memory(error):
+                raise
+            return False
 
     def _visible(self, batch: Batch, window: int | None) -> attention.Visible:
         assert self._kernel_for
@@ -209,7 +239,7 @@ class TransformersNetwork(Network):
     def _run(self, batch: Batch) -> Any:
         self._batch = batch
         if self._continuation:
-            return self._continuation(batch.inputs)
+            return self._continuation(batch.inputs, batch.positions)
         self._rope.batch = batch
         if self._kernel_for:
             attention.mask_with(partial(self._visible, batch))
@@ -314,11 +344,11 @@ class TransformersNetwork(Network):
         self._check_head()
         if self._config.compute.attention in ("auto", "varlen"):
             self._skip_masked_blocks()
-        if self._config.objective.name == "dpo":
+        if self._config.objective.shares_prompts:
             self.shares_prompts = self._keeps_answers_apart(device)
 
     def _keeps_answers_apart(self, device: torch.device) -> bool:
-        """Whether tokens meet in the native kernels alone. Then no answer sees the other of its pair."""
+        """Whether tokens meet in the native kernels alone. Then no answer sees another to its prompt."""
         if not self._kernel_for or self._hybrid or self._rope.goes_by_length:
             return False
         # A prompt and two answers, of two tokens each. The rows differ in their chosen answers.
@@ -327,10 +357,10 @@ class TransformersNetwork(Network):
         sources = torch.cat([sources, sources + 6])
         places = torch.tensor([0, 1, 2, 3, 8, 9, 12, 13, 14, 15, 20, 21], device=device)
         apart = Batch(inputs.take(sources), sources, torch.arange(6, device=device).expand(4, -1), bounds=None)
-        pairs = Pairs(2, apart, sources.flatten(), places)
+        shared = Shared(4, apart, sources.flatten(), places)
         kernel_for = self._kernel_for
         self._kernel_for = lambda window: SharedPrompts(Math(6, masked=False, window=window))
-        first, second = self._tried(Batch(inputs, inputs, apart.positions.take(places).view(2, 6), None, pairs=pairs))
+        first, second = self._tried(Batch(inputs, inputs, apart.positions.take(places).view(2, 6), None, shared=shared))
         self._kernel_for = kernel_for
         return torch.allclose(first[4:], second[4:], rtol=1e-4, atol=1e-6)
 

@@ -14,7 +14,7 @@ from skerry.models.attention import Cached, choose_attention
 from skerry.models.balancing import Balancer, members_of, weight_for
 from skerry.models.head import Head
 from skerry.models.native.block import Block
-from skerry.models.native.linear import Linear, projector_for
+from skerry.models.native.linear import Linear, Projector, projector_for
 from skerry.models.native.rope import Rope
 from skerry.models.native.shape import DecoderShape
 from skerry.models.network import Network, embedded_on_host, with_exact_gradient
@@ -35,12 +35,12 @@ class DecoderNetwork(Network):
         self.rope = Rope(shape, world.device)
         if shape.experts:
             self.balancer = Balancer(weight_for(config, shape.balance_loss))
-        project = projector_for(config, world.device)
+        self.project = projector_for(config, world.device)
         rows = world.tp.span(shape.vocab_size).length
         with torch.device("meta"):
             body = {
                 "embed_tokens": Linear(shape.dim, rows),
-                "layers": nn.ModuleList(Block(shape, world, self.attention, project) for _ in range(shape.layers)),
+                "layers": nn.ModuleList(Block(shape, world, self.attention, self.project) for _ in range(shape.layers)),
                 "norm": nn.RMSNorm(shape.dim, shape.norm_eps),
             }
             head = {} if shape.tie_embeddings else {"lm_head": Linear(shape.dim, rows)}
@@ -54,15 +54,19 @@ class DecoderNetwork(Network):
 
     @contextmanager
     def continuing(self) -> Iterator[None]:
-        usual = (self.attention, self.cp)
+        usual = (self.attention, self.cp, self.project)
         modules = (self, *self.core.model.layers)
-        for module in modules:
-            module.attention, module.cp = Cached(self._dtype, self._shape.window), Peers()
+        for module in modules:  # For a few tokens, joining weights would take longer than multiplying by them.
+            module.attention, module.cp, module.project = Cached(self._shape.window), Peers(), Projector()
         try:
             yield
         finally:
             for module in modules:
-                module.attention, module.cp = usual
+                module.attention, module.cp, module.project = usual
+
+    def keep_rows(self, rows: torch.Tensor) -> None:
+        for block in self.core.model.layers:
+            block.attention.keep_rows(rows)
 
     def own_head(self) -> Any:
         return None if self._shape.tie_embeddings else self.core.lm_head

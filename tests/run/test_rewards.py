@@ -1,0 +1,196 @@
+"""Whole runs with rewards, on a toy task: a model that mostly copies four digits is to reverse them."""
+
+import signal
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+import skerry
+from benchmarks.reversal import GRPO, taught_model, write_prompts
+from skerry.checkpoint.load.checkpoint import open_checkpoint
+from skerry.errors import Diverged
+from tests import command
+from tests.chats import write_rows
+from tests.command import SKERRY, events, flags, hashes, wait_for
+from tests.run.vllm_stand_in import StandIn
+
+pytestmark = pytest.mark.slow
+REVERSED = """def reversed_(prompts, completions):
+    return [said == asked[3::-1] for asked, said in zip(prompts, completions)]
+"""
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return taught_model(tmp_path_factory.mktemp("reversal"))
+
+
+@pytest.fixture
+def settings(base, tmp_path):
+    prompts = write_prompts(tmp_path / "prompts.jsonl")
+    return GRPO | {"model.name": base, "data.train": prompts, "run.dir": tmp_path / "run", "log.every": 1}
+
+
+def with_file(path, source=REVERSED):
+    path.write_text(source)
+    return {"objective.rewards": f"{path}:reversed_"}
+
+
+def rewards(run_dir):
+    return [step["reward"] for step in skerry.read_metrics(run_dir, "step")]
+
+
+def test_one_island_learns_it_resumes_to_the_same_bits_and_its_export_scores_the_same(settings, tmp_path):
+    settings |= {"run.steps": 60}
+    skerry.train(settings)
+    by_step = rewards(tmp_path / "run")
+    assert sum(by_step[-10:]) / 10 > 0.85
+    first, *_, last = events(tmp_path / "run", "eval")
+    assert first["reward"] < 0.3 < 0.85 < last["reward"]
+    step = events(tmp_path / "run", "step")[0]
+    assert step["rewards"] == {"exact": step["reward"]}
+    assert (step["mismatch"] < 1e-4, 0.05 < step["entropy"] < 1, 4.5 < step["answer_tokens"] < 5.5) == (True,) * 3
+    shown = events(tmp_path / "run", "answers")[0]
+    assert shown["best"]["text"] == shown["best"]["prompt"][3::-1] != shown["worst"]["text"]
+
+    for stop_after in (7, None):
+        skerry.train(settings | {"run.dir": tmp_path / "broken", "run.stop_after": stop_after})
+    assert hashes(tmp_path / "broken") == hashes(tmp_path / "run")
+    assert skerry.evaluate(tmp_path / "run")["reward"] == last["reward"]
+
+    skerry.export(tmp_path / "run", tmp_path / "export", dtype="fp32")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    asked = [f"{number:04}=" for number in range(0, 10_000, 33)]
+    said = model.generate(torch.tensor([list(own.encode()) for own in asked]), max_new_tokens=5, do_sample=False)
+    right = [ids[5:] == [*own[3::-1].encode(), 256] for own, ids in zip(asked, said.tolist(), strict=True)]
+    found = skerry.evaluate(
+        tmp_path / "export", [{"prompt": own, "answer": own[3::-1]} for own in asked], rewards="exact"
+    )
+    assert (found["reward"], found["prompts"]) == (pytest.approx(sum(right) / len(right)), len(asked))
+
+
+def test_two_islands_learn_it_though_one_is_killed_and_a_joiner_needs_the_runs_own_reward(settings, tmp_path):
+    store = tmp_path / "store"
+    # The founder waits at a step until the test lets it go on, so that the kill falls within the run.
+    gate = tmp_path / "gate"
+    source = REVERSED.replace(
+        "completions):",
+        f"""completions, trainer_state):
+    import os, time
+    while trainer_state.global_step == 10 and not os.path.exists({str(gate)!r}):
+        time.sleep(0.05)""",
+    )
+    own = {"run.steps": 90, "data.batch_size": 4, "diloco.store": store, "data.share": True, "diloco.min_islands": 2}
+    founder = [*SKERRY, "train", *flags(settings | own | with_file(tmp_path / "mine.py", source))]
+    join = [
+        "join",
+        store,
+        "--run.dir",
+        tmp_path / "guest",
+        "--compute.threads",
+        1,
+        "--log.every",
+        1,
+        "--diloco.island",
+        "guest",
+    ]
+    (tmp_path / "elsewhere").mkdir()
+    copy = flags(with_file(tmp_path / "elsewhere/copy.py", source.replace("\n", "\r\n")))
+    processes = [subprocess.Popen([*founder, "--diloco.insecure", "true", "--diloco.carry_on", "false"])]
+    try:
+        assert "runs a file only if you name it" in command.skerry(*join, status=2).stderr
+        other = flags(with_file(tmp_path / "other.py") | {"run.dir": tmp_path / "stranger"})
+        assert "Get the run's reward files" in command.skerry("join", store, *other, status=2).stderr
+
+        processes.append(subprocess.Popen([*SKERRY, *map(str, join), *copy]))
+        wait_for(lambda: any(step["step"] >= 8 for step in events(tmp_path / "guest", "step")))
+        processes[1].kill()
+        assert processes[1].wait() == -signal.SIGKILL
+        gate.touch()
+        processes[1] = subprocess.Popen([*SKERRY, *map(str, join), *copy])
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    by_step = rewards(tmp_path / "run")
+    assert events(tmp_path / "run", "eval")[0]["reward"] < 0.3
+    assert sum(by_step[-15:]) / 15 > 0.85
+    ends = [events(tmp_path / name, "round")[-1] for name in ("run", "guest")]
+    assert ends[0]["digest"] == ends[1]["digest"]
+    assert len(ends[0]["islands"]) == 2
+    assert events(tmp_path / "guest", "eval")[-1]["reward"] > 0.85
+    with pytest.raises(skerry.InputError, match="runs a file only if you name it"):
+        skerry.evaluate(tmp_path / "run")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_reward_that_fails_loses_no_step_and_the_run_goes_on_once_it_is_mended(settings, tmp_path, ranks):
+    broken = REVERSED.replace("completions):", "completions, trainer_state):\n    1 / (trainer_state.global_step - 5)")
+    settings |= {"run.steps": 8, "parallel.nproc": ranks, "log.eval_every": 0}
+    with pytest.raises(skerry.InputError, match=r"reversed_ raised ZeroDivisionError at line 2.*that of line \d+"):
+        skerry.train(settings | with_file(tmp_path / "mine.py", broken))
+    assert open_checkpoint(tmp_path / "run").step == 5
+    if ranks == 1:
+        skerry.train(settings | with_file(tmp_path / "mine.py"))
+        skerry.train(settings | {"run.dir": tmp_path / "whole"})
+        assert hashes(tmp_path / "run") == hashes(tmp_path / "whole")
+
+
+def test_a_policy_that_collapses_stops_the_run_and_keeps_its_healthy_checkpoint(settings, tmp_path):
+    settings |= {"run.steps": 120, "checkpoint.every": 10, "checkpoint.keep": 2}
+    skerry.train(settings | {"run.stop_after": 45})
+    with pytest.raises(Diverged, match=r"the mean reward has fallen from 0\.[789]\d* to .* from step [34]\d, the last"):
+        skerry.train(settings | {"optim.lr": 0.3})
+    assert skerry.evaluate(tmp_path / "run")["reward"] > 0.7
+
+
+def test_an_island_whose_policy_collapses_is_left_out_and_the_other_learns(settings, tmp_path):
+    settings |= {"run.steps": 70, "diloco.store": tmp_path / "store"}
+    skerry.train(settings | {"run.stop_after": 40})
+    wild = {"run.dir": tmp_path / "wild", "optim.lr": 0.3, "diloco.island": "wild", "diloco.min_islands": 2}
+    sound = flags(settings | {"diloco.min_islands": 2})
+    with subprocess.Popen([*SKERRY, "train", *sound]) as process:
+        try:
+            assert "left out" in command.skerry("train", *flags(settings | wild), status=1).stderr
+            assert process.wait(300) == 0
+        finally:
+            process.kill()
+    assert events(tmp_path / "run", "eval")[-1]["reward"] > 0.85
+
+
+def test_a_supervised_run_is_scored_and_its_best_checkpoint_and_patience_go_by_that(base, tmp_path):
+    """It learns to reverse, and is rewarded for copying. So its loss falls, and so does its reward."""
+    rows = [{"prompt": f"{n:04}=", "completion": f"{n:04}"[::-1], "answer": f"{n:04}"} for n in range(0, 10_000, 17)]
+    settings = {"model.name": base, "data.train": write_rows(tmp_path / "rows.jsonl", rows), "optim.lr": 3e-4}
+    settings |= {"objective.rewards": "exact", "log.eval_every": 2, "run.steps": 60, "run.dir": tmp_path / "run"}
+    skerry.train(settings | {"objective.best_by": "reward", "run.patience": 8, "objective.max_tokens": 6})
+    found = events(tmp_path / "run", "eval")
+    assert found[-1]["step"] == 16
+    assert found[-1]["val_loss"] < found[0]["val_loss"]
+    assert found[-1]["reward"] < 0.5 < found[0]["reward"]
+    again = skerry.evaluate(tmp_path / "run", rewards="exact")
+    assert (again["reward"], again["val_loss"]) == (found[-1]["reward"], pytest.approx(found[-1]["val_loss"]))
+    assert "reward" not in skerry.evaluate(tmp_path / "run")
+
+
+def test_a_server_samples_with_each_steps_adapters_and_may_go_away(settings, base, tmp_path):
+    settings |= {"lora.rank": 8, "optim.lr": 3e-3, "run.steps": 12, "log.eval_every": 0, "objective.temperature": 0.8}
+    with StandIn(base, fails_at_load=6) as server:
+        skerry.train(settings | {"objective.server": server.url})
+    steps = events(tmp_path / "run", "step")
+    assert max(step["mismatch"] for step in steps) < 1e-4
+    assert steps[-1]["grad_norm"] > 0
+    assert (len(set(server.names)), server.loaded) == (11, {})
+    (warning,) = (own["message"] for own in events(tmp_path / "run", "warning") if "server" in own["message"])
+    assert "the run samples by itself" in warning
+    assert not (tmp_path / "run/served").exists()
+
+    with (
+        StandIn(base, shifts_log_probs=True) as server,
+        pytest.raises(skerry.InputError, match="differ from this model"),
+    ):
+        skerry.train(settings | {"objective.server": server.url, "run.dir": tmp_path / "other"})
+    with pytest.raises(skerry.InputError, match="does not answer"):
+        skerry.train(settings | {"objective.server": server.url, "run.dir": tmp_path / "other"})
