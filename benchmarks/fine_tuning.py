@@ -245,15 +245,33 @@ def paragraph_chats(args, path):
     return write_chats(path, zip(texts[::2], texts[1::2], strict=True))
 
 
-def speed_of(steps):
-    """Leaves out the steps that warm up."""
-    timed = steps[3:]
-    targets = sum(step["step_s"] * step["targets_per_s"] for step in timed)
-    return {"targets_per_s": targets / sum(step["step_s"] for step in timed), "peak_mib": steps[-1]["peak_mib"]}
+def speed_of(steps, warm_up_steps=3, field="targets_per_s"):
+    timed = steps[warm_up_steps:]
+    done = sum(step["step_s"] * step[field] for step in timed)
+    return {"speed": done / sum(step["step_s"] for step in timed), "peak_mib": steps[-1]["peak_mib"]}
+
+
+def against_trl(settings, variants, repeats, warm_up_steps=3, unit="targets"):
+    """Medians of alternating runs. `variants` are TRL's options."""
+    runs = {name: [] for name in ("Skerry", *variants)}
+    peer = Path(__file__).with_name("trl_peer.py")
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            steps = train(Path(folder, "run"), settings | {"log.every": 1})
+        runs["Skerry"].append(speed_of(steps, warm_up_steps, f"{unit}_per_s"))
+        for name, options in variants.items():
+            runs[name].append(in_process(peer, json.dumps(settings, default=str), json.dumps(options), warm_up_steps))
+    speeds = {name: statistics.median(run["speed"] for run in own) for name, own in runs.items()}
+    peaks = {name: statistics.median(run["peak_mib"] for run in own) for name, own in runs.items()}
+    rows = [["", f"{unit}/s", "peak MiB", "Skerry's speed / its", "Skerry's memory / its"]]
+    rows += [
+        [name, speeds[name], peaks[name], speeds["Skerry"] / speeds[name], peaks["Skerry"] / peaks[name]]
+        for name in runs
+    ]
+    show(rows)
 
 
 def beside_trl(args, model, variants):
-    runs = {name: [] for name in ("Skerry", *variants)}
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "model.name": model,
@@ -264,21 +282,9 @@ def beside_trl(args, model, variants):
             "data.val_fraction": 0,
             "run.steps": 10,
             "compute.device": "cpu",
+            "compute.compile": True,
         }
-        for repeat in range(args.repeats):
-            steps = train(Path(folder, str(repeat)), settings | {"compute.compile": True, "log.every": 1})
-            runs["Skerry"].append(speed_of(steps))
-            for name, options in variants.items():
-                peer = Path(__file__).with_name("trl_peer.py")
-                runs[name].append(in_process(peer, json.dumps(settings, default=str), json.dumps(options)))
-    speeds = {name: statistics.median(run["targets_per_s"] for run in own) for name, own in runs.items()}
-    peaks = {name: statistics.median(run["peak_mib"] for run in own) for name, own in runs.items()}
-    rows = [["", "targets/s", "peak MiB", "Skerry's speed / its", "Skerry's memory / its"]]
-    rows += [
-        [name, speeds[name], peaks[name], speeds["Skerry"] / speeds[name], peaks["Skerry"] / peaks[name]]
-        for name in runs
-    ]
-    show(rows)
+        against_trl(settings, variants, args.repeats)
 
 
 def trl(args):
@@ -310,7 +316,7 @@ def quantized_speed(args):
         settings |= {"run.steps": 6, "log.every": 1, "checkpoint.enabled": False}
         for repeat, format in itertools.product(range(args.repeats), runs):
             steps = train(Path(folder, f"{format}-{repeat}"), settings | {"model.quantize": format})
-            runs[format].append(speed_of(steps)["targets_per_s"])
+            runs[format].append(speed_of(steps)["speed"])
     speeds = {format: statistics.median(own) for format, own in runs.items()}
     rows = [[format or "as published", speed, speed / speeds[None]] for format, speed in speeds.items()]
     show([["base", "targets/s", "of the first"], *rows])

@@ -1,7 +1,6 @@
 """Whole runs with rewards, on a toy task: a model that mostly copies four digits is to reverse them."""
 
 import signal
-import subprocess
 
 import pytest
 import torch
@@ -11,9 +10,10 @@ import skerry
 from benchmarks.reversal import GRPO, taught_model, write_prompts
 from skerry.checkpoint.load.checkpoint import open_checkpoint
 from skerry.errors import Diverged
-from tests import command
 from tests.chats import write_rows
-from tests.command import SKERRY, events, flags, hashes, wait_for
+from tests.command import events, hashes, wait_for
+from tests.diloco.fleet import Fleet
+from tests.models.tiny import NO_MODEL_KEYS
 from tests.run.vllm_stand_in import StandIn
 
 pytestmark = pytest.mark.slow
@@ -71,58 +71,43 @@ def test_one_island_learns_it_resumes_to_the_same_bits_and_its_export_scores_the
     assert (found["reward"], found["prompts"]) == (pytest.approx(sum(right) / len(right)), len(asked))
 
 
-def test_two_islands_learn_it_though_one_is_killed_and_a_joiner_needs_the_runs_own_reward(settings, tmp_path):
-    store = tmp_path / "store"
-    # The founder waits at a step until the test lets it go on, so that the kill falls within the run.
-    gate = tmp_path / "gate"
-    source = REVERSED.replace(
-        "completions):",
-        f"""completions, trainer_state):
-    import os, time
-    while trainer_state.global_step == 10 and not os.path.exists({str(gate)!r}):
-        time.sleep(0.05)""",
-    )
-    own = {"run.steps": 90, "data.batch_size": 4, "diloco.store": store, "data.share": True, "diloco.min_islands": 2}
-    founder = [*SKERRY, "train", *flags(settings | own | with_file(tmp_path / "mine.py", source))]
-    join = [
-        "join",
-        store,
-        "--run.dir",
-        tmp_path / "guest",
-        "--compute.threads",
-        1,
-        "--log.every",
-        1,
-        "--diloco.island",
-        "guest",
-    ]
-    (tmp_path / "elsewhere").mkdir()
-    copy = flags(with_file(tmp_path / "elsewhere/copy.py", source.replace("\n", "\r\n")))
-    processes = [subprocess.Popen([*founder, "--diloco.insecure", "true", "--diloco.carry_on", "false"])]
-    try:
-        assert "runs a file only if you name it" in command.skerry(*join, status=2).stderr
-        other = flags(with_file(tmp_path / "other.py") | {"run.dir": tmp_path / "stranger"})
-        assert "Get the run's reward files" in command.skerry("join", store, *other, status=2).stderr
+def fleet_for(settings, tmp_path):
+    own = NO_MODEL_KEYS | {"diloco.inner_steps": None, "data.seq_len": None, "diloco.insecure": True}
+    return Fleet(tmp_path, own | settings, store=tmp_path / "store")
 
-        processes.append(subprocess.Popen([*SKERRY, *map(str, join), *copy]))
+
+def test_two_islands_learn_it_though_one_is_killed_and_a_joiner_needs_the_runs_own_reward(settings, tmp_path):
+    # The islands wait at step 10 until the test lets them go on, so that the kill falls within the run.
+    gate = tmp_path / "gate"
+    waits = f"""completions, trainer_state):
+    import os, time
+    while trainer_state.global_step >= 10 and not os.path.exists({str(gate)!r}):
+        time.sleep(0.05)"""
+    source = REVERSED.replace("completions):", waits)
+    copy = with_file(tmp_path / "copy.py", source.replace("\n", "\r\n"))
+    settings |= {"run.steps": 80, "data.batch_size": 4, "data.share": True, "diloco.min_islands": 2}
+    with fleet_for(settings | with_file(tmp_path / "mine.py", source), tmp_path) as fleet:
+        fleet.start("founder", {"diloco.carry_on": False})
+        for name, own in (("bare", {}), ("stranger", with_file(tmp_path / "other.py"))):
+            fleet.join(name, own)
+            fleet.wait(name, status=2)
+        assert "runs a file only if you name it" in fleet.log("bare")
+        assert "Get the run's reward files" in fleet.log("stranger")
+
+        fleet.join("guest", copy)
         wait_for(lambda: any(step["step"] >= 8 for step in events(tmp_path / "guest", "step")))
-        processes[1].kill()
-        assert processes[1].wait() == -signal.SIGKILL
+        fleet.signal("guest", signal.SIGKILL)
+        fleet.wait("guest", status=-signal.SIGKILL)
         gate.touch()
-        processes[1] = subprocess.Popen([*SKERRY, *map(str, join), *copy])
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    by_step = rewards(tmp_path / "run")
-    assert events(tmp_path / "run", "eval")[0]["reward"] < 0.3
-    assert sum(by_step[-15:]) / 15 > 0.85
-    ends = [events(tmp_path / name, "round")[-1] for name in ("run", "guest")]
-    assert ends[0]["digest"] == ends[1]["digest"]
-    assert len(ends[0]["islands"]) == 2
-    assert events(tmp_path / "guest", "eval")[-1]["reward"] > 0.85
+        fleet.join("guest", copy)
+        fleet.wait("founder", "guest")
+        fleet.assert_one_history("founder", "guest")
+        assert fleet.rounds("guest")[-1]["islands"] == ["founder", "guest"]
+    first, *_, last = events(tmp_path / "founder", "eval")
+    assert first["reward"] < 0.3 < 0.85 < last["reward"]
+    assert sum(rewards(tmp_path / "guest")[-20:]) / 20 > 0.85
     with pytest.raises(skerry.InputError, match="runs a file only if you name it"):
-        skerry.evaluate(tmp_path / "run")
+        skerry.evaluate(tmp_path / "founder")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -147,17 +132,15 @@ def test_a_policy_that_collapses_stops_the_run_and_keeps_its_healthy_checkpoint(
 
 
 def test_an_island_whose_policy_collapses_is_left_out_and_the_other_learns(settings, tmp_path):
-    settings |= {"run.steps": 70, "diloco.store": tmp_path / "store"}
-    skerry.train(settings | {"run.stop_after": 40})
-    wild = {"run.dir": tmp_path / "wild", "optim.lr": 0.3, "diloco.island": "wild", "diloco.min_islands": 2}
-    sound = flags(settings | {"diloco.min_islands": 2})
-    with subprocess.Popen([*SKERRY, "train", *sound]) as process:
-        try:
-            assert "left out" in command.skerry("train", *flags(settings | wild), status=1).stderr
-            assert process.wait(300) == 0
-        finally:
-            process.kill()
-    assert events(tmp_path / "run", "eval")[-1]["reward"] > 0.85
+    with fleet_for(settings | {"run.steps": 60}, tmp_path) as fleet:
+        fleet.start("sound", {"run.stop_after": 40})
+        fleet.wait("sound")
+        fleet.start("sound", {"diloco.min_islands": 2})
+        fleet.join("wild", {"optim.lr": 0.3})
+        fleet.wait("wild", status=1)
+        fleet.wait("sound")
+        assert "the mean reward has fallen" in fleet.log("wild")
+    assert events(tmp_path / "sound", "eval")[-1]["reward"] > 0.85
 
 
 def test_a_supervised_run_is_scored_and_its_best_checkpoint_and_patience_go_by_that(base, tmp_path):
