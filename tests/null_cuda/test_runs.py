@@ -47,6 +47,28 @@ def test_a_lora_run_on_two_ranks_samples_and_exports(chats, chat_tokenizer, tmp_
     assert all(".lora_" in name for name in load_file(tmp_path / "adapter/adapter_model.safetensors"))
 
 
+@pytest.mark.parametrize(
+    ("card", "kind", "gpus", "settings"),
+    [
+        ("h100", "llama", 1, {"lora.rank": 8, "compute.compile": True}),
+        ("a100", "gemma3_text", 2, {}),
+        ("t4", "llama", 1, {"lora.rank": 8, "model.quantize": "nf4"}),
+    ],
+    ids=str,
+)
+def test_grpo_samples_scores_and_steps(chats, chat_tokenizer, tmp_path, card, kind, gpus, settings):
+    _, model = chat_model(kind, tmp_path / "base", chat_tokenizer)
+    # All answers are alike here, so only a reward that goes by their order leaves something to learn.
+    (tmp_path / "order.py").write_text("def order(completions):\n    return list(range(len(completions)))\n")
+    objective = {"name": "grpo", "rewards": f"{tmp_path}/order.py:order", "max_tokens": 3, "val_prompts": 4}
+    settings = settings | {f"objective.{key}": value for key, value in objective.items()}
+    run = {"data.train": chats, "data.val": chats, "run.steps": 3, "run.dir": tmp_path / "run", "log.every": 1}
+    skerry("train", *flags(SMALL | model | settings | run), env=with_gpus(gpus) | {"NULL_CUDA_CARD": card})
+    assert events(tmp_path / "run", "ready")[0]["device"] == "cuda"
+    assert [step["flat_groups"] for step in events(tmp_path / "run", "step")] == [0] * 3
+    assert [event["prompts"] for event in events(tmp_path / "run", "eval")] == [4, 4]
+
+
 @pytest.mark.parametrize("in_store", [False, True])
 def test_two_islands_of_two_ranks_merge(corpus, tmp_path, in_store):
     settings = {"data.train": corpus, "run.steps": 8, "run.dir": tmp_path, "checkpoint.every": 3}

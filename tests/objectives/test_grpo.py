@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.batch import Prompt
+from skerry.answers import Prompt
 from skerry.data.sampling.batching import Batcher
 from skerry.data.sampling.branches import fill_with, packed
 from skerry.metrics.observer import Observer

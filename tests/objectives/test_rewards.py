@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from skerry import Config, InputError
-from skerry.batch import Prompt
+from skerry.answers import Prompt
 from skerry.objectives import built_in_rewards
 from skerry.objectives.rewards import Answered, Scorer, fingerprint_of, rewards_of
 

@@ -132,14 +132,15 @@ def test_a_policy_that_collapses_stops_the_run_and_keeps_its_healthy_checkpoint(
 
 
 def test_an_island_whose_policy_collapses_is_left_out_and_the_other_learns(settings, tmp_path):
-    with fleet_for(settings | {"run.steps": 60}, tmp_path) as fleet:
-        fleet.start("sound", {"run.stop_after": 40})
+    with fleet_for(settings | {"run.steps": 112, "diloco.inner_steps": 16}, tmp_path) as fleet:
+        fleet.start("sound", {"run.stop_after": 48})
         fleet.wait("sound")
         fleet.start("sound", {"diloco.min_islands": 2})
         fleet.join("wild", {"optim.lr": 0.3})
         fleet.wait("wild", status=1)
         fleet.wait("sound")
-        assert "the mean reward has fallen" in fleet.log("wild")
+        assert "the answers are noise" in fleet.log("wild")
+        assert "wild's update is left out, as its training has diverged" in fleet.log("sound")
     assert events(tmp_path / "sound", "eval")[-1]["reward"] > 0.85
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple, cast
 
 import torch
 
-from skerry.batch import Outcome, StepBatches
+from skerry.answers import Outcome
+from skerry.batch import StepBatches
 from skerry.metrics.fields import Preferences, Progress, RewardScores, Rollouts, Scores, Utilisation
 from skerry.models.spec import ModelSpec
 from skerry.objectives.objective import Sums

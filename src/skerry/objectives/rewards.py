@@ -13,14 +13,12 @@ from dataclasses import dataclass, field
 from importlib.util import decode_source
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from skerry.answers import Prompt
 from skerry.config.objective import ObjectiveConfig, RewardName
 from skerry.errors import InputError
 from skerry.hashing import digest
-
-if TYPE_CHECKING:  # Rewards are checked before any rank starts, without torch.
-    from skerry.batch import Prompt
 
 log = logging.getLogger(__name__)
 _LEAST_LOADING_SECONDS = 120
@@ -71,7 +69,7 @@ def fingerprint_of(rewards: Sequence[Reward]) -> str:
 class Answered(NamedTuple):
     """A prompt with its answers."""
 
-    prompt: "Prompt"
+    prompt: Prompt
     texts: list[str]
     ids: list[list[int]]
 
@@ -106,7 +104,7 @@ def _request(groups: Sequence[Answered], names: Iterable[str], state: Mapping[st
     return {"arguments": arguments, "columns": columns, "state": state}
 
 
-def _quoted(prompt: "Prompt") -> str:
+def _quoted(prompt: Prompt) -> str:
     text = prompt.text
     return f"{prompt.place} ({text[:_QUOTED_CHARACTERS]!r}{'...' if len(text) > _QUOTED_CHARACTERS else ''})"
 

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from skerry.batch import Outcome, Prompt, ShownAnswer
+from skerry.answers import Outcome, Prompt, ShownAnswer
 from skerry.checkpoint.format.manifest import Provenance
 from skerry.config import Config
 from skerry.config.data import USUAL_SEQ_LEN

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from skerry.batch import Outcome
+from skerry.answers import Outcome
 
 WINDOW = 8
 """A run is judged by the means of so many steps."""

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from skerry import ranges
-from skerry.batch import Outcome
+from skerry.answers import Outcome
 from skerry.config import Config
 from skerry.errors import Diverged
 from skerry.metrics.observer import Observer

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from skerry import ranges
-from skerry.batch import Outcome
+from skerry.answers import Outcome
 from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.config import Config
 from skerry.config.diloco import USUAL_ROUND

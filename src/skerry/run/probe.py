@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import zstandard
 
+from skerry.answers import Outcome, Prompt
 from skerry.arithmetic import ceil_div, round_up
-from skerry.batch import Outcome, Prompt
 from skerry.data.sampling.loader import Data
 from skerry.diloco.audit import Checks
 from skerry.diloco.log.defaults import round_for_the_loss

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skerry.batch import Prompt
+from skerry.answers import Prompt
 from skerry.data.chat.formats import Conversation, conversation_of, has_value, is_text, turns_of
 from skerry.data.chat.messages import Malformed
 from skerry.data.tokens.prepared import NO_TARGET, ROW_BYTE, is_token

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from skerry.answers import Prompt
 from skerry.arithmetic import ceil_div
-from skerry.batch import Prompt
 from skerry.config import Config
 from skerry.config.data import DataConfig, DocumentKind
 from skerry.config.defaults import with_objective

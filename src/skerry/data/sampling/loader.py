@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skerry.answers import Prompt
 from skerry.arithmetic import ceil_div
-from skerry.batch import Batch, Prompt, StepBatches
+from skerry.batch import Batch, StepBatches
 from skerry.config import Config
 from skerry.data.sampling.batching import Batcher
 from skerry.data.sampling.branches import check_kind, chosen_as_text

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skerry.answers import Prompt
 from skerry.arithmetic import ceil_div
-from skerry.batch import Prompt
 from skerry.data.chat.prompts import prompt_in
 from skerry.data.sampling.order import permute, scramble
 from skerry.data.sampling.packing import PackedShard

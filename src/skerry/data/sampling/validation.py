@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
+from skerry.answers import Prompt
 from skerry.arithmetic import ceil_div
-from skerry.batch import Prompt
 from skerry.config.data import DataConfig
 from skerry.data.sampling.packing import Overlong, PackedShard
 from skerry.data.sampling.rows import RandomRows, RowBuffer, RowReader, ShardChain
