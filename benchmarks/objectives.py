@@ -12,7 +12,7 @@ from harness import SKERRY, corpus_settings, events, finish, flags, run_parts, s
 
 from skerry.objectives.built_in_rewards import number
 
-ANSWER_TOKENS = 8
+ANSWER_TOKENS = 16
 VARIETY = """
 def variety(completions, **columns):
     return [len(set(own[0]["content"].split())) for own in completions]
@@ -29,10 +29,10 @@ def said(role, text):
 
 
 def questions():
-    """No two have the same numbers."""
     chance = random.Random(0)
-    pairs = [chance.sample(own, 2) for own in chance.sample(list(itertools.combinations(range(10, 100), 2)), 2100)]
-    return [{"prompt": f"Which is smaller, {one} or {other}?", "answer": min(one, other)} for one, other in pairs]
+    lists = [chance.sample(range(10, 100), 4) for _ in range(2100)]
+    asked = "What is the second number in this list? {}, {}, {}, {}"
+    return [{"prompt": asked.format(*numbers), "answer": numbers[1]} for numbers in lists]
 
 
 def task_settings(args, folder):
@@ -64,7 +64,8 @@ def reward_in_transformers(run_dir):
     prompts = tokenizer.apply_chat_template(asked, add_generation_prompt=True, padding=True, return_tensors="pt")
     ids = model.generate(**prompts, max_new_tokens=ANSWER_TOKENS, do_sample=False)[:, prompts["input_ids"].shape[1] :]
     answers = tokenizer.batch_decode(ids, skip_special_tokens=True)
-    return statistics.mean(number(answers, [row["answer"] for row in rows]))
+    cut_off = [tokenizer.eos_token_id not in own for own in ids.tolist()]
+    return statistics.mean(number(answers, [row["answer"] for row in rows], cut_off))
 
 
 def rewards_of(run_dir):
@@ -73,7 +74,7 @@ def rewards_of(run_dir):
 
 
 def grpo_task(args):
-    """Naming the smaller of two numbers, on one island and on two that share its prompts."""
+    """Naming the second of four numbers, on one island and on two that share its prompts."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         settings = task_settings(args, folder)

@@ -131,7 +131,7 @@ def memory_of_each_try(world_for, settings):
     def diverge_twice(guard, unread):
         judge(guard, unread)
         if unread.step == 3 + 2 * len(held):  # The steps before have been set down to be skipped.
-            guard._probe(unread.rows)
+            guard.judge._probe(unread.rows)
             held.append(torch.cuda.memory_allocated())
             if len(held) < 3:
                 raise Diverged("the null CUDA has no values, so it is made to")

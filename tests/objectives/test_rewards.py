@@ -1,6 +1,7 @@
 """The built-in rewards, and users' own in their process."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -10,8 +11,10 @@ from skerry.objectives import built_in_rewards
 from skerry.objectives.rewards import Answered, Scorer, fingerprint_of, rewards_of
 
 GROUPS = [
-    Answered(Prompt([1], "Tide?", {"depth": 4}, "line 1"), ["High.", "Low."], [[5, 6], [7]]),
-    Answered(Prompt([2], [{"role": "user", "content": "Wind?"}], {"port": "Wick"}, "line 7"), ["West."], [[8]]),
+    Answered(Prompt([1], "Tide?", {"depth": 4}, "line 1"), ["High.", "Low."], [[5, 6], [7]], [False, True]),
+    Answered(
+        Prompt([2], [{"role": "user", "content": "Wind?"}], {"port": "Wick"}, "line 7"), ["West."], [[8]], [False]
+    ),
 ]
 
 
@@ -36,7 +39,14 @@ GROUPS = [
 )
 def test_a_built_in_reward_compares_with_the_rows_answer(name, said, answer, expected):
     as_messages = [{"role": "assistant", "content": said}]
-    assert getattr(built_in_rewards, name)([said, as_messages], [answer] * 2) == [expected] * 2
+    reward = partial(built_in_rewards.number, cut_off=[False] * 2) if name == "number" else built_in_rewards.exact
+    assert reward([said, as_messages], [answer] * 2) == [expected] * 2
+
+
+def test_an_answer_that_is_cut_off_has_no_last_number():
+    group = Answered(Prompt([1], "Second of 8, 3, 5?", {"answer": 3}, "line 1"), ["8, 3"] * 2, [[5]] * 2, [True, False])
+    with closing(Scorer(rewards_of(Config(objective={"rewards": "number"}).objective), 60)) as scorer:
+        assert scorer.score([group], 0, 1)[0].scores == [0, 1]
 
 
 def test_json_is_an_object_or_a_list_and_a_pattern_is_searched_for():

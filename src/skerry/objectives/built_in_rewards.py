@@ -40,9 +40,12 @@ def exact(completions: list[Any], answer: list[Any]) -> list[bool | None]:
     return [None if wanted is None else _said(own) == _said(str(wanted)) for own, wanted in pairs]
 
 
-def number(completions: list[Any], answer: list[Any]) -> list[bool | None]:
-    pairs = zip(completions, answer, strict=True)
-    return [None if wanted is None else _last_number(_said(own)) == _expected_number(wanted) for own, wanted in pairs]
+def number(completions: list[Any], answer: list[Any], cut_off: list[bool]) -> list[bool | None]:
+    """An unfinished answer has no last number. A model would learn to list numbers, and be cut off at the right one."""
+    said = [None if is_cut else _last_number(_said(own)) for own, is_cut in zip(completions, cut_off, strict=True)]
+    return [
+        None if wanted is None else own == _expected_number(wanted) for own, wanted in zip(said, answer, strict=True)
+    ]
 
 
 def json(completions: list[Any]) -> list[bool]:

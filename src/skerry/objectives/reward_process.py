@@ -54,7 +54,7 @@ def _taken(function: Callable[..., Any], arguments: dict[str, Any], columns: Ite
     parameters = inspect.signature(function).parameters
     for name, own in parameters.items():
         if own.default is own.empty and own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL) and name not in arguments:
-            offered = ", ".join(["prompts", "completions", "completion_ids", *columns])
+            offered = ", ".join(["prompts", "completions", "completion_ids", "cut_off", *columns])
             raise _Unusable(f"takes `{name}`, and the data has no such column. A reward can take {offered}")
     if any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
         return arguments

@@ -72,6 +72,7 @@ class Answered(NamedTuple):
     prompt: Prompt
     texts: list[str]
     ids: list[list[int]]
+    cut_off: list[bool]
 
 
 @dataclass
@@ -99,6 +100,7 @@ def _request(groups: Sequence[Answered], names: Iterable[str], state: Mapping[st
             for prompt, text in zip(prompts, texts, strict=True)
         ],
         "completion_ids": [ids for group in groups for ids in group.ids],
+        "cut_off": [is_cut for group in groups for is_cut in group.cut_off],
     }
     columns = {name: [prompt.columns.get(name) for prompt in prompts] for name in names}
     return {"arguments": arguments, "columns": columns, "state": state}

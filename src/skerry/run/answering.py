@@ -159,8 +159,9 @@ class Answerer:
     def sampled(self, requests: Sequence[Request], temperature: float) -> list[list[Answer]]:
         return answers_to(self._model, self._world, requests, self.limits, temperature)
 
-    def _text(self, answer: Answer) -> str:
-        return self._tokenizer.decode(answer.ids[:-1] if answer.has_stopped else answer.ids)
+    def _answered(self, prompt: Prompt, answers: list[Answer]) -> Answered:
+        texts = [self._tokenizer.decode(own.ids[:-1] if own.has_stopped else own.ids) for own in answers]
+        return Answered(prompt, texts, [own.ids for own in answers], [not own.has_stopped for own in answers])
 
     def _groups(self, answered: list[Answered], answers: list[list[Answer]], by_reward: list[Verdicts]) -> list[Group]:
         """Of one rank's share."""
@@ -168,7 +169,7 @@ class Answerer:
         notes = {name: values for verdicts in by_reward for name, values in verdicts.notes.items()}
         groups = []
         number = 0
-        for (prompt, texts, _), own_answers in zip(answered, answers, strict=True):
+        for (prompt, texts, *_), own_answers in zip(answered, answers, strict=True):
             groups.append(Group(prompt, [], metrics))
             for answer, text in zip(own_answers, texts, strict=True):
                 scores = [(reward, own.scores[number]) for reward, own in zip(self._rewards, by_reward, strict=True)]
@@ -183,10 +184,7 @@ class Answerer:
     def scored(self, prompts: Sequence[Prompt], answers: list[list[Answer]]) -> list[Group]:
         """Each data-parallel rank scores its share of the prompts."""
         world = self._world
-        answered = [
-            Answered(prompt, list(map(self._text, own)), [answer.ids for answer in own])
-            for prompt, own in zip(prompts, answers, strict=True)
-        ]
+        answered = list(map(self._answered, prompts, answers))
         edges = [len(prompts) * rank // world.dp_size for rank in range(world.dp_size + 1)]
         shares = list(map(slice, edges, edges[1:]))
 

@@ -1,5 +1,7 @@
 """What being an island takes of a host's memory and of its link, from the model's shapes alone."""
 
+from collections import Counter
+
 from skerry.config.diloco import DilocoConfig
 from skerry.diloco.log import defaults
 from skerry.diloco.log.defaults import ModelSize
@@ -19,9 +21,13 @@ _LIBRARY_BYTES = 2e7
 def model_size(config: DilocoConfig, spec: ModelSpec) -> ModelSize:
     lanes = [LaneSize(lane.slot, lane.length) for lane in lanes_of(spec)]
     codecs = make_codecs(config.topk, config.coarseness)
+    lengths = Counter(lane.values for lane in lanes)  # A large model has very many lanes, of a few lengths.
     return ModelSize(
         lanes=lanes,
-        update_bytes={name: sum(codec.usual_size(lane.values) for lane in lanes) for name, codec in codecs.items()},
+        update_bytes={
+            name: sum(count * codec.usual_size(length) for length, count in lengths.items())
+            for name, codec in codecs.items()
+        },
         state_bytes=_FP32 * LaneState.rows(config.outer) * sum(lane.values for lane in lanes),
     )
 
