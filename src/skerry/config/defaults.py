@@ -23,7 +23,7 @@ _BALANCE_LOSS = 0.001
 _FINE_TUNING_LR = 1e-4
 _WIDTH_OF_THAT_LR = 576
 _LORA_FACTOR = 10
-_FACTORS: dict[str | None, float] = {"dpo": 0.1, "grpo": 0.1}
+_DPO_AND_GRPO_FACTOR = 0.3
 _CHOOSABLE = (
     *("run.epochs", "data.seq_len", "data.batch_size", "data.val_fraction"),  # By `data.sampling.sizing`.
     *(f"optim.{key}" for key in AMONG_ISLANDS["muon"]),
@@ -33,7 +33,8 @@ _CHOOSABLE = (
 def _fine_tuning(config: Config, dim: int) -> dict[str, object]:
     # Adam moves each weight by about the learning rate, and a wider layer sums more of those moves.
     lr = _FINE_TUNING_LR * min(1.0, _WIDTH_OF_THAT_LR / dim) * (_LORA_FACTOR if config.lora.rank else 1)
-    lr *= _FACTORS.get(config.objective.name, 1)
+    if config.objective.name in ("dpo", "grpo"):
+        lr *= _DPO_AND_GRPO_FACTOR
     # Muon harms a model that was pretrained with Adam, but one who sets its keys means to use it.
     means_muon = {"momentum", "nesterov", "muon_steps"} & set(config.optim.changed())
     return {

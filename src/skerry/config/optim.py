@@ -28,7 +28,7 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 3e-3
     """The peak learning rate. Muon's update is scaled to the size of AdamW's, so one value serves both. A fine-tune's
     default is 1e-4, or proportionally less above a hidden size of 576, and ten times that with LoRA.
-    DPO gets a tenth of those."""
+    DPO and GRPO get 0.3 of those."""
     end_lr: NonNegativeFloat = 0.0
     """The learning rate at the end of the decay."""
     warmup_steps: NonNegativeInt | None = None
