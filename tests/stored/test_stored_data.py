@@ -19,6 +19,7 @@ PLAIN = [3.47654, 3.45857, 3.47771, 3.45789, 3.45722, 3.44019, 3.48118, 3.46647,
 ROLLED_BACK = [3.44062, 3.47929, 3.46518, 3.47763, 3.44835]
 IN_A_STORE = [3.47619, 3.45958, 3.47821, 3.45732, 3.45741, 3.44066, 3.48225, 3.46812]
 WITH_LORA = [6.15104, 6.06296, 6.04883, 6.38383, 6.31954, 6.31872]
+PREFERENCES = [0.69315, 0.53898, 0.42804, 0.38131, 0.33601, 0.27394]
 # The losses of the last steps, as each release went on from its own sample.
 LOCAL = {
     "format-1": [3.46524, 3.45245, 3.47038, 3.48384, 3.45811, 3.46236],
@@ -163,3 +164,16 @@ def test_four_islands_of_format_4_go_on_with_the_shares_in_their_store_of_format
     assert main(["export", "store", "--out", "model"]) == 0
     assert main(["train", "sites"]) == 0
     assert losses("sites/island-1")[-2:] == pytest.approx(FOUR_SITES, abs=1e-4)
+
+
+def test_a_dpo_run_goes_on_with_its_reference_and_its_pairs_of_format_3(enter):
+    enter("objectives")
+    assert main(["train", "dpo"]) == 0
+    assert losses("dpo") == pytest.approx(PREFERENCES, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_grpo_run_goes_on_with_the_columns_of_its_prompts_of_format_3(enter):
+    enter("objectives")
+    assert main(["train", "grpo", "--objective.rewards", "rewards.py:berth"]) == 0
+    assert [step["reward"] for step in events("grpo", "step")] == [1] * 6
