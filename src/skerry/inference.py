@@ -7,6 +7,7 @@ import datetime
 import gc
 import logging
 import math
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -99,7 +100,10 @@ def _data_defaults(saved: Checkpoint, own_data: bool) -> dict[str, object]:
 def _objective_to_score(trained: TrainedModel | None, named: set[str]) -> dict[str, object]:
     """Only a run of DPO has a reference. Any other model is scored on the chosen answers of pairs."""
     names_rewards = "objective.rewards" in named
-    own = taken_over(trained.saved.manifest.config.get("objective", {}) if trained else {}, names_rewards)
+    stored = trained.saved.manifest.config.get("objective", {}) if trained else {}
+    own = taken_over(stored, names_rewards)
+    if (rewards := stored.get("rewards")) and not names_rewards and "rewards" not in own:
+        log.info("To score the run's rewards too, add --objective.rewards %s.", shlex.quote(",".join(rewards)))
     if "objective.reward_weights" not in named and names_rewards:
         own.pop("reward_weights", None)
     if names_rewards and "data.val" in named:  # Its rows need have no replies.

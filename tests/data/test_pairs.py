@@ -101,7 +101,7 @@ PLAIN = {"prompt": "a", "completion": "sea"}
     ("rows", "more", "words"),
     [
         ([PAIR, PLAIN], {}, "line 2: it has no rejected answer"),
-        ([PLAIN, PAIR], {}, "has other documents"),
+        ([PLAIN, PAIR], {}, "line 1: it has no rejected answer"),
         ([PAIR], {"data.val": "random"}, "random has other documents"),
         ([{"ask": "a", "chosen": "sea", "rejected": "rock"}], {}, "Name the prompt's column"),
         ([PLAIN], {"objective.name": "dpo"}, "DPO needs preference pairs"),

@@ -14,6 +14,7 @@ from skerry.cli import main
 from skerry.cli.stores import open_store
 from skerry.diloco.log import retention
 from skerry.diloco.log.reading import Reader
+from skerry.diloco.log.records import BestState
 from tests.command import wait_for
 from tests.diloco.test_meeting import assert_same_weights
 from tests.diloco.test_trust import flip
@@ -98,13 +99,21 @@ def test_a_stop_reaches_an_island_that_waits_and_holds_no_later_start_back(tmp_p
         assert len(sites.train("a", {"diloco.min_islands": 1}).steps) == 12
 
 
+def note_validation(sites, record, loss, rewards):
+    store = open_store(str(sites.folder))
+    header = sites.records()[record].after
+    found = BestState(header.records, header.step, loss, 9, rewards)
+    store.run_steps(retention.note_validation(Reader(), store.run(), header, found))
+
+
 @pytest.mark.slow
 def test_the_store_keeps_the_best_state_and_a_few_old_ones_and_names_what_it_lacks(tmp_path, capsys):
     with Sites(tmp_path, {"diloco.inner_steps": 1, "run.steps": 120, "diloco.codec": "none"}) as sites:
+        sites.train("a", folder=tmp_path, stop_at=5)
+        note_validation(sites, -1, -10.0, "rewards that the run then gives up")
         best = sites.train("a", folder=tmp_path, stop_at=21)
-        store = open_store(str(sites.folder))
         for loss, record in ((2.0, 10), (1.0, -1), (3.0, -2)):
-            store.run_steps(retention.note_validation(Reader(), store.run(), sites.records()[record].after, loss, 9))
+            note_validation(sites, record, loss, "its rewards")
         sites.train("a", folder=tmp_path)
     assert len(list(sites.path("snapshots").iterdir())) <= 6
     assert len(list(sites.path("updates").iterdir())) <= 3 * 8
@@ -112,8 +121,9 @@ def test_the_store_keeps_the_best_state_and_a_few_old_ones_and_names_what_it_lac
     capsys.readouterr()
     command(sites, "status", "--json")
     assert json.loads(capsys.readouterr().out)["best_step"] == 21
+    command(sites, "export", "--step", 5, "--out", tmp_path / "best before")
 
-    command(sites, "rollback", "--to", 3, status=2)
+    command(sites, "rollback", "--to", 10, status=2)
     kept = capsys.readouterr().err.partition("It has those of steps ")[2].rstrip(".\n").split(", ")
     assert len(kept) >= 4
     for span in kept[:-1]:

@@ -66,7 +66,7 @@ def test_grpo_samples_scores_and_steps(chats, chat_tokenizer, tmp_path, card, ki
     skerry("train", *flags(SMALL | model | settings | run), env=with_gpus(gpus) | {"NULL_CUDA_CARD": card})
     assert events(tmp_path / "run", "ready")[0]["device"] == "cuda"
     assert [step["flat_groups"] for step in events(tmp_path / "run", "step")] == [0] * 3
-    assert [event["prompts"] for event in events(tmp_path / "run", "eval")] == [4, 4]
+    assert [event["prompts"] for event in events(tmp_path / "run", "eval")] == [4] * 4
 
 
 @pytest.mark.parametrize("in_store", [False, True])

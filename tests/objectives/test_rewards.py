@@ -7,6 +7,7 @@ import pytest
 
 from skerry import Config, InputError
 from skerry.answers import Prompt
+from skerry.cli import main
 from skerry.objectives import built_in_rewards
 from skerry.objectives.rewards import Answered, Scorer, fingerprint_of, rewards_of
 
@@ -53,6 +54,11 @@ def test_json_is_an_object_or_a_list_and_a_pattern_is_searched_for():
     texts = ['{"a": 1}', "```json\n[1]\n```", "7", '{"a": NaN}', "{'a': 1}", "[" * 100_000]
     assert built_in_rewards.json(texts) == [True, True, False, False, False, False]
     assert built_in_rewards.pattern("<think>.+</think>", ["a <think>\nb</think>", "b"]) == [True, False]
+
+
+def test_the_flag_is_refused_if_it_comes_twice(capsys):
+    assert main(["train", "--objective.rewards", "exact", "--objective.rewards=json"]) == 2
+    assert "List the rewards with commas" in capsys.readouterr().err
 
 
 def test_a_list_may_be_written_with_commas_and_a_pattern_keeps_its_own():

@@ -41,6 +41,12 @@ def test_a_fall_is_seen_on_any_scale_and_no_later_weights_count_as_sound(scale, 
     assert 30 <= health.sound_until < 40
 
 
+@given(st.integers(0, 1000))
+def test_noise_that_earns_as_much_as_the_model_did_at_first_is_still_noise(seed):
+    *_, health = judged([0.1] * 60, [1.0] * 10 + [math.log(VOCAB_SIZE)] * 50, prompts=16, seed=seed)
+    assert health.sick_steps >= 50 - WINDOW
+
+
 @pytest.mark.parametrize(
     ("chances", "entropy", "words"),
     [

@@ -1,5 +1,6 @@
 """Whole runs with rewards, on a toy task: a model that mostly copies four digits is to reverse them."""
 
+import re
 import signal
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 import skerry
 from benchmarks.reversal import GRPO, taught_model, write_prompts
 from skerry.checkpoint.load.checkpoint import open_checkpoint
+from skerry.checkpoint.load.choosing import best_checkpoint
 from skerry.errors import Diverged
 from tests.chats import write_rows
 from tests.command import events, hashes, wait_for
@@ -121,6 +123,27 @@ def test_a_reward_that_fails_loses_no_step_and_the_run_goes_on_once_it_is_mended
         skerry.train(settings | with_file(tmp_path / "mine.py"))
         skerry.train(settings | {"run.dir": tmp_path / "whole"})
         assert hashes(tmp_path / "run") == hashes(tmp_path / "whole")
+
+
+def test_the_best_checkpoint_outlives_a_change_of_the_reward(settings, tmp_path, caplog):
+    settings |= {"run.steps": 16, "log.eval_every": 2, "checkpoint.every": 2, "checkpoint.keep": 1}
+    settings |= {"objective.val_prompts": 32, "optim.decay_steps": 0}
+    falling = "def reversed_(prompts, trainer_state):\n    return [-abs(trainer_state.global_step - 2)] * len(prompts)"
+    skerry.train(settings | with_file(tmp_path / "mine.py", falling) | {"run.stop_after": 5})
+    skerry.train(settings | with_file(tmp_path / "mine.py", falling + "  # A comment."))
+    assert best_checkpoint(str(tmp_path / "run")).name == "step-6"
+    assert "validated with other data or rewards: step 2." in caplog.text
+    assert open_checkpoint(tmp_path / "run/checkpoints/step-2").step == 2
+
+
+def test_rows_without_an_answer_and_a_reward_that_never_applies_are_reported(settings, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,result\n" + "".join(f"{n:04}=,{n % 3 or ''}\n" for n in range(90)))
+    never = with_file(tmp_path / "mine.py", "def reversed_(completions):\n    return [None] * len(completions)")
+    settings |= {"data.train": tmp_path / "rows.csv", "data.columns": {"completion": "result"}, "run.steps": 5}
+    skerry.train(settings | {"objective.rewards": ["number", never["objective.rewards"]]})
+    rows, reward = (own["message"] for own in events(tmp_path / "run", "warning") if "appl" in own["message"])
+    assert int(re.search(r"no reward applies to .* such as that of line (\d+)", rows)[1]) % 3 == 2
+    assert "the reward reversed_ has applied to none of" in reward
 
 
 def test_a_policy_that_collapses_stops_the_run_and_keeps_its_healthy_checkpoint(settings, tmp_path):

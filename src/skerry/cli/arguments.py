@@ -70,6 +70,8 @@ class Parser(argparse.ArgumentParser):
                     raise InputError(f"--{key} has no value. Write `--{key} VALUE`; booleans take true or false.")
             if key in ("data.train", "data.val"):
                 value = _with_rest_of_glob(value, words)
+            if key == "objective.rewards" and key in dict(flags):  # Both are meant, and the last alone would count.
+                raise InputError(f"--{key} is given twice. List the rewards with commas, as in mine.py:correct,json.")
             flags.append((key, value))
         args, unknown = self.parse_known_args(own)
         for word in unknown:

@@ -123,6 +123,6 @@ def taken_over(stored: Mapping[str, Any], names_rewards: bool) -> dict[str, obje
     if any(RewardName.of(name).file for name in rewards):
         raise InputError(
             f"the run's rewards are {', '.join(map(repr, rewards))}, and Skerry runs a file only if you name it "
-            "yourself. Get a copy, and give the same rewards in --objective.rewards."
+            "yourself. Give the same rewards in --objective.rewards, with the path of your own copy."
         )
     return {**taken, "rewards": rewards}

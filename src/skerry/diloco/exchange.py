@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from skerry.checkpoint.format.manifest import Validation
 from skerry.diloco.carrier import Carrier
 from skerry.diloco.events import RoundEvent, RoundLog
 from skerry.diloco.invitation import invitation_to, without_credentials
@@ -20,6 +21,7 @@ from skerry.diloco.log.header import Header
 from skerry.diloco.log.protocol import Membership, Patience
 from skerry.diloco.log.reading import Reader
 from skerry.diloco.log.records import (
+    BestState,
     Heartbeat,
     Invitation,
     IslandState,
@@ -150,11 +152,13 @@ class Exchange:
         else:
             log.info("Its last %d steps are in the store, for whoever makes the next merge.", offer.steps)
 
-    def note_validation(self, loss: float, targets: int) -> None:
+    def note_validation(self, found: Validation) -> None:
         """Of the global weights. For rank 0's training thread, while this is idle. It does without a failing store."""
-        if (run := self.membership.run) and math.isfinite(loss) and self.membership.header.tokens:
+        header = self.membership.header
+        if (run := self.membership.run) and math.isfinite(found.loss) and header.tokens:
+            state = BestState(header.records, header.step, found.loss, found.targets, found.rewards)
             with suppress(InputError, RunError):
-                self.store.run_steps(retention.note_validation(Reader(), run, self.membership.header, loss, targets))
+                self.store.run_steps(retention.note_validation(Reader(), run, header, state))
 
     def hand_over(self) -> None:
         """For an island that had finished before it started. It does without a store that fails."""

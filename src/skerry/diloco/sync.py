@@ -11,6 +11,7 @@ import numpy as np
 
 from skerry import ranges
 from skerry.checkpoint.format.lineage import Abandoned
+from skerry.checkpoint.format.manifest import Validation
 from skerry.checkpoint.load.checkpoint import Checkpoint
 from skerry.checkpoint.save.state import SyncState
 from skerry.diloco.audit import Audit
@@ -180,9 +181,9 @@ class DilocoSync:
         with self._local.replaced_by(self._island.state.weights(), on_host=self._island.config.compute.records_graphs):
             yield
 
-    def validated(self, loss: float, targets: int) -> None:
+    def validated(self, found: Validation) -> None:
         if self._world.rank == 0 and not self._is_interrupted:
-            self._exchange.note_validation(loss, targets)
+            self._exchange.note_validation(found)
 
     def state(self) -> SyncState:
         self._drain()

@@ -27,6 +27,11 @@ def _expected_number(answer: Any) -> Decimal:
     return expected
 
 
+def _is_blank(answer: Any) -> bool:
+    """A table has an empty cell where JSON has no key."""
+    return answer is None or not str(answer).strip()
+
+
 def _is_json(text: str) -> bool:
     fenced = _FENCED.fullmatch(text)
     try:
@@ -37,14 +42,14 @@ def _is_json(text: str) -> bool:
 
 def exact(completions: list[Any], answer: list[Any]) -> list[bool | None]:
     pairs = zip(completions, answer, strict=True)
-    return [None if wanted is None else _said(own) == _said(str(wanted)) for own, wanted in pairs]
+    return [None if _is_blank(wanted) else _said(own) == _said(str(wanted)) for own, wanted in pairs]
 
 
 def number(completions: list[Any], answer: list[Any], cut_off: list[bool]) -> list[bool | None]:
     """An unfinished answer has no last number. A model would learn to list numbers, and be cut off at the right one."""
     said = [None if is_cut else _last_number(_said(own)) for own, is_cut in zip(completions, cut_off, strict=True)]
     return [
-        None if wanted is None else own == _expected_number(wanted) for own, wanted in zip(said, answer, strict=True)
+        None if _is_blank(wanted) else own == _expected_number(wanted) for own, wanted in zip(said, answer, strict=True)
     ]
 
 

@@ -55,7 +55,10 @@ def _taken(function: Callable[..., Any], arguments: dict[str, Any], columns: Ite
     for name, own in parameters.items():
         if own.default is own.empty and own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL) and name not in arguments:
             offered = ", ".join(["prompts", "completions", "completion_ids", "cut_off", *columns])
-            raise _Unusable(f"takes `{name}`, and the data has no such column. A reward can take {offered}")
+            problem = f"takes `{name}`, and the data has no such column. A reward can take {offered}"
+            if name == "answer":
+                problem += """. Another column can be the answer, as with data.columns = '{completion = "result"}'"""
+            raise _Unusable(problem)
     if any(own.kind is own.VAR_KEYWORD for own in parameters.values()):
         return arguments
     return {name: value for name, value in arguments.items() if name in parameters}

@@ -46,7 +46,9 @@ def _source_of(file: str) -> str:
     try:
         return decode_source(Path(file).read_bytes())
     except OSError as error:
-        raise InputError(f"cannot read {file}, which objective.rewards names: {error.strerror}.") from None
+        raise InputError(
+            f"cannot read {os.path.abspath(file)}, which objective.rewards names: {error.strerror}."
+        ) from None
     except (SyntaxError, UnicodeError):
         raise InputError(f"{file}, which objective.rewards names, is not in UTF-8. Save it as that.") from None
 
@@ -176,7 +178,7 @@ class Scorer:
             except _Failed as reason:
                 raise InputError(
                     f"the reward {reward.label} {reason}. The prompt was that of {_quoted(group.prompt)}. "
-                    "Mend the reward or the row, and run the same command."
+                    "Mend the reward and run the same command, or mend the row and add --data.allow_change true."
                 ) from None
         log.warning("the reward %s %s. It then worked on each row alone.", reward.label, first_failure)
         return verdicts

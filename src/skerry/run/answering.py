@@ -27,6 +27,7 @@ _FLOAT8_TOKENS = 16
 """Its matmuls take a multiple of this many."""
 _USUAL_AT_ONCE = 32
 _SHOWN_CHARACTERS = 2000
+_PROMPTS_TO_APPLY_IN = 32
 
 
 def sample_room(config: Config, spec: ModelSpec) -> int:
@@ -142,6 +143,10 @@ class Answerer:
         self._rewards = rewards
         self._scorer = Scorer(rewards, config.objective.reward_timeout)
         self._has_warned_of_length = False
+        self._has_warned_of_no_reward = False
+        self._prompts_scored = 0
+        self._idle_rewards = {reward.label for reward in rewards}
+        """Those that have given None for every answer so far."""
 
     def that_fit(self, prompts: Sequence[Prompt]) -> list[int]:
         """The numbers of those that leave room for an answer."""
@@ -196,11 +201,29 @@ class Answerer:
             by_share = world.host.on_all_ranks(score)[:: world.size // world.dp_size]
         except InputError as error:
             raise Unscored(*error.args) from None
-        return [
+        groups = [
             group
             for share, by_reward in zip(shares, by_share, strict=True)
             for group in self._groups(answered[share], answers[share], [Verdicts(**own) for own in by_reward])
         ]
+        if world.rank == 0:
+            self._warn_of_what_is_unscored(groups)
+        return groups
+
+    def _warn_of_what_is_unscored(self, groups: Sequence[Group]) -> None:
+        fix = "A built-in reward needs the row's answer, and your own has to return numbers."
+        unscored = [group.prompt.place for group in groups if not group.rewards]
+        if unscored and not self._has_warned_of_no_reward:
+            self._has_warned_of_no_reward = True
+            log.warning(
+                "no reward applies to %d of %d prompts, such as that of %s. Such prompts teach nothing, and are left "
+                "out of the means. %s", len(unscored), len(groups), unscored[0], fix,
+            )  # fmt: skip
+        self._prompts_scored += len(groups)
+        self._idle_rewards -= {label for group in groups for own in group.answers for label in own.by_label}
+        while self._idle_rewards and self._prompts_scored >= _PROMPTS_TO_APPLY_IN:
+            label = self._idle_rewards.pop()
+            log.warning("the reward %s has applied to none of %d prompts. %s", label, self._prompts_scored, fix)
 
     def one_each(self, prompts: Sequence[Prompt], temperature: float = 0.0) -> list[Group]:
         """The same weights give the same answers."""

@@ -61,12 +61,12 @@ class Record:
         margin = _DEVIATIONS * (self.highest - self.lowest) / 2 / math.sqrt(now.prompts)
         if now.reward < min((self.best + self.lowest) / 2, self.best - margin):
             return f"the mean reward has fallen from {self.best:.3g} to {now.reward:.3g}"
-        if now.reward > self.first_reward:
-            return None
+        gain = now.reward - self.first_reward
         entropy = f"the entropy of a token has gone from {self.first_entropy:.3g} to {now.entropy:.3g}"
-        if now.entropy > max(self.first_entropy + 1, (self.first_entropy + math.log(vocab_size)) / 2):
+        is_noise = now.entropy > max(self.first_entropy + 1, (self.first_entropy + math.log(vocab_size)) / 2)
+        if is_noise and gain <= margin:  # Noise too earns a reward now and then.
             return f"{entropy}, so the answers are noise"
-        if now.entropy < _ENTROPY_LEFT * self.first_entropy and now.reward < self.highest - margin:
+        if now.entropy < _ENTROPY_LEFT * self.first_entropy and gain <= 0 and now.reward < self.highest - margin:
             return f"{entropy} with no gain in reward, so the model tries nothing new"
         return None
 

@@ -177,6 +177,8 @@ def _check_weights(found: LookedUp, world: World, saved: Checkpoint | None, firs
 def _open_data(found: LookedUp, world: World, saved: Manifest | None) -> Data:
     """Its `config` has the defaults that follow the data, and then those that follow the model."""
     given, _, inputs, spec = found
+    if given.objective.rewards and given.objective.name != "grpo" and not saved:  # Before bare prompts are refused.
+        log.info("The rewards only score validation. To learn from them, set objective.name = 'grpo'.")
     sizing = sizing_of(given, spec, saved.config if saved else None, world.dp_size)
     data = open_data(given, world, inputs, spec.vocab_size, saved.shard_sizes if saved else {}, spec.window, sizing)
     config = data.config = with_defaults_of_its_run(
@@ -188,8 +190,6 @@ def _open_data(found: LookedUp, world: World, saved: Manifest | None) -> Data:
     )
     if config.objective.name == "dpo" and not saved:
         log.info("The data has preference pairs, so this run trains with DPO, at a beta of %g.", config.objective.beta)
-    if config.objective.rewards and config.objective.name != "grpo" and not saved:
-        log.info("The rewards only score validation. To learn from them, set objective.name = 'grpo'.")
     if spec.is_fine_tuned(given) and not saved:
         keys = [key for key in ("name", "lr", "weight_decay") if key not in given.optim.model_fields_set]
         if settings := ", ".join(f"optim.{key} = {getattr(config.optim, key)!r}" for key in keys):

@@ -8,7 +8,7 @@ import numpy as np
 
 from skerry import ranges
 from skerry.arithmetic import ceil_div
-from skerry.checkpoint.format.manifest import SyncRecord
+from skerry.checkpoint.format.manifest import SyncRecord, Validation
 from skerry.checkpoint.save.state import SyncState
 from skerry.config import Config
 from skerry.metrics.events import Counters
@@ -90,7 +90,7 @@ class Solo:
         """While this is open, the model has the global weights."""
         yield
 
-    def validated(self, loss: float, targets: int) -> None:
+    def validated(self, found: Validation) -> None:
         """Call with each validation, while `global_weights` is open."""
 
     def state(self) -> SyncState:

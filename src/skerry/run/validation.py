@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from skerry.arithmetic import ceil_div, round_up
 from skerry.checkpoint.format.manifest import Best, Validation
@@ -102,18 +102,29 @@ class Validator:
         found = Validation.in_event(self._observer.evaluated(step, sums, rewards))
         assert found
         self._validated = (step, found)
-        self._sync.validated(found.loss, found.targets)
+        self._sync.validated(found)
 
         best = self.best
         version = self._sync.global_version
-        is_comparable = best is not None and best.is_like(found)
-        if best and is_comparable and not found.loss < best.loss:
+        if best and best.is_like(found) and not found.loss < best.loss:
             since = best.validations_since + (version != best.global_version)
             self.best = replace(best, validations_since=since, global_version=version)
         elif math.isfinite(found.loss):
-            self.best = Best(
-                found.loss, found.targets, step, validations_since=0, global_version=version, rewards=found.rewards
-            )
+            earlier = self._earlier_bests(found)
+            self.best = Best(**asdict(found), step=step, validations_since=0, global_version=version, earlier=earlier)
+
+    def _earlier_bests(self, successor: Validation) -> tuple[int, ...]:
+        best = self.best
+        if best is None:
+            return ()
+        if best.is_like(successor) or not best.step or not self._keeps_best:
+            return best.earlier
+        if self._world.rank == 0:
+            log.info(
+                "The validation data or the rewards have changed, so the search for the best checkpoint starts afresh. "
+                "That of step %d, the best until now, is kept too.", best.step,
+            )  # fmt: skip
+        return (*best.earlier, best.step)
 
     def _sample(self, step: int) -> None:
         config = self._config
@@ -171,7 +182,7 @@ class Validator:
                 "Step %d had the best %s, %s. `skerry export %s --best` takes that checkpoint.",
                 best.step, best.name, best.shown, self._config.run.dir,
             )  # fmt: skip
-        if first is None or not first.is_like(last):
+        if first is None or not first.is_like(last) or math.isnan(first.loss):
             return
         if last.loss > first.loss + _ROUNDING * abs(first.loss) or math.isnan(last.loss):
             log.warning(

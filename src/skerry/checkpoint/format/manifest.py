@@ -149,6 +149,8 @@ class Best(Validation):
     validations_since: int
     global_version: int
     """Of the weights that were validated last."""
+    earlier: tuple[int, ...] = ()
+    """The steps that were the best until the validation data or the rewards changed. One may still be."""
 
 
 @dataclass(frozen=True)

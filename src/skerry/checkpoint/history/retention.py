@@ -35,7 +35,7 @@ def _before_decay(living: Mapping[int, Manifest]) -> set[int]:
 
 def _best(living: Mapping[int, Manifest]) -> set[int]:
     best = living[max(living)].best
-    return {best.step} if best else set()
+    return {best.step, *best.earlier} if best else set()
 
 
 def droppable(

@@ -14,13 +14,17 @@ from skerry.report.history import living
 log = logging.getLogger(__name__)
 
 
-def validations(checkpoint: Path) -> dict[int, Validation]:
-    """By step, in the run folder that a checkpoint lies in: those that were on the same data as the latest."""
+def _all_validations(checkpoint: Path) -> list[tuple[int, Validation]]:
     run_dir = checkpoint.parent.parent
     if not (run_dir / METRICS).is_file():
-        return {}
+        return []
     events = [event for event in living(read_events(run_dir)) if event["event"] == "eval"]
-    found = [(event["step"], own) for event in events if (own := Validation.in_event(event))]
+    return [(event["step"], own) for event in events if (own := Validation.in_event(event))]
+
+
+def validations(checkpoint: Path) -> dict[int, Validation]:
+    """By step, in the run folder that a checkpoint lies in: those with the same data and rewards as the latest."""
+    found = _all_validations(checkpoint)
     return {step: own for step, own in found if own.is_like(found[-1][1]) and math.isfinite(own.loss)}
 
 
@@ -55,5 +59,11 @@ def best_checkpoint(where: str) -> Path:
         log.warning(
             "step %d has the best checkpoint, with a %s of %s. Step %d had %s, %s.",
             step, scores[step].name, scores[step].shown, best, scores[best].shown, why,
+        )  # fmt: skip
+    left_out = {own for own, score in _all_validations(found[step]) if not score.is_like(scores[step])} - scores.keys()
+    if others := sorted(found.keys() & left_out):
+        log.warning(
+            "--best leaves out the checkpoints that were validated with other data or rewards: %s. "
+            "`skerry eval` with --step scores one anew.", ", ".join(f"step {own}" for own in others),
         )  # fmt: skip
     return found[step]

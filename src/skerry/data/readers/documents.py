@@ -49,6 +49,7 @@ class DocumentReader:
         self._finder = ColumnFinder(name, settings, tally, wanted)
         self._wanted = wanted
         self._has_pairs = False
+        self._first_unpaired: int | None = None
         self._unit = "line"
         self._line = 0
         """The line, or the row, that errors name."""
@@ -152,6 +153,11 @@ class DocumentReader:
     def _conversations_in(self, fields: ChatFields) -> list[Conversation]:
         """A row's one, or a pair's two."""
         if "rejected" in fields.values:
+            if self._first_unpaired is not None:
+                raise InputError(
+                    f"{self._name}, {self._unit} {self._first_unpaired}: it has no rejected answer, as {self._unit} "
+                    f"{self._line} has. DPO takes only pairs, so mend it or remove it."
+                )
             self._has_pairs = True
             if self._settings.loss_on == "all":
                 raise InputError("data.loss_on = 'all' does not work with DPO, which compares answers. Remove it.")
@@ -162,6 +168,8 @@ class DocumentReader:
         else:
             part = "completion"
             conversations = list(filter(None, [conversation_of(fields.values)]))
+            if conversations and self._first_unpaired is None:
+                self._first_unpaired = self._line
         for conversation in conversations:
             # A question and its answer need something between them, as a prompt and its completion do not.
             conversation.is_completion &= str(fields.names.get(part)).strip().lower() == part

@@ -103,6 +103,10 @@ class BestState:
     loss: float
     targets: int
     """Only losses over as many are compared with it."""
+    rewards: str | None = None
+    """Their fingerprint, if the run goes by them."""
+    earlier: dict[str, int] = field(default_factory=dict)
+    """The `records` of the best by each set of rewards that the run had before."""
 
 
 # ---- Its islands

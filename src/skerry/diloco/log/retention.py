@@ -1,6 +1,7 @@
 """Which of a run's past states its store keeps. A state takes a snapshot, and the updates from there on."""
 
 import math
+from dataclasses import replace
 
 from skerry import ranges
 from skerry.diloco.log.effects import Delete, List, Steps, Write
@@ -20,10 +21,20 @@ def best_state(reader: Reader, run: Run, latest: Header) -> Steps[BestState | No
     return found if isinstance(found, BestState) and not is_abandoned else None
 
 
-def note_validation(reader: Reader, run: Run, header: Header, loss: float, targets: int) -> Steps[None]:
-    best = yield from best_state(reader, run, header)
-    if best is None or (best.targets == targets and loss < best.loss):
-        yield from reader.insist(Write(run.keys.best, BestState(header.records, header.step, loss, targets)))
+def _best_of(best: BestState, found: BestState) -> BestState:
+    """Sites may validate on different data, and the first then decides. Rewards change for all at once."""
+    if best.rewards and found.rewards and best.rewards != found.rewards:
+        return replace(found, earlier=best.earlier | {best.rewards: best.records})
+    if (best.targets, best.rewards) == (found.targets, found.rewards) and found.loss < best.loss:
+        return replace(found, earlier=best.earlier)
+    return best
+
+
+def note_validation(reader: Reader, run: Run, latest: Header, found: BestState) -> Steps[None]:
+    before = yield from best_state(reader, run, latest)
+    best = _best_of(before, found) if before else found
+    if best != before:
+        yield from reader.insist(Write(run.keys.best, best))
 
 
 def first_of_recent(latest: Header, snapshots: list[Snapshot]) -> Header:
@@ -63,7 +74,8 @@ def sweep(reader: Reader, run: Run) -> Steps[None]:
     kept_snapshots = {older[step] for step in thinned(list(older), latest.step)}
     kept_merges: set[int] = set()
     best = yield from best_state(reader, run, latest)
-    for records in (best.records if best else None, latest.given_up):
+    bests = [best.records, *best.earlier.values()] if best else []
+    for records in (*bests, latest.given_up):
         if records and (goal := (yield from reader.header_after(run, records))):
             start = on_the_way_to(goal, snapshots)[0].header
             kept_snapshots.add(start.merges)
