@@ -145,6 +145,7 @@ def test_other_fragments_on_resume_start_the_rounds_afresh_from_the_global_weigh
     assert digests(after["a"]) == digests(after["b"])
 
 
+@pytest.mark.slow  # An island that reads the log before the other is back in it waits out `stall_timeout`.
 def test_other_inner_steps_on_resume_hold_from_the_next_merge_and_lose_no_step(tmp_path):
     with Hub({"run.steps": 20}) as hub:
         before = hub.run("ab", folder=tmp_path, stop_at=10)
