@@ -24,7 +24,8 @@ _SIZES = {
 }
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
 _NEEDED = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1}
-_NEEDED |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+# An index scores 0 where all its heads are negative. With few heads that is common, and `topk` breaks ties at will.
+_NEEDED |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
 _NEEDED |= {"indexer_compress_ratio": 2, "sliding_window": 16, "layer_types": ["conv", "full_attention"] * 2}
 """Some configs have no default for these, and their models fail without."""
 # On top of those, for the text model. Each is tried in turn.
