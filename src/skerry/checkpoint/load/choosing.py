@@ -22,10 +22,13 @@ def _all_validations(checkpoint: Path) -> list[tuple[int, Validation]]:
     return [(event["step"], own) for event in events if (own := Validation.in_event(event))]
 
 
+def _comparable(found: list[tuple[int, Validation]]) -> dict[int, Validation]:
+    return {step: own for step, own in found if own.is_like(found[-1][1]) and math.isfinite(own.loss)}
+
+
 def validations(checkpoint: Path) -> dict[int, Validation]:
     """By step, in the run folder that a checkpoint lies in: those with the same data and rewards as the latest."""
-    found = _all_validations(checkpoint)
-    return {step: own for step, own in found if own.is_like(found[-1][1]) and math.isfinite(own.loss)}
+    return _comparable(_all_validations(checkpoint))
 
 
 def _by_step(where: str) -> dict[int, Path]:
@@ -46,7 +49,8 @@ def checkpoint_at(where: str, step: int) -> Path:
 
 def best_checkpoint(where: str) -> Path:
     found = _by_step(where)
-    scores = validations(found[max(found)])
+    history = _all_validations(found[max(found)])
+    scores = _comparable(history)
     validated = sorted(found.keys() & scores.keys())
     if not validated:
         raise InputError(
@@ -60,7 +64,7 @@ def best_checkpoint(where: str) -> Path:
             "step %d has the best checkpoint, with a %s of %s. Step %d had %s, %s.",
             step, scores[step].name, scores[step].shown, best, scores[best].shown, why,
         )  # fmt: skip
-    left_out = {own for own, score in _all_validations(found[step]) if not score.is_like(scores[step])} - scores.keys()
+    left_out = {own for own, score in history if not score.is_like(scores[step])} - scores.keys()
     if others := sorted(found.keys() & left_out):
         log.warning(
             "--best leaves out the checkpoints that were validated with other data or rewards: %s. "

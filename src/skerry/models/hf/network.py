@@ -1,4 +1,4 @@
-"""A `transformers` model as a Network: stopped before its head, kept apart by document, and split for TP."""
+"""A `transformers` model as a Network: stopped before its head, and kept apart by document."""
 
 import logging
 from collections import Counter
@@ -9,27 +9,26 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from skerry.batch import Batch, Shared
 from skerry.config import Config
 from skerry.errors import InputError, first_line
-from skerry.models.adapters import TokenRows, adapted
+from skerry.models.adapters import TokenRows
 from skerry.models.attention import Attention, Math, SharedPrompts, choose_attention, flex_tiles, kernel_width
 from skerry.models.balancing import Balancer, weight_for
 from skerry.models.head import Head
 from skerry.models.hf import attention
 from skerry.models.hf.apart import each_row, in_own_rows, row_by_row
-from skerry.models.hf.architecture import STYLES, Architecture
+from skerry.models.hf.architecture import Architecture
 from skerry.models.hf.continuing import Continuation
 from skerry.models.hf.experts import use_grouped_kernels
 from skerry.models.hf.hybrids import Hybrid
 from skerry.models.hf.rope import RopeByDocument
 from skerry.models.hf.routers import Routers, routers_in
+from skerry.models.hf.splitting import split
 from skerry.models.network import Network, embedded_on_host, with_exact_gradient
 from skerry.parallel import flash
 from skerry.parallel.device import is_out_of_memory
-from skerry.parallel.tensor import TensorParallel
 from skerry.parallel.toolchain import missing_tool
 from skerry.parallel.world import World
 
@@ -38,36 +37,9 @@ log = logging.getLogger(__name__)
 _KERNELS = {"auto": None, "varlen": None, "sdpa": "sdpa", "flex": "flex_attention", "math": "eager"}
 
 
-def _split_linear(linear: Any, style: str, tp: TensorParallel) -> None:
-    def colwise(x: torch.Tensor) -> torch.Tensor:
-        x = tp.share(x)
-        y = adapted(linear, x, F.linear(x, linear.weight, linear.bias))
-        return y if style == "colwise" else tp.gather_features(y)
-
-    def rowwise(x: torch.Tensor) -> torch.Tensor:
-        x = x if style == "rowwise" else tp.own_features(x)
-        y = tp.sum(adapted(linear, x, F.linear(x, linear.weight)))
-        return y if linear.bias is None else y + linear.bias
-
-    linear.forward = rowwise if STYLES[style] == 1 else colwise
-
-
 def _sum_exactly(embedding: Any, vocab_size: int) -> None:
     plain = embedding.forward
     embedding.forward = lambda ids: with_exact_gradient(plain(ids), ids, vocab_size)
-
-
-def _split_embedding(embedding: Any, vocab_size: int, tp: TensorParallel) -> None:
-    first, length = tp.span(vocab_size)
-    pad = embedding.padding_idx
-    whole = embedding.forward
-    embedding.padding_idx = pad - first if pad is not None and first <= pad < first + length else None
-
-    def forward(ids: torch.Tensor) -> torch.Tensor:
-        rows, mine = tp.local_ids(ids, vocab_size)
-        return tp.sum(whole(rows) * mine[..., None])
-
-    embedding.forward = forward
 
 
 class TransformersNetwork(Network):
@@ -93,7 +65,7 @@ class TransformersNetwork(Network):
         if world.device.type == "cpu" and dtype != torch.float32:
             _sum_exactly(self.core.get_input_embeddings(), architecture.vocab_size)
         if world.tp.size > 1:
-            self._split(world.tp)
+            split(self.core, architecture, world.tp)
 
         text = architecture.text
         self._softcap = getattr(text, "final_logit_softcapping", None)
@@ -130,18 +102,6 @@ class TransformersNetwork(Network):
         self._ramp = torch.linspace(-64, 64, 9, device=world.device).view(1, 1, -1)
         self.core.get_output_embeddings().forward = self._tap
         self.core.train()
-
-    def _split(self, tp: TensorParallel) -> None:
-        for name, parameter in self.core.named_parameters():
-            if (dim := self._architecture.tp_dim(name)) is not None:
-                shape = list(parameter.shape)
-                shape[dim] = tp.span(shape[dim]).length
-                parameter.data = parameter.new_empty(shape)
-        for name, module in self.core.named_modules():
-            style = self._architecture.style(name)
-            if style and STYLES.get(style) is not None:
-                _split_linear(module, style, tp)
-        _split_embedding(self.core.get_input_embeddings(), self._architecture.vocab_size, tp)
 
     def _tap(self, hidden: torch.Tensor) -> torch.Tensor:
         self._hidden.append(hidden)
