@@ -19,11 +19,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+import skerry
+
 HOST = -1
+_SOURCE = Path(skerry.__file__).parent
 
 
 def _described(access):
-    frames = [frame for frame in access.stack_trace if "/skerry/" in frame.filename]
+    frames = [frame for frame in access.stack_trace if Path(frame.filename).is_relative_to(_SOURCE)]
     place = " > ".join(f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-4:])
     return f"{access.operator} ({access.type}, on stream {access.stream}, at {place})"
 
