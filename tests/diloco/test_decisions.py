@@ -155,7 +155,7 @@ def test_the_schedule_sends_each_fragment_once_a_round_and_lands_it_after_the_de
     schedule = MergeSchedule.at(header, 0)
     sent, landed = [], []
     for step in range(1, 8):
-        schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=False)
+        schedule.add_step(me, targets=1, lr=1.0, is_waited_for=False)
         while action := schedule.next_action(me):
             own = schedule.send(1.0) if action == "send" else schedule.land(header)
             (sent if action == "send" else landed).append((step, own.fragment))
@@ -168,9 +168,9 @@ def test_an_island_that_is_hurried_counts_its_steps_only_up_to_the_merge_of_a_sh
     header = founded([me], settings(100, 20, delay=10)).after
     schedule = MergeSchedule.at(header, 0)
     for _ in range(20):
-        schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=False)
+        schedule.add_step(me, targets=1, lr=1.0, is_waited_for=False)
     schedule.send(1.0)
-    schedule.add_step(me, targets=1, lr=1.0, step_seconds=None, is_waited_for=True)
+    schedule.add_step(me, targets=1, lr=1.0, is_waited_for=True)
     assert (schedule.next_action(me), schedule.step) == ("land", 30)
     schedule.land(replace(header, chosen=replace(header.chosen, inner_steps=12), first_step=8))
     assert schedule.next_action(me) == "send"
@@ -178,10 +178,10 @@ def test_an_island_that_is_hurried_counts_its_steps_only_up_to_the_merge_of_a_sh
 
 
 def test_a_step_that_spans_many_rounds_takes_no_steps_from_the_run_when_the_round_changes():
-    me = member("a", paces=True)
+    me = member("a", paces=True, step_seconds=40.0)
     header = founded([me, member("b", step_seconds=1.0)], settings(100, 5, delay=0)).after
     schedule = MergeSchedule.at(header, 0)
-    schedule.add_step(me, targets=1, lr=1.0, step_seconds=40.0, is_waited_for=False)
+    schedule.add_step(me, targets=1, lr=1.0, is_waited_for=False)
     assert (schedule.step, schedule.send(1.0).offer.step) == (40, 5)
     schedule.land(replace(header, chosen=replace(header.chosen, inner_steps=6), first_step=-1))
     assert schedule.send(1.0).offer.step == 11

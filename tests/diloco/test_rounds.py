@@ -1,6 +1,7 @@
 """The round that a run chooses for itself, and what happens when it changes."""
 
 import logging
+import threading
 import time
 from dataclasses import replace
 from itertools import pairwise
@@ -18,6 +19,7 @@ from skerry.diloco.log.records import Link, Speed
 from skerry.diloco.merge.footprint import model_size
 from skerry.diloco.transport.costs import totals
 from skerry.run.step import Stepper
+from skerry.text import size_of
 from tests.command import events, wait_for
 from tests.diloco.fleet import Fleet
 from tests.diloco.threads import SPEC, Hub, Sites, drawn, train_on
@@ -67,6 +69,18 @@ def test_the_first_round_is_short_unless_it_is_set():
 def test_the_round_does_not_follow_small_changes():
     before = chosen(780)
     assert [chosen(steps, before=before).inner_steps for steps in (700, 800, 900, 1440)] == [5, 5, 5, 10]
+
+
+def test_on_a_slow_link_the_round_follows_a_lasting_change_of_speed_and_no_swing():
+    def rounds(step_times):
+        own, lengths = None, []
+        for seconds in step_times:
+            own = chosen(100_000, speed=replace(FAST, link=Link(1e5, 1e9, 0.0), step_seconds=seconds), before=own)
+            lengths.append(own.inner_steps)
+        return lengths
+
+    assert len(set(rounds([1.0, *[0.7, 1.3] * 20]))) == 1
+    assert rounds([1.0, *[0.5] * 20])[-1] == pytest.approx(rounds([0.5])[0], rel=0.12)
 
 
 def test_a_delay_that_is_set_fits_in_the_round():
@@ -181,6 +195,48 @@ def test_a_run_sends_about_what_it_has_foreseen():
     foreseen = totals(in_force, model_size(DilocoConfig(), SPEC).update_bytes, 60)
     assert foreseen.rounds == len(island.rounds) == 60
     assert sum(event["bytes_sent"] for event in island.rounds) == pytest.approx(foreseen.uploaded, rel=0.3)
+
+
+def test_the_first_forecast_is_not_for_the_short_first_round(caplog):
+    caplog.set_level(logging.INFO, "skerry")
+    with Hub(UNSET | {"run.steps": 10_000, "diloco.min_islands": 1}) as hub:
+        hub.train("a", stop_at=10)
+        in_force = hub.records()[-1].after.in_force
+    foreseen = totals(in_force, model_size(DilocoConfig(), SPEC).update_bytes, 10_000)
+    assert foreseen.rounds == 200
+    [told] = [line for line in caplog.messages if "In the rest of the run" in line]
+    assert f"uploads about {size_of(foreseen.uploaded)}," in told
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 3])
+def test_with_pacing_some_island_takes_each_of_the_runs_steps_however_their_speeds_swing(tmp_path, delay):
+    def swinging(slow_rounds):
+        return lambda step: time.sleep(0.06 if step // 10 % 2 == slow_rounds else 0.02)
+
+    settings = {"run.steps": 60, "diloco.inner_steps": 10, "diloco.delay": delay, "diloco.min_islands": 2}
+    with Sites(tmp_path, settings | {"diloco.pacing": True, "diloco.fragments": 1}) as sites:
+        started = [sites.start(name, after_step=swinging(turn)) for turn, name in enumerate("ab")]
+        rounds = [island.result(60) for island in started][0].rounds
+    steps = [
+        sorted(own["tokens"] // (own["batch"] * own["seq_len"]) for own in event["members"].values())
+        for event in rounds
+    ]
+    assert [most for _, most in steps] == [10] * 6
+    assert min(fewest for fewest, _ in steps) < 10
+
+
+@pytest.mark.slow
+def test_a_paced_island_goes_on_when_the_fastest_hangs(tmp_path):
+    has_ended = threading.Event()
+    settings = {"run.steps": 40, "diloco.inner_steps": 10, "diloco.min_islands": 2, "diloco.grace": 1}
+    with Sites(tmp_path, settings | {"diloco.pacing": True, "diloco.delay": 0}) as sites:
+        quick = sites.start("quick", after_step=lambda step: has_ended.wait(60 if step == 25 else 0.01))
+        slow = sites.start("slow", after_step=lambda step: time.sleep(0.05)).result(50)
+        has_ended.set()
+        quick.result(60)
+    assert [event["islands"] for event in slow.rounds] == [["quick", "slow"]] * 2 + [["slow"]] * 2
+    assert slow.rounds[2]["members"]["slow"]["tokens"] < slow.rounds[3]["members"]["slow"]["tokens"]
 
 
 def slow_first_step():

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic validate
 
 from skerry.diloco.island import Island
 from skerry.diloco.log import shares
-from skerry.diloco.log.defaults import inner_steps_to_keep_up
+from skerry.diloco.log.defaults import after_the_first_round, inner_steps_to_keep_up
 from skerry.diloco.log.header import Chosen, Header, LedgerLine
 from skerry.diloco.log.protocol import Outcome
 from skerry.diloco.log.records import Merge
@@ -148,7 +148,7 @@ class RoundLog:
             self._gist = gist
         if is_about_to_change:
             return
-        self._note_traffic(chosen, header.steps - header.step)
+        self._note_traffic(after_the_first_round(header.merging, chosen, header.steps), header.steps - header.step)
         needed = inner_steps_to_keep_up(chosen)
         if needed and not self._warned_of_links:
             self._warned_of_links = True

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from skerry import ranges
-from skerry.diloco.log import length
 from skerry.diloco.log.header import Header
 from skerry.diloco.log.records import Member, Offer, Verdict
 from skerry.ranges import Ranges
@@ -56,6 +55,8 @@ class MergeSchedule:
     """Oldest first."""
     warmup_left: int = 0
     """Steps until an optimizer that was emptied has the full learning rate again."""
+    stride: float = 1
+    """What each step up to the next merge counts for. It holds all the way, so that the fastest takes them all."""
     is_late: bool = False
     """It has begun this round after the others, so even without pacing it does not keep them waiting."""
     has_skipped: bool = False
@@ -97,8 +98,10 @@ class MergeSchedule:
         unused = ranges.after(lease, self.unmerged_rows + ahead * me.workload.batch)
         return ranges.first(unused, me.workload.batch)
 
-    def add_step(self, me: Member, targets: int, lr: float, step_seconds: float | None, is_waited_for: bool) -> None:
+    def add_step(self, me: Member, targets: int, lr: float, is_waited_for: bool) -> None:
         """`is_waited_for` says that another island has come to the next merge, and that this one is to hurry."""
+        if not self.unsent_rows:
+            self.stride = self.header.strides.get(me.name, 1)
         self.unsent_rows += me.workload.batch
         self.tokens += me.workload.batch * me.workload.seq_len
         for unsent in self.fragments:
@@ -108,8 +111,7 @@ class MergeSchedule:
             unsent.applied_lr += lr * self.lr_scale
         self.warmup_left = max(0, self.warmup_left - 1)
 
-        is_paced = me.paces and len(self.header.members) > 1
-        stride = length.stride(step_seconds, self.header.in_force.step_s) if is_paced else 1
+        stride = self.stride
         self.step = min(self.step + stride, self.header.steps)
         is_nearer_now = self.due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
         if me.paces and is_nearer_now:
@@ -167,6 +169,7 @@ class MergeSchedule:
             lr_ratio=round(unsent.mean_lr / unsent.lr_before, 4) if unsent.steps and unsent.lr_before else None,
             lands_at=lands_at,
             is_early=self.has_skipped,
+            is_paced=self.stride > 1 and not self.is_hurried,
             fault=fault,
             verdict=verdict,
             gain=gain,

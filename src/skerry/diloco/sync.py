@@ -154,7 +154,7 @@ class DilocoSync:
         self._timer.end()
         is_waited_for = self._exchange.heartbeats.due_merge >= self._schedule.next_merge
         is_waited_for = (me.paces or self._schedule.is_late) and self._world.host.any(is_waited_for)[0]
-        self._schedule.add_step(me, targets, lr, self._timer.seconds, is_waited_for)
+        self._schedule.add_step(me, targets, lr, is_waited_for)
         self._send_and_land()
         self._timer.begin()
 

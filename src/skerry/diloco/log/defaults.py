@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ _FIRST_ROUND = 5
 _NEAR_FOR_THE_LOSS = 1.35
 _NEAR_FOR_THE_LINK = 1.12
 """A round stays as it is while it is within these factors of what each asks for."""
+_TIMED_STEPS = 40
+_TIMED_MERGES = 4
+"""The round goes by a step's mean time over about this many of both, or it would follow every swing."""
 _STEPS_FOR_A_SPARE_ONE = 1000
 """A step of delay costs a run of this length about 0.1% of its loss."""
 _SHORT_WAIT = 0.1
@@ -115,7 +119,7 @@ def choose(
     fragments = before.fragments if before else _fragments(given, size.lanes, busy_seconds, latency)
     merge_seconds = busy_seconds / fragments + latency
 
-    pace = _Pace(company.step_seconds or (before.step_s if before else None), merge_seconds, fragments)
+    pace = _Pace(_usual_step_seconds(company.step_seconds, before), merge_seconds, fragments)
     if before and keeps_round:
         inner_steps = before.inner_steps
     else:
@@ -140,6 +144,13 @@ def choose(
     )
 
 
+def _usual_step_seconds(latest: float | None, before: Chosen | None) -> float | None:
+    if not (before and before.step_s):
+        return latest
+    weight = min(before.inner_steps / before.fragments / _TIMED_STEPS, 1 / _TIMED_MERGES)
+    return round(before.step_s * math.pow((latest or before.step_s) / before.step_s, weight), 5)
+
+
 def codec(given: str | None, coarseness: float | None, delay_rule: str) -> str:
     return given or ("int4" if delay_rule == "zeroband" and not coarseness else "entropy")
 
@@ -157,6 +168,13 @@ def round_for_the_loss(steps: int, islands: float) -> float:
     """The steps of a round where the link sets no limit."""
     rounds = _ROUNDS * math.sqrt(max(2, islands))
     return max(1, min(USUAL_ROUND, steps / rounds))
+
+
+def after_the_first_round(given: DilocoConfig, chosen: Chosen, steps: int) -> Chosen:
+    """With the round that follows the short first one, unless the link then asks for a longer one."""
+    if chosen.step_s or given.inner_steps:
+        return chosen
+    return replace(chosen, inner_steps=max(chosen.inner_steps, round(round_for_the_loss(steps, chosen.islands))))
 
 
 def _inner_steps(given: DilocoConfig, steps: int, islands: float, pace: _Pace, before: Chosen | None) -> int:

@@ -34,7 +34,7 @@ class Chosen:
     exchange_s: float
     """What a merge is expected to take."""
     step_s: float | None
-    """Of the island that sets the pace."""
+    """Of the island that sets the pace, as a running mean."""
     mean_codec: str | None = None
     """Set if the islands share out the averaging. With None, each fetches every update whole."""
 
@@ -114,6 +114,8 @@ class Header:
     settings: Settings = field(default_factory=dict)
     chosen: Chosen | None = None
     """None until the first island has joined."""
+    strides: dict[str, float] = field(default_factory=dict)
+    """By island, how many of the run's steps one of its own stands for."""
     ledger: Ledger = field(default_factory=dict)
     """Of the round that is under way. It is here so that whoever ends the round can log all of it."""
     usual_norms: dict[int, float] = field(default_factory=dict)

@@ -60,26 +60,26 @@ def pace(members: Sequence[Member]) -> float | None:
     return min((own.speed.step_seconds for own in pace_setters(members) if own.speed.step_seconds), default=None)
 
 
-def stride(step_seconds: float | None, pace: float | None) -> float:
-    """How many of the run's steps one of a paced island's stands for."""
+def _stride(step_seconds: float | None, pace: float | None) -> float:
     slower = step_seconds / pace if step_seconds and pace else 1
     return slower if slower > _PACING_SLACK else 1
 
 
-def _strides(members: Sequence[Member]) -> dict[str, float]:
+def strides_of(members: Sequence[Member]) -> dict[str, float]:
+    """How many of the run's steps one of each island's stands for. For the fastest that is always 1."""
     seconds = pace(members)
-    return {own.name: stride(own.speed.step_seconds, seconds) if own.paces else 1 for own in members}
+    return {own.name: _stride(own.speed.step_seconds, seconds) if own.paces else 1 for own in members}
 
 
 def tokens_a_step(members: Sequence[Member]) -> list[float]:
     """What each trains on in one of the run's steps."""
-    strides = _strides(members)
+    strides = strides_of(members)
     return [own.workload.batch * own.workload.seq_len / strides[own.name] for own in members]
 
 
 def _steps_to_read(header: Header, members: Sequence[Member]) -> dict[str, float]:
     """By the fingerprint of each data order that these members have, and that has a budget."""
-    strides = _strides(members)
+    strides = strides_of(members)
     rows_a_step: dict[str, float] = {}
     for member in members:
         data = member.workload.data
@@ -142,7 +142,7 @@ def demands(header: Header, members: Sequence[Member], begun: Mapping[str, int])
 
     # Each further step goes to the island that would take it first, so that all run out together.
     wanted = _wanted_steps(header, members)
-    strides = _strides(members)
+    strides = strides_of(members)
     turns = [(step * strides[own.name], own) for own in members for step in range(steps[own.name], wanted[own.name])]
     for _, member in sorted(turns, key=lambda turn: (turn[0], turn[1].name)):
         if tokens_left > 0 and rows_left[member.workload.data] > 0:

@@ -42,11 +42,19 @@ class Collector:
         self._gone: set[str] = set()  # Members' ids, as in the next.
         self._next_looks: dict[str, float] = {}
 
+    @property
+    def waited(self) -> float:
+        return self._now - self._since
+
+    def wait_afresh(self) -> Steps[None]:
+        """The others get their grace time again."""
+        self._troubles = self._reader.troubles
+        self._since = self._now = yield Pause(0)
+
     def poll(self, grace: float) -> Steps[bool]:
         """One pass of waiting, in which the log may move on. Returns whether to merge the offers that are here."""
-        if self._troubles != self._reader.troubles:  # The others get their time again, once the store is back.
-            self._troubles = self._reader.troubles
-            self._since = self._now = yield Pause(0)
+        if self._troubles != self._reader.troubles:  # The store is back.
+            yield from self.wait_afresh()
         deadline = self._since + grace
         lacking = self._lacking()
         awaited = [own for own in lacking if own.id not in self._gone and (self._now < deadline or not own.paces)]

@@ -39,7 +39,8 @@ def plan_join(
         keeps_round = run.origin.founded
 
     after = _next_header(after, members, min(reached, header.steps), size, keeps_round)
-    after = replace(after, leases=after.leases.renewed(length.demands(after, members, begun)))
+    leases = after.leases.renewed(length.demands(after, members, begun))
+    after = replace(after, leases=leases, strides=length.strides_of(members))
     return Record(header.digest, Join(me.name), after, members, last.uploaded if last else 0)
 
 
@@ -77,6 +78,7 @@ def plan_merge(run: Run, header: Header, last: Record, offers: Mapping[str, Stor
         sound=weighing.latest_sound(header, taken) if taken else header.sound,
         usual_norms=header.usual_norms | ({fragment: usual_norm} if usual_norm and taken else {}),
         leases=after.leases.renewed(length.demands(after, staying, begun)),
+        strides=length.strides_of(staying),
         ledger={} if ends_round else ledger,
     )
 

@@ -308,17 +308,23 @@ class Membership:
             pass
         if is_open():
             sets_pace = any(own.name == self.me.name for own in length.pace_setters(self._log.members))
-            hurries_others = sets_pace and not offer.is_early
-            # Before the upload, so that slower islands upload at the same time. It may be lost.
-            if self.others and hurries_others:
-                yield Create(run.keys.due(before.merges), Due())
+            may_hurry = sets_pace and not offer.is_early
+            hurries = may_hurry and not offer.is_paced
+            hurry = Create(run.keys.due(before.merges), Due())  # It may be lost.
+            if self.others and hurries:  # Before the upload, so that slower islands upload at the same time.
+                yield hurry
             stored = yield from self._post(offer, is_last=False)
             yield from self._reader.check_run(run)
             collector = Collector(self._reader, self._log, run, (yield Pause(0)))
             yield from collector.take({self.me.name: stored})
             while is_open():
                 assert self._log.last
-                if (yield from collector.poll(self._grace(self._log.last) if hurries_others else math.inf)):
+                grace = self._grace(self._log.last)
+                if may_hurry and not hurries and collector.waited >= grace:  # The fastest has had its time.
+                    hurries = True
+                    yield hurry
+                    yield from collector.wait_afresh()
+                if (yield from collector.poll(grace if hurries else math.inf)):
                     yield from self._propose_merge(run, collector.offers)
 
         merge = self._log.last.merge if self._log.last else None
