@@ -89,7 +89,7 @@ class Process:
             self.state = "training"
             steps = header.due(header.merges) - header.step
             taken = len(self.rows) // me.workload.batch
-            is_early = False
+            is_early = is_paced = False
             while taken < steps and not self.stops:
                 lease = ranges.after(header.leases.rows_of(me.name, me.workload.data), len(self.rows))
                 if is_early := ranges.count(lease) < me.workload.batch:
@@ -99,13 +99,13 @@ class Process:
                 taken += 1
                 if self.world.random.random() < 0.3:
                     self.world.checkpoints[self.name] = (header, self.rows)
-                if me.paces and self.keys.due(header.merges) in self.world.objects:
+                if is_paced := me.paces and taken < steps and self.keys.due(header.merges) in self.world.objects:
                     break
             id = f"{next(self.world.ids):x}"
             norm = None if self.world.is_faulty and self.world.random.random() < 0.02 else 1.0
             step = header.step + min(taken, steps) if self.stops else header.due(header.merges)
             self.offer = Offer(id, step, len(self.rows), 1 + len(self.rows), taken, norm, self.world.now)
-            self.offer = replace(self.offer, lands_at=step, is_early=is_early, verdict=self.verdict)
+            self.offer = replace(self.offer, lands_at=step, is_early=is_early, is_paced=is_paced, verdict=self.verdict)
             self.world.trained[id] = self.rows
             self.held = {id}
             member.me = replace(me, speed=replace(me.speed, step_seconds=self.step_seconds))

@@ -217,13 +217,39 @@ def test_with_pacing_some_island_takes_each_of_the_runs_steps_however_their_spee
     settings = {"run.steps": 60, "diloco.inner_steps": 10, "diloco.delay": delay, "diloco.min_islands": 2}
     with Sites(tmp_path, settings | {"diloco.pacing": True, "diloco.fragments": 1}) as sites:
         started = [sites.start(name, after_step=swinging(turn)) for turn, name in enumerate("ab")]
-        rounds = [island.result(60) for island in started][0].rounds
+        first, _ = [island.result(60) for island in started]
     steps = [
         sorted(own["tokens"] // (own["batch"] * own["seq_len"]) for own in event["members"].values())
-        for event in rounds
+        for event in first.rounds
     ]
     assert [most for _, most in steps] == [10] * 6
     assert min(fewest for fewest, _ in steps) < 10
+
+
+@pytest.mark.slow
+def test_an_island_is_not_taken_for_faster_because_the_others_leave_it_their_cores(tmp_path):
+    training = set()
+
+    def on_shared_cores(name):
+        def after_step(step):
+            training.add(name)
+            slow_start = 4 if name != "a" and step <= 32 else 1
+            for _ in range(4 * slow_start):
+                time.sleep(0.002 * len(training))
+            training.remove(name)
+
+        return after_step
+
+    settings = {"run.steps": 192, "diloco.inner_steps": 32, "diloco.delay": 0, "diloco.min_islands": 4}
+    with Sites(tmp_path, settings | {"diloco.pacing": True, "diloco.fragments": 1}) as sites:
+        started = [sites.start(name, after_step=on_shared_cores(name)) for name in "abcd"]
+        first, *_ = [island.result(90) for island in started]
+    fewest = [
+        min(own["tokens"] // (own["batch"] * own["seq_len"]) for own in event["members"].values())
+        for event in first.rounds
+    ]
+    assert min(fewest) < 16
+    assert max(fewest[-2:]) > 24
 
 
 @pytest.mark.slow

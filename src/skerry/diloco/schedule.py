@@ -13,6 +13,8 @@ from skerry.ranges import Ranges
 
 _MOST_WARMUP = 40
 """Steps. Adam's second moment takes about this long to settle, with its usual beta."""
+_FEWEST_TIMED = 3
+"""Steps after each sending. The first of them shares the device with the copying of the update."""
 
 
 @dataclass
@@ -91,6 +93,15 @@ class MergeSchedule:
     def unmerged_rows(self) -> int:
         """The rows at the front of the island's lease that it has trained on."""
         return self.unsent_rows + sum(sent.offer.rows for sent in self.in_flight)
+
+    def is_timed(self, me: Member) -> bool:
+        """Whether the next step counts towards the island's speed, which is while the slowest is training too.
+
+        Islands may share cores. The one that the others wait for would then seem ever faster, and take over the run.
+        """
+        chosen = self.header.in_force
+        slowest_steps = chosen.inner_steps / chosen.fragments / max(self.header.strides.values(), default=1)
+        return self.unsent_rows // me.workload.batch < max(_FEWEST_TIMED, slowest_steps)
 
     def rows(self, me: Member, ahead: int) -> Ranges:
         """Those of the next step, or of one that many further on."""

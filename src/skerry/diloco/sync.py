@@ -48,9 +48,10 @@ class _StepTimer:
     def begin(self) -> None:
         self._began = time.monotonic()
 
-    def end(self) -> None:
+    def end(self, is_timed: bool) -> None:
         self.note_alive()
-        if self._is_warm:  # A job's first step may compile, and would make a fast island seem the slowest.
+        # A job's first step may compile, and would make a fast island seem the slowest.
+        if is_timed and self._is_warm:
             self._recent.append(self._last_alive - self._began)
         self._is_warm = True
 
@@ -151,7 +152,7 @@ class DilocoSync:
 
     def advance(self, targets: int, lr: float) -> None:
         me = self._island.member
-        self._timer.end()
+        self._timer.end(self._schedule.is_timed(me))
         is_waited_for = self._exchange.heartbeats.due_merge >= self._schedule.next_merge
         is_waited_for = (me.paces or self._schedule.is_late) and self._world.host.any(is_waited_for)[0]
         self._schedule.add_step(me, targets, lr, is_waited_for)

@@ -227,7 +227,7 @@ class Offer:
     is_early: bool = False
     """Its island has run out of rows, and has not taken all its steps. So the others are not late."""
     is_paced: bool = False
-    """Its island has stopped where it reckoned that the fastest would be done. That one may still have steps to take."""
+    """Its island has stopped where it reckoned that the fastest would be done. That one may have steps left."""
     fault: str | None = None
     """Why the update is not to be merged."""
     verdict: Verdict | None = None
