@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from skerry.cli import main
-from tests.command import TINY, flags
+from tests.command import TINY, events, flags
 from tests.ranks import assembled, configure, on_ranks
 
 SMALL = {"model.dim": 128, "model.layers": 4, "model.ffn_dim": 384, "model.vocab_size": 4096, "data.seq_len": 128}
@@ -107,6 +107,18 @@ def test_an_island_of_llama3_1b_fits_a_desktop(capsys):
     assert (smaller["fits"], smaller["would_fit"]["settings"]) == (False, {"checkpoint.asynchronous": False})
 
 
+def test_the_vocabulary_is_the_one_that_the_data_would_get(tmp_path, corpus, capsys):
+    run = flags(TINY | {"model.vocab_size": None, "data.train": corpus, "run.steps": 1, "run.dir": tmp_path / "run"})
+    assert main(["train", *run]) == 0
+    capsys.readouterr()
+    trained = events(tmp_path / "run", "ready")[0]["parameters"]
+    assert planned(capsys, *run)["parameters"] == trained
+    assert planned(capsys, tmp_path / "run")["parameters"] == trained
+
+    assert main(["plan", *run, "--data.train", "elsewhere.jsonl"]) == 0
+    assert "That is with the preset's" in capsys.readouterr().out
+
+
 def test_plan_says_what_islands_are_worth(capsys):
     def worth(*words):
         run = ["--model.name", "llama3-1b", "--run.steps", 7200, "--memory", 80, "--step-seconds", 2]
@@ -125,4 +137,6 @@ def test_plan_says_what_islands_are_worth(capsys):
 
     assert main(["plan", "--model.name", "llama3-1b", "--memory", "80", "--islands", "8,8,2"]) == 0
     assert "3 islands should reach a given loss" in capsys.readouterr().out
+    assert main(["plan", "--islands", "64", "--run.steps", "20", "--bandwidth", "0.1"]) == 0
+    assert "past what was measured" in capsys.readouterr().out
     assert main(["plan", "--islands", "8,0"]) == 2

@@ -203,6 +203,9 @@ def test_the_url_and_the_secret_are_enough_with_shared_data(
     for path in own:
         os.remove(path)
     monkeypatch.setenv("SKERRY_CACHE", str(tmp_path / "another cache"))
+    planned = json.loads(output_of(capsys, "plan", "store", "--json"))
+    assert planned["parameters"] == events(tmp_path / "a", "ready")[0]["parameters"]
+    assert not (tmp_path / "runs").exists()
     output_of(capsys, "join", "store", "--run.dir", "b", "--compute.compile", "false", "--compute.precision", "fp32")
     founder, joiner = (events(tmp_path / name, "round")[0]["members"].popitem()[1] for name in "ab")
     assert founder["data"] == joiner["data"]

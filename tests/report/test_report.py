@@ -33,6 +33,14 @@ def test_a_replayed_step_counts_once_and_a_cut_line_not_at_all(tmp_path):
     assert main(["report", str(tmp_path / "nothing")]) == 2
 
 
+@pytest.mark.parametrize(("validated_at", "shown"), [(0, "5.5000 (at step 0)"), (2, "5.5000")])
+def test_a_validation_loss_from_an_earlier_step_says_so(tmp_path, validated_at, shown):
+    validation = {"event": "eval", "time": 3, "step": validated_at, "val_loss": 5.5}
+    write_steps(tmp_path, [(1, 9.0), (2, 8.0)], json.dumps(validation) + "\n")
+    (run,) = json.loads(page.page_data(page.read_runs([tmp_path])))["runs"]
+    assert run["facts"]["validation loss"] == shown
+
+
 def test_a_spike_in_a_long_run_survives_thinning(tmp_path):
     write_steps(tmp_path, [(step, 50.0 if step == 31_337 else 2.0) for step in range(1, 50_001)])
     loss = json.loads(page.page_data(page.read_runs([tmp_path])))["runs"][0]["series"]["loss"]

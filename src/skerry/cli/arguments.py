@@ -81,12 +81,16 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {word!r}")
         return args, flags
 
+    def parse_with_run(self, argv: list[str]) -> tuple[argparse.Namespace, list[tuple[str, str]]]:
+        """Like `parse_with_flags`, with an optional RUN.toml argument as `file`."""
+        self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file, a run folder or a store")
+        return self.parse_with_flags(argv)
+
     def parse_with_config(
         self, argv: list[str], defaults: Mapping[str, object] | None = None
     ) -> tuple[argparse.Namespace, Config]:
-        """Adds the optional RUN.toml argument, and returns the command's options and the config."""
-        self.add_argument("file", nargs="?", metavar="RUN.toml", help="a run file, a run folder or a store")
-        args, flags = self.parse_with_flags(argv)
+        """The command's options, and the config of RUN.toml and the flags."""
+        args, flags = self.parse_with_run(argv)
         return args, config_at(args.file, flags, defaults)
 
 

@@ -3,12 +3,13 @@
 import json
 import math
 import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from skerry.cli.arguments import Parser, amount, positive
+from skerry.cli.arguments import Parser, amount, config_at, positive
+from skerry.cli.stores import config_to_plan, is_store
 from skerry.config import Config
 from skerry.config.changes import by_section
 from skerry.errors import InputError
@@ -26,6 +27,12 @@ if TYPE_CHECKING:
 _USUAL_BYTES = 80 * 2**30
 _MOST_ISLANDS = 100_000
 _ON_HOST = ("cpu_offload", "host_blocks", "host_embedding")
+_LARGEST_MEASURED_GAP = 0.06
+_RATES = {
+    "--tflops": (USUAL_HARDWARE.flops / 1e12, "that one device's large matmuls reach"),
+    "--link": (USUAL_HARDWARE.inside / 1e9, "GB/s from one device to the others of its machine; about 20 for PCIe"),
+    "--network": (USUAL_HARDWARE.between / 1e9, "GB/s from one device to other machines"),
+}
 _MERGING = ("inner_steps", "fragments", "delay")
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
 
@@ -95,7 +102,10 @@ def _best(found: "Plan", ranks: int) -> str:
 
 def _worth(own: "Worth", islands: int, is_timed: bool) -> str:
     length = "(assumed, since only the data can tell)" if own["is_length_assumed"] else "in all"
-    timing = "" if is_timed else ", as estimated from --tflops (--step-seconds gives a measured one)"
+    timing = "" if is_timed else ", by --tflops, which is an H100's unless given (--step-seconds gives a measured time)"
+    gap = f"about {own['loss_gap']:.1%} higher on as many tokens, which more tokens make up for"
+    if own["loss_gap"] > _LARGEST_MEASURED_GAP:
+        gap = f"over {_LARGEST_MEASURED_GAP:.0%} higher on as many tokens, which is past what was measured"
     sent, from_store = size_of(own["bytes_sent"]), size_of(own["bytes_from_store"])
     rows = [
         ["  steps", f"{own['steps']:,} {length}, each of {own['step_s']:.2g} s{timing}"],
@@ -103,7 +113,7 @@ def _worth(own: "Worth", islands: int, is_timed: bool) -> str:
         ["  traffic", f"{sent} from each, and {from_store} out of the store"],
         ["  compute", f"{own['compute']:.3g} times the largest one's"],
         ["  waiting", f"{own['waiting']:.0%} of the time, with this --bandwidth and --latency"],
-        ["  loss", f"about {own['loss_gap']:.1%} higher on as many tokens, which more tokens make up for"],
+        ["  loss", gap],
     ]
     pace = f"{own['times_sooner']:.1f} times as fast as" if own["times_sooner"] > 1 else "no sooner than"
     return (
@@ -169,18 +179,22 @@ def main(argv: list[str]) -> int:
         metavar="MBIT",
         help="each island's uplink, in Mbit/s [100]",
     )
-    rates = {
-        "--tflops": (USUAL_HARDWARE.flops / 1e12, "that one device's large matmuls reach"),
-        "--link": (USUAL_HARDWARE.inside / 1e9, "GB/s from one device to the others of its machine; about 20 for PCIe"),
-        "--network": (USUAL_HARDWARE.between / 1e9, "GB/s from one device to other machines"),
-    }
-    for flag, (default, meaning) in rates.items():
+    for flag, (default, meaning) in _RATES.items():
         parser.add_argument(flag, type=amount, default=default, metavar="N", help=f"{meaning} [{default:g}]")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    args, config = parser.parse_with_config(argv)
+    args, flags = parser.parse_with_run(argv)
+    if is_store(args.file):
+        with config_to_plan(args.file, flags) as config:
+            _print_plan(args, config)
+    else:
+        _print_plan(args, config_at(args.file, flags))
+    return 0
+
+
+def _print_plan(args: Namespace, config: Config) -> None:
     device_bytes = _bytes("--memory", args.memory) if args.memory else None
     host_bytes = _bytes("--host-memory", args.host_memory) if args.host_memory else None
-    for flag in ("--bandwidth", *rates):
+    for flag in ("--bandwidth", *_RATES):
         if not getattr(args, flag.removeprefix("--")):
             raise InputError(f"{flag} takes a number above 0.")
     if args.step_seconds == 0:
@@ -188,7 +202,7 @@ def main(argv: list[str]) -> int:
     mbit = min(args.bandwidth, config.diloco.max_upload_mbit or math.inf)
     latency_ms = (0 if config.diloco.store_folder else 50) if args.latency is None else args.latency
     islands = len(args.islands)
-    from skerry.fitting.planned import footprint_of, planned_model
+    from skerry.fitting.planned import footprint_of, known_vocabulary, planned_model
     from skerry.plan import device_with, estimated_step_seconds, host_verdict, plan
     from skerry.plan.search import best_layouts
     from skerry.plan.worth import worth
@@ -239,7 +253,7 @@ def main(argv: list[str]) -> int:
         print(json.dumps(found, indent=2))
     else:
         print(table(_rows(found)))
-        if not (spec.weights or config.model.vocab_size or config.data.tokenizer):
+        if not (spec.weights or config.model.vocab_size or known_vocabulary(config)):
             print(f"That is with the preset's {spec.vocab_size:,} tokens. Give data.tokenizer if the run has another.")
         print(_verdict(found))
         if smaller := found.get("smaller_training"):
@@ -251,4 +265,3 @@ def main(argv: list[str]) -> int:
             print(_worth(found["worth"], islands, is_timed=bool(args.step_seconds)))
         if ranks > 1 or best:
             print(_best(found, ranks))
-    return 0

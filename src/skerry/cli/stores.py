@@ -58,8 +58,8 @@ def _say(message: str) -> None:
 
 def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     """The run's own settings, with the site's flags on top. If `patient`, it waits for the run to be founded."""
-    from skerry.diloco.invitation import provenance_of, settings_from
-    from skerry.diloco.log.reading import LONGEST_PAUSE, Reader
+    from skerry.diloco.invitation import provenance_of
+    from skerry.diloco.log.reading import LONGEST_PAUSE
 
     given = {key.replace("-", "_"): text for key, text in flags}
     if "diloco.store" in given:
@@ -73,15 +73,11 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
             time.sleep(LONGEST_PAUSE)
     run = store.run()
     invitation = store.invitation(run)
-    last = store.run_steps(Reader().last_record(run))
 
     name = f"{name_of(where)}-{name_of(run.origin.run or run.id)[:6]}" if store.coordinator else name_of(where)
     run_dir = given.get("run.dir", f"runs/joined-{name}")
     copies = _copies_of_shared_data(store, run, invitation, Path(run_dir), set(given))
-    agreed = last.after.settings if last else run.settings
-    settings = settings_from(invitation, agreed, Path(run_dir), set(given), copies)
-    settings.setdefault("run", {})["dir"] = run_dir
-    settings.setdefault("diloco", {}).update(store=store_url(where), join=True)
+    settings = _joiners_settings(where, store, run, invitation, run_dir, set(given), copies)
     config = load_config(None, flags, settings)
     if "data.train" not in given:
         _check_data(config, invitation)
@@ -97,6 +93,31 @@ def config_to_join(where: str, flags: Flags, patient: bool = False) -> Config:
     if invitation.config.get("data", {}).get("val") and config.data.val is None:
         _say("The founder validates on files of its own. To validate here too, give --data.val.")
     return config
+
+
+@contextmanager
+def config_to_plan(where: str, flags: Flags) -> Iterator[Config]:
+    """A joiner's, without the run's data. The files that it names last as long as this is open."""
+    store = open_store(where, flags)
+    run = store.run()
+    given = {key.replace("-", "_") for key, _ in flags}
+    with tempfile.TemporaryDirectory(prefix="skerry-") as run_dir:
+        settings = _joiners_settings(where, store, run, store.invitation(run), run_dir, given, copies={})
+        yield load_config(None, flags, settings)
+
+
+def _joiners_settings(
+    where: str, store: "Store", run: "Run", invitation: "Invitation", run_dir: str, given: set[str], copies: "Copies"
+) -> dict[str, dict[str, object]]:
+    from skerry.diloco.invitation import settings_from
+    from skerry.diloco.log.reading import Reader
+
+    last = store.run_steps(Reader().last_record(run))
+    agreed = last.after.settings if last else run.settings
+    settings = settings_from(invitation, agreed, Path(run_dir), given, copies)
+    settings.setdefault("run", {})["dir"] = run_dir
+    settings.setdefault("diloco", {}).update(store=store_url(where), join=True)
+    return settings
 
 
 def _copies_of_shared_data(

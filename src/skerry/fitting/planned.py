@@ -4,7 +4,7 @@ import glob
 import logging
 import math
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 
 from skerry.arithmetic import ceil_div
 from skerry.config import Config
@@ -14,6 +14,7 @@ from skerry.data.sampling.corpus import Corpus
 from skerry.data.sampling.sizing import sizing_of
 from skerry.data.sources.inputs import Inputs, tokens_to_hold
 from skerry.data.tokens.tokenizer import load_tokenizer
+from skerry.errors import InputError
 from skerry.fitting import shortage
 from skerry.fitting.choice import Option, fastest_within, options_of
 from skerry.fitting.memory import Device, Footprint
@@ -27,10 +28,8 @@ log = logging.getLogger(__name__)
 
 def planned_model(config: Config, ranks: int = 1) -> tuple[Config, ModelSpec]:
     """The config with the defaults of its kind of run, and its model."""
-    # The data need not be on this machine, so only a tokenizer that is named outright sets the vocabulary.
     config = with_adapter_settings(config)
-    tokenizer = None if config.model.vocab_size else config.data.tokenizer
-    spec = model_spec(config, tokens_to_hold(config.model, load_tokenizer(tokenizer)) if tokenizer else None)
+    spec = model_spec(config, None if config.model.vocab_size else known_vocabulary(config))
     config = with_defaults_of_its_run(config, spec.dim if spec.weights else None)
     given = config.data.model_fields_set
     if spec.is_fine_tuned(config) and "train" in given and not {"seq_len", "batch_size"} <= given:
@@ -38,10 +37,28 @@ def planned_model(config: Config, ranks: int = 1) -> tuple[Config, ModelSpec]:
     return config.replace(data={"batch_size": config.data.batch_size}), spec
 
 
+def known_vocabulary(config: Config) -> int | None:
+    """The tokenizer's number of tokens, if the config names it or data on this machine settles it."""
+    if config.data.tokenizer:
+        return tokens_to_hold(config.model, load_tokenizer(config.data.tokenizer))
+    if _has_its_data_here(config):
+        with suppress(InputError):  # The validation data may be elsewhere.
+            return Inputs(config).vocab_size
+    return None
+
+
+def _has_its_data_here(config: Config) -> bool:
+    """A config that names no data is taken for a sketch, and not for a run on the built-in text."""
+    given = [source.path for source in config.data.sources("train")]
+    paths = [path for own in given for path in ([own] if isinstance(own, str) else own)]
+    return "train" in config.data.model_fields_set and all(
+        path == "builtin" or any(glob.iglob(os.path.expanduser(path), recursive=True)) for path in paths
+    )
+
+
 def _sized(config: Config, spec: ModelSpec, data_ranks: int) -> Config:
     """This tokenises local files, into the cache that the run will use."""
-    paths = [source.path for source in config.data.sources("train")]
-    if all(isinstance(path, str) and any(glob.iglob(os.path.expanduser(path), recursive=True)) for path in paths):
+    if _has_its_data_here(config):
         sizing = sizing_of(config, spec, None, data_ranks)
         with closing(Corpus(config, Inputs(config), 1 << 31, {}, quiet=True, sizing=sizing)) as corpus:
             return corpus.config

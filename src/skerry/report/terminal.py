@@ -15,14 +15,16 @@ def facts(run: RunMetrics) -> dict[str, str]:
     """A run's headline figures, without those that it lacks."""
     if not len(run.table):
         return {"steps": "none yet"}
+    step = run.column("step")[-1]
     validation = run.last("eval")
+    when = f" (at step {validation['step']:,})" if validation.get("step", step) < step else ""
     if run.has_rewards:
         learnt = {"reward": text.fixed(float(run.column("reward")[-1]))}
         speed = {"answers/s": f"{np.median(run.steady('answers_per_s')):,.1f}"}
     else:
         learnt = {
             "loss": text.fixed(float(run.column("loss")[-1])),
-            "validation loss": text.fixed(validation.get("val_loss")),
+            "validation loss": text.fixed(validation.get("val_loss")) + when,
         }
         speed = {
             "tokens": text.count(float(run.column("tokens")[-1])),
@@ -30,9 +32,9 @@ def facts(run: RunMetrics) -> dict[str, str]:
             "MFU": f"{np.median(run.steady('mfu')):.1%}",
         }
     found = {
-        "steps": f"{run.column('step')[-1]:,.0f}",
+        "steps": f"{step:,.0f}",
         **learnt,
-        "validation reward": text.fixed(validation.get("reward")),
+        "validation reward": text.fixed(validation.get("reward")) + when,
         **speed,
         "peak memory": text.size_of(float(run.column("peak_mib").max()) * text.MIB),
         "rounds": str(run.last("round").get("round", "nan")),

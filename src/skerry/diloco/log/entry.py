@@ -137,11 +137,9 @@ class Entry:
         problem = "; ".join(
             f"{key} is {own[key]!r} here, but {theirs.get(key)!r} in the run" for key in fixed[:3] or keys
         )
+        to_agree = "Give this island that value, or use `skerry join` without that key"
         if fixed:
-            raise InputError(
-                f"{problem}. Give this island that value, or use `skerry join` without that key. "
-                "To change it takes a new store."
-            )
+            raise InputError(f"{problem}. {to_agree}. To change it takes a new store.")
         may_change = admission.may_change(self._wish, self._own, run, end, is_founder=run.founder == self._me.name)
         if REWARDS in keys and not may_change:
             raise InputError(
@@ -150,13 +148,11 @@ class Entry:
             )
         if not may_change:
             raise InputError(
-                f"{problem}. Give this island that value, or use `skerry join`. To change it for the run, give the new "
-                "value to an island that has the run's latest settings, or to `skerry join` with an empty run.dir."
+                f"{problem}. {to_agree}. To change it for the run, give the new value to an island that has the run's "
+                "latest settings, or to `skerry join` with an empty run.dir."
             )
         if not admission.latest_header(run, end).done and (yield from self._is_anyone_there(run, self._others(end))):
-            raise InputError(
-                f"{problem}. Give this island that value. To change it for the run, stop the other islands first."
-            )
+            raise InputError(f"{problem}. {to_agree}. To change it for the run, stop the other islands first.")
 
     def _check_experiment(self, run: Run, end: Record | None, founders: Settings) -> Steps[None]:
         keys = admission.unlike_the_run(self._wish, founders, run, end)
