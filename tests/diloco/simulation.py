@@ -99,7 +99,9 @@ class Process:
                 taken += 1
                 if self.world.random.random() < 0.3:
                     self.world.checkpoints[self.name] = (header, self.rows)
-                if is_paced := me.paces and taken < steps and self.keys.due(header.merges) in self.world.objects:
+                if me.paces and self.keys.due(header.merges) in self.world.objects:
+                    break
+                if is_paced := taken < steps <= taken * header.strides.get(me.name, 1):
                     break
             id = f"{next(self.world.ids):x}"
             norm = None if self.world.is_faulty and self.world.random.random() < 0.02 else 1.0
