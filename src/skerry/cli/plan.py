@@ -4,12 +4,12 @@ import json
 import math
 import re
 from argparse import ArgumentTypeError, Namespace
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from skerry.cli.arguments import Parser, amount, config_at, positive
-from skerry.cli.stores import config_to_plan, is_store
+from skerry.cli.stores import Flags, config_to_plan, is_store
 from skerry.config import Config
 from skerry.config.changes import by_section
 from skerry.errors import InputError
@@ -158,6 +158,10 @@ def _devices_here(config: Config) -> tuple[str, list[int]] | None:
     return (kind, indices) if indices or config.compute.device == "cpu" else None
 
 
+def _config_for(where: str | None, flags: Flags) -> AbstractContextManager[Config]:
+    return config_to_plan(where, flags) if where and is_store(where) else nullcontext(config_at(where, flags))
+
+
 def main(argv: list[str]) -> int:
     parser = Parser("plan", __doc__, takes_config=True)
     parser.add_argument("--memory", "--device-memory", metavar="SIZE", help="of one device [the GPU here, or 80GiB]")
@@ -183,11 +187,10 @@ def main(argv: list[str]) -> int:
         parser.add_argument(flag, type=amount, default=default, metavar="N", help=f"{meaning} [{default:g}]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args, flags = parser.parse_with_run(argv)
-    if is_store(args.file):
-        with config_to_plan(args.file, flags) as config:
-            _print_plan(args, config)
-    else:
-        _print_plan(args, config_at(args.file, flags))
+    from skerry.data.sources.inputs import listing_once
+
+    with listing_once(), _config_for(args.file, flags) as config:
+        _print_plan(args, config)
     return 0
 
 

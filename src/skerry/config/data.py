@@ -112,6 +112,10 @@ class _SourcePlace(Section):
 class SourceConfig(Reading, _SourcePlace):
     """One source of a data mix."""
 
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
 
 Sources = Text | Annotated[list[Text | SourceConfig], Field(min_length=1)]
 

@@ -144,7 +144,7 @@ def _with_copies(taken: dict[str, object], copies: Copies) -> dict[str, object]:
     for role, folders in copies.items():
         tables = []
         for source, folder in zip(data.sources(role), folders, strict=True):
-            name = source.name or (source.path if isinstance(source.path, str) else ", ".join(source.path[:3]))
+            name = source.name or ", ".join(source.paths[:3])
             table = SourceConfig(path=str(folder), name=name, weight=source.weight) if folder else source
             tables.append(table.model_dump(exclude_none=True))
         taken = taken | {f"data.{role}": tables or None}

@@ -122,9 +122,8 @@ class MergeSchedule:
             unsent.applied_lr += lr * self.lr_scale
         self.warmup_left = max(0, self.warmup_left - 1)
 
-        stride = self.stride
-        self.step = min(self.step + stride, self.header.steps)
-        is_nearer_now = self.due - self.step < max(stride / 2, stride - 1)  # It is never more than a step late.
+        self.step = min(self.step + self.stride, self.header.steps)
+        is_nearer_now = self.due - self.step < max(self.stride / 2, self.stride - 1)  # Never more than a step late.
         if me.paces and is_nearer_now:
             self.step = max(self.step, self.due)
         self.is_hurried = is_waited_for

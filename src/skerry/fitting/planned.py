@@ -49,8 +49,7 @@ def known_vocabulary(config: Config) -> int | None:
 
 def _has_its_data_here(config: Config) -> bool:
     """A config that names no data is taken for a sketch, and not for a run on the built-in text."""
-    given = [source.path for source in config.data.sources("train")]
-    paths = [path for own in given for path in ([own] if isinstance(own, str) else own)]
+    paths = [path for source in config.data.sources("train") for path in source.paths]
     return "train" in config.data.model_fields_set and all(
         path == "builtin" or any(glob.iglob(os.path.expanduser(path), recursive=True)) for path in paths
     )

@@ -177,7 +177,7 @@ def locate(settings: SourceConfig, role: Role, retries: int, lookups: Lookups) -
 
 
 def _locate(settings: SourceConfig, role: Role, retries: int, lookups: Lookups) -> Source:
-    paths = [settings.path] if isinstance(settings.path, str) else settings.path
+    paths = settings.paths
     name = settings.name or _some(paths)
     if paths == ["random"]:
         return Source(name, settings, [])
